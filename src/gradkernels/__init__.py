@@ -1,0 +1,38 @@
+"""Fast, reproducible training kernels with the interfaces of Ascend CANN's gradient operators."""
+
+from gradkernels import hifloat8, reference
+from gradkernels._core.errors import InvalidArgumentError
+from gradkernels._core.explain import explain
+from gradkernels._core.settings import get_num_threads, set_num_threads
+from gradkernels._ops.avg_pool.api import avg_pool2d, avg_pool2d_grad, avg_pool3d, avg_pool3d_grad
+from gradkernels._ops.conv3d.api import (
+    conv3d,
+    conv3d_backprop_filter,
+    conv3d_backprop_input,
+    same_pads,
+)
+from gradkernels._ops.group_norm_swish.api import group_norm_swish, group_norm_swish_grad
+from gradkernels._ops.resize_bicubic.api import resize_bicubic, resize_bicubic_grad
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InvalidArgumentError",
+    "avg_pool2d",
+    "avg_pool2d_grad",
+    "avg_pool3d",
+    "avg_pool3d_grad",
+    "conv3d",
+    "conv3d_backprop_filter",
+    "conv3d_backprop_input",
+    "explain",
+    "get_num_threads",
+    "group_norm_swish",
+    "group_norm_swish_grad",
+    "hifloat8",
+    "reference",
+    "resize_bicubic",
+    "resize_bicubic_grad",
+    "same_pads",
+    "set_num_threads",
+]

@@ -1,0 +1,1 @@
+"""What every operator shares on every back end: arguments -> problem -> plan -> run."""

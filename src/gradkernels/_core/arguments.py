@@ -1,0 +1,80 @@
+"""Checks that turn a caller's attributes into plain, hashable Python values."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradkernels._core.errors import invalid
+
+Integers: TypeAlias = Sequence[int] | np.ndarray[Any, Any]
+Shape: TypeAlias = tuple[int, ...]
+
+LARGEST = 2**31 - 1
+"""The largest size or attribute along one axis. Products of two then fit a 64-bit offset."""
+
+
+def is_symbolic(value: object) -> bool:
+    """Whether `value` is an integer of a graph being traced, such as a dynamic batch size."""
+    return type(value).__name__ == "SymInt"
+
+
+def _as_integer(value: Any) -> int | None:
+    if isinstance(value, numbers.Integral):
+        return None if isinstance(value, bool) else int(value)
+    return value if is_symbolic(value) else None
+
+
+def integer(name: str, value: Any, low: int, high: int = LARGEST) -> int:
+    """An integer in [low, high]. Bools and floats are not integers."""
+    number = value if type(value) is int else _as_integer(value)
+    if number is None or not low <= number <= high:
+        raise invalid(name, value, f"be an integer in [{low}, {high}]")
+    return number
+
+
+def integers(name: str, values: Any, lengths: Collection[int], low: int) -> Shape:
+    """A tuple, list or integer array with one of the given lengths and no value below `low`."""
+    items = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(items, (tuple, list)) or len(items) not in lengths:
+        raise invalid(name, values, f"be a list of {' or '.join(map(str, lengths))} integers")
+    for item in items:
+        if type(item) is not int or not low <= item <= LARGEST:
+            return tuple(integer(f"{name}[{i}]", item, low) for i, item in enumerate(items))
+    return tuple(items)
+
+
+def per_axis(name: str, values: Any, axes: int, low: int) -> Shape:
+    """One integer for each of `axes` axes, from a single one or a list of one or of `axes`."""
+    if isinstance(values, (tuple, list)) or getattr(values, "ndim", 0):
+        given = integers(name, values, (1, axes) if axes > 1 else (1,), low)
+        return given if len(given) == axes else given * axes
+    return (integer(name, values, low),) * axes
+
+
+def flag(name: str, value: Any) -> bool:
+    """True or false; 0 and 1 are taken too."""
+    if value is True or value is False:
+        return value
+    if isinstance(value, (np.bool_, numbers.Integral)) and value in (0, 1):
+        return bool(value)
+    raise invalid(name, value, "be True or False")
+
+
+def real(name: str, value: Any, low: float = -math.inf) -> float:
+    """A number, not below `low`, that is finite in float32."""
+    if type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool)):
+        number: Any = value.item() if isinstance(value, np.generic) else value
+        if number >= low and abs(number) < 3.4e38:
+            return float(number)
+    bound = "" if low == -math.inf else f" of at least {low}"
+    raise invalid(name, value, f"be a finite number{bound}")
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    """One of the upper-case names in `allowed`, given in any case."""
+    if isinstance(value, str) and (upper := value.upper()) in allowed:
+        return upper
+    raise invalid(name, value, f"be one of {', '.join(allowed)}")

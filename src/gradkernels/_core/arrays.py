@@ -1,0 +1,175 @@
+"""One view of NumPy arrays and torch tensors. Nothing here imports torch unless it is loaded."""
+
+import ctypes
+import functools
+import math
+import mmap
+import sys
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gradkernels._core import hifloat8
+from gradkernels._core.arguments import Shape, integers
+from gradkernels._core.dtypes import FLOAT_TYPES, DType
+from gradkernels._core.errors import InvalidArgumentError, invalid
+
+Array: TypeAlias = Any
+"""A NumPy array or a torch tensor; torch is optional, so its type cannot be named."""
+
+NumpyArray: TypeAlias = np.ndarray[Any, Any]
+
+CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+
+
+class Form(NamedTuple):
+    """Everything about an array but its address and contents."""
+
+    shape: Shape
+    strides: Shape
+    """In bytes."""
+    dtype: DType
+    device: str | None
+    """torch's name for the device; None for a NumPy array."""
+    aligned: bool = True
+    swapped: bool = False
+
+
+class Operand:
+    """A caller's array and its form."""
+
+    __slots__ = ("array", "form")
+
+    def __init__(self, array: Array, form: Form) -> None:
+        self.array = array
+        self.form = form
+
+    def address(self, name: str) -> int:
+        """Where the first element lies."""
+        if self.form.device is None:
+            return address_of(self.array)
+        try:
+            address: int = self.array.data_ptr()
+            backed = self.array.untyped_storage().nbytes() > 0
+        except (RuntimeError, NotImplementedError):
+            address, backed = 0, False
+        if not (address and backed) and 0 not in self.form.shape:
+            raise InvalidArgumentError(f"{name} must have memory of its own, got a tensor without")
+        return address
+
+
+def address_of(array: NumpyArray) -> int:
+    """Where a NumPy array's first element lies."""
+    return array.ctypes.data
+
+
+def is_tensor(value: object) -> bool:
+    """Whether `value` is a torch tensor."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+@functools.lru_cache(maxsize=64)
+def _float_type(dtype: Any) -> DType | None:
+    label = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    return FLOAT_TYPES.get(label)
+
+
+def operand(name: str, value: Any) -> Operand:
+    """Describe the array passed as argument `name`."""
+    encoded = type(value) is hifloat8.Array
+    array = value._bits if encoded else value
+    in_numpy = isinstance(array, np.ndarray)
+    if not in_numpy and not is_tensor(array):
+        raise invalid(name, type(value).__name__, "be a NumPy array or a torch tensor")
+    dtype = DType.HIFLOAT8 if encoded else _float_type(array.dtype)
+    if dtype is None:
+        hint = " (hifloat8.from_bits wraps HiFloat8 codes)" if "uint8" in str(array.dtype) else ""
+        raise invalid(name, str(array.dtype), f"be float32, float16 or bfloat16{hint}")
+    if in_numpy:
+        if hasattr(array, "mask"):
+            raise invalid(name, type(array).__name__, "be an array without a mask")
+        swapped = not array.dtype.isnative
+        form = Form(array.shape, array.strides, dtype, None, array.flags.aligned, swapped)
+        return Operand(array, form)
+    if array.layout is not sys.modules["torch"].strided or array.is_nested:
+        raise invalid(name, array.layout, "be a strided tensor, neither sparse nor nested")
+    if array.is_neg():
+        raise InvalidArgumentError(f"{name} must not be a lazily negated view: use resolve_neg()")
+    size = dtype.size
+    strides = tuple([stride * size for stride in array.stride()])
+    device = "cpu" if array.is_cpu else str(array.device)
+    return Operand(array, Form(tuple(array.shape), strides, dtype, device))
+
+
+def optional_operand(name: str, value: Any) -> Operand | None:
+    """Describe an argument that may be None."""
+    return None if value is None else operand(name, value)
+
+
+def operand_or_shape(name: str, value: Any, ranks: Shape) -> tuple[Operand | None, Shape]:
+    """Describe an argument that is a forward pass's input, or just the shape of that input."""
+    if isinstance(value, (tuple, list)) or getattr(value, "ndim", None) == 1:
+        return None, integers(name, value, ranks, 0)
+    given = operand(name, value)
+    return given, given.form.shape
+
+
+def empty_bytes(size: int) -> NumpyArray:
+    """Uninitialised bytes that start on a cache line."""
+    block = np.empty(size + CACHE_LINE, np.uint8)
+    start = -address_of(block) % CACHE_LINE
+    return block[start : start + size]
+
+
+class Allocator:
+    """Makes uninitialised dense arrays of one form."""
+
+    def __init__(self, form: Form) -> None:
+        self._form = form
+        self._bytes = math.prod(form.shape) * form.dtype.size
+        self._dtype = form.dtype.numpy
+        if form.device is not None:
+            self._dtype = getattr(sys.modules["torch"], form.dtype.label)
+            self._steps = [stride // form.dtype.size for stride in form.strides]
+
+    def __call__(self) -> tuple[Array, int]:
+        """A new array and its address."""
+        shape, strides, _, device, _, _ = self._form
+        if device is not None:
+            torch = sys.modules["torch"]
+            tensor = torch.empty_strided(shape, self._steps, dtype=self._dtype, device=device)
+            if self._bytes >= 2 * _HUGE_PAGE and device == "cpu":
+                _prefer_huge_pages(tensor.data_ptr(), self._bytes)
+            return tensor, tensor.data_ptr()
+        block = np.empty(self._bytes + CACHE_LINE, np.uint8)
+        address = address_of(block)
+        start = -address % CACHE_LINE
+        return np.ndarray(shape, self._dtype, block, start, strides), address + start
+
+
+@functools.cache
+def _madvise() -> Any:
+    return ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
+
+
+def _prefer_huge_pages(address: int, size: int) -> None:
+    """Do for torch's memory what NumPy does for its own: small pages fault in far more slowly."""
+    if advise := _madvise():
+        skip = -address % mmap.PAGESIZE
+        advise(ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE)
+
+
+def raw_view(address: int, form: Form) -> NumpyArray:
+    """The CPU memory at `address` as unsigned integers. The view does not keep it alive."""
+    dtype = np.dtype(f"u{form.dtype.size}")
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "shape": form.shape,
+        "strides": form.strides,
+        "typestr": (dtype.newbyteorder() if form.swapped else dtype).str,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,146 @@
+"""A call: a problem with its arrays. Every front end builds one, then runs or inspects it."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, cast, get_args
+
+import numpy as np
+
+from gradkernels._core import dispatch, layouts, signature, workspace
+from gradkernels._core.arrays import Operand, operand, raw_view
+from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.problem import Problem
+from gradkernels._core.settings import get_num_threads
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_OVERLAP_WORK = 1_000_000
+"""Steps allowed for proving that two interleaved arrays are disjoint; the question is NP-hard."""
+
+
+class Call(Generic[R]):
+    """A problem, its inputs, and the caller's `out` and `implementation`. `R` is what it returns."""
+
+    __slots__ = ("implementation", "inputs", "outs", "problem")
+
+    def __init__(
+        self,
+        problem: Problem,
+        inputs: tuple[Operand | None, ...],
+        out: Any,
+        implementation: str | None,
+    ) -> None:
+        if implementation is not None and not isinstance(implementation, str):
+            raise invalid("implementation", implementation, "be None or a name")
+        self.problem = problem
+        self.inputs = inputs
+        self.outs = _outs(problem, out)
+        self.implementation = implementation
+
+    def forms(self) -> tuple[signature.Forms, signature.Forms]:
+        """The forms of the inputs and of the `out` arrays."""
+        return tuple([a and a.form for a in self.inputs]), tuple([a and a.form for a in self.outs])
+
+    def bind(self) -> dispatch.Binding:
+        """Finish validating, and plan for the current thread count."""
+        return dispatch.bind(self.problem, *self.forms(), self.implementation, get_num_threads())
+
+    def addresses(self) -> list[int]:
+        """Each slot's address, 0 where there is no array. Refuses an `out` that overlaps another."""
+        ports = zip(self.problem.inputs, self.inputs, strict=True)
+        addresses = [array.address(port.name) if array else 0 for port, array in ports]
+        for index, out in enumerate(self.outs):
+            addresses.append(out.address(signature.out_name(self.problem, index)) if out else 0)
+            if out:
+                self._check_apart(index, out, addresses)
+        return addresses
+
+    def _check_apart(self, index: int, out: Operand, addresses: list[int]) -> None:
+        names = [port.name for port in self.problem.inputs]
+        names += [signature.out_name(self.problem, i) for i in range(index + 1)]
+        for name, other, address in zip(
+            names[:-1], self.inputs + self.outs, addresses, strict=False
+        ):
+            if other and _overlap(out, addresses[-1], other, address):
+                raise InvalidArgumentError(f"{names[-1]} must not overlap {name}, but it does")
+
+    def mark_written(self) -> None:
+        """Let autograd know that the `out` tensors changed, so that it refuses stale saved ones."""
+        for out in self.outs:
+            if out and out.form.device is not None:
+                sys.modules["torch"].autograd.graph.increment_version(out.array)
+
+    def run(self) -> R:
+        """Compute the results in the library's own workspace."""
+        binding = self.bind()
+        addresses = self.addresses()
+        results = [out and out.array for out in self.outs]
+        for index, allocate in enumerate(binding.allocators):
+            if allocate:
+                results[index], addresses[len(self.inputs) + index] = allocate()
+        block = workspace.borrow(binding.workspace_bytes)
+        binding.run(addresses, block[1])
+        workspace.give_back(block)
+        self.mark_written()
+        return cast("R", results[0] if len(results) == 1 else tuple(results))
+
+
+def _outs(problem: Problem, out: Any) -> tuple[Operand | None, ...]:
+    count = len(problem.results)
+    if out is None:
+        return (None,) * count
+    if count > 1 and not (isinstance(out, (tuple, list)) and len(out) == count):
+        raise invalid("out", type(out).__name__, f"be a tuple of {count} arrays or Nones")
+    return tuple(
+        None if array is None else _writable(signature.out_name(problem, index), array)
+        for index, array in enumerate(out if count > 1 else [out])
+    )
+
+
+def _writable(name: str, array: Any) -> Operand:
+    out = operand(name, array)
+    if out.form.device is None:
+        if not out.array.flags.writeable:
+            raise InvalidArgumentError(f"{name} must be writable, got a read-only array")
+    elif out.array.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise InvalidArgumentError(f"{name} must not require grad: no history is recorded")
+    return out
+
+
+@functools.lru_cache(maxsize=1024)
+def _span(form: Any) -> tuple[int, int]:
+    return (0, 0) if 0 in form.shape else layouts.span(form)
+
+
+def _overlap(a: Operand, a_address: int, b: Operand, b_address: int) -> bool:
+    (a_low, a_high), (b_low, b_high) = _span(a.form), _span(b.form)
+    if min(a_address + a_high, b_address + b_high) <= max(a_address + a_low, b_address + b_low):
+        return False
+    views = raw_view(a_address, a.form), raw_view(b_address, b.form)
+    return np.may_share_memory(*views, max_work=cast("Any", _OVERLAP_WORK))
+
+
+def runs(describe: Callable[P, Call[R]]) -> Callable[P, R]:
+    """Make a public function from one that describes a call: it runs that call."""
+
+    @functools.wraps(describe)
+    def function(*args: P.args, **kwargs: P.kwargs) -> R:
+        return describe(*args, **kwargs).run()
+
+    described = inspect.signature(describe)
+    (returned,) = get_args(described.return_annotation)
+    vars(function).update(
+        __signature__=described.replace(return_annotation=returned), _describe=describe
+    )
+    return function
+
+
+def describer(function: Callable[P, R]) -> Callable[P, Call[R]]:
+    """The inverse of `runs`: the function that describes `function`'s call without running it."""
+    describe = getattr(function, "_describe", None)
+    if describe is None:
+        raise invalid("function", function, "be one of gradkernels' top-level operators")
+    return cast("Callable[P, Call[R]]", describe)

@@ -1,0 +1,43 @@
+"""Element types."""
+
+from enum import Enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+class DType(Enum):
+    """An element type: its name and its size in bytes."""
+
+    FLOAT32 = "float32", 4
+    FLOAT16 = "float16", 2
+    BFLOAT16 = "bfloat16", 2
+    HIFLOAT8 = "hifloat8", 1
+    FLOAT64 = "float64", 8
+    INT32 = "int32", 4
+    INT64 = "int64", 8
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and types are in every cache key.
+
+    def __init__(self, label: str, size: int) -> None:
+        self.label = label
+        self.size = size
+
+    def __repr__(self) -> str:
+        return self.label
+
+    __str__ = __repr__
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """The NumPy type that stores it."""
+        return np.dtype(_STORED_AS.get(self.label, self.label))
+
+
+_STORED_AS: dict[str, Any] = {"bfloat16": ml_dtypes.bfloat16, "hifloat8": np.uint8}
+
+KERNEL_TYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+"""The types that every kernel reads and writes."""
+
+FLOAT_TYPES = {dtype.label: dtype for dtype in (*KERNEL_TYPES, DType.HIFLOAT8, DType.FLOAT64)}

@@ -1,0 +1,45 @@
+"""Orders of axes in memory."""
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.arrays import Form
+from gradkernels._core.dtypes import DType
+
+
+def dense_form(shape: Shape, order: Shape, dtype: DType, device: str | None) -> Form:
+    """The form of a gapless array whose axes lie in `order`, the outermost first."""
+    strides = [0] * len(shape)
+    step = dtype.size
+    for axis in reversed(order):
+        strides[axis] = step
+        step = step * max(shape[axis], 1)
+    return Form(shape, tuple(strides), dtype, device)
+
+
+def is_dense(form: Form, order: Shape) -> bool:
+    """Whether a kernel can use the array in place as a gapless one with axes in `order`."""
+    wanted = dense_form(form.shape, order, form.dtype, form.device).strides
+    axes = zip(form.shape, form.strides, wanted, strict=True)
+    return form.aligned and not form.swapped and all(n == 1 or a == b for n, a, b in axes)
+
+
+def follows(form: Form, order: Shape) -> bool:
+    """Whether the axes lie in `order`, with or without gaps. Broadcast axes have no say."""
+    steps = [abs(form.strides[axis]) for axis in order if form.shape[axis] > 1]
+    steps = [step for step in steps if step != 0]
+    return steps == sorted(steps, reverse=True)
+
+
+def span(form: Form) -> tuple[int, int]:
+    """The range of bytes that a non-empty array touches, relative to its address."""
+    reaches = [(size - 1) * stride for size, stride in zip(form.shape, form.strides, strict=True)]
+    return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + form.dtype.size
+
+
+def may_overlap_itself(form: Form) -> bool:
+    """False if every axis steps over all the finer ones, as in any slice of a dense array."""
+    covered = form.dtype.size
+    for step, size in sorted(zip(map(abs, form.strides), form.shape, strict=True)):
+        if size > 1 and step < covered:
+            return 0 not in form.shape
+        covered += (size - 1) * step
+    return False

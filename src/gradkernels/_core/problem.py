@@ -1,0 +1,86 @@
+"""A problem: what to compute, validated once, apart from where and how the data is stored."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, ParamSpec, TypeVar, cast
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.dtypes import DType
+from gradkernels._core.plan import Implementation
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or result of a problem."""
+
+    name: str
+    shape: Shape
+    """With the axes in the caller's order."""
+    channel_axis: int | None = None
+    """Set for activations and their gradients. Any other array is C-contiguous to a kernel."""
+    batch_axes: int = 1
+    other_type: DType | None = None
+    """An input may have this type instead of the call's. A result has it by default."""
+    typed_like: str | None = None
+    """The input whose type a result takes by default."""
+    read: bool = True
+    """False for an input that only lends its shape."""
+    why: str = ""
+    """Where the shape comes from, for the error that refuses another."""
+
+    def order(self, channels_last: bool) -> Shape:
+        """The axes from outermost to innermost in the given layout."""
+        axes = list(range(len(self.shape)))
+        if self.channel_axis is not None:
+            channel = axes.pop(self.channel_axis)
+            axes.insert(len(axes) if channels_last else self.batch_axes, channel)
+        return tuple(axes)
+
+
+class Problem(ABC):
+    """The base of the operators' frozen, hashable problem classes."""
+
+    mixes_layouts: ClassVar[bool] = False
+    """Whether the kernels take each activation in a layout of its own."""
+
+    @property
+    @abstractmethod
+    def inputs(self) -> Sequence[Port]:
+        """The arrays that a call passes. The first sets the call's type."""
+
+    @property
+    @abstractmethod
+    def results(self) -> Sequence[Port | None]:
+        """The arrays that a call returns; None for one that was not asked for."""
+
+    @property
+    def flops(self) -> int:
+        """Operations of the direct algorithm, or 0 where memory traffic sets the limit."""
+        return 0
+
+    @property
+    def takes_hifloat8(self) -> bool:
+        """Whether the inputs may be HiFloat8."""
+        return False
+
+    @abstractmethod
+    def implementations(self) -> Sequence[Implementation[Any]]:
+        """The CPU implementations, in order of preference. Imports them on first use."""
+
+
+def remembered(build: Callable[P, T]) -> Callable[P, T]:
+    """Cache a problem's validation. Symbolic sizes cannot be hashed and are validated each time."""
+    cached = functools.lru_cache(maxsize=1024)(build)
+
+    def lookup(*arguments: Any) -> T:
+        try:
+            return cached(*arguments)
+        except TypeError:
+            return cast("Callable[..., T]", build)(*arguments)
+
+    return cast("Callable[P, T]", lookup)

@@ -1,0 +1,51 @@
+"""Scratch memory for calls that bring none."""
+
+import functools
+import os
+import threading
+
+from gradkernels._core.arrays import CACHE_LINE, NumpyArray, address_of, empty_bytes
+from gradkernels._core.errors import InvalidArgumentError
+
+_KEPT_BYTES = 256 << 20
+"""Each calling thread keeps one workspace up to this size, so that its pages stay mapped."""
+
+_kept = threading.local()
+
+
+def whole_lines(size: int) -> int:
+    """`size` bytes, rounded up to whole cache lines."""
+    return -(-size // CACHE_LINE) * CACHE_LINE
+
+
+def borrow(size: int) -> tuple[NumpyArray, int]:
+    """At least `size` bytes and their address, the caller's alone until `give_back`."""
+    block: tuple[NumpyArray, int] | None = _kept.__dict__.pop("block", None)
+    if block is None or len(block[0]) < size:
+        del block  # Free the old one first.
+        memory = empty_bytes(size)
+        return memory, address_of(memory)
+    return block
+
+
+def give_back(block: tuple[NumpyArray, int]) -> None:
+    """Keep a borrowed block for this thread's next call."""
+    if len(block[0]) <= _KEPT_BYTES:
+        _kept.block = block
+
+
+@functools.cache
+def _machine_bytes() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return 1 << 46
+
+
+def check_fits(what: str, size: int) -> None:
+    """Refuse to allocate more than the machine has."""
+    if size > _machine_bytes():
+        raise InvalidArgumentError(
+            f"{what} must fit in this machine's {_machine_bytes() / 2**30:.1f} GiB of memory, "
+            f"but would take {size / 2**30:.3g} GiB"
+        )

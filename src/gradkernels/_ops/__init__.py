@@ -1,0 +1,1 @@
+"""The operators: a folder for each, with its API, problem, reference and kernels."""

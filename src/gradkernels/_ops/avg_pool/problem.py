@@ -1,0 +1,93 @@
+"""The average pooling problem, forward or backward, on two or three axes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.plan import Implementation
+from gradkernels._core.problem import Port, Problem, remembered
+
+
+@dataclass(frozen=True)
+class Pooling(Problem):
+    """Sizes are the forward's in both directions: `input` is x's, `output` is y's."""
+
+    backward: bool
+    batch: Shape
+    """Empty where the batch axis is absent."""
+    channels: int
+    channel_axis_last: bool
+    input: Shape
+    output: Shape
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    count_include_pad: bool
+    divisor: int | None
+
+    def _port(self, name: str, spatial: Shape, **details: Any) -> Port:
+        inner = (*spatial, self.channels) if self.channel_axis_last else (self.channels, *spatial)
+        axis = len(self.batch) + (len(spatial) if self.channel_axis_last else 0)
+        return Port(name, (*self.batch, *inner), axis, len(self.batch), **details)
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        if not self.backward:
+            return (self._port("x", self.input),)
+        why = "that of pooling x with this kernel_size, stride, padding and ceil_mode"
+        return self._port("grad_output", self.output, why=why), self._port(
+            "x", self.input, read=False
+        )
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (self._port("dx", self.input) if self.backward else self._port("y", self.output),)
+
+    def implementations(self) -> Sequence[Implementation[Any]]:
+        from gradkernels._ops.avg_pool.cpu import IMPLEMENTATIONS
+
+        return IMPLEMENTATIONS
+
+
+def _windows(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:
+    count = (size + 2 * padding - kernel + (stride - 1 if ceil_mode else 0)) // stride + 1
+    return count - 1 if ceil_mode and (count - 1) * stride >= size + padding else count
+
+
+@remembered
+def pooling(
+    backward: bool,
+    shape: Shape,
+    data_format: str,
+    kernel: Shape,
+    stride: Shape,
+    padding: Shape,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Pooling:
+    """Validate the pooling of an x of `shape`."""
+    axes = len(kernel)
+    if len(shape) not in (axes + 1, axes + 2):
+        raise invalid("x", shape, f"have the axes {data_format}, or all but N")
+    batch, rest = shape[: -axes - 1], shape[-axes - 1 :]
+    last = data_format.endswith("C")
+    channels, spatial = (rest[-1], rest[:-1]) if last else (rest[0], rest[1:])
+    if any(size == 0 for size in spatial):
+        raise invalid("x", shape, "have no empty spatial axis")
+    if any(pad > size // 2 for pad, size in zip(padding, kernel, strict=True)):
+        raise invalid("padding", padding, f"be at most half of kernel_size {kernel}")
+    geometry = zip(spatial, kernel, stride, padding, strict=True)
+    output = tuple(_windows(*axis, ceil_mode) for axis in geometry)
+    if any(count < 1 for count in output):
+        raise InvalidArgumentError(
+            f"kernel_size must leave at least one window in x's {spatial} "
+            f"with padding {padding}, got {kernel}"
+        )
+    return Pooling(
+        backward, batch, channels, last, spatial, output, kernel, stride, padding,
+        count_include_pad, divisor,
+    )  # fmt: skip

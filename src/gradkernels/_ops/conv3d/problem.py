@@ -1,0 +1,198 @@
+"""The three convolution problems, over one geometry."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.plan import Implementation
+from gradkernels._core.problem import Port, Problem, remembered
+
+
+class Axis(NamedTuple):
+    """Along one spatial axis, output p and tap k meet input p * stride + k * dilation - before."""
+
+    input: int
+    output: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+
+
+@dataclass(frozen=True)
+class Convolution(Problem):
+    """The forward convolution's geometry, which its gradients share."""
+
+    mixes_layouts = True
+
+    batch: int
+    in_channels: int
+    out_channels: int
+    groups: int
+    axes: tuple[Axis, ...]
+    """Depth, height and width."""
+    data_format: str
+    filter_format: str
+    """Its N is the output channel, its C the input channel within a group."""
+
+    @property
+    def group_inputs(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def positions(self) -> int:
+        """Output positions over the whole batch."""
+        return self.batch * math.prod(axis.output for axis in self.axes)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.positions * self.taps * self.group_inputs * self.out_channels
+
+    def _input(self, name: str) -> Port:
+        sizes = (self.batch, self.in_channels, *(axis.input for axis in self.axes))
+        return Port(name, _arranged(sizes, self.data_format), self.data_format.index("C"))
+
+    def _output(self, name: str) -> Port:
+        sizes = (self.batch, self.out_channels, *(axis.output for axis in self.axes))
+        why = "that of the convolution with this filter, strides, pads and dilations"
+        return Port(name, _arranged(sizes, self.data_format), self.data_format.index("C"), why=why)
+
+    def _filter(self, name: str, other_type: DType | None = None) -> Port:
+        sizes = (self.out_channels, self.group_inputs, *(axis.taps for axis in self.axes))
+        return Port(name, _arranged(sizes, self.filter_format), other_type=other_type)
+
+
+@dataclass(frozen=True)
+class FilterGradient(Convolution):
+    """dw from x and dy."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return self._input("x"), self._output("out_backprop")
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (self._filter("dw", DType.FLOAT32),)
+
+    @property
+    def takes_hifloat8(self) -> bool:
+        return self.groups == 1
+
+    def implementations(self) -> Sequence[Implementation[Any]]:
+        from gradkernels._ops.conv3d.cpu import FILTER_GRADIENT
+
+        return FILTER_GRADIENT
+
+
+@dataclass(frozen=True)
+class Forward(Convolution):
+    """y from x, the filter and a bias."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        why = "one for each output channel"
+        bias = Port("bias", (self.out_channels,), other_type=DType.FLOAT32, why=why)
+        return self._input("x"), self._filter("filter"), bias
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (self._output("y"),)
+
+    def implementations(self) -> Sequence[Implementation[Any]]:
+        from gradkernels._ops.conv3d.cpu import FORWARD
+
+        return FORWARD
+
+
+@dataclass(frozen=True)
+class InputGradient(Convolution):
+    """dx from dy and the filter."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return self._output("out_backprop"), self._filter("filter")
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (self._input("dx"),)
+
+    def implementations(self) -> Sequence[Implementation[Any]]:
+        from gradkernels._ops.conv3d.cpu import INPUT_GRADIENT
+
+        return INPUT_GRADIENT
+
+
+def _arranged(sizes: Shape, axes: str) -> Shape:
+    """NCDHW sizes in the order `axes`."""
+    return tuple(sizes["NCDHW".index(axis)] for axis in axes)
+
+
+def _canonical(name: str, sizes: Shape, axes: str) -> Shape:
+    """Sizes given in the order `axes`, as NCDHW."""
+    if len(sizes) != 5:
+        raise invalid(name, sizes, f"have the 5 axes {axes}")
+    return tuple(sizes[axes.index(axis)] for axis in "NCDHW")
+
+
+def _spatial(name: str, steps: Shape, data_format: str) -> Shape:
+    batch, channel, *spatial = _canonical(name, steps, data_format)
+    if batch != 1 or channel != 1:
+        raise invalid(name, steps, f"be 1 along N and C of {data_format}")
+    return tuple(spatial)
+
+
+@remembered
+def convolution(
+    kind: type[Convolution],
+    input_shape: Shape,
+    filter_shape: Shape,
+    strides: Shape,
+    pads: Shape,
+    dilations: Shape,
+    groups: int,
+    data_format: str,
+    filter_format: str,
+) -> Convolution:
+    """Validate a convolution's geometry, given as the public functions take it."""
+    input_name = "input_size" if kind is InputGradient else "x"
+    filter_name = "filter_size" if kind is FilterGradient else "filter"
+    batch, in_channels, *sizes = _canonical(input_name, input_shape, data_format)
+    out_channels, group_inputs, *taps = _canonical(filter_name, filter_shape, filter_format)
+    if any(size < 1 for size in filter_shape):
+        raise invalid(filter_name, filter_shape, "have no empty axis")
+    if any(size < 1 for size in sizes):
+        raise invalid(input_name, input_shape, "have no empty spatial axis")
+    if in_channels % groups != 0 or out_channels % groups != 0:
+        channels = f"the {in_channels} input and {out_channels} output channels"
+        raise invalid("groups", groups, f"divide {channels}")
+    if group_inputs * groups != in_channels:
+        why = f"{input_name}'s {in_channels} channels / groups"
+        allowed = f"have C = {in_channels // groups} ({why}) in {filter_format}"
+        raise invalid(filter_name, filter_shape, allowed)
+    steps = _spatial("strides", strides, data_format)
+    gaps = _spatial("dilations", dilations, data_format)
+    axes = []
+    for i, letter in enumerate("DHW"):
+        padded = sizes[i] + pads[2 * i] + pads[2 * i + 1]
+        reach = gaps[i] * (taps[i] - 1) + 1
+        if reach > padded:
+            raise InvalidArgumentError(
+                f"{filter_name} {filter_shape} with dilations {dilations} must fit in "
+                f"{input_name} with its pads, but spans {reach} of {padded} along {letter}"
+            )
+        output = (padded - reach) // steps[i] + 1
+        axes.append(Axis(sizes[i], output, taps[i], steps[i], gaps[i], pads[2 * i]))
+    return kind(batch, in_channels, out_channels, groups, tuple(axes), data_format, filter_format)

@@ -1,0 +1,1 @@
+"""GroupNorm fused with Swish."""

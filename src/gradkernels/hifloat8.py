@@ -1,0 +1,1 @@
+"""HiFloat8 arrays."""

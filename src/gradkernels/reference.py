@@ -1,0 +1,1 @@
+"""Every operator in float64."""
