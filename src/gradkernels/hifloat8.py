@@ -1,1 +1,163 @@
-"""HiFloat8 arrays."""
+"""HiFloat8 (arXiv 2409.16626), the 8-bit float that `conv3d_backprop_filter` takes.
+
+It has three mantissa bits near 1 and fewer further out, from 2**-22 to 32768, with one zero, one
+NaN and two infinities. Every value is exact in bfloat16. Arrays of `en_dtypes.hifloat8` are
+accepted wherever an `Array` is.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradkernels._core import arrays
+from gradkernels._core.arguments import flag
+from gradkernels._core.dtypes import FLOAT_TYPES, DType
+from gradkernels._core.errors import invalid
+from gradkernels._core.hifloat8 import INFINITY_CODE, NAN_CODE, SIGN_BIT, VALUES, Array
+
+__all__ = ["Array", "decode", "encode", "from_bits", "to_bits"]
+
+_PAST_LARGEST = 49152.0
+"""The value that infinity's code would have as a number, which sets where rounding overflows."""
+
+
+def encode(values: Any, *, saturate: bool = False) -> Array:
+    """Round to HiFloat8: to nearest, with ties away from zero.
+
+    Magnitudes below 2**-23 become zero, and those of 40960 or more become infinite.
+
+    Args:
+        values: Real numbers: a NumPy array, a torch tensor, a nested list or one number.
+        saturate: Turn finite values that overflow into ±32768. NaN and infinity are kept, so that
+            loss scaling still sees them.
+
+    Returns:
+        An array of the same shape and order in memory, on torch codes if `values` is a tensor.
+
+    Raises:
+        InvalidArgumentError: `values` does not hold real numbers, or `saturate` is not a bool.
+
+    Example:
+        >>> from gradkernels import hifloat8
+        >>> hifloat8.decode(hifloat8.encode([1.0625, -17.0, 1e6])).tolist()
+        [1.125, -16.0, inf]
+        >>> hifloat8.decode(hifloat8.encode([1e6], saturate=True)).tolist()
+        [32768.0]
+    """
+    saturate = flag("saturate", saturate)
+    return Array(_through_numpy(lambda floats: _round(floats, saturate), _floats(values)))
+
+
+def decode(array: Array | arrays.NumpyArray) -> arrays.Array:
+    """The exact values, in float32: a NumPy array or a torch tensor, as the codes are.
+
+    Raises:
+        InvalidArgumentError: `array` is not a HiFloat8 array.
+
+    Example:
+        >>> from gradkernels import hifloat8
+        >>> hifloat8.decode(hifloat8.encode([0.3, 100.0]))
+        array([ 0.3125, 96.    ], dtype=float32)
+    """
+    return _through_numpy(lambda codes: _look_up(VALUES, codes), to_bits(array))
+
+
+def from_bits(bits: arrays.Array) -> Array:
+    """Take a uint8 NumPy array or torch tensor as HiFloat8 codes. Nothing is copied.
+
+    Raises:
+        InvalidArgumentError: `bits` is not a uint8 array or tensor.
+
+    Example:
+        >>> import numpy as np
+        >>> from gradkernels import hifloat8
+        >>> hifloat8.decode(hifloat8.from_bits(np.array([0x08, 0x80, 0xEF], np.uint8))).tolist()
+        [1.0, nan, -inf]
+    """
+    return Array(bits)
+
+
+def to_bits(array: Array | arrays.NumpyArray) -> arrays.Array:
+    """The uint8 codes, as a NumPy array or a torch tensor. Nothing is copied.
+
+    Raises:
+        InvalidArgumentError: `array` is not a HiFloat8 array.
+
+    Example:
+        >>> from gradkernels import hifloat8
+        >>> hifloat8.to_bits(hifloat8.encode([0.0, 1.0, -1.0])).tolist()
+        [0, 8, 136]
+    """
+    if isinstance(array, Array):
+        return array._bits
+    if _is_encoded(array):
+        return array.view(np.uint8)
+    given = str(getattr(array, "dtype", type(array).__name__))
+    raise invalid("array", given, "be a hifloat8.Array (from_bits wraps uint8 codes)")
+
+
+def _is_encoded(value: object) -> bool:
+    in_numpy = isinstance(value, np.ndarray) and value.dtype.name == DType.HIFLOAT8.label
+    return in_numpy or isinstance(value, Array)
+
+
+def _floats(values: Any) -> arrays.Array:
+    """`values` in float32 or float64, with no rounding that could change a code."""
+    if _is_encoded(values):
+        return decode(values)
+    if arrays.is_tensor(values):
+        if values.is_complex():
+            raise invalid("values", values.dtype, "hold real numbers")
+        wide = values.element_size() == 8
+        return (values.double() if wide else values.float()).detach().resolve_neg()
+    if hasattr(values, "mask"):
+        raise invalid("values", type(values).__name__, "be an array without a mask")
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError):
+        raise invalid("values", values, "be an array of real numbers") from None
+    if array.dtype.kind not in "biu" and array.dtype.name not in FLOAT_TYPES:
+        raise invalid("values", str(array.dtype), "hold real numbers of at most 64 bits")
+    with np.errstate(invalid="ignore"):  # Widening a signalling NaN warns.
+        return array.astype(np.float64 if array.itemsize == 8 else np.float32, copy=False)
+
+
+def _through_numpy(convert: Callable[[Any], arrays.NumpyArray], array: Any) -> arrays.Array:
+    """Apply a NumPy function to either kind of array, and return the same kind."""
+    if not arrays.is_tensor(array):
+        return convert(array)
+    import torch
+
+    return torch.from_numpy(convert(array.cpu().numpy())).to(array.device)
+
+
+def _look_up(table: arrays.NumpyArray, indices: arrays.NumpyArray) -> arrays.NumpyArray:
+    """`table[indices]`, with the axes in the indices' order in memory."""
+    result = np.empty_like(indices, table.dtype, subok=False)
+    result[...] = table[indices]
+    return result
+
+
+def _round(floats: arrays.NumpyArray, saturate: bool) -> arrays.NumpyArray:
+    """A float's top 16 bits decide its code: no tie has more than four mantissa bits."""
+    size = floats.itemsize
+    top_bits = np.asarray(floats.view(f"u{size}") >> (8 * size - 16))
+    codes = _look_up(_codes_by_top_bits(size, saturate), top_bits)
+    codes[np.isnan(floats)] = NAN_CODE
+    return codes
+
+
+@functools.cache
+def _codes_by_top_bits(size: int, saturate: bool) -> arrays.NumpyArray:
+    """The code of each float of `size` bytes whose lower bits are zero, NaNs excepted."""
+    ascending = np.argsort(VALUES[:SIGN_BIT]).astype(np.uint8)
+    steps = np.minimum(VALUES[ascending], _PAST_LARGEST)
+    ties = (steps[:-1] + steps[1:]) / 2
+    magnitudes = (np.arange(1 << 15, dtype=f"u{size}") << (8 * size - 16)).view(f"f{size}")
+    codes = ascending[np.searchsorted(ties, magnitudes, side="right")]
+    if saturate:
+        codes[(codes == INFINITY_CODE) & np.isfinite(magnitudes)] = ascending[-2]
+    negatives = np.where(codes == 0, codes, codes | SIGN_BIT)
+    return np.concatenate([codes, negatives])

@@ -1,10 +1,13 @@
-"""The HiFloat8 format (arXiv 2409.16626): the value of each code, and the array that holds codes."""
+"""The HiFloat8 format (arXiv 2409.16626): each code's value, and the array that holds codes."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from gradkernels._core.errors import invalid
 
 NAN_CODE = 0x80
 INFINITY_CODE = 0x6F
@@ -19,10 +22,10 @@ def _magnitude(code: int) -> float:
     bits = f"{code:07b}"
     for prefix, mantissa_bits in _MANTISSA_BITS.items():
         if bits.startswith(prefix):
-            negative, *exponent_bits = bits[len(prefix) : -mantissa_bits]
-            exponent = int("".join(["1", *exponent_bits]), 2)
+            negative = bits[len(prefix)] == "1"
+            exponent = int("1" + bits[len(prefix) + 1 : -mantissa_bits], 2)
             fraction = int(bits[-mantissa_bits:], 2) / 2**mantissa_bits
-            return math.ldexp(1 + fraction, -exponent if negative == "1" else exponent)
+            return math.ldexp(1 + fraction, -exponent if negative else exponent)
     if code >= 8:
         return code / 8
     return math.ldexp(1, code - 23) if code else 0.0
@@ -45,7 +48,16 @@ VALUES = _values()
 class Array:
     """HiFloat8 numbers, held as NumPy or torch uint8 codes. Made by `encode` or `from_bits`."""
 
+    __module__ = "gradkernels.hifloat8"
+
     _bits: Any
+
+    def __post_init__(self) -> None:
+        torch = sys.modules.get("torch")
+        if not isinstance(self._bits, (np.ndarray, torch.Tensor) if torch else np.ndarray):
+            raise invalid("bits", type(self._bits).__name__, "be a NumPy array or a torch tensor")
+        if str(self._bits.dtype).removeprefix("torch.") != "uint8":
+            raise invalid("bits", str(self._bits.dtype), "be uint8")
 
     @property
     def shape(self) -> tuple[int, ...]:
