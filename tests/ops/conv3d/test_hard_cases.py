@@ -1,0 +1,76 @@
+"""Filter gradients of kinds that other libraries have got wrong."""
+
+import numpy as np
+import pytest
+
+import gradkernels as gk
+from tests.support import storage
+from tests.support.checks import assert_refused, check
+from tests.support.data import BFLOAT16, FLOAT16, constant, normal
+from tests.support.layers import Conv
+
+SAME = (1,) * 6
+
+
+def test_groups_with_a_stride_larger_than_the_filter(direction):
+    check(direction(Conv((2, 18, 7, 9, 6), 12, (2, 2, 2), (4, 3, 1), SAME, groups=3)))
+
+
+def test_padding_larger_than_the_filter(direction):
+    check(direction(Conv((2, 3, 3, 4, 2), 5, (2, 3, 1), pads=(3, 3, 4, 4, 2, 2))))
+
+
+def test_same_padding_of_an_even_dilated_filter(direction):
+    pads = gk.same_pads((6, 7, 8), (2, 4, 2), (1, 1, 1), (1, 1, 3))
+    layer = Conv((2, 3, 6, 7, 8), 4, (2, 4, 2), pads=pads, dilations=(1, 1, 3))
+    assert (pads, layer.y[2:]) == ((0, 1, 1, 2, 1, 2), (6, 7, 8))
+    check(direction(layer))
+
+
+def test_sliced_input_and_a_gradient_of_stride_zero():
+    case = Conv((2, 3, 5, 6, 7), 4, pads=SAME).filter_gradient(out_backprop=constant(0.5))
+    check(case.map(storage.sliced, ["x"]).map(storage.expanded, ["out_backprop"]))
+
+
+def test_an_empty_batch_gives_zeros():
+    (dw,) = Conv((0, 3, 4, 4, 4), 5).filter_gradient().run_guarded()
+    np.testing.assert_array_equal(dw, np.zeros((5, 3, 3, 3, 3), np.float32), strict=True)
+
+
+def test_bfloat16_counts_past_256_over_the_batch(layout):
+    case = Conv((600, 2, 2, 2, 2), 2, (2, 2, 2)).filter_gradient(BFLOAT16, layout, all=constant(1))
+    for planned in case.plans():
+        assert (planned.run_guarded()[0] == 600).all()
+
+
+def test_bfloat16_sum_over_the_batch(layout):
+    check(Conv((256, 3, 2, 4, 4), 8, (2, 4, 4), (2, 4, 4)).filter_gradient(BFLOAT16, layout))
+
+
+def test_bfloat16_sum_over_space(layout):
+    layer = Conv((1, 2, 24, 24, 24), 2, pads=SAME)
+    check(layer.filter_gradient(BFLOAT16, layout, all=normal(1, 0.3)))
+
+
+def test_long_float32_sum_of_equal_terms(layout):
+    layer = Conv((2, 2, 64, 64, 64), 2, pads=SAME)
+    check(layer.filter_gradient(layout=layout, x=constant(0.1), out_backprop=constant(1)))
+
+
+def test_a_result_beyond_float16s_range():
+    layer = Conv((1, 1, 16, 16, 16), 1, (1, 1, 1))
+    for case in layer.filter_gradient(FLOAT16, x=constant(8), out_backprop=constant(4)).plans():
+        assert case.run()[0].item() == 131072
+        assert case.but(out=np.zeros((1,) * 5, FLOAT16)).run()[0].item() == np.inf
+
+
+def test_a_batch_stride_beyond_int32():
+    check(Conv((2, 2, 4, 4, 4), 3).filter_gradient(BFLOAT16).map(storage.far_batch, ["x"]))
+
+
+@pytest.mark.parametrize(
+    ("x", "groups", "name"), [((1, 4, 4, 4, 4), 2, "groups"), ((1, 2, 2, 4, 4), 1, "filter_size")]
+)
+def test_groups_that_split_a_channel_and_a_filter_larger_than_the_input(x, groups, name):
+    case = Conv((1, 2, 4, 4, 4), 3).filter_gradient()
+    assert_refused(case.but(x=np.ones(x, np.float32), groups=groups), name)

@@ -1,0 +1,1 @@
+"""What the tests share: calls as values, data, storage, and the checks."""
