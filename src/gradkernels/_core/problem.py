@@ -33,6 +33,11 @@ class Port:
     why: str = ""
     """Where the shape comes from, for the error that refuses another."""
 
+    @property
+    def spatial(self) -> Shape:
+        """An activation's sizes along the axes other than batch and channels."""
+        return tuple(self.shape[axis] for axis in self.order(False)[self.batch_axes + 1 :])
+
     def order(self, channels_last: bool) -> Shape:
         """The axes from outermost to innermost in the given layout."""
         axes = list(range(len(self.shape)))

@@ -42,6 +42,11 @@ class Normalisation(Problem):
         """The elements of one channel of one sample."""
         return math.prod(self.shape[2:] if self.channel_axis == 1 else self.shape[1:-1])
 
+    def implementations(self) -> Sequence[Implementation[Any]]:
+        from gradkernels._ops.group_norm_swish.cpu import IMPLEMENTATIONS
+
+        return IMPLEMENTATIONS
+
     def _activation(self, name: str) -> Port:
         return Port(name, self.shape, self.channel_axis, why="that of x")
 
@@ -66,11 +71,6 @@ class Forward(Normalisation):
     @cached_property
     def results(self) -> Sequence[Port]:
         return self._activation("y"), self._statistic("mean"), self._statistic("rstd")
-
-    def implementations(self) -> Sequence[Implementation[Any]]:
-        from gradkernels._ops.group_norm_swish.cpu import FORWARD
-
-        return FORWARD
 
 
 @dataclass(frozen=True)
@@ -100,11 +100,6 @@ class Gradient(Normalisation):
             Port("dgamma", (self.channels,), typed_like="gamma") if self.wants_dgamma else None,
             Port("dbeta", (self.channels,), typed_like="beta") if self.wants_dbeta else None,
         )
-
-    def implementations(self) -> Sequence[Implementation[Any]]:
-        from gradkernels._ops.group_norm_swish.cpu import GRADIENT
-
-        return GRADIENT
 
 
 forward = remembered(Forward)

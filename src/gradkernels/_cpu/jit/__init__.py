@@ -1,0 +1,43 @@
+"""The kernel language: Python that runs once, on traced values, and leaves LLVM IR behind.
+
+Python's own `for`, `if`, lists and calls happen while tracing, so they unroll and specialise.
+`loop`, `when` and `Var` happen at run time. In annotations, `int`, `float` and `bool` stand for
+traced scalars as well as Python's, and arithmetic written for one works on the other.
+"""
+
+from gradkernels._cpu.jit.control import Var, branch, cases, loop, outlined, when
+from gradkernels._cpu.jit.memory import Pointer
+from gradkernels._cpu.jit.trees import Const
+from gradkernels._cpu.jit.values import (
+    Vector,
+    convert,
+    fma,
+    maximum,
+    minimum,
+    select,
+    shuffle,
+    splat,
+    sqrt,
+    vector_lanes,
+)
+
+__all__ = [
+    "Const",
+    "Pointer",
+    "Var",
+    "Vector",
+    "branch",
+    "cases",
+    "convert",
+    "fma",
+    "loop",
+    "maximum",
+    "minimum",
+    "outlined",
+    "select",
+    "shuffle",
+    "splat",
+    "sqrt",
+    "vector_lanes",
+    "when",
+]

@@ -1,0 +1,134 @@
+"""Run-time loops, branches, variables and calls."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, ParamSpec, TypeVar, cast
+
+from gradkernels._cpu.jit import module, trees
+from gradkernels._cpu.jit.memory import Pointer
+from gradkernels._cpu.jit.values import Value, emit, traced, unify
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Var(Generic[T]):
+    """A value that changes inside loops and branches."""
+
+    def __init__(self, initial: T) -> None:
+        self._type = traced(initial).type
+        self._address = module.current().variable(str(self._type))
+        self.value = initial
+
+    @property
+    def value(self) -> T:
+        return cast("T", emit(self._type, f"load {self._type}, ptr {self._address}"))
+
+    @value.setter
+    def value(self, new: T) -> None:
+        _, value = unify(Value("poison", self._type), new)
+        module.current().write(f"store {value}, ptr {self._address}")
+
+
+def _labels(*kinds: str) -> list[str]:
+    return [module.current().name(kind) for kind in kinds]
+
+
+def _jump(to: str, then: str) -> None:
+    module.current().write(f"br label %{to}\n{then}:")
+
+
+def _fork(condition: Any, if_true: str, if_false: str) -> None:
+    module.current().write(f"br {traced(condition)}, label %{if_true}, label %{if_false}\n{if_true}:")
+
+
+@contextmanager
+def repeat_while(condition: Callable[[], bool]) -> Iterator[None]:
+    """Run the block for as long as `condition()` holds."""
+    test, body, done = _labels("test", "body", "done")
+    _jump(test, then=test)
+    _fork(condition(), body, done)
+    yield
+    _jump(test, then=done)
+
+
+def loop(start: int, stop: int | None = None, step: int = 1) -> Iterator[int]:
+    """`range` at run time, for a positive step. The body must not `break` or `return`."""
+    first, end = (0, start) if stop is None else (start, stop)
+    counter = Var(first)
+    with repeat_while(lambda: counter.value < end):
+        index = counter.value
+        yield index
+        counter.value = index + step
+
+
+@contextmanager
+def when(condition: Any) -> Iterator[None]:
+    """`if` at run time."""
+    body, done = _labels("then", "done")
+    _fork(condition, body, done)
+    yield
+    _jump(done, then=done)
+
+
+def branch(condition: Any) -> Iterator[bool]:
+    """Trace the body for each outcome of `condition`, which it gets as a Python bool."""
+    if not isinstance(condition, Value):
+        yield bool(condition)
+        return
+    then, otherwise, done = _labels("then", "else", "done")
+    _fork(condition, then, otherwise)
+    yield True
+    _jump(done, then=otherwise)
+    yield False
+    _jump(done, then=done)
+
+
+def cases(number: int, possible: Sequence[int]) -> Iterator[int]:
+    """Trace the body for each `possible` value of `number`, which it gets as a Python int."""
+    first, *others = possible
+    for matches in branch(number == first if others else True):
+        yield from (first,) if matches else cases(number, others)
+
+
+def outlined(function: Callable[P, None]) -> Callable[P, None]:
+    """Compile `function` apart from its callers, once for each set of untraced arguments.
+
+    A hot loop then has the registers to itself, and a name in profiles and disassembly.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> None:
+        passed: list[Value] = []
+
+        def describe(leaf: Any) -> Hashable:
+            value = leaf.address if isinstance(leaf, Pointer) else leaf
+            if not isinstance(value, Value):
+                return type(leaf), leaf
+            passed.append(value)
+            return value.type, getattr(leaf, "dtype", None)
+
+        writing = module.current()
+        key = function, trees.structure(arguments, describe)
+        if key not in writing.outlined:
+            writing.outlined[key] = _define(function, arguments, passed)
+        writing.write(f"call void {writing.outlined[key]}({', '.join(map(str, passed))})")
+
+    return cast("Callable[P, None]", call)
+
+
+def _define(function: Callable[..., None], arguments: tuple[Any, ...], passed: list[Value]) -> str:
+    writing = module.current()
+    parameters = [Value(writing.name("%arg"), value.type) for value in passed]
+    remaining = iter(parameters)
+
+    def parameter_for(leaf: Any) -> Any:
+        if isinstance(leaf, Pointer):
+            return Pointer(leaf.dtype, next(remaining))
+        return next(remaining) if isinstance(leaf, Value) else leaf
+
+    name = writing.name(f"@{function.__name__}.")
+    with writing.function(f"internal void {name}({', '.join(map(str, parameters))})"):
+        function(*trees.replace_leaves(arguments, parameter_for))
+    return name

@@ -1,0 +1,57 @@
+"""Operations across the lanes of vectors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradkernels._cpu.jit import Vector, shuffle
+from gradkernels._cpu.jit.values import Value, emit
+
+
+def split(vector: Vector, lanes: int) -> list[Vector]:
+    """`vector` as consecutive vectors of `lanes` lanes."""
+    return [shuffle(vector, None, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
+
+
+def fold(vector: Vector, lanes: int) -> Vector:
+    """Add the upper half to the lower until `lanes` lanes are left."""
+    while vector.lanes > lanes:
+        low, high = split(vector, vector.lanes // 2)
+        vector = low + high
+    return vector
+
+
+def total(vector: Vector) -> Any:
+    """The sum of the lanes, in a fixed order."""
+    return fold(vector, 1)[0]
+
+
+def permute(vector: Vector, picks: Vector) -> Vector:
+    """Lane i is `vector[picks[i]]`. LLVM turns this pattern into one instruction where one exists."""
+    result = Value("poison", vector.type)
+    for lane in range(vector.lanes):
+        result = emit(result.type, f"insertelement {result}, {vector[picks[lane]]}, i64 {lane}")
+    return result
+
+
+def transpose(rows: Sequence[Vector]) -> list[Vector]:
+    """Transpose a square: 4×4 blocks within 128-bit lanes, where shuffles are cheap, then blocks."""
+    size = len(rows)
+
+    def within_blocks(a: Vector, b: Vector, *picks: int) -> Vector:
+        """Picks 0 to 3 are from a block of `a`, and 4 to 7 from the same block of `b`."""
+        return shuffle(a, b, [i + p % 4 + p // 4 * size for i in range(0, size, 4) for p in picks])
+
+    result = []
+    for first in range(0, size, 4):
+        a, b, c, d = rows[first : first + 4]
+        for half in (0, 4, 1, 5), (2, 6, 3, 7):
+            upper, lower = within_blocks(a, b, *half), within_blocks(c, d, *half)
+            result += [within_blocks(upper, lower, *p) for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    for bit in (4, 8)[: size // 8]:
+        low = [size + i - bit if i & bit else i for i in range(size)]
+        for row in range(size):
+            if not row & bit:
+                a, b = result[row], result[row + bit]
+                result[row] = shuffle(a, b, low)
+                result[row + bit] = shuffle(a, b, [pick + bit for pick in low])
+    return result

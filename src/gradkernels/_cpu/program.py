@@ -1,0 +1,88 @@
+"""A CPU plan: kernels that run one after another, and the memory they work in."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.dtypes import DType
+from gradkernels._core.plan import Setting
+from gradkernels._core.workspace import whole_lines
+from gradkernels._cpu import target
+from gradkernels._cpu.jit import Pointer
+from gradkernels._cpu.kernel import Frame, Kernel, Launch, Place
+
+_CYCLES_PER_WORKER = 30_000
+"""About 10 µs: less work than this does not repay waking a thread."""
+
+
+class Memory:
+    """Hands out the pointers of a plan, and adds up the workspace they need."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self.shared_bytes = 0
+        self.scratch_bytes = 0
+
+    def array(self, name: str) -> Pointer:
+        """One of the call's arrays."""
+        buffer = self.setting.buffers[name]
+        return Pointer(buffer.dtype, Place(Frame.SLOTS + buffer.slot))
+
+    def optional_array(self, name: str) -> Pointer | None:
+        """One of the call's arrays, or None if the call has no such."""
+        return self.array(name) if name in self.setting.buffers else None
+
+    def shared(self, count: int, dtype: DType = DType.FLOAT32) -> Pointer:
+        """Uninitialised elements that all threads and kernels see."""
+        pointer = Pointer(dtype, Place(Frame.WORKSPACE, self.shared_bytes))
+        self.shared_bytes += whole_lines(count * dtype.size)
+        return pointer
+
+    def scratch(self, count: int, dtype: DType = DType.FLOAT32) -> Pointer:
+        """Uninitialised elements that each thread has to itself for the length of a task."""
+        pointer = Pointer(dtype, Place(Frame.SCRATCH, self.scratch_bytes))
+        self.scratch_bytes += whole_lines(count * dtype.size)
+        return pointer
+
+
+def table(values: NumpyArray | Sequence[float], dtype: DType = DType.INT64) -> Pointer:
+    """Constants that the plan owns."""
+    return Pointer(dtype, np.ascontiguousarray(values, dtype.numpy))
+
+
+class Step(NamedTuple):
+    """A parallel loop over a kernel's tasks."""
+
+    kernel: Kernel
+    tasks: int
+    cycles: float
+    """A rough estimate for all the tasks, which sets how many threads take part."""
+
+
+class Program:
+    """The plan of every CPU implementation. It compiles when it first runs."""
+
+    def __init__(self, tiling: str, memory: Memory, steps: Sequence[Step]) -> None:
+        self.tiling = tiling
+        self._steps = steps
+        self._target = target.current()
+        self._threads = memory.setting.threads
+        self._shared_bytes, self._scratch_bytes = memory.shared_bytes, memory.scratch_bytes
+        most_workers = max(map(self._workers, steps))
+        self.workspace_bytes = self._shared_bytes + most_workers * self._scratch_bytes
+
+    def _workers(self, step: Step) -> int:
+        return max(1, min(self._threads, step.tasks, int(step.cycles / _CYCLES_PER_WORKER)))
+
+    @cached_property
+    def _launches(self) -> list[Launch]:
+        return [Launch(s.kernel, self._target, s.tasks, self._workers(s)) for s in self._steps]
+
+    def run(self, addresses: Sequence[int], workspace: int) -> None:
+        """Run the steps in order."""
+        memory = self._scratch_bytes, workspace + self._shared_bytes, workspace, *addresses
+        for launch in self._launches:
+            launch(memory, self._threads)

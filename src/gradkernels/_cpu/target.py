@@ -1,0 +1,97 @@
+"""The processor that kernels are planned and compiled for."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from gradkernels._core import dispatch
+from gradkernels._core.errors import invalid
+
+_ISAS = ("native", "avx2", "generic")
+_WIDTHS = (4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A processor as LLVM names it, and the vector width to use on it."""
+
+    cpu: str
+    features: frozenset[str]
+    lanes: int
+    """float32 elements in a vector. LLVM takes any width on any processor."""
+
+    @property
+    def is_x86(self) -> bool:
+        return llvm.get_process_triple().startswith("x86")
+
+    @property
+    def registers(self) -> int:
+        """Vector registers: 32 with AVX-512 and on Arm, 16 on other x86 processors."""
+        return 16 if self.is_x86 and self.lanes < 16 else 32
+
+    @property
+    def converts_float16(self) -> bool:
+        """Without instructions for it, LLVM would call a library that the process lacks."""
+        return bool({"f16c", "neon"} & self.features)
+
+
+@functools.cache
+def _describe(isa: str, lanes: int | None) -> Target:
+    try:
+        features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    except RuntimeError:  # LLVM cannot list them on every operating system.
+        features = frozenset()
+    cpu = llvm.get_host_cpu_name()
+    if isa == "generic":
+        cpu, features = "generic", frozenset()
+    elif isa == "avx2":
+        cpu, features = "generic", features & {"avx", "avx2", "fma", "f16c"}
+    native = 16 if "avx512f" in features else 8 if "avx" in features else 4
+    return Target(cpu, features, lanes or native)
+
+
+@functools.cache
+def _from_environment() -> Target:
+    isa = os.environ.get("GRADKERNELS_ISA") or "native"
+    if isa not in _ISAS:
+        raise invalid("GRADKERNELS_ISA", isa, f"be one of {', '.join(_ISAS)}")
+    width = os.environ.get("GRADKERNELS_VECTOR_WIDTH")
+    if width and width not in map(str, _WIDTHS):
+        raise invalid("GRADKERNELS_VECTOR_WIDTH", width, "be 4, 8 or 16")
+    return _describe(isa, int(width) if width else None)
+
+
+_forced: Target | None = None
+
+
+def current() -> Target:
+    """The host, as narrowed by `GRADKERNELS_ISA` and `GRADKERNELS_VECTOR_WIDTH`."""
+    return _forced or _from_environment()
+
+
+@contextmanager
+def use(isa: str = "native", lanes: int | None = None) -> Iterator[None]:
+    """Plan for another target, so that one machine can test them all. Not thread-safe."""
+    global _forced
+    previous, _forced = _forced, _describe(isa, lanes)
+    dispatch.bind.cache_clear()
+    try:
+        yield
+    finally:
+        _forced = previous
+        dispatch.bind.cache_clear()
+
+
+@functools.cache
+def cache_bytes() -> int:
+    """The size of a core's second-level cache; 512 KiB where the system does not say."""
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
+        return min(max(int(size.removesuffix("K")) << 10, 256 << 10), 2 << 20)
+    except (OSError, ValueError):
+        return 512 << 10

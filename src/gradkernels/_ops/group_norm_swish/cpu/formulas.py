@@ -1,0 +1,233 @@
+"""The arithmetic of GroupNorm+Swish, apart from layouts and schedules.
+
+The forward and the gradient have one outline. A first pass adds up two summands for each channel
+of a sample. A group's sums are reduced to two terms. A second pass writes the result.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from gradkernels._core.dtypes import DType
+from gradkernels._cpu.sigmoid import sigmoid
+from gradkernels._cpu.indexing import vectors
+from gradkernels._cpu.jit import (
+    Pointer,
+    Var,
+    Vector,
+    convert,
+    fma,
+    maximum,
+    select,
+    splat,
+    sqrt,
+)
+from gradkernels._cpu.lanes import total
+
+MOST_COEFFICIENTS = 5
+
+
+class Span(NamedTuple):
+    """Consecutive elements of the activations that are worked on as one vector."""
+
+    offset: int
+    lanes: int
+    count: int | None
+
+    def load(self, memory: Pointer, origin: int = 0) -> Vector:
+        return memory.load(self.offset - origin, self.count, self.lanes)
+
+    def store(self, memory: Pointer, value: Vector, origin: int = 0) -> None:
+        memory.store(self.offset - origin, value, self.count)
+
+
+class Group(NamedTuple):
+    """One sample's group of channels."""
+
+    number: int
+    """sample · groups + group."""
+    first_channel: int
+    first_element: int
+
+
+class Channels(NamedTuple):
+    """A vector's worth of one group's channels."""
+
+    group: Group
+    first: int
+    count: int | None
+
+    def load(self, parameter: Pointer | None, default: float) -> Vector:
+        return splat(default) if parameter is None else parameter.load(self.first, self.count)
+
+
+class Sums(NamedTuple):
+    """Two float64 arrays, each indexed by channel."""
+
+    first: Pointer
+    second: Pointer
+
+    def shifted(self, offset: int) -> "Sums":
+        return Sums(self.first + offset, self.second + offset)
+
+
+@dataclass(frozen=True)
+class Formula(ABC):
+    """What the forward and the gradient both have."""
+
+    sum_type: ClassVar[DType]
+    """Of the summands, and of the short sums that are then added up in float64."""
+
+    x: Pointer
+    gamma: Pointer | None
+    beta: Pointer | None
+    mean: Pointer
+    rstd: Pointer
+    terms: Pointer
+    """Two float64 for each group, from `reduce` to the second pass."""
+    swish_scale: float | None
+    group_channels: int
+    group_elements: int
+
+    @abstractmethod
+    def first_coefficients(self, channels: Channels) -> Sequence[Vector]:
+        """What `summands` needs to know of each channel."""
+
+    @abstractmethod
+    def summands(self, at: Span, coefficients: Sequence[Vector]) -> tuple[Vector, Vector]:
+        """The first pass."""
+
+    @abstractmethod
+    def reduce(self, group: Group, sums: Sums) -> None:
+        """From the sums of a group's channels to its terms."""
+
+    @abstractmethod
+    def second_coefficients(self, channels: Channels) -> Sequence[Vector]:
+        """What `write` needs to know of each channel."""
+
+    @abstractmethod
+    def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
+        """The second pass."""
+
+    def _weight(self, channels: Channels) -> Vector:
+        return splat(1.0)
+
+    def _averages(self, group: Group, sums: Sums) -> list[Any]:
+        """Of the two summands over a group, each times its channel's `_weight`."""
+        totals = [Var(convert(splat(0.0), "double")) for _ in sums]
+        for first, count in vectors(group.first_channel + self.group_channels, group.first_channel):
+            weight = convert(self._weight(Channels(group, first, count)), "double")
+            for running, channel_sums in zip(totals, sums, strict=True):
+                running.value += weight * channel_sums.load(first, count)
+        return [total(running.value) / convert(self.group_elements, "double") for running in totals]
+
+
+@dataclass(frozen=True)
+class Forward(Formula):
+    """y = z · sigmoid(swish_scale · z), where z = gamma · (x - mean) · rstd + beta.
+
+    The moments are taken in float64 about the group's first element, so that neither a large mean
+    nor constant data cancels. The terms are the mean and rstd before they are rounded.
+    """
+
+    sum_type = DType.FLOAT64
+
+    y: Pointer
+    eps: float
+
+    def first_coefficients(self, channels: Channels) -> Sequence[Vector]:
+        return (splat(self.x[channels.group.first_element]),)
+
+    def summands(self, at: Span, coefficients: Sequence[Vector]) -> tuple[Vector, Vector]:
+        deviation = convert(at.load(self.x) - coefficients[0], "double")
+        return deviation, deviation * deviation
+
+    def reduce(self, group: Group, sums: Sums) -> None:
+        shift, square = self._averages(group, sums)
+        mean = convert(self.x[group.first_element], "double") + shift
+        rstd = 1.0 / sqrt(maximum(square - shift * shift, 0.0) + convert(self.eps, "double"))
+        self.mean[group.number] = self.terms[2 * group.number] = mean
+        self.rstd[group.number] = self.terms[2 * group.number + 1] = rstd
+
+    def second_coefficients(self, channels: Channels) -> Sequence[Vector]:
+        mean, rstd = (self.terms[2 * channels.group.number + i] for i in range(2))
+        rounded_mean = convert(mean, "float")
+        excess = convert(convert(rounded_mean, "double") - mean, "float")
+        scale = channels.load(self.gamma, 1.0) * convert(rstd, "float")
+        return splat(rounded_mean), scale, fma(excess, scale, channels.load(self.beta, 0.0))
+
+    def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
+        mean, scale, shift = coefficients
+        z = fma(at.load(self.x) - mean, scale, shift)
+        at.store(self.y, z if self.swish_scale is None else z * sigmoid(z, self.swish_scale))
+
+
+class Kept(NamedTuple):
+    """Scratch that carries g from the first pass to the second, and the element it starts at."""
+
+    memory: Pointer
+    origin: int
+
+
+@dataclass(frozen=True)
+class Gradient(Formula):
+    """dx = scale · g - avg(scale · g) - (x - mean) · rstd² · avg(scale · g · (x - mean)).
+
+    Here scale = gamma · rstd, and g = dy · σ · (1 + swish_scale · z · (1 - σ)) is the gradient of
+    z. The summands are g and g · (x - mean); the terms are the two averages, rstd² included.
+    """
+
+    sum_type = DType.FLOAT32
+
+    dy: Pointer
+    dx: Pointer
+    kept: Kept | None = None
+
+    def _weight(self, channels: Channels) -> Vector:
+        return channels.load(self.gamma, 1.0) * self.rstd[channels.group.number]
+
+    def _g(self, at: Span, deviation: Vector, scale: Vector, beta: Vector) -> Vector:
+        dy = at.load(self.dy)
+        if self.swish_scale is None:
+            return dy
+        z = fma(deviation, scale, beta)
+        gate = sigmoid(z, self.swish_scale)
+        return dy * gate * fma(z, fma(gate, -self.swish_scale, self.swish_scale), 1.0)
+
+    def first_coefficients(self, channels: Channels) -> Sequence[Vector]:
+        mean = splat(self.mean[channels.group.number])
+        return mean, self._weight(channels), channels.load(self.beta, 0.0)
+
+    def summands(self, at: Span, coefficients: Sequence[Vector]) -> tuple[Vector, Vector]:
+        mean, scale, beta = coefficients
+        deviation = at.load(self.x) - mean
+        g = self._g(at, deviation, scale, beta)
+        if self.kept:
+            at.store(self.kept.memory, g, self.kept.origin)
+        return g, g * deviation
+
+    def reduce(self, group: Group, sums: Sums) -> None:
+        rstd = convert(self.rstd[group.number], "double")
+        offset, slope = self._averages(group, sums)
+        self.terms[2 * group.number] = offset
+        self.terms[2 * group.number + 1] = slope * rstd * rstd
+
+    def second_coefficients(self, channels: Channels) -> Sequence[Vector]:
+        terms = [self.terms[2 * channels.group.number + i] for i in range(2)]
+        return *self.first_coefficients(channels), *(splat(convert(t, "float")) for t in terms)
+
+    def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
+        mean, scale, beta, offset, slope = coefficients
+        deviation = at.load(self.x) - mean
+        g = at.load(*self.kept) if self.kept else self._g(at, deviation, scale, beta)
+        # scale · g is rounded like its average, so that a group of one element gives exactly 0.
+        at.store(self.dx, fma(deviation, -slope, scale * g - offset))
+
+    def add_to_parameters(self, group: Group, sums: Sums, into: Sums, fresh: bool) -> None:
+        """Add a group's part of dbeta and dgamma to `into`; if `fresh`, start them with it."""
+        rstd = convert(self.rstd[group.number], "double")
+        for first, count in vectors(group.first_channel + self.group_channels, group.first_channel):
+            parts = sums.first.load(first, count), sums.second.load(first, count) * rstd
+            for running, part in zip(into, parts, strict=True):
+                running.store(first, select(fresh, part, running.load(first, count) + part), count)

@@ -1,0 +1,140 @@
+"""The two schedules of GroupNorm+Swish, and the sum of dgamma and dbeta over the batch."""
+
+from dataclasses import dataclass, replace
+
+from gradkernels._cpu.indexing import ceil_div, unravel, vectors
+from gradkernels._cpu.jit import Pointer, Var, loop, minimum, outlined
+from gradkernels._cpu.kernel import Kernel
+from gradkernels._ops.group_norm_swish.cpu.formulas import Formula, Gradient, Group, Kept, Sums
+from gradkernels._ops.group_norm_swish.cpu.sweeps import Region, Sweep
+
+
+@dataclass(frozen=True)
+class Stage(Kernel):
+    """What the kernels of both schedules have."""
+
+    formula: Formula
+    sweep: Sweep
+    sums: Sums
+    parameter_sums: Sums | None
+    """Partial sums of dbeta and dgamma: a row of channels for each block of samples."""
+    channel_step: int
+
+    def _reduce(self, group: Group, sums: Sums, block: int, fresh: bool) -> None:
+        self.formula.reduce(group, sums)
+        if isinstance(self.formula, Gradient) and self.parameter_sums:
+            row = self.parameter_sums.shifted(block * self.sweep.channels)
+            self.formula.add_to_parameters(group, sums, row, fresh)
+
+    def _channels(self, block: int) -> tuple[int, int]:
+        first = block * self.channel_step
+        return first, minimum(first + self.channel_step, self.sweep.channels)
+
+
+@outlined
+def _first_pass(sweep: Sweep, formula: Formula, region: Region, sums: Sums) -> None:
+    sweep.add_up(formula, region, sums)
+
+
+@outlined
+def _second_pass(sweep: Sweep, formula: Formula, region: Region) -> None:
+    sweep.write(formula, region)
+
+
+@dataclass(frozen=True)
+class Resident(Stage):
+    """Both passes over whole groups while they are in cache, for a block of samples in turn."""
+
+    batch: int
+    sample_step: int
+    kept: Pointer | None
+
+    def run(self, task: int) -> None:
+        sweep, formula = self.sweep, self.formula
+        block, channel_block = unravel(task, [ceil_div(sweep.channels, self.channel_step)])
+        first_sample = block * self.sample_step
+        for sample in loop(first_sample, minimum(first_sample + self.sample_step, self.batch)):
+            region = Region(sample, *self._channels(channel_block), 0, sweep.positions)
+            if isinstance(formula, Gradient) and self.kept:
+                origin = sweep.element(sample, region.first_channel, 0)
+                formula = replace(formula, kept=Kept(self.kept, origin))
+            sums = self.sums.shifted(-region.first_channel)
+            _first_pass(sweep, formula, region, sums)
+            for group in sweep.groups(region):
+                self._reduce(group, sums, block, fresh=sample == first_sample)
+            _second_pass(sweep, formula, region)
+
+
+@dataclass(frozen=True)
+class Streaming(Stage):
+    """A stage for groups that are cut into pieces. `sums` has a row for each sample and piece."""
+
+    position_step: int
+    pieces: int
+
+    def _piece(self, task: int) -> tuple[Region, Sums]:
+        channel_blocks = ceil_div(self.sweep.channels, self.channel_step)
+        sample, channel_block, piece = unravel(task, [channel_blocks, self.pieces])
+        first = piece * self.position_step
+        end = minimum(first + self.position_step, self.sweep.positions)
+        row = self.sums.shifted((sample * self.pieces + piece) * self.sweep.channels)
+        return Region(sample, *self._channels(channel_block), first, end), row
+
+
+@dataclass(frozen=True)
+class AddUpPieces(Streaming):
+    """The first pass over one piece."""
+
+    def run(self, task: int) -> None:
+        _first_pass(self.sweep, self.formula, *self._piece(task))
+
+
+@dataclass(frozen=True)
+class ReducePieces(Streaming):
+    """Add up one group's pieces in order, and reduce it."""
+
+    def run(self, task: int) -> None:
+        channels, size = self.sweep.channels, self.sweep.group_channels
+        sample, index = unravel(task, [channels // size])
+        group = self.sweep.group(sample, index)
+        sums = self.sums.shifted(sample * self.pieces * channels)
+        for rows in sums:
+            _add_rows(rows + group.first_channel, self.pieces, channels, size, rows + index * size)
+        self._reduce(group, sums, sample, fresh=True)
+
+
+@dataclass(frozen=True)
+class WritePieces(Streaming):
+    """The second pass over one piece, the last first: those may still be in cache."""
+
+    last_task: int
+
+    def run(self, task: int) -> None:
+        region, _ = self._piece(self.last_task - task)
+        _second_pass(self.sweep, self.formula, region)
+
+
+@dataclass(frozen=True)
+class AddUpSamples(Kernel):
+    """dbeta and dgamma from their partial sums, for a block of channels."""
+
+    partial: Sums
+    results: tuple[Pointer | None, Pointer | None]
+    rows: int
+    channels: int
+    channel_step: int
+
+    def run(self, task: int) -> None:
+        first = task * self.channel_step
+        size = minimum(self.channel_step, self.channels - first)
+        for partial, result in zip(self.partial, self.results, strict=True):
+            if result:
+                _add_rows(partial + first, self.rows, self.channels, size, result + first)
+
+
+def _add_rows(rows: Pointer, count: int, pitch: int, size: int, result: Pointer) -> None:
+    for column, width in vectors(size):
+        running = Var(rows.load(column, width))
+        for row in loop(1, count):
+            running.value += rows.load(row * pitch + column, width)
+        result.store(column, running.value, width)

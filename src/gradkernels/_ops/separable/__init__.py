@@ -1,0 +1,1 @@
+"""The engine under pooling and resizing, forward and backward: one banded matrix for each axis."""

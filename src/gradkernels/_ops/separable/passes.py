@@ -1,0 +1,180 @@
+"""One band applied along one axis of a box of memory."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradkernels._core.dtypes import DType
+from gradkernels._cpu.indexing import blocks, covering_vectors, grid, overlapping, round_up
+from gradkernels._cpu.jit import (
+    Pointer,
+    Var,
+    branch,
+    convert,
+    fma,
+    loop,
+    outlined,
+    select,
+    splat,
+    vector_lanes,
+)
+from gradkernels._cpu.lanes import transpose
+from gradkernels._cpu.program import table
+from gradkernels._ops.separable.bands import Band
+
+WIDTH, INNER = 3, 4
+"""Two of a box's five axes: outer, depth, height, width, inner."""
+
+ROW_VECTORS = 4
+"""Vectors that share one load of a weight, and whose sums hide the multiply-add's latency."""
+
+_LONGEST_SHORT_SUM = 128
+"""Longer windows are added up in float64."""
+
+
+@dataclass(frozen=True)
+class Taps:
+    """A band's tables in a kernel's memory."""
+
+    start: Pointer
+    count: Pointer
+    first: Pointer
+    weights: Pointer
+    weight_step: int
+    is_long: bool
+
+    @staticmethod
+    def of(band: Band) -> "Taps":
+        indices = table(band.start), table(band.count), table(band.first)
+        is_long = bool(band.count.max() > _LONGEST_SHORT_SUM)
+        return Taps(*indices, table(band.weights, DType.FLOAT32), band.weight_step, is_long)
+
+
+class Windows(NamedTuple):
+    """`size` consecutive results of a band, from result `first` on."""
+
+    taps: Taps
+    first: int
+    size: int
+
+    def sources(self) -> tuple[int, int]:
+        """The first source element that they read, and how many."""
+        last = self.first + self.size - 1
+        origin = self.taps.start[self.first]
+        return origin, self.taps.start[last] + self.taps.count[last] - origin
+
+
+class Box(NamedTuple):
+    """Five axes of memory, of which the last is contiguous."""
+
+    memory: Pointer
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@outlined
+def _combine_rows(
+    windows: Windows, source: Pointer, source_step: int, result: Pointer, result_step: int, run: int
+) -> None:
+    """Each result is a row of `run` elements: a weighted sum of source rows, in order."""
+    taps, lanes = windows.taps, vector_lanes()
+    origin, _ = windows.sources()
+    element = "double" if taps.is_long else "float"
+
+    def combine(j: int, offset: int, vectors: int, count: int | None) -> None:
+        window = windows.first + j
+        rows = source + ((taps.start[window] - origin) * source_step + offset)
+        weights = taps.weights + taps.first[window]
+        sums = [Var(convert(splat(0.0), element)) for _ in range(vectors)]
+        for tap in loop(taps.count[window]):
+            weight = convert(weights[tap * taps.weight_step], element)
+            for i, sum_ in enumerate(sums):
+                term = convert(rows.load(tap * source_step + i * lanes, count), element)
+                sum_.value = fma(term, weight, sum_.value)
+        for i, sum_ in enumerate(sums):
+            result.store(j * result_step + offset + i * lanes, sum_.value, count)
+
+    for is_wide in branch(run >= ROW_VECTORS * lanes):
+        for j in loop(windows.size):
+            if is_wide:
+                for offset in overlapping(run, ROW_VECTORS * lanes):
+                    combine(j, offset, ROW_VECTORS, None)
+            else:
+                for offset, count in covering_vectors(run):
+                    combine(j, offset, 1, count)
+
+
+def along_rows(windows: Windows, axis: int, source: Box, result: Box) -> None:
+    """Vectorise over the axes after `axis`, as far as they are contiguous in both boxes."""
+    run, repeats = result.sizes[INNER], list(result.sizes)
+    repeats[axis] = repeats[INNER] = 1
+    joined = True
+    for later in range(WIDTH, axis, -1):
+        joined &= (source.strides[later] == run) & (result.strides[later] == run)
+        run, repeats[later] = (
+            select(joined, run * repeats[later], run),
+            select(joined, 1, repeats[later]),
+        )
+    for index in grid(*repeats[:INNER]):
+        rows = [box.memory + _offset(index, box) for box in (source, result)]
+        _combine_rows(windows, rows[0], source.strides[axis], rows[1], result.strides[axis], run)
+
+
+def _offset(index: tuple[int, ...], box: Box) -> int:
+    return sum(i * stride for i, stride in zip(index, box.strides, strict=False))
+
+
+class Turntable(NamedTuple):
+    """Scratch for a pass over a short innermost axis."""
+
+    source_rows: Pointer
+    result_rows: Pointer
+    """The offset of each row in its box."""
+    source: Pointer
+    result: Pointer
+    """A batch of rows, transposed."""
+
+
+@outlined
+def _turn_in(memory: Pointer, rows: Pointer, count: int, length: int, turned: Pointer) -> None:
+    """turned[i, row] = memory[rows[row] + i]. It may run a vector's length past `length`."""
+    lanes = vector_lanes()
+    for first in loop(0, count, lanes):
+        starts = [memory + rows[first + lane] for lane in range(lanes)]
+        for offset, width in covering_vectors(length):
+            for i, column in enumerate(transpose([row.load(offset, width) for row in starts])):
+                turned.store((offset + i) * count + first, column)
+
+
+@outlined
+def _turn_out(turned: Pointer, count: int, length: int, memory: Pointer, rows: Pointer) -> None:
+    """The inverse of `_turn_in`."""
+    lanes = vector_lanes()
+    for first in loop(0, count, lanes):
+        starts = [memory + rows[first + lane] for lane in range(lanes)]
+        for offset, width in covering_vectors(length):
+            columns = [turned.load((offset + i) * count + first) for i in range(lanes)]
+            for row, values in zip(starts, transpose(columns), strict=True):
+                row.store(offset, values, width)
+
+
+def across_rows(windows: Windows, source: Box, result: Box, scratch: Turntable) -> None:
+    """The width pass where `inner` is shorter than a vector: vectorise over rows instead.
+
+    Batches of rows are transposed, combined like any others, and transposed back. That costs the
+    same for any ratio of sizes and any number of channels. The last row fills up the last batch.
+    """
+    lanes, inner, row_count = vector_lanes(), result.sizes[INNER], Var(0)
+    for index in grid(*result.sizes[:WIDTH]):
+        scratch.source_rows[row_count.value] = _offset(index, source)
+        scratch.result_rows[row_count.value] = _offset(index, result)
+        row_count.value += 1
+    total = row_count.value
+    for spare in loop(total, round_up(total, lanes)):
+        for rows in scratch.source_rows, scratch.result_rows:
+            rows[spare] = rows[total - 1]
+    source_length, result_length = source.sizes[WIDTH] * inner, result.sizes[WIDTH] * inner
+    for first, count in blocks(round_up(total, lanes), ROW_VECTORS * lanes):
+        run = inner * count
+        _turn_in(source.memory, scratch.source_rows + first, count, source_length, scratch.source)
+        _combine_rows(windows, scratch.source, run, scratch.result, run, run)
+        _turn_out(scratch.result, count, result_length, result.memory, scratch.result_rows + first)
