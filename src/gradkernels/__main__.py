@@ -1,0 +1,8 @@
+"""`python -m gradkernels`."""
+
+import sys
+
+from gradkernels._cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,97 @@
+"""What the benchmark knows about a layer, whatever its operator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.arrays import Array, NumpyArray
+from gradkernels._core.call import Call, describer
+
+GRAD, FORWARD, INPUT_GRAD = DIRECTIONS = "grad", "forward", "input-grad"
+"""`grad` is the operator that the library is named for: of a convolution, the filter's gradient."""
+
+Arrays: TypeAlias = dict[str, Array]
+Invocation: TypeAlias = partial[Any]
+"""One of our public functions with all of its arguments."""
+
+
+@dataclass(frozen=True)
+class Layer(ABC):
+    """An operator's sizes and attributes. The fields are what a user types after its name."""
+
+    operator: ClassVar[str]
+    ranks: ClassVar[range]
+    """The numbers of axes that `x` may have."""
+    directions: ClassVar[tuple[str, ...]] = GRAD, FORWARD
+
+    x: Shape
+    """The forward input, channels first."""
+
+    @property
+    def operands(self) -> dict[str, Shape]:
+        """The shapes of the forward pass's arrays, channels first."""
+        return {"x": self.x}
+
+    @property
+    def y(self) -> Shape:
+        """The shape of the forward result. Raises if the library would refuse the layer."""
+        blanks = {name: np.broadcast_to(np.float32(0), s) for name, s in self.operands.items()}
+        result = described(self.ours(FORWARD, blanks, last=False)).problem.results[0]
+        assert result is not None
+        return result.shape
+
+    def arrays(self, fill: Callable[[Shape], NumpyArray]) -> Arrays:
+        """All that any direction reads, channels first."""
+        return {name: fill(shape) for name, shape in (self.operands | {"dy": self.y}).items()}
+
+    def differentiated(self, direction: str) -> tuple[str, ...]:
+        """The operands whose gradients `direction` computes."""
+        return tuple(self.operands)
+
+    def takes_hifloat8(self, direction: str) -> bool:
+        """Whether `x` and `dy` may be HiFloat8."""
+        return False
+
+    def relatives(self) -> list["Layer"]:
+        """Layers that models have beside this one, and that run other kernels."""
+        return []
+
+    def data_format(self, last: bool) -> str:
+        """The name of a layout at this layer's rank."""
+        spatial = {4: "HW", 5: "DHW"}.get(len(self.x), "L")
+        return f"N{spatial}C" if last else f"NC{spatial}"
+
+    def per_axis(self, values: Shape) -> Shape:
+        """`values` for each spatial axis, where one stands for all."""
+        return values * (len(self.x) - 2) if len(values) == 1 else values
+
+    @abstractmethod
+    def ours(self, direction: str, arrays: Arrays, last: bool) -> Invocation:
+        """Our call, on arrays whose axes are in the layout's order."""
+
+    @abstractmethod
+    def torch_forward(self, tensors: Arrays) -> Array:
+        """The forward pass in PyTorch. Axes are channels-first, whatever the memory."""
+
+    @abstractmethod
+    def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
+        """The ATen calls that autograd would make, without autograd's own cost."""
+
+    @abstractmethod
+    def jax_forward(self, arrays: Arrays, last: bool) -> Array:
+        """The forward pass in JAX, on arrays whose axes are in the layout's order."""
+
+
+def described(invocation: Invocation) -> Call[Any]:
+    """The validated problem and arrays of a call, which is not run."""
+    return describer(invocation.func)(*invocation.args, **invocation.keywords)
+
+
+def with_batch_and_channel(spatial: tuple[Any, ...], other: Any, last: bool) -> tuple[Any, ...]:
+    """Values for all axes in the layout's order, with `other` for the batch and the channels."""
+    return (other, *spatial, other) if last else (other, other, *spatial)

@@ -1,0 +1,131 @@
+"""Racing a model's training step: stock PyTorch against `enable()` and `fuse`."""
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import gradkernels.torch as ours
+from gradkernels._bench import peers, timing
+from gradkernels._bench.networks import Network
+from gradkernels._bench.progress import Progress
+from gradkernels._bench.results import StepResult, relative_error
+from gradkernels._bench.tensors import torch_type
+from gradkernels._core import workspace
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.dtypes import DType
+
+PEERS = "eager", "compile"
+
+_TOLERANCES = {DType.FLOAT32: 1e-2, DType.FLOAT16: 0.1, DType.BFLOAT16: 0.3}
+"""Rounding flips ReLUs and grows through the layers, so these catch only a wrong gradient."""
+
+_FORMATS = {"first": torch.contiguous_format, "last": torch.channels_last_3d}
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A forward and backward pass with a mean squared loss, under autocast for a half type."""
+
+    network: Network
+    model: Any
+    x: torch.Tensor
+    dtype: DType
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """Entered outside the timed region, as a training script does once."""
+
+    def _run(self) -> None:
+        self.model.zero_grad()
+        is_half = self.dtype.size == 2
+        with torch.autocast("cpu", torch_type(self.dtype) if is_half else None, enabled=is_half):
+            y = self.network.predict(self.model, self.x)
+        y.to(self.x.dtype).square().mean().backward()
+
+    def time(self, count: int) -> list[float]:
+        with self.context():
+            return timing.wall_clock(self._run)(count)
+
+    def gradients(self) -> NumpyArray:
+        """Those of all parameters, end to end."""
+        self.time(1)
+        found = [p.grad.flatten() for p in self.model.parameters() if p.grad is not None]
+        return torch.cat(found).double().numpy()
+
+    def peak_bytes(self) -> int:
+        """The most that the step holds in torch's allocator at once, plus our largest workspace."""
+        self.model.zero_grad()
+        workspace.borrow(0)  # Never given back, so that the step must allocate its own.
+        profiler: Any = torch.autograd.profiler.profile
+        with self.context(), profiler(profile_memory=True) as profile:
+            self._run()
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+        return int(max(itertools.accumulate(changes))) + workspace.borrow(0)[0].nbytes
+
+
+class ModelRace:
+    """One model at one batch size."""
+
+    def __init__(self, suite: str, name: str, network: Network, batch: int) -> None:
+        self._suite, self._name, self._network = suite, name, network
+        torch.manual_seed(0)
+        self._model = network.build()
+        self._x = torch.randn(batch, *network.sample)
+        for parameter in self._model.parameters():
+            if not parameter.any():  # A layer of zeros would hide every gradient before it.
+                torch.nn.init.normal_(parameter, std=0.02)
+
+    @functools.cached_property
+    def _expected(self) -> NumpyArray:
+        wide = copy.deepcopy(self._model).double()
+        return _Step(self._network, wide, self._x.double(), DType.FLOAT64).gradients()
+
+    def _step(self, who: str, layout: str, dtype: DType) -> _Step:
+        model = copy.deepcopy(self._model).to(memory_format=_FORMATS[layout])
+        x = self._x.to(memory_format=_FORMATS[layout])
+        if who == "ours":
+            return _Step(self._network, ours.fuse(model), x, dtype, ours.enable)
+        if who == "compile":
+            model.compile(dynamic=False)
+        return _Step(self._network, model, x, dtype)
+
+    def run(
+        self, dtype: DType, layouts: Sequence[str], rivals: Sequence[str], progress: Progress
+    ) -> Iterator[StepResult]:
+        """All layouts race at once, so that ours in one compares fairly with stock in the other."""
+        peers.forget_compilations(rivals)
+        steps, errors = {}, {}
+        for layout in layouts:
+            progress.start(f"{self._name}, {dtype}, channels {layout}")
+            steps["ours", layout] = self._step("ours", layout, dtype)
+            errors[layout] = relative_error(steps["ours", layout].gradients(), self._expected)
+            for peer in (peer for peer in rivals if peer in PEERS):
+                step = self._step(peer, layout, dtype)
+                try:
+                    step.time(1)
+                except Exception as error:  # An unsupported type, or no C++ compiler.
+                    progress.failed(peer, error)
+                else:
+                    steps[peer, layout] = step
+        medians = timing.interleaved({key: step.time for key, step in steps.items()})
+        for layout in layouts:
+            seconds = {who: medians[who, at] for who, at in steps if at == layout}
+            peaks = {who: steps[who, layout].peak_bytes() for who in seconds}
+            yield StepResult(
+                suite=self._suite,
+                direction="step",
+                name=self._name,
+                dtype=dtype.label,
+                layout=layout,
+                seconds=seconds.pop("ours"),
+                peer_seconds=seconds,
+                error=errors[layout],
+                tolerance=_TOLERANCES[dtype],
+                peak_bytes=peaks.pop("ours"),
+                peer_peak_bytes=peaks,
+            )

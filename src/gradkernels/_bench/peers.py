@@ -1,0 +1,125 @@
+"""The rivals. Each yields ways to compute a case in a given type, compiled and ready to time."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, cast
+
+from gradkernels._bench.cases import Case
+from gradkernels._bench.layers import FORWARD, Arrays, Conv3d
+from gradkernels._core.arrays import Array
+from gradkernels._core.dtypes import DType
+from gradkernels._core.settings import get_num_threads, set_num_threads
+
+Ways: TypeAlias = Iterator[Callable[[], Array]]
+
+
+def eager(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
+    """PyTorch's own kernels."""
+    from gradkernels._bench.tensors import as_torch_takes_them
+
+    tensors = as_torch_takes_them(arrays, last, dtype)
+    if case.direction == FORWARD:
+        yield partial(case.layer.torch_forward, tensors)
+    else:
+        yield case.layer.torch_gradient(case.direction, tensors)
+
+
+def compiled(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
+    """The forward pass under `torch.compile`, or the backward pass that it generates."""
+    import torch
+
+    from gradkernels._bench.tensors import as_torch_takes_them
+
+    tensors = as_torch_takes_them(arrays, last, dtype)
+    forward = torch.compile(case.layer.torch_forward, dynamic=False, fullgraph=True)
+    if case.direction == FORWARD:
+        yield _after_one_call(partial(forward, tensors))
+        return
+    wanted = {
+        n: tensors[n].detach().requires_grad_() for n in case.layer.differentiated(case.direction)
+    }
+    y, leaves = forward(tensors | wanted), list(wanted.values())
+    yield _after_one_call(lambda: torch.autograd.grad(y, leaves, tensors["dy"], True)[0])
+
+
+def deterministic(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
+    """cuDNN, held to the algorithms that give the same bits on every run, as ours do."""
+    from torch.backends import cudnn
+
+    def restricted(call: Callable[[], Array]) -> Array:
+        before, cudnn.deterministic = cudnn.deterministic, True
+        try:
+            return call()
+        finally:
+            cudnn.deterministic = before
+
+    if isinstance(case.layer, Conv3d):
+        for call in eager(case, arrays, last, dtype):
+            yield _after_one_call(partial(restricted, call))
+
+
+def jitted(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
+    """JAX under `jit`. A gradient either recomputes what it needs, or reads stored residuals."""
+    import jax
+
+    def ready(function: Callable[..., Array], *arguments: Any) -> Callable[[], Array]:
+        run, wait = jax.jit(function), cast("Any", jax.block_until_ready)
+        return _after_one_call(lambda: wait(run(*arguments)))
+
+    layer, cpu = case.layer, jax.devices("cpu")[0]
+    placed = {name: jax.device_put(a.astype(dtype.numpy), cpu) for name, a in arrays.items()}
+    if case.direction == FORWARD:
+        yield ready(partial(layer.jax_forward, last=last), placed)
+        return
+    names = layer.differentiated(case.direction)
+
+    def pullback(given: Arrays) -> Any:
+        def forward(*wanted: Array) -> Array:
+            return layer.jax_forward(given | dict(zip(names, wanted, strict=True)), last)
+
+        return jax.vjp(forward, *(given[name] for name in names))[1]
+
+    yield ready(lambda given: pullback(given)(given["dy"]), placed)
+    yield ready(lambda stored, dy: stored(dy), jax.jit(pullback)(placed), placed["dy"])
+
+
+def _after_one_call(call: Callable[[], Array]) -> Callable[[], Array]:
+    call()
+    return call
+
+
+class Peer(NamedTuple):
+    """A rival, and what it takes to install it."""
+
+    title: str
+    package: str
+    extra: str
+    ways: Callable[[Case, Arrays, bool, DType], Ways]
+
+
+PEERS = {
+    "eager": Peer("PyTorch eager", "torch", "bench", eager),
+    "compile": Peer("torch.compile", "torch", "bench", compiled),
+    "jax": Peer("JAX", "jax", "jax", jitted),
+    "deterministic": Peer("deterministic cuDNN", "torch", "gpu", deterministic),
+}
+
+
+def share_threads(names: Sequence[str], threads: int | None) -> None:
+    """Give the library and the peers `names` one thread count: `threads`, or the usual one."""
+    if any(PEERS[name].package == "torch" for name in names):
+        import torch
+
+        torch.set_num_threads(threads or get_num_threads())
+    set_num_threads(threads or get_num_threads())
+    if "jax" in names:
+        os.environ["PJRT_NPROC"] = str(get_num_threads())  # XLA reads it when it first runs.
+
+
+def forget_compilations(names: Sequence[str]) -> None:
+    """After a few shapes, `torch.compile` would refuse to compile the same function again."""
+    if "compile" in names:
+        import torch
+
+        torch.compiler.reset()

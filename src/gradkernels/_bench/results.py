@@ -1,0 +1,98 @@
+"""What the benchmark finds."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gradkernels._core.arrays import NumpyArray
+
+
+@dataclass(frozen=True)
+class Result:
+    """One race. The fields are the keys of its JSON."""
+
+    suite: str
+    direction: str
+    name: str
+    dtype: str
+    layout: str
+    seconds: float
+    peer_seconds: dict[str, float]
+    error: float
+    tolerance: float
+
+    @property
+    def is_right(self) -> bool:
+        """False also for an error of NaN."""
+        return self.error <= self.tolerance
+
+    def speedup(self, peer: str) -> float:
+        """How many times faster than `peer` we are."""
+        return self.peer_seconds[peer] / self.seconds
+
+
+@dataclass(frozen=True)
+class LayerResult(Result):
+    """One call of an operator."""
+
+    layer: str
+    function: str
+    implementation: str
+    workspace_bytes: int
+    flops: int
+    """Of the direct algorithm; 0 for the operators that only move memory."""
+    traffic_bytes: int
+    """Each input read once and each result written once."""
+    copy_seconds: float
+    share_of_limit: float
+
+
+@dataclass(frozen=True)
+class StepResult(Result):
+    """One forward and backward pass of a model."""
+
+    peak_bytes: int
+    peer_peak_bytes: dict[str, int]
+
+
+class Summary(NamedTuple):
+    """Our speed-ups over one peer, across a suite in one direction."""
+
+    suite: str
+    direction: str
+    peer: str
+    geometric_mean: float
+    worst: float
+    worst_case: str
+
+
+def relative_error(result: NumpyArray, expected: NumpyArray) -> float:
+    """‖result − expected‖ / ‖expected‖, or the absolute error where zero is expected."""
+    error, size = (float(np.sqrt(np.square(a).sum())) for a in (result - expected, expected))
+    return error / (size or 1)
+
+
+def grouped(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
+    """The results of each suite and direction, which run one after another."""
+    groups = itertools.groupby(results, lambda result: (result.suite, result.direction))
+    return {key: list(group) for key, group in groups}
+
+
+def summarise(results: Sequence[Result]) -> list[Summary]:
+    """A summary for each suite, direction and peer that ran."""
+    summaries = []
+    for (suite, direction), group in grouped(results).items():
+        for peer in dict.fromkeys(peer for result in group for peer in result.peer_seconds):
+            speedups = {
+                f"{result.name}, {result.dtype}, {result.layout}": result.speedup(peer)
+                for result in group
+                if peer in result.peer_seconds
+            }
+            worst = min(speedups, key=speedups.__getitem__)
+            mean = statistics.geometric_mean(speedups.values())
+            summaries.append(Summary(suite, direction, peer, mean, speedups[worst], worst))
+    return summaries
