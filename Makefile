@@ -1,0 +1,54 @@
+# Every target installs what it needs under .venv. ARGS goes to the benchmark or to pytest.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet
+
+# triton-ascend replaces the `triton` package, so it cannot share an environment with it.
+ASCEND := $(VENV)/ascend
+
+.PHONY: demo test stress lint ascend clean
+
+demo: $(VENV)/.bench
+	$(BIN)/gradkernels bench --quick $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+
+stress: $(VENV)/.dev
+	$(BIN)/pytest -m stress $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+ascend: $(ASCEND)/.installed
+	$(ASCEND)/bin/python tools/lower_ascend.py $(ARGS)
+
+clean:
+	rm -rf $(VENV) dist
+
+%/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gradkernels needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $*
+
+# The release of PyTorch that the tests and the published figures were run with.
+$(VENV)/.torch: | $(VENV)/pyvenv.cfg
+	$(INSTALL) torch==2.13.0
+	@touch $@
+
+$(VENV)/.bench: pyproject.toml $(VENV)/.torch
+	$(INSTALL) --editable '.[bench]'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.torch
+	$(INSTALL) --editable '.[bench,gpu,jax,models,dev]'
+	@touch $@
+
+$(ASCEND)/.installed: pyproject.toml | $(ASCEND)/pyvenv.cfg
+	$(ASCEND)/bin/python -m pip install --disable-pip-version-check --quiet \
+		triton-ascend==3.2.0 pybind11 --editable .
+	@touch $@
