@@ -15,6 +15,11 @@ def round_up(size: int, step: int) -> int:
     return ceil_div(size, step) * step
 
 
+def odd_lines(floats: int) -> int:
+    """A stride of at least `floats` whose multiples fall into every set of a cache in turn."""
+    return (ceil_div(floats, 16) | 1) * 16
+
+
 def even_step(size: int, most: int, multiple: int = 1) -> int:
     """The step, a multiple of `multiple`, that cuts `size` into equal parts of about `most`."""
     return round_up(ceil_div(size, ceil_div(size, max(most, 1))), multiple)

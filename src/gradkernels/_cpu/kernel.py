@@ -66,7 +66,7 @@ class Launch:
         key = target, trees.structure(kernel, lambda leaf: _pack(leaf, words))
         with threads.compiling():
             if key not in _compiled:
-                address = compiler.load(trace(kernel, target), target, _name(kernel))
+                address = compiler.load(trace(kernel, target))
                 _compiled[key] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         self._function = _compiled[key]
         self._kernel = kernel  # It owns the tables that the parameters point to.
@@ -128,13 +128,13 @@ def _unpack(kernel: Kernel, frame: Pointer, worker: int) -> Kernel:
     return trees.replace_leaves(kernel, read)
 
 
-def trace(kernel: Kernel, target: Target) -> str:
-    """The IR of the function that each thread runs.
+def trace(kernel: Kernel, target: Target) -> module.Module:
+    """The function that each thread runs.
 
     A worker owns a contiguous share of the tasks, so that neighbouring memory stays with one core.
     When it has finished those, it helps with the others' shares.
     """
-    with module.tracing(target) as writing, writing.function(f"void @{_name(kernel)}(ptr %frame)"):
+    with module.tracing(target, _name(kernel), "ptr %frame") as writing:
         frame = Pointer(DType.INT64, Value("%frame", ADDRESS))
         workers, tasks = frame[int(Frame.WORKERS)], frame[int(Frame.TASKS)]
         tickets = frame + frame[int(Frame.TICKETS)]
@@ -148,4 +148,4 @@ def trace(kernel: Kernel, target: Target) -> str:
                 with repeat_while(lambda: task.value < end):  # noqa: B023
                     traced.run(task.value)
                     task.value = first + tickets.take_ticket(owner * _TICKET_WORDS)
-    return str(writing)
+    return writing

@@ -5,8 +5,9 @@ Python's own `for`, `if`, lists and calls happen while tracing, so they unroll a
 traced scalars as well as Python's, and arithmetic written for one works on the other.
 """
 
-from gradkernels._cpu.jit.control import Var, branch, cases, loop, outlined, when
-from gradkernels._cpu.jit.memory import Pointer
+from gradkernels._cpu.jit.calls import outlined
+from gradkernels._cpu.jit.control import Var, branch, cases, loop, when
+from gradkernels._cpu.jit.memory import Pointer, on_stack
 from gradkernels._cpu.jit.trees import Const
 from gradkernels._cpu.jit.values import (
     Vector,
@@ -33,6 +34,7 @@ __all__ = [
     "loop",
     "maximum",
     "minimum",
+    "on_stack",
     "outlined",
     "select",
     "shuffle",

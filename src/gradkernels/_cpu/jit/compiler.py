@@ -1,11 +1,13 @@
 """From LLVM IR to a function in this process."""
 
+import ctypes
 import functools
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from gradkernels._cpu.jit import cache
+from gradkernels._cpu.jit.module import Module
 from gradkernels._cpu.target import Target
 
 _OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small", "jit": True}
@@ -51,10 +53,11 @@ def object_code(source: str, target: Target) -> bytes:
     return bytes(machine.emit_object(parsed))
 
 
-def load(source: str, target: Target, name: str) -> int:
-    """The address of function `name`, compiled from `source` unless the cache has it."""
+def load(written: Module) -> int:
+    """The address of a module's function, which is compiled unless the cache has it."""
+    source, target = str(written), written.target
     compiler = f"{llvm.llvm_version_info} {llvm.get_process_triple()} {target.cpu} {_OPTIONS}"
-    entry = cache.Entry(name, f"{compiler} {_features(target)}\n{source}")
+    entry = cache.Entry(written.function, f"{compiler} {_features(target)}\n{source}")
     code = entry.read()
     if code is None:
         code = object_code(source, target)
@@ -64,4 +67,6 @@ def load(source: str, target: Target, name: str) -> int:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append((engine, code))
-    return int(engine.get_function_address(name))
+    for address, name in written.callees.items():
+        ctypes.c_void_p.from_address(engine.get_global_value_address(name)).value = address
+    return int(engine.get_function_address(written.function))

@@ -1,15 +1,12 @@
-"""Run-time loops, branches, variables and calls."""
+"""Run-time loops, branches and variables."""
 
-import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
-from gradkernels._cpu.jit import module, trees
-from gradkernels._cpu.jit.memory import Pointer
+from gradkernels._cpu.jit import module
 from gradkernels._cpu.jit.values import Value, emit, traced, unify
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -40,7 +37,9 @@ def _jump(to: str, then: str) -> None:
 
 
 def _fork(condition: Any, if_true: str, if_false: str) -> None:
-    module.current().write(f"br {traced(condition)}, label %{if_true}, label %{if_false}\n{if_true}:")
+    module.current().write(
+        f"br {traced(condition)}, label %{if_true}, label %{if_false}\n{if_true}:"
+    )
 
 
 @contextmanager
@@ -90,45 +89,3 @@ def cases(number: int, possible: Sequence[int]) -> Iterator[int]:
     first, *others = possible
     for matches in branch(number == first if others else True):
         yield from (first,) if matches else cases(number, others)
-
-
-def outlined(function: Callable[P, None]) -> Callable[P, None]:
-    """Compile `function` apart from its callers, once for each set of untraced arguments.
-
-    A hot loop then has the registers to itself, and a name in profiles and disassembly.
-    """
-
-    @functools.wraps(function)
-    def call(*arguments: Any) -> None:
-        passed: list[Value] = []
-
-        def describe(leaf: Any) -> Hashable:
-            value = leaf.address if isinstance(leaf, Pointer) else leaf
-            if not isinstance(value, Value):
-                return type(leaf), leaf
-            passed.append(value)
-            return value.type, getattr(leaf, "dtype", None)
-
-        writing = module.current()
-        key = function, trees.structure(arguments, describe)
-        if key not in writing.outlined:
-            writing.outlined[key] = _define(function, arguments, passed)
-        writing.write(f"call void {writing.outlined[key]}({', '.join(map(str, passed))})")
-
-    return cast("Callable[P, None]", call)
-
-
-def _define(function: Callable[..., None], arguments: tuple[Any, ...], passed: list[Value]) -> str:
-    writing = module.current()
-    parameters = [Value(writing.name("%arg"), value.type) for value in passed]
-    remaining = iter(parameters)
-
-    def parameter_for(leaf: Any) -> Any:
-        if isinstance(leaf, Pointer):
-            return Pointer(leaf.dtype, next(remaining))
-        return next(remaining) if isinstance(leaf, Value) else leaf
-
-    name = writing.name(f"@{function.__name__}.")
-    with writing.function(f"internal void {name}({', '.join(map(str, parameters))})"):
-        function(*trees.replace_leaves(arguments, parameter_for))
-    return name

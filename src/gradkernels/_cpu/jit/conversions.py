@@ -3,7 +3,16 @@
 from gradkernels._core import hifloat8
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.jit import module
-from gradkernels._cpu.jit.values import Type, Value, constant, convert, emit, intrinsic, select, splat
+from gradkernels._cpu.jit.values import (
+    Type,
+    Value,
+    constant,
+    convert,
+    emit,
+    intrinsic,
+    select,
+    splat,
+)
 
 STORED_AS = {
     DType.FLOAT32: "float",

@@ -82,6 +82,12 @@ class Pointer:
         return widen(emit(stored, f"load {stored}, {self._at(offset)}, align 1"), self.dtype)
 
 
+def on_stack(count: int, dtype: DType) -> Pointer:
+    """A few uninitialised elements that last until the function being traced returns."""
+    array = f"[{count} x {STORED_AS[dtype]}], align 64"
+    return Pointer(dtype, Value(module.current().variable(array), ADDRESS))
+
+
 def first_lanes(count: Any, lanes: int) -> Vector:
     """A mask that is true in the first `count` lanes; `count` is in [0, 2^31)."""
     return constant(range(lanes), "i32") < convert(count, "i32")
@@ -95,7 +101,9 @@ def _masked_load(address: Value, type: Type, count: Any) -> Value:
 
 def _masked_store(address: Value, value: Value, count: Any) -> None:
     mask = first_lanes(count, value.lanes)
-    intrinsic(f"masked.store.{value.type.suffix}.p0", None, value, address, constant(1, "i32"), mask)
+    intrinsic(
+        f"masked.store.{value.type.suffix}.p0", None, value, address, constant(1, "i32"), mask
+    )
 
 
 def _masks_in_pairs(stored: Type) -> bool:
@@ -107,8 +115,8 @@ def _masks_in_pairs(stored: Type) -> bool:
 def _last_element(pointer: Pointer, count: Any, lanes: int) -> tuple[Value, Any]:
     """The address and lane of the last of `count` elements; a harmless address if there is none."""
     lane = minimum(traced(count), lanes) - 1
-    spare = Value(module.current().variable("i16"), ADDRESS)
-    return select(lane >= 0, (pointer + lane).address, spare), lane  # type: ignore[operator]
+    spare = on_stack(1, pointer.dtype).address
+    return select(lane >= 0, (pointer + lane).address, spare), lane
 
 
 def _load_pairs(pointer: Pointer, stored: Type, count: Any) -> Value:

@@ -1,33 +1,28 @@
-"""The LLVM module being written, as text."""
+"""The LLVM module being written, as text. It holds one function."""
 
 import itertools
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from gradkernels._cpu.target import Target
 
 _tracing = threading.local()
 
 
-@dataclass
-class _Function:
-    variables: list[str] = field(default_factory=list)
-    body: list[str] = field(default_factory=list)
-
-
 class Module:
-    """Collects the functions of one kernel."""
+    """Collects one function, which returns nothing."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, name: str, parameters: str) -> None:
         self.target = target
         self.globals: dict[Hashable, str] = {}
         """Declarations and constants, each under a key that keeps it from appearing twice."""
-        self.outlined: dict[Hashable, str] = {}
-        """The name of each outlined function, by what it was specialised on."""
-        self._finished: list[str] = []
-        self._open: list[_Function] = []
+        self.function = name
+        self.callees: dict[int, str] = {}
+        """The address of each function that this one calls, and the variable that will hold it."""
+        self._head = f"define void @{name}({parameters}) #0 {{"
+        self._variables: list[str] = []
+        self._body: list[str] = []
         self._numbers = itertools.count()
 
     def name(self, prefix: str) -> str:
@@ -35,39 +30,37 @@ class Module:
         return f"{prefix}{next(self._numbers)}"
 
     def write(self, line: str) -> None:
-        """Append to the innermost open function."""
-        self._open[-1].body.append(line)
+        """Append to the function."""
+        self._body.append(line)
 
     def variable(self, type_name: str) -> str:
         """The address of a new local variable, which LLVM will keep in a register if it can."""
         name = self.name("%var")
-        self._open[-1].variables.append(f"{name} = alloca {type_name}")
+        self._variables.append(f"{name} = alloca {type_name}")
         return name
 
-    @contextmanager
-    def function(self, head: str) -> Iterator[None]:
-        """Open a function that returns nothing. `head` stands between `define` and attributes."""
-        self._open.append(_Function())
-        yield
-        function = self._open.pop()
-        lines = [f"define {head} #0 {{", *function.variables, *function.body, "ret void", "}"]
-        self._finished.append("\n".join(lines))
+    def link(self, address: int) -> str:
+        """A global variable that the loader sets to `address`, which differs between processes."""
+        name = self.callees.setdefault(address, f"callee{len(self.callees)}")
+        self.globals[name] = f"@{name} = dso_local global ptr null"
+        return f"@{name}"
 
     def __str__(self) -> str:
         # No calls to memset for short rows, and no splitting of 512-bit vectors in two.
-        attributes = 'noinline nounwind "no-builtins" "min-legal-vector-width"="512"'
-        parts = [*self.globals.values(), *self._finished, f"attributes #0 = {{ {attributes} }}"]
-        return "\n".join(parts)
+        attributes = 'attributes #0 = { nounwind "no-builtins" "min-legal-vector-width"="512" }'
+        function = self._head, *self._variables, *self._body, "ret void", "}"
+        return "\n".join([*self.globals.values(), *function, attributes])
 
 
 @contextmanager
-def tracing(target: Target) -> Iterator[Module]:
+def tracing(target: Target, name: str, parameters: str) -> Iterator[Module]:
     """Make a new module the one that this thread's traced operations write to."""
-    _tracing.module = Module(target)
+    outer = getattr(_tracing, "module", None)
+    _tracing.module = Module(target, name, parameters)
     try:
         yield _tracing.module
     finally:
-        del _tracing.module
+        _tracing.module = outer
 
 
 def current() -> Module:

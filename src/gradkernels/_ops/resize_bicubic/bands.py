@@ -24,7 +24,11 @@ def _ratio(problem: Resizing, axis: int) -> float:
 
 def _sampling_band(problem: Resizing, axis: int) -> Band:
     """Four taps for each sample; those past the border add their weight to the border's."""
-    size, outputs, ratio = problem.input[axis], np.arange(problem.output[axis]), _ratio(problem, axis)
+    size, outputs, ratio = (
+        problem.input[axis],
+        np.arange(problem.output[axis]),
+        _ratio(problem, axis),
+    )
     if problem.align_corners:
         position = outputs * float(size - 1) / max(len(outputs) - 1, 1)
     else:

@@ -64,7 +64,9 @@ def enumerate_taps(count: NumpyArray) -> tuple[NumpyArray, NumpyArray, NumpyArra
 
 def identity(size: int) -> Band:
     """The band that changes nothing."""
-    return Band(size, np.arange(size), np.ones(size, np.int64), np.zeros(size, np.int64), np.ones(1))
+    return Band(
+        size, np.arange(size), np.ones(size, np.int64), np.zeros(size, np.int64), np.ones(1)
+    )
 
 
 class Separable(NamedTuple):

@@ -135,7 +135,11 @@ class PermutedRow:
         picks = np.where(sources < 0, -1, sources - window[:, None])
         if picks.max() >= lanes:
             raise DeclinedError("a vector of the result reads more than a vector of the source")
-        tables = table(window), table(picks, DType.INT32), table(row.weight[elements], DType.FLOAT32)
+        tables = (
+            table(window),
+            table(picks, DType.INT32),
+            table(row.weight[elements], DType.FLOAT32),
+        )
         return PermutedRow(length, row.source_size, *tables, min(length, row.source_size) < lanes)
 
     def write(self, source: Pointer, scale: float, store: Store) -> None:

@@ -11,6 +11,7 @@ from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Implementation, Setting
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, even_step, round_up
+from gradkernels._cpu.partials import adding_step
 from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._ops.group_norm_swish import problem as problems
 from gradkernels._ops.group_norm_swish.cpu import formulas, kernels, sweeps
@@ -75,13 +76,13 @@ def _shared_sums(memory: Memory, count: int) -> Sums:
 def _parameter_steps(
     problem: Normalisation, memory: Memory, rows: int
 ) -> tuple[Sums | None, list[Step]]:
-    """`rows` of partial sums of dbeta and dgamma, and the step that adds them up, if wanted."""
+    """`rows` of partial sums of dbeta and dgamma, and the steps that add them up, if wanted."""
     results = memory.optional_array("dbeta"), memory.optional_array("dgamma")
     if not any(results):
         return None, []
-    partial, step = _shared_sums(memory, rows * problem.channels), 256
-    kernel = kernels.AddUpSamples(partial, results, rows, problem.channels, step)
-    return partial, [Step(kernel, ceil_div(problem.channels, step), rows * problem.channels)]
+    partial, channels = _shared_sums(memory, rows * problem.channels), problem.channels
+    wanted = [(sums, result) for sums, result in zip(partial, results, strict=True) if result]
+    return partial, [adding_step(sums, rows, channels, result, channels) for sums, result in wanted]
 
 
 def _cycles(problem: Normalisation) -> int:

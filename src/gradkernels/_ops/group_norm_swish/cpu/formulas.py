@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from gradkernels._core.dtypes import DType
-from gradkernels._cpu.sigmoid import sigmoid
 from gradkernels._cpu.indexing import vectors
 from gradkernels._cpu.jit import (
     Pointer,
@@ -24,6 +23,7 @@ from gradkernels._cpu.jit import (
     sqrt,
 )
 from gradkernels._cpu.lanes import total
+from gradkernels._cpu.sigmoid import sigmoid
 
 MOST_COEFFICIENTS = 5
 

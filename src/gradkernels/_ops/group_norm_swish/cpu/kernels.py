@@ -1,10 +1,11 @@
-"""The two schedules of GroupNorm+Swish, and the sum of dgamma and dbeta over the batch."""
+"""The two schedules of GroupNorm+Swish."""
 
 from dataclasses import dataclass, replace
 
-from gradkernels._cpu.indexing import ceil_div, unravel, vectors
-from gradkernels._cpu.jit import Pointer, Var, loop, minimum, outlined
+from gradkernels._cpu.indexing import ceil_div, unravel
+from gradkernels._cpu.jit import Pointer, loop, minimum, outlined
 from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.partials import add_rows
 from gradkernels._ops.group_norm_swish.cpu.formulas import Formula, Gradient, Group, Kept, Sums
 from gradkernels._ops.group_norm_swish.cpu.sweeps import Region, Sweep
 
@@ -99,7 +100,7 @@ class ReducePieces(Streaming):
         group = self.sweep.group(sample, index)
         sums = self.sums.shifted(sample * self.pieces * channels)
         for rows in sums:
-            _add_rows(rows + group.first_channel, self.pieces, channels, size, rows + index * size)
+            add_rows(rows + group.first_channel, self.pieces, channels, size, rows + index * size)
         self._reduce(group, sums, sample, fresh=True)
 
 
@@ -112,29 +113,3 @@ class WritePieces(Streaming):
     def run(self, task: int) -> None:
         region, _ = self._piece(self.last_task - task)
         _second_pass(self.sweep, self.formula, region)
-
-
-@dataclass(frozen=True)
-class AddUpSamples(Kernel):
-    """dbeta and dgamma from their partial sums, for a block of channels."""
-
-    partial: Sums
-    results: tuple[Pointer | None, Pointer | None]
-    rows: int
-    channels: int
-    channel_step: int
-
-    def run(self, task: int) -> None:
-        first = task * self.channel_step
-        size = minimum(self.channel_step, self.channels - first)
-        for partial, result in zip(self.partial, self.results, strict=True):
-            if result:
-                _add_rows(partial + first, self.rows, self.channels, size, result + first)
-
-
-def _add_rows(rows: Pointer, count: int, pitch: int, size: int, result: Pointer) -> None:
-    for column, width in vectors(size):
-        running = Var(rows.load(column, width))
-        for row in loop(1, count):
-            running.value += rows.load(row * pitch + column, width)
-        result.store(column, running.value, width)

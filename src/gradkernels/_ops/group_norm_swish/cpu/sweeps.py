@@ -151,7 +151,9 @@ class ChannelsFirst(Sweep):
 def period(channels: int, lanes: int) -> int:
     """Whole positions that fill whole vectors, or failing that, enough to dwarf the last one."""
     exact = math.lcm(channels, IN_FLIGHT * lanes)
-    return exact if exact <= _LONGEST_PERIOD else max(_LONGEST_PERIOD // 2 // channels, 1) * channels
+    return (
+        exact if exact <= _LONGEST_PERIOD else max(_LONGEST_PERIOD // 2 // channels, 1) * channels
+    )
 
 
 @dataclass(frozen=True)

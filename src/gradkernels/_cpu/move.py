@@ -1,0 +1,165 @@
+"""Copying a box between two strided arrays, converting its type: all packing and unpacking."""
+
+from collections.abc import Sequence
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from gradkernels._core.dtypes import DType
+from gradkernels._cpu.indexing import blocks, covering_vectors, dot, grid, overlapping
+from gradkernels._cpu.jit import (
+    Pointer,
+    Var,
+    branch,
+    cases,
+    loop,
+    minimum,
+    on_stack,
+    outlined,
+    select,
+    shuffle,
+    vector_lanes,
+)
+from gradkernels._cpu.lanes import transpose
+
+WIDTH, CHANNEL = 3, 4
+"""The last two of a box's five axes. An array is usually contiguous along one of them."""
+
+_LONGEST_LINE = 512
+"""Positions that one table of offsets covers."""
+
+
+class View(NamedTuple):
+    """An array of five axes."""
+
+    memory: Pointer
+    strides: tuple[int, ...]
+
+    def at(self, index: Sequence[int]) -> "View":
+        """The part that starts at `index`; missing coordinates are 0."""
+        return View(self.memory + dot(index, self.strides[: len(index)]), self.strides)
+
+
+class _Way(IntEnum):
+    RUNS = auto()
+    EVERY_OTHER = auto()
+    FROM_LINES = auto()
+    TO_LINES = auto()
+    ELEMENTS = auto()
+
+
+@outlined
+def move(source: View, result: View, sizes: tuple[int, ...]) -> None:
+    """result[i] = source[i] throughout a box that is not empty, in the best way for the strides."""
+    lanes, (width, channels) = vector_lanes(), sizes[WIDTH:]
+    from_lines, from_points = (stride == 1 for stride in source.strides[WIDTH:])
+    to_lines, to_points = (stride == 1 for stride in result.strides[WIDTH:])
+    along_channels = from_points & to_points & (channels > 1)
+    worth_turning = 5 * channels > lanes
+    way = int(_Way.ELEMENTS)
+    for fits, better in (
+        ((source.strides[WIDTH] == 2) & to_lines & (width >= lanes), _Way.EVERY_OTHER),
+        (from_lines & to_points & worth_turning, _Way.FROM_LINES),
+        (from_points & to_lines & worth_turning, _Way.TO_LINES),
+        (along_channels | (from_lines & to_lines), _Way.RUNS),
+    ):
+        way = select(fits, int(better), way)
+
+    def innermost_last(values: tuple[int, ...]) -> tuple[int, ...]:
+        width_last = values[CHANNEL], *values[:CHANNEL]
+        return tuple(select(along_channels, *pair) for pair in zip(values, width_last, strict=True))
+
+    ordered = [View(view.memory, innermost_last(view.strides)) for view in (source, result)]
+    for chosen in cases(way, list(map(int, _Way))):
+        if chosen == _Way.FROM_LINES:
+            _turn(source, result, sizes, True)
+        elif chosen == _Way.TO_LINES:
+            _turn(result, source, sizes, False)
+        else:
+            _copy(*ordered, innermost_last(sizes), _Way(chosen))
+
+
+@outlined
+def _copy(source: View, result: View, sizes: tuple[int, ...], way: _Way) -> None:
+    """Row by row along the last axis. Rows that follow each other in both arrays are one."""
+    lanes, (*outer, rows, length) = vector_lanes(), sizes
+    if way is _Way.RUNS:
+        joined = (source.strides[-2] == length) & (result.strides[-2] == length)
+        rows, length = select(joined, 1, rows), select(joined, rows * length, length)
+    for index in grid(*outer, rows):
+        old, new = source.at(index).memory, result.at(index).memory
+        if way is _Way.RUNS:
+            for offset, count in covering_vectors(length):
+                new.store(offset, old.load(offset, count), count)
+        elif way is _Way.EVERY_OTHER:
+            # The second load starts one element early, so as not to pass the row's last.
+            picks = [2 * i + (2 * i >= lanes) for i in range(lanes)]
+            for offset in overlapping(length, lanes):
+                halves = old.load(2 * offset), old.load(2 * offset + lanes - 1)
+                new.store(offset, shuffle(*halves, picks))
+        else:
+            for i in loop(length):
+                new[i * result.strides[-1]] = old[i * source.strides[-1]]
+
+
+@outlined
+def _turn(lines: View, points: View, sizes: tuple[int, ...], from_lines: bool) -> None:
+    """Transpose between `lines`, contiguous along the width, and `points`, along the channels.
+
+    Rows and planes that follow each other in `lines` make one long line, so that short rows fill
+    the lanes too. A table says where each of its positions lies in `points`.
+    """
+    samples, depth, height, width, channels = sizes
+    columns = minimum(width, _LONGEST_LINE)
+    rows = select(lines.strides[2] == columns, minimum(height, _LONGEST_LINE // columns), 1)
+    planes = minimum(depth, _LONGEST_LINE // (rows * columns))
+    planes = select((lines.strides[1] == rows * columns) & (rows == height), planes, 1)
+    places, filled = on_stack(_LONGEST_LINE, DType.INT64), Var(0)
+    for index in grid(planes, rows, columns):
+        places[filled.value] = dot(index, points.strides[1:CHANNEL])
+        filled.value += 1
+    for sample in loop(samples):
+        for plane, plane_count in blocks(depth, planes):
+            for row, row_count in blocks(height, rows):
+                for column, column_count in blocks(width, columns):
+                    corner = sample, plane, row, column
+                    line = _Line(lines.at(corner), points.at(corner).memory, places, from_lines)
+                    line.turn(plane_count * row_count * column_count, channels)
+
+
+class _Line(NamedTuple):
+    lines: View
+    points: Pointer
+    places: Pointer
+    from_lines: bool
+
+    def turn(self, length: int, channels: int) -> None:
+        lanes = vector_lanes()
+        for is_large in branch((length >= lanes) & (channels >= lanes)):
+            if is_large:
+                for channel in overlapping(channels, lanes):
+                    for position in overlapping(length, lanes):
+                        self._square(position, None, channel, None)
+            else:
+                for channel, channel_count in blocks(channels, lanes):
+                    for position, position_count in blocks(length, lanes):
+                        self._square(position, position_count, channel, channel_count)
+
+    def _square(
+        self, position: int, positions: int | None, channel: int, channels: int | None
+    ) -> None:
+        """In a part of a square, the rows that are missing are the last one again."""
+
+        def indices(first: int, count: int | None) -> list[int]:
+            every = range(vector_lanes())
+            return [first + (i if count is None else minimum(i, count - 1)) for i in every]
+
+        pitch = self.lines.strides[CHANNEL]
+        lines = [self.lines.memory + (c * pitch + position) for c in indices(channel, channels)]
+        points = [self.points + (self.places[p] + channel) for p in indices(position, positions)]
+        sides = [(lines, positions), (points, channels)]
+        (sources, read), (results, written) = sides if self.from_lines else reversed(sides)
+        turned = transpose([source.load(0, read) for source in sources])
+        stores = list(zip(results, turned, strict=True))
+        # Backwards, the right value of a repeated row is the last to be stored.
+        for result, value in stores if written is None else reversed(stores):
+            result.store(0, value, written)

@@ -1,0 +1,41 @@
+"""The last step of a sum that was split among tasks."""
+
+from dataclasses import dataclass
+
+from gradkernels._cpu.indexing import ceil_div, vectors
+from gradkernels._cpu.jit import Pointer, Var, convert, loop, minimum
+from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.program import Step
+
+_TASK_COLUMNS = 1024
+
+
+def add_rows(rows: Pointer, count: int, pitch: int, size: int, result: Pointer) -> None:
+    """result[i] = Σ rows[row · pitch + i] over `count` rows, in order and in float64."""
+    for column, width in vectors(size):
+        running = Var(convert(rows.load(column, width), "double"))
+        for row in loop(1, count):
+            running.value += convert(rows.load(row * pitch + column, width), "double")
+        result.store(column, running.value, width)
+
+
+@dataclass(frozen=True)
+class AddRows(Kernel):
+    """A task is a block of columns."""
+
+    rows: Pointer
+    count: int
+    pitch: int
+    result: Pointer
+    size: int
+
+    def run(self, task: int) -> None:
+        first = task * _TASK_COLUMNS
+        size = minimum(self.size - first, _TASK_COLUMNS)
+        add_rows(self.rows + first, self.count, self.pitch, size, self.result + first)
+
+
+def adding_step(rows: Pointer, count: int, pitch: int, result: Pointer, size: int) -> Step:
+    """The step that adds up `count` rows of `size` partial sums."""
+    kernel = AddRows(rows, count, pitch, result, size)
+    return Step(kernel, ceil_div(size, _TASK_COLUMNS), count * size / 2)

@@ -1,0 +1,165 @@
+"""The direct forward and input gradient: y[position][output] = Σ x[position + tap, input] · w[tap, input][output].
+
+The rows of the product are a brick's positions, and its depth is the taps and inputs. The input
+gradient of a strided convolution is one such product for each phase, over that phase's taps.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradkernels._core.arguments import Shape
+from gradkernels._cpu.indexing import ceil_div, covering_vectors, even_step, fill_zeros
+from gradkernels._cpu.jit import Pointer, loop, minimum, vector_lanes
+from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.move import CHANNEL, WIDTH
+from gradkernels._cpu.product import Gathered, Lanes, Panels, multiply, panel_width, product_cycles
+from gradkernels._cpu.program import Memory, Step, table
+from gradkernels._ops.conv3d.cpu.correlation import Correlation, Correlator
+from gradkernels._ops.conv3d.cpu.direct.layout import Layout
+from gradkernels._ops.conv3d.cpu.filters import packing_step
+from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.conv3d.cpu.patches import Patch, add_bias, overflow, pack, unpack
+from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
+
+_WIDE_OUTPUTS = 256
+_THIN_CHANNELS = 32
+"""Of a block."""
+
+_CLEARED_PER_TASK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The filter as [group][panel][tap][input][panel's outputs], the taps in order of phase."""
+
+    memory: Pointer
+    group_stride: int
+    panel_stride: int
+    panel: int
+    """The outputs in one."""
+    taps: int
+    slots: Pointer
+    """The place of each tap."""
+
+    def start(self, group: int, output: int) -> Pointer:
+        return self.memory + (group * self.group_stride + output // self.panel * self.panel_stride)
+
+    def place(self, staged: Pointer, tap_stride: int, block: Block) -> None:
+        panel = self.start(block.first.groups, block.first.outputs)
+        for tap in loop(self.taps):
+            rows = panel + (self.slots[tap] * block.whole.inputs + block.first.inputs) * self.panel
+            for offset, count in covering_vectors(block.count.inputs * self.panel):
+                rows.store(offset, staged.load(tap * tap_stride + offset, count), count)
+
+
+@dataclass(frozen=True)
+class DirectCorrelator:
+    """Packs the source once, then computes and unpacks each phase."""
+
+    lanes: Lanes
+    source: Patch
+    result: Patch
+    left: Gathered
+    phase_edges: Pointer
+    """Where each phase starts along the depth, and where the last ends."""
+    weights: Weights
+    products: Panels
+    width: int
+
+    def compute(self, origin: Shape, block: Block, bias: Pointer | None) -> None:
+        weights, (first_channel, channels) = self.weights, block.result
+        columns = block.count.outputs
+        if self.lanes is Lanes.COLUMNS:
+            columns = ceil_div(columns, vector_lanes())
+        pack(self.source, origin, *block.source)
+        for phase in loop(self.result.segments):
+            first, end = self.phase_edges[phase], self.phase_edges[phase + 1]
+            left = self.left._replace(steps=self.left.steps + first, depth=end - first)
+            for group in loop(block.count.groups):
+                inputs = group * block.whole.inputs * self.source.storage.strides[CHANNEL]
+                outputs = group * block.whole.outputs * self.result.storage.strides[CHANNEL]
+                right = weights.start(block.first.groups + group, block.first.outputs)
+                multiply(
+                    self.lanes,
+                    left._replace(memory=left.memory + inputs),
+                    Panels(right + first * weights.panel, weights.panel_stride, weights.panel, 1),
+                    self.products._replace(memory=self.products.memory + outputs),
+                    columns,
+                    self.width,
+                    1,
+                )
+            if bias:
+                add_bias(self.result.packed, self.result.storage, bias, channels)
+            unpack(self.result, origin, phase, first_channel, channels)
+
+
+@dataclass(frozen=True)
+class Clear(Kernel):
+    """Zero an input gradient that has phases which no tap reaches."""
+
+    memory: Pointer
+    size: int
+
+    def run(self, task: int) -> None:
+        first = task * _CLEARED_PER_TASK
+        fill_zeros(self.memory + first, minimum(self.size - first, _CLEARED_PER_TASK))
+
+
+class DirectCorrelation(Correlation):
+    """The plan of "direct" or "thin"."""
+
+    def __init__(self, geometry: Geometry, thin: bool) -> None:
+        self.geometry, self._layout = geometry, Layout(geometry, thin)
+        self._lanes = Lanes.ROWS if thin else Lanes.COLUMNS
+        self._column = 1 if thin else self._layout.lanes
+        """The outputs in one column."""
+        self._phases = [np.unique(axis.phases, return_inverse=True) for axis in geometry.axes]
+        whole = geometry.channels
+        self._width = panel_width(ceil_div(whole.outputs, self._column))
+        self._panel = self._width * self._column
+        outputs = even_step(whole.outputs, _THIN_CHANNELS if thin else _WIDE_OUTPUTS, self._panel)
+        groups = even_step(whole.groups, _THIN_CHANNELS // max(whole[1:])) if thin else 1
+        self.blocks = Blocks(whole, PerChannelAxis(groups, whole.inputs, outputs))
+        self.block_multiples = PerChannelAxis(1, whole.inputs, self._panel)
+        self.filter_cycles = 500 * whole.groups + geometry.taps * math.prod(whole) / 2
+
+    def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
+        groups, inputs, outputs = step.groups, step.inputs, min(step.outputs, self.blocks.whole[2])
+        rows, source, result, slowdown = self._layout.model(
+            brick, groups * inputs, groups * outputs
+        )
+        phases = math.prod(len(values) for values, _ in self._phases)
+        depth, columns = self.geometry.taps * inputs, ceil_div(outputs, self._column)
+        products = groups * product_cycles(self._lanes, rows, columns, depth / phases)
+        weights = groups * depth * outputs
+        fetching = weights * 0.1 * min(1 + overflow(weights), 3)
+        return source + fetching + phases * (result + slowdown * products)
+
+    def build(
+        self, memory: Memory, brick: Shape, step: PerChannelAxis
+    ) -> tuple[Correlator, list[Step]]:
+        geometry, lanes, whole = self.geometry, self._layout.lanes, self.geometry.channels
+        source, result, positions, taps = self._layout.patches(memory, brick, *step)
+        phase = np.ravel_multi_index(
+            np.ix_(*(of_tap for _, of_tap in self._phases)), [len(v) for v, _ in self._phases]
+        ).ravel()
+        order = np.argsort(phase, kind="stable")
+        left = Gathered.of(source.packed, positions, taps.reshape(len(order), -1)[order].ravel())
+        edges = table(np.r_[0, np.cumsum(np.bincount(phase))] * whole.inputs)
+        panel_stride = left.depth * self._panel
+        group_stride = ceil_div(whole.outputs, self._panel) * panel_stride
+        packed, slots = memory.shared(whole.groups * group_stride), table(np.argsort(order))
+        weights = Weights(packed, group_stride, panel_stride, self._panel, geometry.taps, slots)
+        strides = result.storage.strides
+        row, column = (lanes, strides[CHANNEL]) if self._layout.thin else (strides[WIDTH], lanes)
+        products = Panels(result.packed, self._width * column, row, column)
+        steps = [packing_step(geometry, memory, self._panel, weights, self.filter_cycles)]
+        if result.segments < math.prod(axis.result_stride for axis in geometry.axes):
+            size = math.prod(geometry.result.sizes) * geometry.result.channels
+            clear = Clear(result.tensor.memory, size)
+            steps.append(Step(clear, ceil_div(size, _CLEARED_PER_TASK), size / 4))
+        parts = source, result, left, edges, weights, products, self._width
+        return DirectCorrelator(self._lanes, *parts), steps

@@ -1,0 +1,140 @@
+"""The direct filter gradient: dw[tap, input][output] = Σ x[position + tap, input] · dy[position][output].
+
+The rows of the product are taps and inputs, and its depth is a brick's positions.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gradkernels._core.arguments import Shape
+from gradkernels._cpu.indexing import ceil_div, even_step
+from gradkernels._cpu.jit import Pointer, loop, vector_lanes
+from gradkernels._cpu.lanes import total
+from gradkernels._cpu.move import CHANNEL, WIDTH
+from gradkernels._cpu.product import (
+    SHORT_SUM,
+    Gathered,
+    Lanes,
+    Panels,
+    multiply,
+    panel_width,
+    product_cycles,
+)
+from gradkernels._cpu.program import Memory
+from gradkernels._ops.conv3d.cpu.direct.layout import Layout
+from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.conv3d.cpu.patches import Patch, pack
+from gradkernels._ops.conv3d.cpu.summation import Built, Summation, Sums
+from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
+
+_MOST_SUMS = 1 << 16
+"""float32 elements that a task accumulates in: a quarter of a megabyte."""
+
+_WIDE_OUTPUTS = 128
+_THIN_CHANNELS = 32
+"""Of a block. Fewer would use only parts of the cache lines of a channels-last tensor."""
+
+
+@dataclass(frozen=True)
+class DirectAccumulator:
+    """`products` is [group][tap and input][column] of vectors."""
+
+    lanes: Lanes
+    x: Patch
+    dy: Patch
+    left: Gathered
+    right: Panels
+    products: Panels
+    width: int
+    group_strides: Shape
+    """In `left`, `right` and `products`."""
+    sums: Sums
+
+    def begin(self) -> None:
+        self.x.clear()
+        self.dy.clear()
+
+    def add(self, origin: Shape, block: Block, fresh: int) -> None:
+        pack(self.x, origin, *block.source)
+        pack(self.dy, origin, *block.result)
+        columns = block.count.outputs
+        if self.lanes is Lanes.COLUMNS:
+            columns = ceil_div(columns, vector_lanes())
+        for group in loop(block.count.groups):
+            left, right, products = (group * stride for stride in self.group_strides)
+            multiply(
+                self.lanes,
+                self.left._replace(memory=self.left.memory + left),
+                self.right._replace(memory=self.right.memory + right),
+                self.products._replace(memory=self.products.memory + products),
+                columns,
+                self.width,
+                fresh,
+            )
+
+    def collect(self) -> None:
+        if self.lanes is Lanes.DEPTH:
+            _add_lanes(self.products.memory, self.sums.memory, self.sums.size)
+
+
+def _add_lanes(products: Pointer, sums: Pointer, count: int) -> None:
+    for i in loop(count):
+        sums[i] = total(products.load(i * vector_lanes()))
+
+
+class DirectSummation(Summation):
+    """The plan of "direct" or "thin"."""
+
+    def __init__(self, geometry: Geometry, thin: bool) -> None:
+        self.geometry, self._layout = geometry, Layout(geometry, thin)
+        self._lanes = Lanes.DEPTH if thin else Lanes.COLUMNS
+        lanes, whole = self._layout.lanes, geometry.channels
+        self._column = 1 if thin else lanes
+        """The outputs in one column."""
+        vectors = max(_MOST_SUMS // (geometry.taps * lanes), 1)
+        most_outputs = min(_THIN_CHANNELS if thin else _WIDE_OUTPUTS, vectors * self._column)
+        outputs = even_step(whole.outputs, most_outputs, self._column)
+        most_inputs = vectors * self._column // outputs
+        if thin:
+            inputs = even_step(whole.inputs, min(most_inputs, _THIN_CHANNELS))
+        elif 2 * most_inputs >= lanes and whole.inputs > lanes:
+            inputs = even_step(whole.inputs, most_inputs, lanes)
+        else:
+            inputs = even_step(whole.inputs, most_inputs)
+        groups = 1
+        if thin and (inputs, outputs) == whole[1:]:
+            most_groups = min(_THIN_CHANNELS // max(inputs, outputs), most_inputs // inputs)
+            groups = even_step(whole.groups, most_groups)
+        self.blocks = Blocks(whole, PerChannelAxis(groups, inputs, outputs))
+        self.block_multiples = PerChannelAxis(1, self._column, self._column)
+
+    def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
+        groups, inputs, outputs = step
+        depth, x, dy, slowdown = self._layout.model(brick, groups * inputs, groups * outputs)
+        rows, columns = self.geometry.taps * inputs, outputs // self._column
+        return x + dy + slowdown * groups * product_cycles(self._lanes, rows, columns, depth)
+
+    def collect_cycles(self, step: PerChannelAxis) -> float:
+        sums = self.geometry.taps * step.groups * step.inputs * step.outputs
+        return 4 * sums if self._layout.thin else 0
+
+    def build(self, memory: Memory, brick: Shape, step: PerChannelAxis) -> Built:
+        (groups, inputs, outputs), lanes = step, self._layout.lanes
+        x, dy, positions, taps = self._layout.patches(memory, brick, *step)
+        left, columns = Gathered.of(x.packed, taps, positions), outputs // self._column
+        width, group_sums = panel_width(columns), left.row_count * outputs
+        products = memory.scratch(groups * left.row_count * columns * lanes)
+        channel = dy.storage.strides[CHANNEL]
+        if self._layout.thin:
+            right = Panels(dy.packed, width * channel, lanes, channel)
+        else:
+            right = Panels(dy.packed, width * lanes, dy.storage.strides[WIDTH], lanes)
+        sums = Sums(
+            memory.scratch(groups * group_sums) if self._layout.thin else products,
+            (group_sums, inputs * outputs, outputs, 1),
+            groups * group_sums,
+        )
+        group_strides = inputs * x.storage.strides[CHANNEL], outputs * channel, group_sums * lanes
+        result = Panels(products, width * lanes, columns * lanes, lanes)
+        parts = x, dy, left, right, result, width, group_strides, sums
+        return Built(DirectAccumulator(self._lanes, *parts), sums, ceil_div(left.depth, SHORT_SUM))

@@ -1,0 +1,206 @@
+"""The filter gradient's long sum over positions, which all of its implementations share.
+
+A task adds up one split of the bricks for one block of channels. Terms are added in registers,
+then in float32 scratch, and every so many bricks in float64. The splits' partial sums are added in
+order. Bricks and splits depend on the problem alone, and only blocks on the thread count, so that
+the result's bits do not.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.dtypes import DType
+from gradkernels._core.plan import Setting
+from gradkernels._cpu import target
+from gradkernels._cpu.indexing import blocks, ceil_div, round_up, unravel, vectors
+from gradkernels._cpu.jit import Pointer, branch, convert, loop, outlined, select, when
+from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.move import move
+from gradkernels._cpu.partials import adding_step
+from gradkernels._cpu.program import Memory, Program, Step
+from gradkernels._ops.conv3d.cpu.filters import Filter
+from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.conv3d.cpu.tasks import (
+    Block,
+    Blocks,
+    Brick,
+    Bricks,
+    cheapest_brick,
+    describe,
+    elapsed,
+)
+
+_MOST_SPLITS = 64
+_MOST_PARTIAL_BYTES = 64 << 20
+
+_MIDDLE_SUM = 64
+"""Sums from registers that are added up in float32 before they go to float64."""
+
+
+class Accumulator(Protocol):
+    """An implementation's part of the kernel."""
+
+    def begin(self) -> None:
+        """Prepare the scratch for a task."""
+
+    def add(self, origin: Shape, block: Block, fresh: int) -> None:
+        """Add one brick to the float32 sums, or if `fresh` is not 0, start them with it."""
+
+    def collect(self) -> None:
+        """Leave the sums so far where `Sums` says."""
+
+
+class Sums(NamedTuple):
+    """A block of the filter gradient in scratch."""
+
+    memory: Pointer
+    strides: Shape
+    """Along groups, taps, inputs and outputs."""
+    size: int
+
+
+@outlined
+def _carry(sums: Pointer, totals: Pointer, size: int, fresh: bool) -> None:
+    """Add `sums` to the float64 `totals`, and leave the new totals in both."""
+    for is_first in branch(fresh):
+        for offset, count in vectors(size):
+            total = convert(sums.load(offset, count), "double")
+            total = total if is_first else total + totals.load(offset, count)
+            totals.store(offset, total, count)
+            sums.store(offset, total, count)
+
+
+@dataclass(frozen=True)
+class SumOverBricks(Kernel):
+    """A task is a split and a block. `result` has a whole filter for each split."""
+
+    accumulator: Accumulator
+    sums: Sums
+    totals: Pointer
+    bricks: Bricks
+    bricks_per_carry: int
+    splits: int
+    blocks: Blocks
+    result: Filter
+    split_stride: int
+
+    def run(self, task: int) -> None:
+        split, number = unravel(task, [self.blocks.total])
+        block = self.blocks.block(number)
+        first, end = (i * self.bricks.total // self.splits for i in (split, split + 1))
+        self.accumulator.begin()
+        for start, count in blocks(end - first, self.bricks_per_carry):
+            for i in loop(count):
+                origin = self.bricks.origin(first + start + i)
+                self.accumulator.add(origin, block, select(i == 0, 1, 0))
+            self.accumulator.collect()
+            with when(end - first > self.bricks_per_carry):
+                _carry(self.sums.memory, self.totals, self.sums.size, start == 0)
+        result = replace(self.result, memory=self.result.memory + split * self.split_stride)
+        gradient, sums, sizes = result.box(block, self.sums.memory, self.sums.strides)
+        move(sums, gradient, sizes)
+
+
+class Built(NamedTuple):
+    """An implementation's accumulator, and what `SumOverBricks` has to know of it."""
+
+    accumulator: Accumulator
+    sums: Sums
+    short_sums: int
+    """That one brick adds to each float32 sum."""
+
+
+class Summation(ABC):
+    """The plan of a filter gradient, around an implementation's cost model and accumulator."""
+
+    geometry: Geometry
+    blocks: Blocks
+    """The largest that suit the caches."""
+    block_multiples: PerChannelAxis
+    units: Shape = (1, 1, 1, 1)
+    """A brick's sides count so many positions each."""
+    label: str = ""
+
+    @abstractmethod
+    def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
+        """Of `Accumulator.add`."""
+
+    @abstractmethod
+    def collect_cycles(self, step: PerChannelAxis) -> float:
+        """Of `Accumulator.begin` and `collect`."""
+
+    @abstractmethod
+    def build(self, memory: Memory, brick: Shape, step: PerChannelAxis) -> Built:
+        """The accumulator for a brick and a block."""
+
+    @property
+    def cycles(self) -> float:
+        """The modelled work, on one thread."""
+        return self._cheapest[0]
+
+    @cached_property
+    def _sizes(self) -> Shape:
+        return tuple(map(ceil_div, self.geometry.positions, self.units))
+
+    @cached_property
+    def _cheapest(self) -> tuple[float, Shape]:
+        def cycles(brick: Brick) -> Any:
+            splits = self._splits(brick)
+            return self._task_cycles(brick, self.blocks.step, splits) * splits * self.blocks.total
+
+        return cheapest_brick(self._sizes, cycles)
+
+    def _split_cycles(self, step: PerChannelAxis) -> float:
+        written = self.geometry.taps * math.prod(step) / target.current().lanes
+        return 2000 + self.collect_cycles(step) + 12 * written
+
+    def _task_cycles(self, brick: Brick, step: PerChannelAxis, splits: Any) -> Any:
+        count = ceil_div(Bricks.cover(self._sizes, brick).total, splits)
+        return count * self.brick_cycles(brick, step) + self._split_cycles(step)
+
+    def _splits(self, brick: Brick) -> Any:
+        """A power of two that weighs each split's cost against threads that have too few tasks."""
+        count, step = Bricks.cover(self._sizes, brick).total, self.blocks.step
+        ratio = count * self.brick_cycles(brick, step) / self._split_cycles(step)
+        room = _MOST_PARTIAL_BYTES / (4 * self.geometry.taps * math.prod(self.blocks.whole))
+        wanted = np.minimum(np.sqrt(ratio / (4 * self.blocks.total)), count)
+        return 2 ** np.floor(np.log2(np.clip(wanted, 1, max(min(room, _MOST_SPLITS), 1))))
+
+    def program(self, setting: Setting) -> Program:
+        """The plan for a thread count."""
+        geometry, memory, (cycles, brick) = self.geometry, Memory(setting), self._cheapest
+        splits = int(self._splits(brick))
+
+        def time(blocks: Blocks) -> Any:
+            task_cycles = self._task_cycles(brick, blocks.step, splits)
+            return elapsed(task_cycles, splits * blocks.total, setting.threads)
+
+        blocks = min(self.blocks.ever_smaller(self.block_multiples), key=time)
+        accumulator, sums, short_sums = self.build(memory, brick, blocks.step)
+        shape = [side * unit for side, unit in zip(brick, self.units, strict=True)]
+        bricks = Bricks.cover(geometry.positions, shape)
+        size = geometry.taps * math.prod(geometry.channels)
+        split_stride, dw = round_up(size, 16), memory.array("dw")
+        partial = memory.shared(splits * split_stride) if splits > 1 else dw
+        kernel = SumOverBricks(
+            accumulator,
+            sums,
+            memory.scratch(sums.size, DType.FLOAT64),
+            bricks,
+            max(_MIDDLE_SUM // short_sums, 1),
+            splits,
+            blocks,
+            Filter.of(geometry, partial),
+            split_stride,
+        )
+        steps = [Step(kernel, splits * blocks.total, cycles)]
+        if splits > 1:
+            steps.append(adding_step(partial, splits, split_stride, dw, size))
+        tiling = f"{self.label}{describe(bricks, blocks)}, summed in {splits} splits"
+        return Program(tiling, memory, steps)

@@ -1,0 +1,28 @@
+"""What the cost models of the Winograd kernels share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkernels._ops.conv3d.cpu.patches import overflow
+from gradkernels._ops.conv3d.cpu.winograd.levels import Staircase
+from gradkernels._ops.conv3d.cpu.winograd.tiles import Tiling
+
+
+def cycles_per_vector(floats: Any) -> Any:
+    """Of writing a buffer and reading it again, with `floats` elements in use between the two."""
+    halvings = overflow(floats)
+    return 2 + 1.2 * np.minimum(halvings, 2.5) + 3 * np.maximum(halvings - 4, 0)
+
+
+def transform_cycles(source: Staircase, result: Staircase) -> Any:
+    """Of taking both activations through their levels."""
+    both = [a + b for a, b in zip(source.sizes, result.sizes, strict=True)]
+    costs = [cycles_per_vector(sum(both[level:])) for level in range(3)]
+    return source.cycles(costs) + result.cycles(costs)
+
+
+def label(tilings: Sequence[Tiling]) -> str:
+    """For `explain`."""
+    return " × ".join(f"F({tiling.tile.results},{tiling.tile.taps})" for tiling in tilings) + ", "

@@ -1,0 +1,150 @@
+"""The Winograd filter gradient: dw = Gᵀ Σ (Bx ⊙ A dy), the sum running over tiles.
+
+At each point, the rows of the product are inputs and its depth is a brick's tiles. The sums stay at
+the points, [point][input][output], and only they are transformed back.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradkernels._core.arguments import Shape
+from gradkernels._cpu import target
+from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, odd_lines
+from gradkernels._cpu.jit import Pointer, loop, vector_lanes
+from gradkernels._cpu.product import (
+    SHORT_SUM,
+    Gathered,
+    Lanes,
+    Panels,
+    multiply,
+    panel_width,
+    product_cycles,
+)
+from gradkernels._cpu.program import Memory
+from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.conv3d.cpu.summation import Built, Summation, Sums
+from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
+from gradkernels._ops.conv3d.cpu.winograd import costs
+from gradkernels._ops.conv3d.cpu.winograd.levels import Levels, Staircase, tile_counts
+from gradkernels._ops.conv3d.cpu.winograd.tiles import Role, Tiling
+from gradkernels._ops.conv3d.cpu.winograd.transforms import Pass, Side, from_points
+
+_MOST_CHANNELS = 64
+"""On each side of a block. Larger ones repeat fewer transforms, but their sums leave the caches."""
+
+
+@dataclass(frozen=True)
+class WinogradAccumulator:
+    """`products` has a matrix for each point."""
+
+    x: Levels
+    dy: Levels
+    points: Shape
+    left: Gathered
+    products: Panels
+    point_stride: int
+    width: int
+    back: tuple[Pass, ...]
+    sums: Pointer
+
+    def begin(self) -> None:
+        self.x.slab.clear()
+        self.dy.slab.clear()
+
+    def add(self, origin: Shape, block: Block, fresh: int) -> None:
+        x, dy, products, (depth, height, width) = self.x, self.dy, self.products, self.points
+        x.load(origin, *block.source)
+        dy.load(origin, *block.result)
+        for d in loop(depth):
+            x.descend(0, d)
+            dy.descend(0, d)
+            for h in loop(height):
+                x.descend(1, h)
+                dy.descend(1, h)
+                for w in loop(width):
+                    sums = products.memory + ((d * height + h) * width + w) * self.point_stride
+                    multiply(
+                        Lanes.COLUMNS,
+                        self.left._replace(memory=x.at(2, w)),
+                        products._replace(memory=dy.at(2, w)),
+                        products._replace(memory=sums),
+                        ceil_div(block.count.outputs, vector_lanes()),
+                        self.width,
+                        fresh,
+                    )
+
+    def collect(self) -> None:
+        products = self.products.memory
+        for along, result in zip(self.back, (products, products, self.sums), strict=True):
+            from_points(along, products, result)
+
+
+class WinogradSummation(Summation):
+    """The plan for one choice of tiles."""
+
+    def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
+        self.geometry, self._tilings, self._lanes = geometry, tilings, target.current().lanes
+        self._points = tuple(tiling.tile.points for tiling in tilings)
+        self.units = 1, *(tiling.stretch for tiling in tilings)
+        self.label = costs.label(tilings)
+        whole, most = geometry.channels, _MOST_CHANNELS * (2 if math.prod(self._points) < 16 else 1)
+        inputs = min(even_step(whole.inputs, most, self._lanes), whole.inputs)
+        outputs = even_step(whole.outputs, most, self._lanes)
+        self.blocks = Blocks(whole, PerChannelAxis(1, inputs, outputs))
+        self.block_multiples = PerChannelAxis(1, self._lanes, self._lanes)
+
+    def _staircases(self, brick: Brick, step: PerChannelAxis) -> tuple[Staircase, Staircase]:
+        return (
+            Staircase(self.geometry.source, Role.SOURCE, self._tilings, brick, step.inputs),
+            Staircase(self.geometry.result, Role.RESULT, self._tilings, brick, step.outputs),
+        )
+
+    def _sum_vectors(self, step: PerChannelAxis) -> int:
+        return math.prod(self._points) * step.inputs * step.outputs // self._lanes
+
+    def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
+        tiles, vectors = math.prod(tile_counts(self._tilings, brick)), self._sum_vectors(step)
+        product = product_cycles(Lanes.COLUMNS, step.inputs, step.outputs // self._lanes, tiles)
+        transforms = costs.transform_cycles(*self._staircases(brick, step))
+        fetching = vectors * (costs.cycles_per_vector(vectors * self._lanes) - 2)
+        return transforms + math.prod(self._points) * product + fetching
+
+    def collect_cycles(self, step: PerChannelAxis) -> float:
+        vectors = self._sum_vectors(step)
+        return float(vectors * costs.cycles_per_vector(vectors * self._lanes))
+
+    def build(self, memory: Memory, brick: Shape, step: PerChannelAxis) -> Built:
+        (_, inputs, outputs), lanes = step, self._lanes
+        x, dy = self._staircases(brick, step)
+        x_levels, tiles = x.levels(memory), math.prod(tile_counts(self._tilings, brick))
+        left = Gathered.of(x_levels.buffers[2], np.arange(inputs), np.arange(tiles) * x.pitch)
+        width, point_stride = panel_width(outputs // lanes), odd_lines(left.row_count * outputs)
+        products = memory.scratch(math.prod(self._points) * point_stride)
+        size = self.geometry.taps * inputs * outputs
+        sums = Sums(memory.scratch(size), (0, inputs * outputs, outputs, 1), size)
+        accumulator = WinogradAccumulator(
+            x_levels,
+            dy.levels(memory),
+            self._points,
+            left,
+            Panels(products, width * lanes, outputs, lanes),
+            point_stride,
+            width,
+            self._back(point_stride, inputs * outputs),
+            sums.memory,
+        )
+        return Built(accumulator, sums, ceil_div(tiles, SHORT_SUM))
+
+    def _back(self, point_stride: int, run: int) -> tuple[Pass, ...]:
+        """Gᵀ along the depth and the height in place, then along the width into the sums."""
+        taps = [tiling.tile.taps for tiling in self._tilings]
+        strides, passes = dense_strides(self._points, point_stride), []
+        for axis, tiling in enumerate(self._tilings):
+            first, second = (*taps[:axis], *self._points[axis + 1 :])
+            points = Side.along(axis, strides)
+            elements = Side.along(axis, dense_strides(taps, run)) if axis == 2 else points
+            passes.append(Pass.of(tiling.tile, Role.FILTER, (first, second), run, elements, points))
+        return tuple(passes)

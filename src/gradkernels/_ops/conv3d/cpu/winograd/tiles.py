@@ -1,0 +1,115 @@
+"""Winograd tiles and their matrices, by the Toom-Cook construction.
+
+For a tile of source x, results y and taps w, the sum Σ x[i + k] · y[i] · w[k] equals
+Σ (Bx)[p] · (Ay)[p] · (Gw)[p] over the points p. Leaving out y gives the forward, Aᵀ(Bx ⊙ Gw), and
+leaving out w the filter gradient, Gᵀ(Bx ⊙ Ay).
+"""
+
+import functools
+import itertools
+import math
+from enum import Enum, auto
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from gradkernels._core.errors import DeclinedError
+from gradkernels._ops.conv3d.cpu.geometry import Geometry, Taps
+
+Matrix = tuple[tuple[Fraction, ...], ...]
+
+_FINITE_POINTS = {1: "", 4: "0 1 -1", 5: "1/2 -1/2 4/3 -4/3", 6: "0 2/3 -2/3 3/2 -3/2"}
+"""Besides infinity. These amplify rounding errors least among small fractions: 1.3, 1.7 and 2.2
+times along an axis. Six points on each of three axes use a third of the 1e-5 that is allowed."""
+
+_MOST_RESIDUES = 512
+"""The product of the dilations. Even the smallest brick has that many tiles."""
+
+
+class Role(Enum):
+    """The three matrices. Each has a row for each point."""
+
+    SOURCE = auto()
+    RESULT = auto()
+    FILTER = auto()
+
+
+class Tile(NamedTuple):
+    """F(results, taps) along one axis."""
+
+    results: int
+    taps: int
+
+    @property
+    def points(self) -> int:
+        return self.results + self.taps - 1
+
+    def columns(self, role: Role) -> int:
+        """The elements that a matrix takes."""
+        return {Role.SOURCE: self.points, Role.RESULT: self.results, Role.FILTER: self.taps}[role]
+
+
+TILES = tuple(
+    Tile(*sizes)
+    for sizes in ((1, 1), (3, 2), (4, 2), (2, 3), (3, 3), (4, 3), (2, 4), (3, 4), (2, 5))
+)
+
+
+def _with_roots(roots: list[Fraction], size: int) -> tuple[Fraction, ...]:
+    """The `size` lowest coefficients of the monic polynomial that has these roots."""
+    coefficients = [Fraction(power == 0) for power in range(size)]
+    for root in roots:
+        shifted = [Fraction(0), *coefficients]
+        coefficients = [a - root * b for a, b in zip(shifted, coefficients, strict=False)]
+    return tuple(coefficients)
+
+
+@functools.cache
+def matrix(tile: Tile, role: Role) -> Matrix:
+    """B holds the Lagrange polynomials, made monic; A and G evaluate, and G takes B's scale."""
+    points, size = list(map(Fraction, _FINITE_POINTS[tile.points].split())), tile.columns(role)
+    others = [[other for other in points if other != point] for point in points]
+    if role is Role.SOURCE:
+        return tuple(_with_roots(roots, size) for roots in (*others, points))
+    rows = []
+    for point, rest in zip(points, others, strict=True):
+        scale = math.prod(point - other for other in rest) if role is Role.FILTER else 1
+        rows.append(tuple(point**power / scale for power in range(size)))
+    return *rows, tuple(Fraction(power == size - 1) for power in range(size))
+
+
+class Tiling(NamedTuple):
+    """An axis in tiles. A dilated axis has `dilation` tiles interleaved in each stretch."""
+
+    tile: Tile
+    dilation: int
+    shift: int
+    """The source element under the first result's first tap."""
+    is_flipped: bool
+    """The filter's last tap comes first, as in the input gradient."""
+
+    @property
+    def stretch(self) -> int:
+        """The results of one set of interleaved tiles."""
+        return self.tile.results * self.dilation
+
+
+def _axis_tilings(taps: Taps) -> list[Tiling]:
+    if taps.source_stride > 1 or taps.result_stride > 1:
+        raise DeclinedError("the convolution is strided")
+    gap = int(np.diff(taps.shifts)[0]) if len(taps.shifts) > 1 else 1
+    tiles = [tile for tile in TILES if tile.taps == len(taps.shifts)]
+    if not tiles:
+        raise DeclinedError("an axis has more than 5 taps")
+    return [Tiling(tile, abs(gap), int(taps.shifts.min()), gap < 0) for tile in tiles]
+
+
+def tilings(geometry: Geometry) -> list[tuple[Tiling, ...]]:
+    """Every choice of tiles for the three axes. Declines where there is none."""
+    if geometry.taps == 1:
+        raise DeclinedError("the filter has one tap")
+    choices = list(itertools.product(*map(_axis_tilings, geometry.axes)))
+    if math.prod(tiling.dilation for tiling in choices[0]) > _MOST_RESIDUES:
+        raise DeclinedError("the dilations are too large")
+    return choices
