@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 
 # triton-ascend replaces the `triton` package, so it cannot share an environment with it.
 ASCEND := $(VENV)/ascend
@@ -41,11 +41,11 @@ $(VENV)/.torch: | $(VENV)/pyvenv.cfg
 	@touch $@
 
 $(VENV)/.bench: pyproject.toml $(VENV)/.torch
-	$(INSTALL) --editable '.[bench]'
+	$(INSTALL) --quiet --editable '.[bench]'
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.torch
-	$(INSTALL) --editable '.[bench,gpu,jax,models,dev]'
+	$(INSTALL) --quiet --editable '.[bench,gpu,jax,models,dev]'
 	@touch $@
 
 $(ASCEND)/.installed: pyproject.toml | $(ASCEND)/pyvenv.cfg

@@ -123,7 +123,7 @@ def _model_cases(selection: Selection, device: Device) -> list[_ModelCase]:
         if not isinstance(device, Cpu):
             raise UsageError(f"{suite} runs on the CPU only: enable() leaves GPUs to PyTorch")
         for name, network in selection.among(NETWORKS).items():
-            require(f"the suite {suite}", "models", "torch", network.package)
+            require(f"the suite {suite}", "models", "torch", *network.packages)
             dtypes = selection.types([DType.FLOAT32, DType.BFLOAT16])
             cases += [_ModelCase(suite, name, t) for t in dtypes if t is not DType.HIFLOAT8]
     return cases

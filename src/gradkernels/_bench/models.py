@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +26,14 @@ PEERS = "eager", "compile"
 _TOLERANCES = {DType.FLOAT32: 1e-2, DType.FLOAT16: 0.1, DType.BFLOAT16: 0.3}
 """Rounding flips ReLUs and grows through the layers, so these catch only a wrong gradient."""
 
-_FORMATS = {"first": torch.contiguous_format, "last": torch.channels_last_3d}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+"""By rank. `Module.to` takes a single format, and so refuses a model with 2D and 3D layers."""
+
+
+def _in_layout(tensor: torch.Tensor, layout: str) -> torch.Tensor:
+    if layout == "last" and tensor.ndim in _CHANNELS_LAST:
+        return tensor.to(memory_format=_CHANNELS_LAST[tensor.ndim])
+    return tensor
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,7 @@ class _Step:
         """The most that the step holds in torch's allocator at once, plus our largest workspace."""
         self.model.zero_grad()
         workspace.borrow(0)  # Never given back, so that the step must allocate its own.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces each start and stop.
         profiler: Any = torch.autograd.profiler.profile
         with self.context(), profiler(profile_memory=True) as profile:
             self._run()
@@ -86,8 +95,9 @@ class ModelRace:
         return _Step(self._network, wide, self._x.double(), DType.FLOAT64).gradients()
 
     def _step(self, who: str, layout: str, dtype: DType) -> _Step:
-        model = copy.deepcopy(self._model).to(memory_format=_FORMATS[layout])
-        x = self._x.to(memory_format=_FORMATS[layout])
+        model, x = copy.deepcopy(self._model), _in_layout(self._x, layout)
+        for parameter in model.parameters():
+            parameter.data = _in_layout(parameter.data, layout)
         if who == "ours":
             return _Step(self._network, ours.fuse(model), x, dtype, ours.enable)
         if who == "compile":

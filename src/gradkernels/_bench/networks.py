@@ -10,7 +10,7 @@ from gradkernels._core.arrays import Array
 class Network(NamedTuple):
     """How to build a model and get one tensor out of it."""
 
-    package: str
+    packages: tuple[str, ...]
     sample: Shape
     """An input, without its batch axis."""
     build: Callable[[], Any]
@@ -47,8 +47,13 @@ def _segresnet() -> Any:
 
 NETWORKS = {
     "DiffusionModelUNet": Network(
-        "monai", (1, 32, 32, 16), _diffusion_unet, lambda net, x: net(x, x.new_full([len(x)], 500))
+        ("monai", "einops"),
+        (1, 32, 32, 16),
+        _diffusion_unet,
+        lambda net, x: net(x, x.new_full([len(x)], 500)),
     ),
-    "CogVideoX VAE": Network("diffusers", (3, 9, 64, 64), _video_vae, lambda net, x: net(x).sample),
-    "SegResNet": Network("monai", (4, 48, 48, 32), _segresnet, lambda net, x: net(x)),
+    "CogVideoX VAE": Network(
+        ("diffusers",), (3, 9, 64, 64), _video_vae, lambda net, x: net(x).sample
+    ),
+    "SegResNet": Network(("monai",), (4, 48, 48, 32), _segresnet, lambda net, x: net(x)),
 }

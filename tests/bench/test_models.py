@@ -1,0 +1,56 @@
+"""The whole-model suites."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import gradkernels.torch as gkt
+from gradkernels._bench.networks import NETWORKS, Network
+
+SAMPLE = 8, 16, 16, 16
+
+
+def small_model():
+    model = nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.AvgPool3d(2), nn.GroupNorm(2, 8))
+    nn.init.zeros_(model[3].weight)
+    return model
+
+
+def test_a_step_is_checked_timed_and_weighed(command, monkeypatch, tmp_path):
+    inputs = []
+
+    def predict(model, x):
+        inputs.append((len(x), x.is_contiguous(), torch.is_autocast_enabled("cpu")))
+        return model(x)
+
+    monkeypatch.setitem(NETWORKS, "small", Network((), SAMPLE, small_model, predict))
+    status, out, _ = command("bench models --layer small --json", tmp_path / "report.json")
+    results = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert status == 0
+    assert "eager peak" in out
+    assert [(result["dtype"], result["layout"]) for result in results] == [
+        (dtype, layout) for dtype in ("float32", "bfloat16") for layout in ("first", "last")
+    ]
+    assert set(inputs) == {(2, first, half) for first in (True, False) for half in (True, False)}
+    activation_bytes = torch.empty(2, *SAMPLE).nbytes
+    for result in results:
+        assert 0 < result["error"] < 1e-3
+        for peak in result["peak_bytes"], result["peer_peak_bytes"]["eager"]:
+            assert activation_bytes < peak < 20 * activation_bytes
+
+    ran = gkt.report().count("avg_pool3d")
+    assert ran > 0
+    nn.AvgPool3d(2)(torch.ones(2, *SAMPLE))
+    assert gkt.report().count("avg_pool3d") == ran, "the overrides stayed in place"
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_each_network_takes_its_sample(name):
+    network = NETWORKS[name]
+    for package in network.packages:
+        pytest.importorskip(package)
+    with torch.device("meta"):
+        y = network.predict(network.build(), torch.empty(2, *network.sample))
+    assert (len(y), *y.shape[2:]) == (2, *network.sample[1:])
