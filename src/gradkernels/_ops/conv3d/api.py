@@ -1,8 +1,8 @@
 """Convolution's public functions."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from gradkernels._core.arguments import Integers, Shape, choice, integer, integers
+from gradkernels._core.arguments import Integers, Shape, choice, integer, integers, per_axis
 from gradkernels._core.arrays import Array, operand, optional_operand
 from gradkernels._core.call import Call, runs
 from gradkernels._core.errors import invalid
@@ -107,7 +107,7 @@ def conv3d_backprop_filter(
         filter_size: The result's shape in `filter_format`. Its C is x's channels / groups; its H
             and W are at most 511.
         out_backprop: The gradient of the forward's result, with that result's shape and x's type.
-        strides: 5 integers in `data_format` order: N and C are 1, D at most 255, H and W at most 63.
+        strides: 5 integers in `data_format` order: N and C are 1, D up to 255, H and W up to 63.
         pads: Front, back, top, bottom, left and right, each in [0, 255].
         dilations: 5 integers in `data_format` order: N and C are 1, the others at most 255.
         groups: In [1, 65535], dividing both channel counts; 1 for HiFloat8.
@@ -233,3 +233,55 @@ def same_pads(
         total = max(last_start + dilation * (taps - 1) + 1 - size, 0)
         pads += total // 2, total - total // 2
     return tuple(pads)
+
+
+class Window(NamedTuple):
+    """The `strides`, `pads` and `dilations` of a call in NCDHW, from PyTorch's attributes."""
+
+    strides: Shape
+    pads: Shape
+    dilations: Shape
+
+
+def window(axes: int, stride: Any, padding: Any, dilation: Any) -> Window:
+    """The window of PyTorch's convolution over the last `axes` of D, H and W."""
+    padding = (0,) * (3 - axes) + per_axis("padding", padding, axes, 0)
+    return Window(
+        (1,) * (5 - axes) + per_axis("stride", stride, axes, 1),
+        (padding[0], padding[0], padding[1], padding[1], padding[2], padding[2]),
+        (1,) * (5 - axes) + per_axis("dilation", dilation, axes, 1),
+    )
+
+
+class Transposition(NamedTuple):
+    """PyTorch's transposed convolution, as the input gradient of a plain one."""
+
+    window: Window
+    size: Shape
+    """The D, H and W of the transposed convolution's result."""
+    covered: Shape
+    """Those of the plain convolution's input. Output padding beyond it holds only the bias."""
+
+
+def transposition(
+    axes: int, input_dhw: Shape, filter_dhw: Shape, plain: Window, output_padding: Any
+) -> Transposition:
+    """The transpose of the convolution with window `plain`, over the last `axes` of D, H and W."""
+    extras = (0,) * (3 - axes) + per_axis("output_padding", output_padding, axes, 0)
+    pads, sizes, covered = [], [], []
+    for axis, extra in enumerate(extras):
+        stride, dilation = plain.strides[axis + 2], plain.dilations[axis + 2]
+        pad = plain.pads[2 * axis]
+        if extra >= max(stride, dilation):
+            raise invalid("output_padding", output_padding, "be less than stride or dilation")
+        reach = dilation * (filter_dhw[axis] - 1) + 1
+        size = (input_dhw[axis] - 1) * stride + reach - 2 * pad + extra
+        if size < 1:
+            allowed = f"leave a result along {'DHW'[axis]}, where the input has {input_dhw[axis]}"
+            raise invalid("padding", pad, allowed)
+        pads += [pad, max(pad - extra, 0)]
+        sizes.append(size)
+        covered.append(size - max(extra - pad - stride + 1, 0))
+    return Transposition(
+        Window(plain.strides, tuple(pads), plain.dilations), tuple(sizes), tuple(covered)
+    )

@@ -1,0 +1,185 @@
+"""The two-phase convolution backward: up to three of the library's calls, always on three axes.
+
+A transposed convolution is the input gradient of a plain one. So its own input gradient is that
+plain convolution, and its weight gradient is the plain one's with the activations swapped.
+"""
+
+from typing import Any
+
+from gradkernels._core import hifloat8, signature
+from gradkernels._core.arguments import Integers, Shape, flag, integers
+from gradkernels._core.arrays import Array, operand
+from gradkernels._core.call import describer
+from gradkernels._core.errors import invalid
+from gradkernels._ops.channel_sum.api import channel_sum
+from gradkernels._ops.conv3d import api
+from gradkernels.aclnn._executor import (
+    Executor,
+    Part,
+    check_cube_math_type,
+    first_phase,
+    part,
+    renaming,
+    second_phase,
+)
+
+_NAMES = {
+    "filter": "weight",
+    "filter_size": "weight",
+    "input_size": "input",
+    "strides": "stride",
+    "pads": "padding",
+    "dilations": "dilation",
+    "output_padding": "outputPadding",
+}
+_PLAIN_NAMES = _NAMES | {"x": "input", "out_backprop": "gradOutput"}
+_TRANSPOSED_NAMES = _NAMES | {"x": "gradOutput", "out_backprop": "input"}
+_OUTPUTS = "gradInput", "gradWeight", "gradBias"
+
+
+def _viewed(array: Array, index: tuple[Any, ...]) -> Array:
+    encoded = type(array) is hifloat8.Array
+    return hifloat8.Array(array._bits[index]) if encoded else array[index]
+
+
+def _on_three_axes(name: str, array: Array, rank: int) -> Array:
+    """A view with a depth, and a height, of 1 where the convolution has none."""
+    shape = operand(name, array).form.shape
+    if len(shape) != rank:
+        raise invalid(name, shape, f"have {rank} axes, like input")
+    return _viewed(array, (slice(None), slice(None), *[None] * (5 - rank)))
+
+
+def _covered(grad_output: Array, size: Shape, covered: Shape) -> Array:
+    """The part of a transposed convolution's gradOutput that the input reached."""
+    if tuple(grad_output.shape[2:]) != size:
+        allowed = f"have the D, H and W of the transposed convolution, {size}"
+        raise invalid("gradOutput", tuple(grad_output.shape), allowed)
+    return _viewed(grad_output, (..., *map(slice, covered)))
+
+
+def _parts(
+    grad_output: Array,
+    input: Array,
+    weight: Array,
+    stride: Integers,
+    padding: Integers,
+    dilation: Integers,
+    transposed: bool,
+    output_padding: Integers,
+    groups: int,
+    outputs: tuple[Array | None, ...],
+) -> list[Part]:
+    rank = len(shape := operand("input", input).form.shape)
+    if not 3 <= rank <= 5:
+        raise invalid("input", shape, "have 3 to 5 axes")
+    x, w = _on_three_axes("input", input, rank), _on_three_axes("weight", weight, rank)
+    dy = _on_three_axes("gradOutput", grad_output, rank)
+    dx, dw = (
+        None if array is None else _on_three_axes(name, array, rank)
+        for name, array in zip(_OUTPUTS[:2], outputs, strict=False)
+    )
+    window = api.window(rank - 2, stride, padding, dilation)
+    if transposed:
+        with renaming(_NAMES):
+            window, *sizes = api.transposition(
+                rank - 2, x.shape[2:], w.shape[2:], window, output_padding
+            )
+        dy = _covered(dy, *sizes)
+        names, filter_inputs = _TRANSPOSED_NAMES, (dy, w.shape, x)
+        to_input: tuple[Any, ...] = describer(api.conv3d), dy, w
+    else:
+        names, filter_inputs = _PLAIN_NAMES, (x, w.shape, dy)
+        to_input = describer(api.conv3d_backprop_input), x.shape, w, dy
+    attributes = *window, groups, "NCDHW"
+
+    # The weight gradient meets all three shapes, so it checks them whatever is asked for.
+    to_weight = api.unlimited_filter_gradient, *filter_inputs
+    weight_part = part(names | {"out": "gradWeight"}, *to_weight, *attributes, out=dw)
+    with renaming(weight_part.names):
+        signature.check_shapes(weight_part.call.problem, *weight_part.call.forms())
+    parts = [] if dw is None else [weight_part]
+    if dx is not None:
+        parts.append(part(names | {"out": "gradInput"}, *to_input, *attributes, out=dx))
+    if outputs[2] is not None:
+        bias_names = {"dy": "gradOutput", "out": "gradBias"}
+        parts.append(part(bias_names, describer(channel_sum), grad_output, out=outputs[2]))
+    return parts
+
+
+def _asked_for(mask: Any, outputs: tuple[Array | None, ...]) -> tuple[Array | None, ...]:
+    items = mask.tolist() if hasattr(mask, "tolist") else mask
+    if not isinstance(items, (tuple, list)) or len(items) != 3:
+        raise invalid("outputMask", mask, "be a list of 3 booleans")
+    wanted = [flag(f"outputMask[{index}]", item) for index, item in enumerate(items)]
+    for name, asked, array in zip(_OUTPUTS, wanted, outputs, strict=True):
+        if asked and array is None:
+            raise invalid(name, None, "be an array, since outputMask asks for it")
+    return tuple(array if asked else None for asked, array in zip(wanted, outputs, strict=True))
+
+
+def aclnnConvolutionBackwardGetWorkspaceSize(
+    gradOutput: Array,
+    input: Array,
+    weight: Array,
+    biasSizes: Integers | None,
+    stride: Integers,
+    padding: Integers,
+    dilation: Integers,
+    transposed: bool,
+    outputPadding: Integers,
+    groups: int,
+    outputMask: Any,
+    cubeMathType: int,
+    gradInput: Array | None,
+    gradWeight: Array | None,
+    gradBias: Array | None,
+) -> tuple[int, Executor]:
+    """Check and plan a convolution's gradients; return the workspace size and an executor.
+
+    Args:
+        gradOutput: (N, Cout, ...), with one, two or three spatial axes.
+        input: (N, Cin, ...). It and `gradOutput` may be HiFloat8 if `groups` is 1 and only
+            `gradWeight` is asked for.
+        weight: (Cout, Cin / groups, ...), or (Cin, Cout / groups, ...) if `transposed`.
+        biasSizes: [Cout], or None or empty.
+        stride: One integer, or one for each spatial axis.
+        padding: Likewise; on both sides.
+        dilation: Likewise.
+        transposed: Whether the forward is a transposed convolution.
+        outputPadding: Like `stride`. Ignored unless `transposed`.
+        groups: Divides Cin and Cout.
+        outputMask: Three booleans: which of the outputs to fill. The others may be None.
+        cubeMathType: 0 to 4. It does not change the result.
+        gradInput: With the shape of `input`.
+        gradWeight: With the shape of `weight`.
+        gradBias: (Cout,).
+
+    Raises:
+        InvalidArgumentError: An argument is out of range, or the shapes or types disagree. Its
+            message shows arrays with fewer spatial axes as having a depth, and a height, of 1.
+
+    Example:
+        >>> import numpy as np
+        >>> x, w, dy = (np.ones((1, 1, n), np.float32) for n in (4, 3, 2))
+        >>> dx, db = np.empty_like(x), np.empty(1, np.float32)
+        >>> size, executor = aclnnConvolutionBackwardGetWorkspaceSize(
+        ...     dy, x, w, [1], [1], [0], [1], False, [0], 1, [True, False, True], 0, dx, None, db
+        ... )
+        >>> aclnnConvolutionBackward(np.empty(size, np.uint8), size, executor)
+        >>> dx.round(3).tolist(), db.tolist()
+        ([[[1.0, 2.0, 2.0, 1.0]]], [2.0])
+    """
+    check_cube_math_type(cubeMathType)
+    outputs = _asked_for(outputMask, (gradInput, gradWeight, gradBias))
+    attributes = stride, padding, dilation, flag("transposed", transposed), outputPadding, groups
+    arguments = gradOutput, input, weight, *attributes, outputs
+    planned = first_phase("ConvolutionBackward", _parts, *arguments)
+    if outputs[2] is not None and biasSizes is not None:
+        channels = gradOutput.shape[1]
+        if integers("biasSizes", biasSizes, (0, 1), 0) not in ((), (channels,)):
+            raise invalid("biasSizes", biasSizes, f"be [{channels}], gradOutput's channels")
+    return planned
+
+
+aclnnConvolutionBackward = second_phase("ConvolutionBackward")
