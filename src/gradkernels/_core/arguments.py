@@ -30,7 +30,8 @@ def _as_integer(value: Any) -> int | None:
 def integer(name: str, value: Any, low: int, high: int = LARGEST) -> int:
     """An integer in [low, high]. Bools and floats are not integers."""
     number = value if type(value) is int else _as_integer(value)
-    if number is None or not low <= number <= high:
+    # An upper bound on a symbolic size would become a constraint of the graph; its runs check it.
+    if number is None or number < low or (not is_symbolic(number) and number > high):
         raise invalid(name, value, f"be an integer in [{low}, {high}]")
     return number
 

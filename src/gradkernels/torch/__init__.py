@@ -1,0 +1,52 @@
+"""The kernels in PyTorch: differentiable functions, and two ways under an unmodified model.
+
+Importing this module also registers each top-level operator as `torch.ops.gradkernels.<name>`.
+
+Example:
+    >>> import torch, gradkernels.torch as gkt
+    >>> from torch import nn
+    >>> model = gkt.fuse(nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.AvgPool3d(2)))
+    >>> with gkt.enable():
+    ...     model(torch.randn(2, 8, 16, 16, 16)).sum().backward()
+    >>> gkt.report().count("avg_pool3d_backward")
+    1
+"""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "gradkernels.torch needs PyTorch: pip install 'gradkernels[torch]'", name="torch"
+    )
+
+from gradkernels.torch import _operators
+from gradkernels.torch._functional import (
+    avg_pool2d,
+    avg_pool3d,
+    conv3d,
+    conv_transpose3d,
+    group_norm,
+    group_norm_swish,
+    interpolate_bicubic,
+)
+from gradkernels.torch._fuse import fuse
+from gradkernels.torch._modules import GroupNormSwish
+from gradkernels.torch._report import report
+from gradkernels.torch._switch import disable, enable
+
+_operators.register()
+
+__all__ = [
+    "GroupNormSwish",
+    "avg_pool2d",
+    "avg_pool3d",
+    "conv3d",
+    "conv_transpose3d",
+    "disable",
+    "enable",
+    "fuse",
+    "group_norm",
+    "group_norm_swish",
+    "interpolate_bicubic",
+    "report",
+]

@@ -1,0 +1,70 @@
+"""Every private part of PyTorch that this package uses: the one place to check on an upgrade."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C
+
+
+def untraced(kernel: F) -> F:
+    """Keep Dynamo out of a kernel that the dispatcher calls between two compiled graphs."""
+    return cast("F", _disable_dynamo(kernel))
+
+
+def below_autograd() -> AbstractContextManager[None]:
+    """Inside, operators skip their autograd kernels."""
+    return cast("AbstractContextManager[None]", _C._AutoDispatchBelowAutograd())
+
+
+def in_function_transform() -> bool:
+    """Whether `vmap`, `grad` or another transform of `torch.func` is running."""
+    return cast("bool", _C._are_functorch_transforms_active())
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry forward-mode tangents."""
+    return forward_ad._current_level >= 0
+
+
+def arguments_of(operator: Any) -> list[Any]:
+    """The arguments of an operator's schema."""
+    return list(operator._schema.arguments)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether anything watches or changes the module's calls or its state_dict."""
+    return any(value for name, value in vars(module).items() if name.endswith("_hooks"))
+
+
+def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | None]]:
+    """As `named_children`, but a module that is used twice is listed twice."""
+    return list(module._modules.items())
+
+
+def convolution_is_channels_last(input: Tensor, weight: Tensor, *attributes: Any) -> bool:
+    """The layout of PyTorch's own results, given the arguments of `convolution` from stride on."""
+    if input.stride(1) != 1 and weight.stride(1) != 1:
+        return False
+    backend = _C._select_conv_backend(input, weight, None, *attributes)
+    memory_format = _C._conv_determine_backend_memory_format(input, weight, backend)
+    return memory_format is torch.channels_last_3d
+
+
+def suggests_channels_last(tensor: Tensor) -> bool:
+    """Whether PyTorch gives channels-last results for this input."""
+    if tensor.ndim < 4 or tensor.stride(1) > tensor.stride(-1):
+        return False
+    return torch._prims_common.suggest_memory_format(tensor) is not torch.contiguous_format
+
+
+def unregister(library: Any) -> None:
+    """Remove a library's kernels now, and not when it is collected."""
+    library._destroy()

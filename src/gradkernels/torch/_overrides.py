@@ -1,0 +1,231 @@
+"""ATen operators on the kernels. Each gives PyTorch's types and memory formats, or declines.
+
+A forward may run here and its backward in PyTorch, or the other way round, and compiled graphs
+assume PyTorch's strides; so nothing but rounding may tell the two apart.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkernels._core import layouts
+from gradkernels._core.arrays import Allocator
+from gradkernels._core.call import Call, describer
+from gradkernels._core.dtypes import FLOAT_TYPES
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.problem import Port
+from gradkernels._ops.avg_pool import api as pooling
+from gradkernels._ops.channel_sum.api import channel_sum
+from gradkernels._ops.conv3d import api as convolution
+from gradkernels._ops.group_norm_swish.api import group_norm_swish, group_norm_swish_grad
+from gradkernels._ops.resize_bicubic.api import resize_bicubic, resize_bicubic_grad
+from gradkernels.torch import _internals, _rules
+from gradkernels.torch._convolution import as_filter
+
+Sizes = Sequence[int]
+
+
+def _decline_for(reason: str | None) -> None:
+    if reason:
+        raise DeclinedError(reason)
+
+
+@functools.lru_cache(maxsize=512)
+def _allocator(port: Port, dtype: torch.dtype, channels_last: bool) -> Allocator:
+    element = FLOAT_TYPES[str(dtype).removeprefix("torch.")]
+    return Allocator(layouts.dense_form(port.shape, port.order(channels_last), element, "cpu"))
+
+
+def _run(call: Call[Any], channels_last: bool, *dtypes: torch.dtype) -> Any:
+    """Run `call` with results of the given layout and types."""
+    call.bind()  # Refuses what is wrong or too large before anything is allocated.
+    ports = zip(call.problem.results, dtypes, strict=True)
+    out = [port and _allocator(port, dtype, channels_last)()[0] for port, dtype in ports]
+    return Call(call.problem, call.inputs, out if len(out) > 1 else out[0], None).run()
+
+
+def _window(
+    input: Tensor,
+    weight: Tensor,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> tuple[tuple[Any, ...], Sizes]:
+    """The kernels' attributes, and a transposed convolution's result shape."""
+    if input.ndim != 5 or weight.ndim != 5:
+        raise DeclinedError("not three-dimensional")
+    window = convolution.window(3, stride, padding, dilation)
+    if not transposed:
+        return (*window, groups, "NCDHW"), ()
+    window, size, covered = convolution.transposition(
+        3, input.shape[2:], weight.shape[2:], window, output_padding
+    )
+    if covered != size:
+        raise DeclinedError("output padding beyond the stride")
+    return (*window, groups, "NCDHW"), (input.shape[0], weight.shape[1] * groups, *size)
+
+
+def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    attributes, transposed_shape = _window(input, weight, *geometry)
+    filter, order = as_filter(weight)
+    if transposed_shape:
+        describe = describer(convolution.conv3d_backprop_input)
+        call = describe(transposed_shape, filter, input, *attributes, filter_format=order)
+        if bias is not None and (bias.shape, bias.dtype) != (transposed_shape[1:2], input.dtype):
+            raise DeclinedError("a bias of another shape or type")
+    else:
+        describe_plain = describer(convolution.conv3d)
+        call = describe_plain(input, filter, *attributes, bias=bias, filter_format=order)
+    _decline_for(_rules.convolution(input, call.problem.flops))
+    channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
+    y: Tensor = _run(call, channels_last, input.dtype)
+    return y.add_(bias.reshape(-1, 1, 1, 1)) if transposed_shape and bias is not None else y
+
+
+def _convolution_backward(
+    dy: Tensor, input: Tensor, weight: Tensor, bias_sizes: Sizes | None, *rest: Any
+) -> tuple[Tensor | None, ...]:
+    *geometry, (needs_dx, needs_dw, needs_db) = rest
+    attributes, transposed = _window(input, weight, *geometry)
+    positions = math.prod((input if transposed else dy).shape[2:]) * input.shape[0]
+    _decline_for(_rules.convolution(input, 2 * positions * weight.numel()))
+    channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
+    if 0 in dy.stride() and needs_dx + needs_dw + needs_db > 1:  # Else each call would copy it.
+        dy = dy.contiguous()
+    dx = dw = db = None
+    if needs_dw:
+        order = "NDHWC" if channels_last else "NCDHW"
+        size = [weight.shape["NCDHW".index(axis)] for axis in order]
+        inputs = (dy, size, input) if transposed else (input, size, dy)
+        call = convolution.unlimited_filter_gradient(*inputs, *attributes, filter_format=order)
+        dw = _run(call, False, weight.dtype)
+        dw = dw.permute(0, 4, 1, 2, 3) if channels_last else dw
+    if needs_db:
+        db = _run(describer(channel_sum)(dy), False, weight.dtype)
+    if needs_dx:
+        filter, order = as_filter(weight)
+        if transposed:
+            call = describer(convolution.conv3d)(dy, filter, *attributes, filter_format=order)
+        else:
+            describe = describer(convolution.conv3d_backprop_input)
+            call = describe(input.shape, filter, dy, *attributes, filter_format=order)
+        dx = _run(call, channels_last, input.dtype)
+    return dx, dw, db
+
+
+def _pooling(axes: int, function: Callable[..., Any]) -> Callable[..., Tensor]:
+    """A forward or a gradient: ATen's arguments are the library's."""
+    tensors = 2 if function.__name__.endswith("_grad") else 1
+
+    def override(*arguments: Any) -> Tensor:
+        first, input = arguments[0], arguments[tensors - 1]
+        _decline_for(_rules.memory_bound("pooling", first, input.numel()))
+        if arguments[tensors + 5 :] == (0,):
+            raise DeclinedError("a divisor of 0")
+        # PyTorch's 3D results are contiguous whatever the input.
+        last = axes == 2 and _internals.suggests_channels_last(input)
+        result: Tensor = _run(describer(function)(*arguments), last, first.dtype)
+        return result
+
+    return override
+
+
+def _resizing_rule(first: Tensor, shape: Sizes, size: Sizes, scales: Sequence[Any]) -> None:
+    # Along an axis that is scaled but keeps its size, PyTorch's gradient is not its forward's.
+    if not any(scale and a == b for scale, a, b in zip(scales, shape[2:], size, strict=False)):
+        elements = math.prod(shape[:2]) * max(math.prod(shape[2:]), math.prod(size))
+        _decline_for(_rules.memory_bound("resizing", first, elements))
+
+
+def _resize(
+    antialias: bool,
+    input: Tensor,
+    size: Sizes,
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> Tensor:
+    scales = scales_h, scales_w
+    _resizing_rule(input, input.shape, size, scales)
+    call = describer(resize_bicubic)(input, size, align_corners, scales, antialias=antialias)
+    y: Tensor = _run(call, _internals.suggests_channels_last(input), input.dtype)
+    return y
+
+
+def _resize_backward(
+    antialias: bool,
+    dy: Tensor,
+    size: Sizes,
+    shape: Sizes,
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> Tensor:
+    scales = scales_h, scales_w
+    _resizing_rule(dy, shape, size, scales)
+    if dy.shape[2:] != tuple(size):
+        raise DeclinedError("a gradient of another size")
+    call = describer(resize_bicubic_grad)(dy, shape, align_corners, scales, antialias=antialias)
+    dx: Tensor = _run(call, False, dy.dtype)
+    return dx
+
+
+def _check_dimensions(input: Tensor, batch: int, channels: int, positions: int) -> None:
+    if input.shape[:2] != (batch, channels) or input.numel() != batch * channels * positions:
+        raise DeclinedError("sizes that are not the input's")
+
+
+def _group_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, *attributes: Any
+) -> tuple[Tensor, ...]:
+    *dimensions, groups, eps = attributes
+    _decline_for(_rules.memory_bound("normalisation", input, input.numel()))
+    _check_dimensions(input, *dimensions)
+    call = describer(group_norm_swish)(input, weight, bias, groups, eps=eps, activate=False)
+    statistics = next(tensor.dtype for tensor in (weight, bias, input) if tensor is not None)
+    last = _internals.suggests_channels_last(input)
+    results: tuple[Tensor, ...] = _run(call, last, input.dtype, statistics, statistics)
+    return results
+
+
+def _group_norm_backward(
+    dy: Tensor, input: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *attributes: Any
+) -> tuple[Tensor | None, ...]:
+    *dimensions, groups, (needs_dx, needs_dgamma, needs_dbeta) = attributes
+    last = _internals.suggests_channels_last(input)
+    if needs_dx or not last:  # PyTorch's kernel crashes the process on the remaining case.
+        _decline_for(_rules.memory_bound("normalisation", input, input.numel()))
+    _check_dimensions(input, *dimensions)
+    if needs_dgamma and weight is None:
+        weight = mean.new_ones(input.shape[1])
+    bias = mean.new_zeros(input.shape[1]) if needs_dbeta else None  # No gradient depends on it.
+    call = describer(group_norm_swish_grad)(
+        dy, mean, rstd, input, weight, bias, groups, dgamma_is_require=needs_dgamma, activate=False
+    )
+    parameters = mean.dtype if weight is None else weight.dtype
+    dx, dgamma, dbeta = _run(call, last, input.dtype, parameters, parameters)
+    return dx if needs_dx else None, dgamma, dbeta
+
+
+OVERRIDES: dict[str, Callable[..., Any]] = {
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
+    "avg_pool2d": _pooling(2, pooling.avg_pool2d),
+    "avg_pool2d_backward": _pooling(2, pooling.avg_pool2d_grad),
+    "avg_pool3d": _pooling(3, pooling.avg_pool3d),
+    "avg_pool3d_backward": _pooling(3, pooling.avg_pool3d_grad),
+    "upsample_bicubic2d": functools.partial(_resize, False),
+    "upsample_bicubic2d_backward": functools.partial(_resize_backward, False),
+    "_upsample_bicubic2d_aa": functools.partial(_resize, True),
+    "_upsample_bicubic2d_aa_backward": functools.partial(_resize_backward, True),
+    "native_group_norm": _group_norm,
+    "native_group_norm_backward": _group_norm_backward,
+}
+"""By ATen's name. Each takes ATen's arguments, the first being a tensor of a kernel type."""

@@ -1,0 +1,39 @@
+"""When `enable` leaves a call to PyTorch although the kernels could run it.
+
+The rules are static: they look at types, sizes and the processor, never at a clock, so a program
+takes the same route on every run. Each returns the reason that `report` shows, or None.
+
+A call in a half type is never too small. PyTorch refuses some of those, and sums others in half
+precision.
+"""
+
+import torch
+from torch import Tensor
+
+from gradkernels._cpu import target
+
+FEWEST_FLOPS = 4_000_000
+"""Of a convolution. PyTorch is through a smaller one before the kernels have been reached."""
+
+FEWEST_ELEMENTS = {"pooling": 16_384, "resizing": 4_096, "normalisation": 131_072}
+"""Of the larger activation, for the same reason."""
+
+MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16"}}
+"""Processor features, as LLVM names them, with which PyTorch convolves faster in each type."""
+
+_TOO_SMALL = "too small to gain"
+
+
+def convolution(input: Tensor, flops: int) -> str | None:
+    """For a convolution of `flops` operations, or its gradients."""
+    if input.dtype == torch.float32:
+        return _TOO_SMALL if flops < FEWEST_FLOPS else None
+    if MATRIX_UNITS[input.dtype] & target.current().features:
+        return "this processor has matrix units for the type"
+    return None
+
+
+def memory_bound(family: str, input: Tensor, elements: int) -> str | None:
+    """For one of the families in `FEWEST_ELEMENTS`."""
+    small = input.dtype == torch.float32 and elements < FEWEST_ELEMENTS[family]
+    return _TOO_SMALL if small else None

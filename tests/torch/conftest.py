@@ -1,0 +1,22 @@
+"""Fixtures for the PyTorch front end."""
+
+import pytest
+import torch
+
+import gradkernels.torch as gkt
+from gradkernels.torch import _report, _rules
+
+
+@pytest.fixture(autouse=True)
+def _clean_state():
+    torch.manual_seed(0)
+    _report.clear()
+    yield
+    gkt.disable()
+
+
+@pytest.fixture
+def no_rules(monkeypatch):
+    """Under `enable`, the kernels take every call that they can, however small."""
+    monkeypatch.setattr(_rules, "convolution", lambda *_: None)
+    monkeypatch.setattr(_rules, "memory_bound", lambda *_: None)

@@ -1,0 +1,82 @@
+"""`torch.compile` over the functions, and over a model under `enable`."""
+
+import pytest
+import torch
+from torch import nn
+
+import gradkernels.torch as gkt
+from tests.support.checks import assert_all_accurate
+from tests.torch.helpers import Layer, assert_matches_float64, both_formats, every_layer, step
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@every_layer
+def test_a_full_graph_with_dynamic_sizes(layer):
+    compiled = torch.compile(layer.ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    tensors = layer.tensors(channels_last=True)
+    results = step(compiled, tensors)
+    assert_matches_float64(results, layer, tensors)
+    assert gkt.report().count() >= 2
+
+
+def network(f, x, weight, bias, gamma, up, up_bias):
+    y = f.group_norm_swish(f.conv3d(x, weight, bias, padding="same"), 2, gamma)
+    y = f.conv_transpose3d(f.avg_pool3d(y, 2), up, up_bias, stride=2)
+    return f.avg_pool2d(f.interpolate_bicubic(y[:, :, 1], scale_factor=1.5), 2)
+
+
+NETWORK = Layer(network, ((2, 3, 4, 6, 8), (4, 3, 3, 3, 3), (4,), (4,), (4, 2, 2, 2, 2), (2,)))
+
+
+# Inductor needs a C++ compiler, and seconds for each graph.
+backends = pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.stress)]
+)
+
+
+@backends
+@both_formats
+def test_a_network_of_all_the_functions(channels_last, backend):
+    tensors = NETWORK.tensors(channels_last=channels_last)
+    results = step(torch.compile(NETWORK.ours, fullgraph=True, backend=backend), tensors)
+    assert_matches_float64(results, NETWORK, tensors)
+    assert gkt.report().count("conv3d_backprop_filter") == 2
+
+
+def test_autocast_in_a_full_graph():
+    tensors = NETWORK.tensors()
+    compiled = torch.compile(NETWORK.ours, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_all_accurate(step(compiled, tensors), step(NETWORK.ours, tensors))
+
+
+@backends
+@both_formats
+def test_a_compiled_model_calls_the_convolution_overrides(no_rules, channels_last, backend):
+    layers = nn.GroupNorm(2, 4), nn.SiLU(), nn.Conv3d(4, 6, 3), nn.ConvTranspose3d(6, 2, 2, 2)
+    model = gkt.fuse(nn.Sequential(*layers))
+    if channels_last:
+        model.to(memory_format=torch.channels_last_3d)
+    tensors = [torch.randn(2, 4, 5, 6, 7, requires_grad=True), *model.parameters()]
+    expected = step(lambda x, *_: model(x), tensors)
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    with gkt.enable():
+        results = step(lambda x, *_: compiled(x), tensors)
+    assert gkt.report().count("convolution") == gkt.report().count("convolution_backward") == 2
+    assert_all_accurate(results, expected)
+
+
+def test_dynamo_does_not_trace_into_a_kernel(no_rules):
+    @torch.compiler.disable(recursive=False)
+    def between_graphs(x):
+        return nn.functional.avg_pool2d(torch.ops.gradkernels.avg_pool2d(x, [2]), 2)
+
+    graphs = []
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    with gkt.enable():
+        y = torch.compile(lambda x: between_graphs(x + 1) + 1, backend=backend)(torch.ones(1, 4, 4))
+    assert (y.item(), len(graphs), gkt.report().count("avg_pool2d")) == (3, 2, 2)

@@ -1,0 +1,257 @@
+"""PyTorch's own functions on the kernels."""
+
+import threading
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import gradkernels.torch as gkt
+from gradkernels.torch import _rules
+from tests.support.checks import assert_accurate, assert_adjoint, same_bits
+from tests.support.data import to_numpy
+from tests.torch.helpers import (
+    LAYERS,
+    Layer,
+    assert_matches_float64,
+    both_formats,
+    every_layer,
+    last,
+    penalty_step,
+    run_python,
+    step,
+)
+
+
+def reasons():
+    return {row.reason for row in gkt.report().rows}
+
+
+def described(tensors):
+    return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+
+
+@every_layer
+@both_formats
+def test_forward_and_backward_run_on_the_kernels(no_rules, layer, channels_last):
+    tensors = layer.tensors(channels_last=channels_last)
+    with gkt.enable():
+        results = step(layer.stock, tensors)
+    assert [(row.ran_on, row.calls) for row in gkt.report().rows] == [("gradkernels", 1)] * 2
+    assert_matches_float64(results, layer, tensors)
+    assert described(results) == described(step(layer.stock, tensors))
+
+
+@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d"])
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("stored_last", [0, 1], ids=["input", "weight"])
+def test_mixed_formats_give_pytorchs_strides(no_rules, name, batch, stored_last):
+    layer = LAYERS[name]
+    tensors = layer.tensors()
+    tensors[0] = tensors[0][:batch]
+    tensors[stored_last] = last(tensors[stored_last])
+    with gkt.enable():
+        results = step(layer.stock, tensors)
+    assert reasons() == {""}
+    assert_matches_float64(results, layer, tensors)
+    assert described(results) == described(step(layer.stock, tensors))
+
+
+@pytest.mark.parametrize("name", ["conv3d", "avg_pool2d", "avg_pool3d", "antialiased"])
+def test_bfloat16_even_where_pytorch_has_no_kernel(no_rules, name):
+    layer = LAYERS[name]
+    tensors = layer.tensors(torch.bfloat16)
+    with gkt.enable():
+        results = step(layer.stock, tensors)
+    assert_matches_float64(results, layer, tensors)
+
+
+@pytest.mark.parametrize("parameters", [torch.float32, torch.bfloat16, None], ids=str)
+def test_group_norms_statistics_have_pytorchs_type(parameters):
+    x = torch.randn(2, 4, 5, dtype=torch.bfloat16)
+    weight = parameters and torch.ones(4, dtype=parameters)
+    expected = torch.native_group_norm(x, weight, weight, 2, 4, 5, 2, 1e-5)
+    with gkt.enable():
+        results = torch.native_group_norm(x, weight, weight, 2, 4, 5, 2, 1e-5)
+    assert reasons() == {""}
+    assert described(results) == described(expected)
+
+
+@every_layer
+def test_the_two_passes_may_run_on_different_sides(no_rules, layer):
+    tensors = layer.tensors()
+
+    def forward_only(*tensors):
+        with gkt.enable():
+            return layer.stock(*tensors)
+
+    def backward_only(*tensors):
+        y = layer.stock(*tensors)
+        gkt.enable()
+        return y
+
+    for function in forward_only, backward_only:
+        results = step(function, tensors)
+        gkt.disable()
+        assert gkt.report().count() == 1
+        assert_matches_float64(results, layer, tensors)
+
+
+@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d", "bicubic", "group_norm_swish"])
+def test_checkpointing_autocast_and_double_backward(no_rules, name):
+    layer = LAYERS[name]
+    tensors = [tensor.detach().float().requires_grad_() for tensor in layer.tensors(torch.bfloat16)]
+    with gkt.enable():
+        recomputed = step(lambda *t: checkpoint(layer.stock, *t, use_reentrant=False), tensors)
+        assert same_bits(recomputed, step(layer.stock, tensors))
+        penalised = penalty_step(layer.stock, tensors)
+        with torch.autocast("cpu", torch.bfloat16):
+            y, *gradients = step(layer.stock, tensors)
+        with torch.inference_mode():
+            assert same_bits([layer.stock(*tensors)], recomputed[:1])
+    assert reasons() == {""}
+    assert_matches_float64(penalised, layer, tensors, penalty_step)
+    assert_matches_float64([y, *(g.to(y.dtype) for g in gradients)], layer, tensors)
+
+
+@pytest.mark.parametrize("frozen", [0, 1, 2])
+@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d", "group_norm"])
+def test_frozen_inputs(no_rules, name, frozen):
+    tensors = LAYERS[name].tensors(channels_last=True)
+    tensors[frozen].requires_grad_(False)
+    with gkt.enable():
+        results = step(LAYERS[name].stock, tensors)
+    assert reasons() == {""}
+    assert_matches_float64(results, LAYERS[name], tensors)
+
+
+def test_group_norm_with_only_a_bias(no_rules):
+    layer = Layer(lambda f, x, b: f.group_norm(x, 2, None, b), ((2, 4, 5), (4,)))
+    x, bias = layer.tensors()
+    with gkt.enable():
+        y, _, dbias = step(layer.stock, [x, bias])
+    explicit = Layer(lambda f, x, b: f.group_norm(x, 2) + b[:, None], layer.shapes)
+    assert_matches_float64([y, _, dbias], explicit, [x, bias])
+
+
+def test_small_calls_that_pytorch_gets_wrong_stay_on_the_kernels():
+    frozen = LAYERS["group_norm"].tensors(channels_last=True)
+    frozen[0].requires_grad_(False)  # PyTorch's gradient crashes on this.
+    x = torch.randn(1, 1, 8, 8, requires_grad=True)
+    with gkt.enable():
+        results = step(LAYERS["group_norm"].stock, frozen)
+        y = functional.interpolate(x, scale_factor=1.1, mode="bicubic")
+        dy = torch.randn_like(y)
+        (dx,) = torch.autograd.grad(y, x, dy)
+    assert_matches_float64(results, LAYERS["group_norm"], frozen)
+    assert_adjoint(*map(to_numpy, (x, y, dy, dx)))
+
+
+def test_the_report_says_why_a_call_went_to_pytorch(monkeypatch):
+    x, w = torch.randn(2, 2, 4, 4, 4), torch.randn(2, 2, 3, 3, 3)
+    calls = {
+        "float64": lambda: functional.conv3d(x.double(), w.double()),
+        "not three-dimensional": lambda: functional.conv2d(x[0], torch.ones(2, 4, 3, 3)),
+        "too small to gain": lambda: functional.conv3d(x, w),
+        "empty": lambda: functional.avg_pool3d(x[:0], 2),
+        "output padding beyond the stride": lambda: functional.conv_transpose3d(
+            x, w, output_padding=1, dilation=2
+        ),
+        "this processor has matrix units for the type": lambda: functional.conv3d(
+            x.bfloat16(), w.bfloat16()
+        ),
+    }
+    with_matrix_units = SimpleNamespace(current=lambda: SimpleNamespace(features={"amx-bf16"}))
+    monkeypatch.setattr(_rules, "target", with_matrix_units)
+    for reason, call in calls.items():
+        with gkt.enable():
+            result = call()
+        assert reasons() == {reason}
+        assert reason in str(gkt.report())
+        assert same_bits([result], [call()])
+
+
+def test_real_sizes_pass_the_rules():
+    x = torch.randn(2, 16, 16, 24, 24)
+    with gkt.enable():
+        y = functional.conv3d(functional.group_norm(x, 4), torch.randn(16, 16, 3, 3, 3), padding=1)
+        functional.interpolate(functional.avg_pool3d(y, 2)[0], scale_factor=2, mode="bicubic")
+    assert (gkt.report().count(), reasons()) == (4, {""})
+
+
+X = torch.ones(1, 2, 4, 4, 4)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: functional.conv3d(X, torch.ones(2, 3, 1, 1, 1)),
+        lambda: functional.conv3d(X, torch.ones(2, 2, 1, 1, 1, dtype=torch.float64)),
+        lambda: functional.conv_transpose3d(X, torch.ones(2, 2, 1, 1, 1), torch.ones(1)),
+        lambda: functional.avg_pool3d(X, 2, padding=2),
+        lambda: functional.avg_pool2d(X[0], 2, divisor_override=0),
+    ],
+)
+def test_bad_arguments_get_pytorchs_own_errors(no_rules, call):
+    with pytest.raises(RuntimeError) as stock:
+        call()
+    with gkt.enable(), pytest.raises(RuntimeError) as ours:
+        call()
+    assert str(ours.value) == str(stock.value)
+
+
+def is_enabled():
+    before = gkt.report().count()
+    functional.avg_pool2d(torch.ones(8, 8, 64, 64), 2)
+    return gkt.report().count() > before
+
+
+def test_enable_nests_and_disable_undoes_every_call():
+    with gkt.enable():
+        with gkt.enable():
+            assert is_enabled()
+        assert is_enabled()
+    assert not is_enabled()
+    gkt.enable(), gkt.enable()
+    with gkt.enable():
+        pass
+    assert is_enabled()
+    gkt.disable()
+    assert not is_enabled()
+    gkt.disable()
+    with pytest.raises(KeyError), gkt.enable():
+        raise KeyError
+    assert not is_enabled()
+
+
+def test_disable_restores_the_dispatcher():
+    def tables():
+        names = "convolution", "avg_pool3d_backward", "native_group_norm", "upsample_bicubic2d"
+        return [torch._C._dispatch_dump(f"aten::{name}") for name in names]
+
+    before = tables()
+    with warnings.catch_warnings(action="error"), gkt.enable():
+        assert all(a != b for a, b in zip(tables(), before, strict=True))
+    assert tables() == before
+
+
+def test_other_threads_get_the_kernels_too():
+    x, results = torch.randn(8, 8, 64, 64), []
+    thread = threading.Thread(target=lambda: results.append(functional.avg_pool2d(x, 2)))
+    with gkt.enable():
+        thread.start(), thread.join()
+    assert gkt.report().count("avg_pool2d") == 1
+    assert_accurate(results[0], functional.avg_pool2d(x.double(), 2))
+
+
+def test_a_process_starts_and_ends_enabled_without_a_word():
+    code = """
+import os, torch, gradkernels.torch as gkt
+os.dup2(1, 2)
+gkt.enable()
+print(torch.nn.functional.avg_pool2d(torch.ones(8, 8, 64, 64), 2).mean().item())
+"""
+    assert run_python("-c", code) == "1.0\n"

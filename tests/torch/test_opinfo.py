@@ -1,0 +1,70 @@
+"""PyTorch's own samples for each operator, through our functions and through `enable`."""
+
+import functools
+
+import pytest
+import torch
+
+import gradkernels.torch as gkt
+from gradkernels.torch import _report
+from tests.support.checks import assert_accurate
+from tests.torch.helpers import cotangent, in_float64, step
+
+
+def bicubic(input, size=None, scale_factor=None, mode="bicubic", align_corners=None, **options):
+    return gkt.interpolate_bicubic(input, size, scale_factor, align_corners, **options)
+
+
+FUNCTIONS = {
+    "conv3d": gkt.conv3d,
+    "conv_transpose3d": gkt.conv_transpose3d,
+    "avg_pool2d": gkt.avg_pool2d,
+    "avg_pool3d": gkt.avg_pool3d,
+    "group_norm": gkt.group_norm,
+    "interpolate.bicubic": bicubic,
+}
+
+
+@functools.cache
+def opinfo(name):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return next(info for info in op_db if info.full_name == f"nn.functional.{name}")
+
+
+def of_tensors(function, sample):
+    """`function` of just the sample's tensors, and those tensors."""
+    arguments = dict(enumerate((sample.input, *sample.args))) | sample.kwargs
+    keys = [key for key, value in arguments.items() if isinstance(value, torch.Tensor)]
+
+    def call(*tensors):
+        given = arguments | dict(zip(keys, tensors, strict=True))
+        positional = [given.pop(index) for index in range(1 + len(sample.args))]
+        return function(*positional, **given)
+
+    return call, [arguments[key] for key in keys]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+@pytest.mark.parametrize("route", ["function", "enable"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_samples(no_rules, name, route):
+    info = opinfo(name)
+    samples = list(info.sample_inputs("cpu", torch.float32, requires_grad=True))
+    on_kernels = 0
+    for sample in samples:
+        stock, tensors = of_tensors(info.op, sample)
+        expected = step(stock, in_float64(tensors))
+        _report.clear()
+        if route == "function":
+            results = step(of_tensors(FUNCTIONS[name], sample)[0], tensors)
+        else:
+            with gkt.enable():
+                results = step(stock, tensors)
+        on_kernels += gkt.report().count(ran_on="PyTorch") == 0
+        for result, wanted in zip(results, expected, strict=True):
+            # In a group of one or two elements, the gradients' terms cancel.
+            cancels = name == "group_norm" and wanted.norm() < 1e-2
+            terms = cotangent(expected[0]) if cancels else None
+            assert_accurate(result, wanted, terms=terms, context=sample.summary())
+    assert on_kernels > len(samples) / 2
