@@ -22,7 +22,7 @@ _OVERLAP_WORK = 1_000_000
 
 
 class Call(Generic[R]):
-    """A problem, its inputs, and the caller's `out` and `implementation`. `R` is what it returns."""
+    """A problem, its inputs, and the caller's `out` and `implementation`. `R` is its result."""
 
     __slots__ = ("implementation", "inputs", "outs", "problem")
 
@@ -42,14 +42,15 @@ class Call(Generic[R]):
 
     def forms(self) -> tuple[signature.Forms, signature.Forms]:
         """The forms of the inputs and of the `out` arrays."""
-        return tuple([a and a.form for a in self.inputs]), tuple([a and a.form for a in self.outs])
+        inputs = tuple([array.form if array else None for array in self.inputs])
+        return inputs, tuple([array.form if array else None for array in self.outs])
 
     def bind(self) -> dispatch.Binding:
         """Finish validating, and plan for the current thread count."""
         return dispatch.bind(self.problem, *self.forms(), self.implementation, get_num_threads())
 
     def addresses(self) -> list[int]:
-        """Each slot's address, 0 where there is no array. Refuses an `out` that overlaps another."""
+        """Each slot's address, 0 where there is no array. Refuses an overlapping `out`."""
         ports = zip(self.problem.inputs, self.inputs, strict=True)
         addresses = [array.address(port.name) if array else 0 for port, array in ports]
         for index, out in enumerate(self.outs):
@@ -81,9 +82,13 @@ class Call(Generic[R]):
         for index, allocate in enumerate(binding.allocators):
             if allocate:
                 results[index], addresses[len(self.inputs) + index] = allocate()
-        block = workspace.borrow(binding.workspace_bytes)
-        binding.run(addresses, block[1])
-        workspace.give_back(block)
+        if binding.gpu is None:
+            block = workspace.borrow(binding.workspace_bytes)
+            binding.run(addresses, block[1])
+            workspace.give_back(block)
+        else:
+            block = workspace.on_device(binding.workspace_bytes, binding.gpu)
+            binding.run(addresses, block[1])
         self.mark_written()
         return cast("R", results[0] if len(results) == 1 else tuple(results))
 

@@ -1,30 +1,21 @@
 """From a problem and the forms of its arrays to a plan, with the copies that odd storage needs."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from gradkernels._core import layouts, signature, workspace
-from gradkernels._core.arrays import Allocator, Form, raw_view
+from gradkernels._core.arrays import Allocator, Form
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid
-from gradkernels._core.plan import Buffer, Plan, Setting
+from gradkernels._core.plan import BackEnd, Buffer, Plan, Setting, Stage
 from gradkernels._core.problem import Port, Problem
 from gradkernels._core.signature import Forms
+from gradkernels._core.staging import Host
 
-
-class Stage(NamedTuple):
-    """An array that the kernels meet as a dense copy in the workspace."""
-
-    name: str
-    slot: int
-    form: Form
-    dense: Form
-    offset: int
-    is_result: bool
+_triton_devices = {"cuda"}
+"""torch's names for the kinds of device that go to Triton. ROCm's GPUs are "cuda" too."""
 
 
 @dataclass(frozen=True)
@@ -33,48 +24,34 @@ class Binding:
 
     implementation: str
     plan: Plan
+    """With the copies of `stages` in it."""
     declined: dict[str, str]
     stages: tuple[Stage, ...]
-    plan_offset: int
     allocators: tuple[Allocator | None, ...]
     """For each result that was asked for and has no `out`."""
+    gpu: str | None
+    """The device that Triton's kernels run on, and that the workspace must be on; else None."""
 
     @property
     def workspace_bytes(self) -> int:
-        """The copies' memory and the plan's."""
-        return self.plan_offset + self.plan.workspace_bytes
+        """The copies' memory and the kernels'."""
+        return self.plan.workspace_bytes
 
     def run(self, addresses: Sequence[int], memory: int) -> None:
         """Fill the results, given each slot's address and a workspace on a cache line."""
-        if not self.stages:
-            self.plan.run(addresses, memory)
-            return
-        staged = list(addresses)
-        copies_back = []
-        for stage in self.stages:
-            staged[stage.slot] = memory + stage.offset
-            theirs = raw_view(addresses[stage.slot], stage.form)
-            ours = raw_view(staged[stage.slot], stage.dense)
-            if stage.is_result:
-                copies_back.append((theirs, ours))
-            else:
-                np.copyto(ours, theirs)
-        self.plan.run(staged, memory + self.plan_offset)
-        for theirs, ours in copies_back:
-            np.copyto(theirs, ours)
+        self.plan.run(addresses, memory)
 
 
-@dataclass(frozen=True)
-class _EmptySums:
-    """The plan where an array is empty: whatever result has elements is a sum of no terms."""
-
-    results: list[tuple[int, Form]] = field(default_factory=list)
-    tiling: str = "nothing to compute"
-    workspace_bytes: int = 0
-
-    def run(self, addresses: Sequence[int], workspace: int) -> None:
-        for slot, form in self.results:
-            raw_view(addresses[slot], form).fill(0)
+@contextlib.contextmanager
+def triton_on_cpu() -> Iterator[None]:
+    """For tests: send CPU tensors to the GPU's kernels, which Triton's interpreter can run."""
+    _triton_devices.add("cpu")
+    bind.cache_clear()
+    try:
+        yield
+    finally:
+        _triton_devices.discard("cpu")
+        bind.cache_clear()
 
 
 def _byte_size(form: Form) -> int:
@@ -87,9 +64,12 @@ def bind(problem: Problem, inputs: Forms, outs: Forms, name: str | None, threads
     signature.check_shapes(problem, inputs, outs)
     signature.check_types(problem, inputs, outs)
     first_port, first = signature.given(problem.inputs, inputs)[0]
-    if first.device not in (None, "cpu"):
-        raise invalid(first_port.name, first.device, "be on the CPU")
-    names = [candidate.name for candidate in problem.implementations()]
+    device = first.device
+    gpu = device if device and device.partition(":")[0] in _triton_devices else None
+    if gpu is None and device not in (None, "cpu"):
+        raise invalid(first_port.name, device, "be on the CPU or on a CUDA or ROCm GPU")
+    back_end = _triton(problem, first_port, gpu) if gpu else Host(problem.implementations())
+    names = [candidate.name for candidate in back_end.implementations]
     if name is not None and name not in names:
         raise invalid("implementation", name, f"be None or one of {', '.join(names)}")
 
@@ -97,21 +77,45 @@ def bind(problem: Problem, inputs: Forms, outs: Forms, name: str | None, threads
     results = tuple(out or form for out, form in zip(outs, fresh, strict=True))
     allocators = []
     for port, form, out in zip(problem.results, fresh, outs, strict=True):
-        if port and form and not out:
+        if port and form and not out and not gpu:
             workspace.check_fits(f"{port.name} of shape {form.shape}", _byte_size(form))
         allocators.append(Allocator(form) if form and not out else None)
 
     slots = zip((*problem.inputs, *problem.results), (*inputs, *results), strict=True)
     used = {slot: (port, form) for slot, (port, form) in enumerate(slots) if port and form}
     if any(0 in form.shape for _, form in used.values()):
-        sums = [(slot, f) for slot, (_, f) in used.items() if slot >= len(inputs) and _byte_size(f)]
-        return Binding(name or names[-1], _EmptySums(sums), {}, (), 0, tuple(allocators))
+        # Whatever result has elements is a sum of no terms.
+        sums = {slot: f for slot, (_, f) in used.items() if slot >= len(inputs) and _byte_size(f)}
+        plan = back_end.zeros(sums, device)
+        return Binding(name or names[-1], plan, {}, (), tuple(allocators), gpu)
 
     buffers, stages, offset = _place(problem, used, signature.is_channels_last(problem, inputs))
-    chosen, plan, declined = _choose(problem, Setting(buffers, threads, name is not None), name)
-    binding = Binding(chosen, plan, declined, stages, offset, tuple(allocators))
-    workspace.check_fits(f"the workspace for {first_port.name}", binding.workspace_bytes)
-    return binding
+    setting = Setting(buffers, threads, name is not None, device)
+    chosen, plan, declined = _choose(back_end, problem, setting, name)
+    if stages:
+        plan = back_end.staged(plan, stages, offset)
+    if not gpu:
+        workspace.check_fits(f"the workspace for {first_port.name}", plan.workspace_bytes)
+    return Binding(chosen, plan, declined, stages, tuple(allocators), gpu)
+
+
+def _triton(problem: Problem, first: Port, device: str) -> BackEnd:
+    try:
+        back_end = problem.gpu()
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "triton":
+            raise
+        raise ModuleNotFoundError(
+            f"{first.name} is on {device}, and the GPU kernels need Triton: "
+            'run `pip install ".[gpu]"` in a checkout of gradkernels',
+            name="triton",
+        ) from error
+    if back_end is None:
+        raise InvalidArgumentError(
+            f"{first.name} must be on the CPU, got {device!r}: this operator has no GPU kernel. "
+            "On a GPU, PyTorch computes a convolution and its input gradient"
+        )
+    return back_end
 
 
 def _place(
@@ -133,11 +137,11 @@ def _place(
 
 
 def _choose(
-    problem: Problem, setting: Setting, name: str | None
+    back_end: BackEnd, problem: Problem, setting: Setting, name: str | None
 ) -> tuple[str, Plan, dict[str, str]]:
     """The first implementation that takes the problem, its plan, and the earlier ones' reasons."""
     declined: dict[str, str] = {}
-    for candidate in problem.implementations():
+    for candidate in back_end.implementations:
         if name in (None, candidate.name):
             try:
                 return candidate.name, candidate.plan(problem, setting), declined

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from gradkernels._core.arrays import Form
 from gradkernels._core.dtypes import DType
 
 ProblemT = TypeVar("ProblemT")
@@ -27,6 +28,8 @@ class Setting:
     threads: int
     forced: bool
     """The caller named this implementation, so it declines only what it cannot compute."""
+    device: str | None = None
+    """torch's name for where the arrays are; None for NumPy arrays."""
 
 
 class Plan(Protocol):
@@ -50,3 +53,28 @@ class Implementation(Generic[ProblemT]):
 
     name: str
     plan: Callable[[ProblemT, Setting], Plan]
+
+
+class Stage(NamedTuple):
+    """An array that the kernels meet as a dense copy in the workspace."""
+
+    name: str
+    slot: int
+    form: Form
+    dense: Form
+    offset: int
+    is_result: bool
+
+
+class BackEnd(Protocol):
+    """What one kind of device offers for one kind of problem."""
+
+    @property
+    def implementations(self) -> Sequence[Implementation[Any]]:
+        """In order of preference."""
+
+    def staged(self, plan: Plan, stages: Sequence[Stage], plan_offset: int) -> Plan:
+        """One of its plans with the copies around it. Its own scratch moves to `plan_offset`."""
+
+    def zeros(self, results: dict[int, Form], device: str | None) -> Plan:
+        """The plan that fills the arrays in these slots with zeros."""

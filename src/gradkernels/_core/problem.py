@@ -8,7 +8,7 @@ from typing import Any, ClassVar, ParamSpec, TypeVar, cast
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
-from gradkernels._core.plan import Implementation
+from gradkernels._core.plan import BackEnd, Implementation
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -76,6 +76,10 @@ class Problem(ABC):
     @abstractmethod
     def implementations(self) -> Sequence[Implementation[Any]]:
         """The CPU implementations, in order of preference. Imports them on first use."""
+
+    def gpu(self) -> BackEnd | None:
+        """The Triton back end, if this problem has kernels there. Imports it on first use."""
+        return None
 
 
 def remembered(build: Callable[P, T]) -> Callable[P, T]:

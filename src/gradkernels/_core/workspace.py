@@ -2,9 +2,10 @@
 
 import functools
 import os
+import sys
 import threading
 
-from gradkernels._core.arrays import CACHE_LINE, NumpyArray, address_of, empty_bytes
+from gradkernels._core.arrays import CACHE_LINE, Array, NumpyArray, address_of, empty_bytes
 from gradkernels._core.errors import InvalidArgumentError
 
 _KEPT_BYTES = 256 << 20
@@ -32,6 +33,19 @@ def give_back(block: tuple[NumpyArray, int]) -> None:
     """Keep a borrowed block for this thread's next call."""
     if len(block[0]) <= _KEPT_BYTES:
         _kept.block = block
+
+
+def on_device(size: int, device: str) -> tuple[Array, int]:
+    """`size` bytes from torch's allocator, and their address.
+
+    They may be dropped once the work is queued: that allocator reuses memory in stream order, and
+    keeps what a CUDA graph captured for as long as the graph lives.
+    """
+    if size == 0:
+        return None, 0
+    torch = sys.modules["torch"]
+    block = torch.empty(size, dtype=torch.uint8, device=device)
+    return block, block.data_ptr()
 
 
 @functools.cache

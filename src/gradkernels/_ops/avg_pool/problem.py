@@ -7,7 +7,7 @@ from typing import Any
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.errors import InvalidArgumentError, invalid
-from gradkernels._core.plan import Implementation
+from gradkernels._core.plan import BackEnd, Implementation
 from gradkernels._core.problem import Port, Problem, remembered
 
 
@@ -50,6 +50,11 @@ class Pooling(Problem):
         from gradkernels._ops.avg_pool.cpu import IMPLEMENTATIONS
 
         return IMPLEMENTATIONS
+
+    def gpu(self) -> BackEnd:
+        from gradkernels._ops.avg_pool.gpu import BACK_END
+
+        return BACK_END
 
 
 def _windows(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import InvalidArgumentError, invalid
-from gradkernels._core.plan import Implementation
+from gradkernels._core.plan import BackEnd, Implementation
 from gradkernels._core.problem import Port, Problem, remembered
 
 
@@ -95,6 +95,11 @@ class FilterGradient(Convolution):
         from gradkernels._ops.conv3d.cpu import FILTER_GRADIENT
 
         return FILTER_GRADIENT
+
+    def gpu(self) -> BackEnd:
+        from gradkernels._ops.conv3d.gpu import BACK_END
+
+        return BACK_END
 
 
 @dataclass(frozen=True)

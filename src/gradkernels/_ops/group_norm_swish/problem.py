@@ -9,7 +9,7 @@ from typing import Any
 from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import invalid
-from gradkernels._core.plan import Implementation
+from gradkernels._core.plan import BackEnd, Implementation
 from gradkernels._core.problem import Port, Problem, remembered
 
 
@@ -46,6 +46,11 @@ class Normalisation(Problem):
         from gradkernels._ops.group_norm_swish.cpu import IMPLEMENTATIONS
 
         return IMPLEMENTATIONS
+
+    def gpu(self) -> BackEnd:
+        from gradkernels._ops.group_norm_swish.gpu import BACK_END
+
+        return BACK_END
 
     def _activation(self, name: str) -> Port:
         return Port(name, self.shape, self.channel_axis, why="that of x")

@@ -7,7 +7,7 @@ from typing import Any
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.errors import invalid
-from gradkernels._core.plan import Implementation
+from gradkernels._core.plan import BackEnd, Implementation
 from gradkernels._core.problem import Port, Problem, remembered
 
 
@@ -50,6 +50,11 @@ class Resizing(Problem):
         from gradkernels._ops.resize_bicubic.cpu import IMPLEMENTATIONS
 
         return IMPLEMENTATIONS
+
+    def gpu(self) -> BackEnd:
+        from gradkernels._ops.resize_bicubic.gpu import BACK_END
+
+        return BACK_END
 
 
 def image_size(name: str, shape: Shape, data_format: str) -> Shape:

@@ -1,0 +1,58 @@
+"""The CPU's back end: NumPy copies the arrays that the kernels cannot use in place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradkernels._core.arrays import Form, raw_view
+from gradkernels._core.plan import Implementation, Plan, Stage
+
+
+@dataclass(frozen=True)
+class _Staged:
+    plan: Plan
+    stages: Sequence[Stage]
+    plan_offset: int
+    tiling: str
+    workspace_bytes: int
+
+    def run(self, addresses: Sequence[int], workspace: int) -> None:
+        staged = list(addresses)
+        copies_back = []
+        for stage in self.stages:
+            staged[stage.slot] = workspace + stage.offset
+            theirs = raw_view(addresses[stage.slot], stage.form)
+            ours = raw_view(staged[stage.slot], stage.dense)
+            if stage.is_result:
+                copies_back.append((theirs, ours))
+            else:
+                np.copyto(ours, theirs)
+        self.plan.run(staged, workspace + self.plan_offset)
+        for theirs, ours in copies_back:
+            np.copyto(theirs, ours)
+
+
+@dataclass(frozen=True)
+class _Zeros:
+    results: dict[int, Form]
+    tiling: str = "nothing to compute"
+    workspace_bytes: int = 0
+
+    def run(self, addresses: Sequence[int], workspace: int) -> None:
+        for slot, form in self.results.items():
+            raw_view(addresses[slot], form).fill(0)
+
+
+@dataclass(frozen=True)
+class Host:
+    """The `BackEnd` of NumPy arrays and CPU tensors."""
+
+    implementations: Sequence[Implementation[Any]]
+
+    def staged(self, plan: Plan, stages: Sequence[Stage], plan_offset: int) -> Plan:
+        return _Staged(plan, stages, plan_offset, plan.tiling, plan_offset + plan.workspace_bytes)
+
+    def zeros(self, results: dict[int, Form], device: str | None) -> Plan:
+        return _Zeros(results)

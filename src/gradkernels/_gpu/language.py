@@ -1,0 +1,85 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""The conventions of this library's Triton kernels, and the device functions that they share.
+
+A kernel's parameters are pointers (`*_ptr`), numbers, and compile-time constants (`UPPER_CASE`).
+Triton would compile anew whenever a number became 1 or a multiple of 16. `kernel` turns that off,
+and what a wide access needs to know of a size is stated with `multiple` instead. The exceptions are
+trip counts (`*_loops`), whose loop disappears when they are 1.
+
+Offsets take their type from the program's number, which `program` gives as int32 or int64. So a
+product of sizes starts with an index, never with two parameters.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit` for an entry point."""
+    names = inspect.signature(function).parameters
+    numbers = [name for name in names if not (name.isupper() or name.endswith(("_ptr", "_loops")))]
+    return triton.jit(function, do_not_specialize=numbers)
+
+
+@triton.jit
+def program(INDEX: tl.constexpr):
+    """This program's number. Grids have one axis, since CUDA limits the others to 65,535."""
+    return tl.program_id(0).to(INDEX)
+
+
+@triton.jit
+def multiple(size, FACTOR: tl.constexpr):
+    """`size`, which FACTOR divides, in a form that shows the compiler so."""
+    return size // FACTOR * FACTOR
+
+
+@triton.jit
+def ceiling(size, step):
+    """How many steps cover `size`, which is positive. Unlike `tl.cdiv` it cannot overflow."""
+    return (size - 1) // step + 1
+
+
+@triton.jit
+def _split_tf32(value):
+    """The 11 leading bits that TF32 holds, and the exact remainder."""
+    high = (value.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    return high, value - high
+
+
+@triton.jit
+def dot(a, b, total, TF32: tl.constexpr):
+    """total + a @ b on the matrix units, with products good to 2^-20 for float32 too.
+
+    NVIDIA's units take float32 as TF32 only, so there it takes three products. Triton's "tf32x3"
+    does the same, with a second accumulator and a select for each sum to keep an infinity from
+    turning into NaN. Here it may.
+    """
+    if a.dtype != tl.float32:
+        total = tl.dot(a, b, total)
+    elif TF32:
+        a_high, a_low = _split_tf32(a)
+        b_high, b_low = _split_tf32(b)
+        total = tl.dot(a_low, b_high, total, input_precision="tf32")
+        total = tl.dot(a_high, b_low, total, input_precision="tf32")
+        total = tl.dot(a_high, b_high, total, input_precision="tf32")
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def sum_partials(first_ptr, wanted, count, stride, PARTIALS: tl.constexpr):
+    """Σ first_ptr[i · stride] over i < count, in float64, for a vector of pointers.
+
+    Partial i goes to running sum i mod PARTIALS, and these meet in a tree. The order is fixed.
+    """
+    totals = tl.zeros((PARTIALS, first_ptr.shape[0]), tl.float64)
+    for first in range(0, count, PARTIALS):
+        index = first + tl.arange(0, PARTIALS)[:, None].to(tl.int64)
+        mask = (index < count) & wanted[None, :]
+        totals += tl.load(first_ptr[None, :] + index * stride, mask, 0.0).to(tl.float64)
+    return tl.sum(totals, 0)

@@ -1,0 +1,153 @@
+"""A GPU plan: kernels that are queued one after another, and the memory they work in."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from gradkernels._core.dtypes import DType
+from gradkernels._core.plan import Setting
+from gradkernels._core.problem import Problem
+from gradkernels._core.workspace import whole_lines
+from gradkernels._gpu.tables import Table
+
+_INT32_ELEMENTS = 2**31 - 2**20
+"""The most elements that int32 offsets serve: a masked tile may hang over an array's end."""
+
+
+class Region(NamedTuple):
+    """A pointer argument: one of the call's arrays, or a part of the workspace."""
+
+    dtype: DType
+    size: int
+    """In bytes."""
+    slot: int | None
+    """None for the workspace."""
+    offset: int = 0
+
+
+def index_type(*extents: int) -> Any:
+    """The type of offsets up to the largest of `extents`. int64 costs registers."""
+    return tl.int32 if max(extents) <= _INT32_ELEMENTS else tl.int64
+
+
+class Memory:
+    """Hands out the pointers of a plan, and adds up the workspace they need."""
+
+    def __init__(self, problem: Problem, setting: Setting) -> None:
+        assert setting.device is not None
+        self.device = setting.device
+        self.workspace_bytes = 0
+        self._buffers = setting.buffers
+        ports = (*problem.inputs, *problem.results)
+        self._elements = {port.name: math.prod(port.shape) for port in ports if port}
+        self.most_elements = max(self._elements.values())
+
+    def array(self, name: str) -> Region:
+        """One of the call's arrays."""
+        buffer = self._buffers[name]
+        return Region(buffer.dtype, self._elements[name] * buffer.dtype.size, buffer.slot)
+
+    def optional_array(self, name: str) -> Region | None:
+        """One of the call's arrays, or None if the call has no such."""
+        return self.array(name) if name in self._buffers else None
+
+    def scratch(self, count: int, dtype: DType = DType.FLOAT32) -> Region:
+        """Uninitialised elements of the workspace."""
+        region = Region(dtype, count * dtype.size, None, self.workspace_bytes)
+        self.workspace_bytes += whole_lines(region.size)
+        self.most_elements = max(self.most_elements, count)
+        return region
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel, its number of programs, and its arguments by name."""
+
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
+    warps: int = 4
+    stages: int = 1
+    """The depth of the software pipeline that feeds `tl.dot`."""
+
+    def keywords(self, vendor: str, pointer: Callable[[Region | Table], Any]) -> dict[str, Any]:
+        """The arguments and compiler options for Triton's back end `vendor`."""
+        keywords = {
+            name: pointer(value) if isinstance(value, (Region, Table)) else value
+            for name, value in self.arguments.items()
+        }
+        if "TF32" in self.kernel.arg_names:
+            keywords["TF32"] = vendor == "cuda"
+        return keywords | {
+            "num_warps": self.warps,
+            # AMD's chips have 64 KiB of shared memory, and their pipeliner is made for two stages.
+            "num_stages": min(self.stages, 2) if vendor == "hip" else self.stages,
+            # Kernels say `tl.fma` where they mean it; some rely on a product being rounded.
+            "enable_fp_fusion": False,
+        }
+
+
+class Pointer:
+    """An address in the guise of a tensor: all that Triton's launcher asks of one."""
+
+    __slots__ = ("_address", "_size", "dtype")
+
+    def __init__(self, address: int, size: int, dtype: DType) -> None:
+        self._address, self._size, self.dtype = address, size, _torch_type(dtype)
+
+    def data_ptr(self) -> int:
+        return self._address
+
+    def ptr_range(self) -> int:
+        """Bytes within reach: below 2 GiB, AMD's back end uses the cheaper buffer instructions."""
+        return self._size
+
+
+def _torch_type(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], "uint8" if dtype is DType.HIFLOAT8 else dtype.label)
+
+
+def _host_tensor(address: int, size: int, dtype: DType) -> Any:
+    """The interpreter takes real tensors only."""
+    memory = (ctypes.c_char * size).from_address(address)
+    return sys.modules["torch"].frombuffer(memory, dtype=_torch_type(dtype))
+
+
+@dataclass(frozen=True)
+class Program:
+    """The plan of every GPU implementation. Triton compiles each kernel when it first runs."""
+
+    tiling: str
+    device: str
+    launches: Sequence[Launch] = field(repr=False)
+    workspace_bytes: int = 0
+
+    def run(self, addresses: Sequence[int], workspace: int) -> None:
+        """Queue the launches on the device's current stream. The host does not wait."""
+        if self.device == "cpu":
+            self._launch(addresses, workspace, "cuda", _host_tensor)
+            return
+        torch = sys.modules["torch"]
+        with torch.cuda.device(self.device):
+            self._launch(addresses, workspace, "hip" if torch.version.hip else "cuda", Pointer)
+
+    def _launch(
+        self,
+        addresses: Sequence[int],
+        workspace: int,
+        vendor: str,
+        wrap: Callable[[int, int, DType], Any],
+    ) -> None:
+        def pointer(place: Region | Table) -> Any:
+            if isinstance(place, Table):
+                return wrap(place.address(self.device), len(place.bytes), place.dtype)
+            base = workspace if place.slot is None else addresses[place.slot]
+            return wrap(base + place.offset, place.size, place.dtype)
+
+        for launch in self.launches:
+            launch.kernel[(launch.programs,)](**launch.keywords(vendor, pointer))

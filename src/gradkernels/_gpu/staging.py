@@ -1,0 +1,110 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""The GPU's back end: a kernel copies the arrays that the others cannot use in place."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import triton.language as tl
+
+from gradkernels._core import layouts
+from gradkernels._core.arrays import Form
+from gradkernels._core.dtypes import DType
+from gradkernels._core.plan import Implementation, Plan, Stage
+from gradkernels._gpu.language import kernel, program
+from gradkernels._gpu.program import Launch, Program, Region, index_type
+from gradkernels._gpu.tables import Table
+from gradkernels._gpu.tiles import ceiling
+
+_BLOCK = 1024
+"""Eight scattered elements in flight for each thread."""
+
+
+@kernel
+def copy_strided(
+    strided_ptr, dense_ptr, axes_ptr, elements, rank,
+    TO_DENSE: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Copy between a strided array and a dense one, or with no dense one write zeros.
+
+    `axes_ptr` holds each axis's size and stride, from the dense array's innermost outwards.
+    """
+    index = program(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < elements
+    rest, offset = index, tl.zeros((BLOCK,), INDEX)
+    for axis in range(rank):
+        size = tl.load(axes_ptr + 2 * axis).to(INDEX)
+        offset += rest % size * tl.load(axes_ptr + 2 * axis + 1).to(INDEX)
+        rest //= size
+    if dense_ptr is None:
+        tl.store(strided_ptr + offset, 0.0, inside)
+    elif TO_DENSE:
+        tl.store(dense_ptr + index, tl.load(strided_ptr + offset, inside), inside)
+    else:
+        tl.store(strided_ptr + offset, tl.load(dense_ptr + index, inside), inside)
+
+
+def _axes(form: Form, dense: Form) -> list[int]:
+    """Sizes and strides for `copy_strided`. Each costs a division, so neighbours are merged."""
+    axes = [1, 0]
+    for _, size, stride in sorted(zip(dense.strides, form.shape, form.strides, strict=True)):
+        step = stride // form.dtype.size
+        if axes[-2] == 1:
+            axes[-2:] = size, step
+        elif step == axes[-2] * axes[-1]:
+            axes[-2] *= size
+        elif size > 1:
+            axes += size, step
+    return axes
+
+
+def _copy(slot: int, form: Form, dense: Form, copy: Region | None, to_dense: bool) -> Launch:
+    axes, elements, (_, reach) = _axes(form, dense), math.prod(form.shape), layouts.span(form)
+    arguments = {
+        "strided_ptr": Region(form.dtype, reach, slot),
+        "dense_ptr": copy,
+        "axes_ptr": Table(axes, DType.INT64),
+        "elements": elements,
+        "rank": len(axes) // 2,
+        "TO_DENSE": to_dense,
+        "BLOCK": _BLOCK,
+        "INDEX": index_type(elements, reach // form.dtype.size),
+    }
+    return Launch(copy_strided, ceiling(elements, _BLOCK), arguments)
+
+
+@dataclass(frozen=True)
+class Triton:
+    """The `BackEnd` of tensors on a GPU."""
+
+    implementations: Sequence[Implementation[Any]]
+
+    def staged(self, plan: Plan, stages: Sequence[Stage], plan_offset: int) -> Plan:
+        assert isinstance(plan, Program)
+        copies = {
+            s.slot: Region(s.form.dtype, layouts.span(s.dense)[1], None, s.offset) for s in stages
+        }
+
+        def moved(argument: Any) -> Any:
+            if not isinstance(argument, Region):
+                return argument
+            if argument.slot is None:
+                return argument._replace(offset=plan_offset + argument.offset)
+            return copies.get(argument.slot, argument)
+
+        launches = [
+            replace(launch, arguments={name: moved(a) for name, a in launch.arguments.items()})
+            for launch in plan.launches
+        ]
+        for stage in stages:
+            copy = _copy(
+                stage.slot, stage.form, stage.dense, copies[stage.slot], not stage.is_result
+            )
+            launches.insert(len(launches) if stage.is_result else 0, copy)
+        return replace(plan, launches=launches, workspace_bytes=plan_offset + plan.workspace_bytes)
+
+    def zeros(self, results: dict[int, Form], device: str | None) -> Plan:
+        assert device is not None
+        launches = [_copy(slot, form, form, None, False) for slot, form in results.items()]
+        return Program("nothing to compute", device, launches)

@@ -1,0 +1,248 @@
+"""The filter gradient on a GPU: tiles of sums, and how the long sum is split over programs."""
+
+from typing import Any, NamedTuple
+
+from gradkernels._core import hifloat8
+from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.plan import Implementation, Plan, Setting
+from gradkernels._gpu.program import Launch, Memory, Program, Region, index_type
+from gradkernels._gpu.staging import Triton
+from gradkernels._gpu.tables import Table
+from gradkernels._gpu.tiles import PROCESSORS, SHORT_SUM, ceiling, covering, fitting, vector
+from gradkernels._ops.conv3d.gpu import kernels
+from gradkernels._ops.conv3d.gpu.correlation import Correlation, Side, correlation
+from gradkernels._ops.conv3d.problem import FilterGradient
+
+_WARPS = 8
+
+_ROWS = 128
+"""Of a matrix tile: 64 for each of Hopper's two groups of 4 warps. With as many columns, a thread
+holds 128 sums in its 255 registers."""
+
+_CHAIN_TERMS = 512
+"""We allow 1e-8 of the sum for each term that a matrix unit truncates. A float32 product is three
+terms, and counts as four."""
+
+_BUNDLE_CHANNELS = 32
+"""Narrow groups share a tile up to this width, where a position's halves fill two sectors."""
+
+_THIN_OUTPUTS = 4
+"""A group of one input and so few outputs would leave nearly all of a matrix tile unused."""
+
+_LEAST_STEPS = 8
+"""A shorter split would spend its time filling the pipeline and writing its partial sums."""
+
+_MOST_PARTIAL_BYTES = 64 << 20
+
+
+class _Tiling(NamedTuple):
+    """How one of the two kernels covers a correlation."""
+
+    kernel: Any
+    arguments: dict[str, Any]
+    """Those that the other kernel lacks, or takes in another sense."""
+    description: str
+    tiles: int
+    split_elements: int
+    """The partial sums of one split."""
+    resident: int
+    """Programs that a multiprocessor runs at once."""
+    most_steps: int
+    """The most boxes that a program can add up within the accuracy rule."""
+    stages: int = 1
+
+
+def _splits(tiling: _Tiling, boxes: int) -> int:
+    """As few as fill the chip's waves well and keep each sum short, within the memory allowed."""
+    allowed = max(_MOST_PARTIAL_BYTES // (4 * tiling.split_elements), 1)
+    fewest = min(ceiling(boxes, tiling.most_steps), allowed)
+    wave = PROCESSORS * tiling.resident
+    most = min(fewest + ceiling(4 * wave, tiling.tiles), max(boxes // _LEAST_STEPS, 1), allowed)
+
+    def steps(splits: int) -> int:
+        return ceiling(tiling.tiles * splits, wave) * (ceiling(boxes, splits) + _LEAST_STEPS)
+
+    return min(range(fewest, max(most, fewest) + 1), key=steps)
+
+
+def _sum_splits(
+    layout: Correlation, bundled: int, partials: Region, splits: int, memory: Memory
+) -> Launch:
+    fixed, sliding = layout.fixed, layout.sliding
+    weights = layout.taps * layout.groups * sliding.channels * fixed.channels
+    # Few weights mean many splits, which then have to supply the parallelism.
+    block = 512 if weights >= 512 * PROCESSORS else 32
+    arguments = {
+        "partials_ptr": partials,
+        "dw_ptr": memory.array("dw"),
+        "splits": splits,
+        "split_elements": weights * bundled,
+        "weights": weights,
+        "groups": layout.groups,
+        "bundled": bundled,
+        "fixed_channels": fixed.channels,
+        "sliding_channels": sliding.channels,
+        "tap_step": layout.tap_step,
+        "group_step": layout.group_step,
+        "sliding_step": sliding.filter_step,
+        "fixed_step": fixed.filter_step,
+        "VECTOR": vector(partials.dtype, fixed.channels),
+        "WEIGHTS": block,
+        "PARTIALS": 2048 // block,
+        "INDEX": index_type(memory.most_elements),
+    }
+    return Launch(kernels.sum_splits, ceiling(weights, block), arguments)
+
+
+def _program(
+    work: Correlation, tiling: _Tiling, layout: Correlation, bundled: int, memory: Memory
+) -> Program:
+    """`layout` and `bundled` say how the partial sums lie, in the terms of `sum_splits`."""
+    positions = tiling.arguments["POSITIONS"]
+    box = work.best_box(positions, tiling.arguments.get("RUN", 1))
+    boxes = work.boxes(box)
+    splits = _splits(tiling, boxes)
+    # Where the memory allows too few splits for short sums, further launches add to them.
+    rounds = ceiling(boxes, splits * tiling.most_steps)
+    split_boxes = ceiling(boxes, splits * rounds)
+    splits = min(splits, ceiling(boxes, split_boxes))
+    partials = memory.scratch(splits * tiling.split_elements)
+    index = index_type(memory.most_elements, 2 * work.reach(positions), 2 * boxes)
+    fixed = memory.array(work.fixed.name)
+    encoded = fixed.dtype is DType.HIFLOAT8
+    arguments = tiling.arguments | {
+        "fixed_ptr": fixed,
+        "sliding_ptr": memory.array(work.sliding.name),
+        "partials_ptr": partials,
+        "values_ptr": Table(hifloat8.VALUES, DType.BFLOAT16) if encoded else None,
+        "batch": work.batch,
+        "box_batch": box[0],
+        "taps": work.taps,
+        "height_taps": work.axes[1].taps,
+        "width_taps": work.axes[2].taps,
+        "end_box": boxes,
+        "split_boxes": split_boxes,
+        "FIXED_LAST": work.fixed.channels_last,
+        "SLIDING_LAST": work.sliding.channels_last,
+        "INDEX": index,
+    }
+    for name, axis, side in zip(("depth", "height", "width"), work.axes, box[1:], strict=True):
+        arguments[name], arguments[f"sliding_{name}"] = axis.output, axis.input
+        arguments[f"{name}_stride"], arguments[f"box_{name}"] = axis.stride, side
+        arguments[f"{name}_dilation"], arguments[f"{name}_before"] = axis.dilation, axis.before
+    programs = tiling.tiles * splits
+    launches = [
+        Launch(tiling.kernel, programs, arguments | {"first_box": first}, _WARPS, tiling.stages)
+        for first in range(0, boxes, splits * split_boxes)
+    ]
+    description = (
+        f"{tiling.tiles} tiles of {tiling.description}; {splits} splits of "
+        f"{len(launches)} × {split_boxes} boxes of {'×'.join(map(str, box))} positions"
+    )
+    launches.append(_sum_splits(layout, bundled, partials, splits, memory))
+    return Program(description, memory.device, launches, memory.workspace_bytes)
+
+
+def _vector(side: Side, channels: int, row: int, dtype: DType) -> int:
+    """Of the loads from an array whose tiles start at multiples of `channels` and of `row`."""
+    return vector(dtype, channels if side.channels_last else row)
+
+
+def _direct(problem: FilterGradient, setting: Setting) -> Plan:
+    work, dtype = correlation(problem, setting), setting.buffers["x"].dtype
+    # Every tap reads the sliding array again, so that had better be the narrower one.
+    unit_strides = all(axis.stride == 1 for axis in work.axes)
+    if unit_strides and work.fixed.channels < work.sliding.channels:
+        work = work.exchanged()
+    widest = max(work.fixed.channels, work.sliding.channels)
+    candidates = range(1, max(_BUNDLE_CHANNELS // widest, 1) + 1)
+    bundled = max(count for count in candidates if work.groups % count == 0)
+    bundles = work.groups // bundled
+    fixed, sliding = bundled * work.fixed.channels, bundled * work.sliding.channels
+
+    width = work.axes[2].output
+    fixed_vector = _vector(work.fixed, fixed, width, dtype)
+    sliding_vector = _vector(work.sliding, sliding, width if work.same_columns else 1, dtype)
+    along_rows = [(work.fixed, fixed_vector), (work.sliding, sliding_vector)]
+    run = max(1 if side.channels_last else elements for side, elements in along_rows)
+    # Halves in whole vectors go straight to shared memory. Anything else passes through registers.
+    streamed = dtype.size == 2 and min(fixed_vector, sliding_vector) == 8
+    positions = 64 if streamed else 32
+    columns = fitting(fixed, 128 if streamed else 64, 16)
+    channels = _row_channels(
+        sliding, work.taps, sliding_vector if work.sliding.channels_last else 1
+    )
+    taps = _ROWS // channels
+    arguments = {
+        "bundles": bundles,
+        "fixed_channels": fixed,
+        "sliding_channels": sliding,
+        "FIXED_VECTOR": fixed_vector,
+        "SLIDING_VECTOR": sliding_vector,
+        "SAME_COLUMNS": work.same_columns,
+        "FIXED": columns,
+        "SLIDING": channels,
+        "TAPS": taps,
+        "POSITIONS": positions,
+        "RUN": run,
+        "CHAIN": _CHAIN_TERMS // (positions * (4 if dtype is DType.FLOAT32 else 1)),
+    }
+    tiles = ceiling(work.taps, taps) * ceiling(sliding, channels) * ceiling(fixed, columns)
+    tiling = _Tiling(
+        kernels.correlate_on_matrix_units,
+        arguments,
+        f"{taps} taps × {channels} {work.sliding.name} channels × {columns} {work.fixed.name} ones",
+        tiles=bundles * tiles,
+        split_elements=work.taps * bundles * sliding * fixed,
+        resident=1 if columns > 32 else 2,
+        most_steps=SHORT_SUM * arguments["CHAIN"],
+        stages=3,
+    )
+    return _program(work, tiling, work, bundled, Memory(problem, setting))
+
+
+def _row_channels(channels: int, taps: int, least: int) -> int:
+    """A tile's rows are taps × channels: the most channels that take the fewest tiles."""
+    blocks = [_ROWS >> shift for shift in range((_ROWS // least).bit_length())]
+    tiles = {block: ceiling(channels, block) * ceiling(taps, _ROWS // block) for block in blocks}
+    # Longer runs of channels are worth a few more tiles.
+    return next(block for block in blocks if 8 * tiles[block] <= 9 * min(tiles.values()))
+
+
+def _thin(problem: FilterGradient, setting: Setting) -> Plan:
+    if not setting.forced and (problem.group_inputs > 1 or problem.group_outputs > _THIN_OUTPUTS):
+        raise DeclinedError(
+            f"{problem.group_inputs} × {problem.group_outputs} channels suit the matrix units"
+        )
+    work, dtype = correlation(problem, setting), setting.buffers["x"].dtype
+    lanes, depthwise = problem.out_channels, problem.group_inputs == problem.group_outputs == 1
+    # Vectors of 4 keep a thread's sums for 8 taps within 32 registers.
+    across = min(vector(dtype, lanes), 4) if work.fixed.channels_last else 1
+    block = fitting(lanes, 32, across) if work.fixed.channels_last else 1
+    taps, positions = covering(work.taps, 8), min(256 * across // block, 256)
+    arguments = {
+        "groups": work.groups,
+        "fixed_channels": work.fixed.channels,
+        "sliding_channels": work.sliding.channels,
+        "FIXED_VECTOR": across,
+        "SLIDING_VECTOR": across if depthwise and work.sliding.channels_last else 1,
+        "DEPTHWISE": depthwise,
+        "LANES": block,
+        "TAPS": taps,
+        "POSITIONS": positions,
+    }
+    tiling = _Tiling(
+        kernels.correlate_channelwise,
+        arguments,
+        f"{taps} taps × {block} channels",
+        tiles=ceiling(work.taps, taps) * ceiling(lanes, block) * work.sliding.channels,
+        split_elements=work.taps * work.sliding.channels * lanes,
+        resident=2,
+        most_steps=SHORT_SUM,
+    )
+    one_group = work._replace(groups=1, fixed=work.fixed._replace(channels=lanes))
+    return _program(work, tiling, one_group, 1, Memory(problem, setting))
+
+
+BACK_END = Triton((Implementation("thin", _thin), Implementation("direct", _direct)))

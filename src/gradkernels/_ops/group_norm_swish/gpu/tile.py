@@ -1,0 +1,92 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""The device functions that the forward and the gradient share.
+
+A tile is [CHANNELS, POSITIONS] of one sample in either layout; only its strides differ.
+"""
+
+import triton
+import triton.language as tl
+
+from gradkernels._gpu.language import ceiling, multiple, program
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def share(
+    channels, positions, share_channels, share_positions,
+    CHANNELS_LAST: tl.constexpr, VECTOR: tl.constexpr, REVERSED: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """This program's sample, its row of partial sums, and its channels and positions as ranges.
+
+    Programs follow memory. REVERSED starts from the end, which the last pass left in the L2 cache.
+    """
+    number = tl.num_programs(0) - 1 - program(INDEX) if REVERSED else program(INDEX)
+    bundles, splits = ceiling(channels, share_channels), ceiling(positions, share_positions)
+    sample = number // bundles // splits
+    if CHANNELS_LAST:
+        bundle, split = number % bundles, number // bundles % splits
+        channels, share_channels = multiple(channels, VECTOR), multiple(share_channels, VECTOR)
+    else:
+        bundle, split = number // splits % bundles, number % splits
+        positions, share_positions = multiple(positions, VECTOR), multiple(share_positions, VECTOR)
+    first_channel, first_position = bundle * share_channels, split * share_positions
+    end_channel = first_channel + tl.minimum(share_channels, channels - first_channel)
+    end_position = first_position + tl.minimum(share_positions, positions - first_position)
+    return sample, sample * splits + split, first_channel, end_channel, first_position, end_position
+
+
+@triton.jit
+def offsets(
+    sample, channel, position, channels, positions,
+    CHANNELS_LAST: tl.constexpr, VECTOR: tl.constexpr,
+):  # fmt: skip
+    """Of the elements of a dense activation."""
+    if CHANNELS_LAST:
+        offset = (sample * positions + position) * multiple(channels, VECTOR) + channel
+    else:
+        offset = (sample * channels + channel) * multiple(positions, VECTOR) + position
+    return offset
+
+
+@triton.jit
+def parameter(values_ptr, channel, wanted, default):
+    """gamma or beta in float32, which is `default` where the call has none."""
+    if values_ptr is None:
+        values = tl.full(channel.shape, default, tl.float32)
+    else:
+        values = tl.load(values_ptr + channel, wanted, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def sigmoid(z, scale):
+    """1 / (1 + exp(-scale · z)). Squaring a reciprocal root spares a division's range checks."""
+    root = tl.rsqrt(1.0 + tl.exp2(z * (scale * -_LOG2_E)))
+    return root * root
+
+
+@triton.jit
+def group_averages(
+    partials_ptr, weights_ptr, sample, group, channels, positions, group_channels, share_positions,
+    PARTIALS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    """Of the two summands over a sample's group, each times its channel's weight, in float64.
+
+    The partial sums are [sample, split of the positions, summand, channel].
+    """
+    splits = ceiling(positions, share_positions)
+    firsts = tl.zeros((PARTIALS, CHANNELS), tl.float64)
+    seconds = tl.zeros((PARTIALS, CHANNELS), tl.float64)
+    for done in range(0, group_channels, CHANNELS):
+        member = done + tl.arange(0, CHANNELS)[None, :]
+        channel, exists = group * group_channels + member, member < group_channels
+        weight = parameter(weights_ptr, channel, exists, 1.0).to(tl.float64)
+        for first_split in range(0, splits, PARTIALS):
+            split = first_split + tl.arange(0, PARTIALS)[:, None]
+            first_ptr = partials_ptr + (sample * splits + split) * 2 * channels + channel
+            wanted = exists & (split < splits)
+            firsts += weight * tl.load(first_ptr, wanted, 0.0).to(tl.float64)
+            seconds += weight * tl.load(first_ptr + channels, wanted, 0.0).to(tl.float64)
+    count = group_channels.to(tl.float64) * positions.to(tl.float64)
+    return tl.sum(tl.sum(firsts, 1), 0) / count, tl.sum(tl.sum(seconds, 1), 0) / count
