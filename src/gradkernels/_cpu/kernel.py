@@ -15,7 +15,7 @@ from gradkernels._cpu import threads
 from gradkernels._cpu.jit import Pointer, Var, compiler, convert, loop, module, select, trees, when
 from gradkernels._cpu.jit.control import repeat_while
 from gradkernels._cpu.jit.memory import ADDRESS
-from gradkernels._cpu.jit.values import Value, emit
+from gradkernels._cpu.jit.values import Value
 from gradkernels._cpu.target import Target
 
 
@@ -104,13 +104,9 @@ def _pack(leaf: Any, words: list[int]) -> Hashable:
     return type(leaf)
 
 
-def _pointer(dtype: DType, address: Any) -> Pointer:
-    return Pointer(dtype, emit(ADDRESS, f"inttoptr {address} to ptr"))
-
-
 def _unpack(kernel: Kernel, frame: Pointer, worker: int) -> Kernel:
     """The kernel with traced values for its run-time leaves; the inverse of `_pack`."""
-    parameters, taken = _pointer(DType.INT64, frame[int(Frame.PARAMETERS)]), 0
+    parameters, taken = Pointer.to(DType.INT64, frame[int(Frame.PARAMETERS)]), 0
 
     def read(leaf: Any) -> Any:
         nonlocal taken
@@ -123,7 +119,7 @@ def _unpack(kernel: Kernel, frame: Pointer, worker: int) -> Kernel:
             word += frame[int(leaf.address.word)]
             if leaf.address.word == Frame.SCRATCH:
                 word += worker * frame[int(Frame.SCRATCH_BYTES)]
-        return _pointer(leaf.dtype, word)
+        return Pointer.to(leaf.dtype, word)
 
     return trees.replace_leaves(kernel, read)
 

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.dtypes import DType
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import blocks, ceil_div, even_step, round_up
+from gradkernels._cpu.ahead import Ahead
+from gradkernels._cpu.indexing import ceil_div, even_step, grid, round_up
 from gradkernels._cpu.jit import (
     Const,
     Pointer,
@@ -22,6 +24,7 @@ from gradkernels._cpu.jit import (
     cases,
     fma,
     loop,
+    minimum,
     module,
     outlined,
     splat,
@@ -38,8 +41,6 @@ ROW_MULTIPLE = 2
 
 _MOST_ROWS = 8
 """Enough sums to hide the multiply-add's latency, and few enough to have a pointer each."""
-
-_UNROLL = 2
 
 
 class Lanes(Enum):
@@ -78,13 +79,14 @@ class Panels(NamedTuple):
     column: int
 
 
-def panel_width(columns: int) -> int:
+def panel_width(lanes: Lanes, columns: int) -> int:
     """The columns of a register tile, for a matrix that has `columns` in all."""
-    return even_step(columns, _most_columns(target.current().registers))
+    return even_step(columns, _most_columns(lanes, target.current().registers))
 
 
-def _most_columns(registers: int) -> int:
-    return 4 if registers == 32 else 3
+def _most_columns(lanes: Lanes, registers: int) -> int:
+    """With 16 registers, 6 × 2 leaves one to spare. Thin layers need 4 × 3's fewer left loads."""
+    return 4 if registers == 32 else 2 if lanes is Lanes.COLUMNS else 3
 
 
 def _tile_rows(columns: int, registers: int) -> int:
@@ -95,39 +97,56 @@ def _tile_rows(columns: int, registers: int) -> int:
 
 def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any) -> Any:
     """A model of `multiply`: two multiply-adds or loads a cycle, an unaligned load counting twice."""
-    width = panel_width(columns)
+    width = panel_width(lanes, columns)
     left_loads = 1 if lanes is Lanes.COLUMNS else 2
     per_step = max(width, left_loads + width / _MOST_ROWS) / 2
+    per_step *= 1 if lanes is Lanes.COLUMNS else 1.5  # Those vectors come from the second level.
     per_row = depth * per_step + ceil_div(depth, SHORT_SUM) * (2 * width + 4)
     return 100 + round_up(rows, ROW_MULTIPLE) * per_row * columns / width
 
 
+class Product(NamedTuple):
+    """result = left × right, in panels of `width` columns."""
+
+    lanes: Lanes
+    left: Gathered
+    right: Panels
+    result: Panels
+    width: int
+    columns: int = 0
+    """A plan leaves it to `on`."""
+
+    def on(self, left: Pointer, right: Pointer, result: Pointer, outputs: int) -> "Product":
+        """The same product of matrices that lie elsewhere, for so many scalar columns."""
+        return self._replace(
+            left=self.left._replace(memory=left),
+            right=self.right._replace(memory=right),
+            result=self.result._replace(memory=result),
+            columns=ceil_div(outputs, vector_lanes() if self.lanes is Lanes.COLUMNS else 1),
+        )
+
+
 @outlined
-def multiply(
-    lanes: Lanes,
-    left: Gathered,
-    right: Panels,
-    result: Panels,
-    columns: int,
-    width: int,
-    fresh: int,
-) -> None:
-    """Add left × right to `result`, or if `fresh` is not 0, overwrite it. A panel is `width` wide.
+def multiply(product: Product, fresh: int, ahead: Ahead) -> None:
+    """Add the product to its result, or if `fresh` is not 0, overwrite that. Fetch `ahead` meanwhile.
 
     Each element is summed in order of k, in equal parts of at most `SHORT_SUM`.
     """
-    registers = module.current().target.registers
-    for first_column, count in blocks(columns, width):
-        panel = first_column // width
-        for first, depth in blocks(left.depth, even_step(left.depth, SHORT_SUM)):
-            operands = (
-                left._replace(steps=left.steps + first, depth=depth),
-                right._replace(memory=right.memory + (panel * right.panel + first * right.row)),
-                result._replace(memory=result.memory + panel * result.panel),
-                (fresh != 0) & (first == 0),
-            )
-            for known in cases(count, range(_most_columns(registers), 0, -1)):
-                _multiply_panel(_Tile(lanes, _tile_rows(known, registers), known), *operands)
+    lanes, left, right, result, width, columns = product
+    registers, part = module.current().target.registers, even_step(left.depth, SHORT_SUM)
+    panels, parts = ceil_div(columns, width), ceil_div(left.depth, part)
+    for panel, index in grid(panels, parts):
+        first = index * part
+        operands = (
+            left._replace(steps=left.steps + first, depth=minimum(part, left.depth - first)),
+            right._replace(memory=right.memory + (panel * right.panel + first * right.row)),
+            result._replace(memory=result.memory + panel * result.panel),
+            (fresh != 0) & (first == 0),
+            ahead.share(panel * parts + index, panels * parts),
+        )
+        count = minimum(width, columns - panel * width)
+        for known in cases(count, range(_most_columns(lanes, registers), 0, -1)):
+            _multiply_panel(_Tile(lanes, _tile_rows(known, registers), known), *operands)
 
 
 @dataclass(frozen=True)
@@ -139,19 +158,26 @@ class _Tile:
 
 @outlined
 def _multiply_panel(
-    tile: _Tile, left: Gathered, right: Panels, result: Panels, fresh: bool
+    tile: _Tile, left: Gathered, right: Panels, result: Panels, fresh: bool, ahead: Ahead
 ) -> None:
-    rest = left.row_count % tile.rows
-    for row in loop(0, left.row_count - rest, tile.rows):
-        _multiply_tile(tile, row, left, right, result, fresh)
+    tiles, rest = left.row_count // tile.rows, left.row_count % tile.rows
+    for index in loop(tiles):
+        share = ahead.share(index, tiles)
+        _multiply_tile(tile, index * tile.rows, left, right, result, fresh, share)
     with when(rest > 0):
         for rows in cases(rest, range(ROW_MULTIPLE, tile.rows, ROW_MULTIPLE)):
             short = _Tile(tile.lanes, rows, tile.columns)
-            _multiply_tile(short, left.row_count - rest, left, right, result, fresh)
+            _multiply_tile(short, tiles * tile.rows, left, right, result, fresh, None)
 
 
 def _multiply_tile(
-    tile: _Tile, first_row: int, left: Gathered, right: Panels, result: Panels, fresh: bool
+    tile: _Tile,
+    first_row: int,
+    left: Gathered,
+    right: Panels,
+    result: Panels,
+    fresh: bool,
+    ahead: Ahead | None,
 ) -> None:
     """The register tile: a row of the right matrix stays in registers while the left's go by."""
     rows = [left.memory + left.rows[first_row + row] for row in range(tile.rows)]
@@ -169,11 +195,13 @@ def _multiply_tile(
             for other, sum_ in zip(held, row_sums, strict=True):
                 sum_.value = fma(factor, other, sum_.value)
 
-    unrolled = left.depth - left.depth % _UNROLL
-    for k in loop(0, unrolled, _UNROLL):
-        for i in range(_UNROLL):
-            step(k + i)
-    for k in loop(unrolled, left.depth):
+    # Neither loop is unrolled: LLVM would move loads ahead until the sums spill.
+    fetching = minimum(ahead.count, left.depth) if ahead else 0
+    if ahead:
+        for k in loop(fetching):
+            Pointer.to(DType.FLOAT32, ahead.base + ahead.offsets[k]).prefetch(0)
+            step(k)
+    for k in loop(fetching, left.depth):
         step(k)
 
     column = result.column if tile.lanes is Lanes.ROWS else vector_lanes()

@@ -65,6 +65,15 @@ class Pointer:
         else:
             _masked_store(self._at(offset), stored, count)
 
+    @staticmethod
+    def to(dtype: DType, address: Any) -> "Pointer":
+        """The memory at an address that is a traced integer."""
+        return Pointer(dtype, emit(ADDRESS, f"inttoptr {address} to ptr"))
+
+    def integer(self) -> Any:
+        """The address as a traced integer."""
+        return emit(Type("i64"), f"ptrtoint {self.address} to i64")
+
     def prefetch(self, offset: int) -> None:
         """Start fetching a cache line. The address need not be valid."""
         read, keep_in_second_level, data = (constant(n, "i32") for n in (0, 2, 1))

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.plan import Setting
@@ -28,11 +28,18 @@ from gradkernels._ops.conv3d.cpu.tasks import (
 )
 
 
+class Work(NamedTuple):
+    """A brick of a block."""
+
+    origin: Shape
+    block: Block
+
+
 class Correlator(Protocol):
     """An implementation's part of the kernel."""
 
-    def compute(self, origin: Shape, block: Block, bias: Pointer | None) -> None:
-        """Write one brick of the result. `bias` starts at the block's first channel."""
+    def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
+        """Write a part of the result. `bias` starts at its first channel."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +52,13 @@ class CorrelateBricks(Kernel):
     bias: Pointer | None
 
     def run(self, task: int) -> None:
-        brick, number = unravel(task, [self.blocks.total])
-        block = self.blocks.block(number)
-        bias = self.bias and self.bias + block.result[0]
-        self.correlator.compute(self.bricks.origin(brick), block, bias)
+        work = self._work(task)
+        bias = self.bias and self.bias + work.block.result[0]
+        self.correlator.compute(work, self._work(task + 1), bias)
+
+    def _work(self, task: int) -> Work:
+        brick, block = unravel(task, [self.blocks.total])
+        return Work(self.bricks.origin(brick), self.blocks.block(block))
 
 
 class Correlation(ABC):

@@ -10,7 +10,8 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import ceil_div, fill_zeros, vectors
+from gradkernels._cpu.ahead import Wishlist, wish_for
+from gradkernels._cpu.indexing import ceil_div, fill_zeros, round_up, vectors
 from gradkernels._cpu.jit import (
     Pointer,
     Var,
@@ -114,6 +115,17 @@ def unpack(patch: Patch, origin: Shape, segment: int, first_channel: int, channe
 
 
 @outlined
+def wish_for_patch(
+    wishes: Wishlist, patch: Patch, origin: Shape, first_channel: int, channels: int
+) -> None:
+    """List the lines of the tensor that packing or unpacking will touch."""
+    for segment in loop(patch.segments):
+        tensor, _, sizes = patch.clip(origin, segment, first_channel)
+        with when(math.prod(sizes) > 0):
+            wish_for(wishes, tensor, (*sizes, channels))
+
+
+@outlined
 def add_bias(packed: Pointer, storage: Storage, bias: Pointer, channels: int) -> None:
     """Add to each channel of a patch whose rows along the innermost axis fill whole vectors."""
     position_stride, channel_stride = storage.strides[WIDTH], storage.strides[CHANNEL]
@@ -139,13 +151,16 @@ _CYCLES_PER_JUMP = 60
 def moving_cycles(tensor: Activation, sides: Brick, channels: int, planar: bool) -> Any:
     """A model of packing or unpacking a box: vectors moved, bytes fetched and jumps in memory."""
     lanes, rows = target.current().lanes, math.prod(sides[:WIDTH])
-    elements = rows * sides[WIDTH] * channels
-    if planar:
-        moved = rows * channels * (ceil_div(sides[WIDTH], lanes) + 1)
+    points, turns = rows * sides[WIDTH], planar == tensor.channels_last and tensor.channels > 1
+    if turns and 5 * channels <= lanes:
+        work = 1.5 * points * channels
+    elif planar:
+        lines = round_up(channels, lanes) if turns else channels
+        work = rows * lines * (ceil_div(sides[WIDTH], lanes) * (4 if turns else 2) + 2)
     else:
-        moved = rows * sides[WIDTH] * ceil_div(channels, lanes)
-    turns = planar == tensor.channels_last and tensor.channels > 1
-    work = 1.5 * elements if turns and 5 * channels <= lanes else (4 if turns else 2) * moved
+        work = points * ceil_div(channels, lanes) * (4 if turns else 2)
+    # Some of a position's channels cost a cache line more than their share.
+    elements = points * (min(channels + 16, tensor.channels) if tensor.channels_last else channels)
     jumps, is_whole = (1 if tensor.channels_last else channels) * sides[0], True
     for axis in (3, 2):
         is_whole = is_whole & (sides[axis] >= tensor.sizes[axis])

@@ -49,8 +49,8 @@ class Accumulator(Protocol):
     def begin(self) -> None:
         """Prepare the scratch for a task."""
 
-    def add(self, origin: Shape, block: Block, fresh: int) -> None:
-        """Add one brick to the float32 sums, or if `fresh` is not 0, start them with it."""
+    def add(self, origin: Shape, following: Shape, block: Block, fresh: int) -> None:
+        """Add a brick to the float32 sums, or if `fresh` is not 0, start them with it."""
 
     def collect(self) -> None:
         """Leave the sums so far where `Sums` says."""
@@ -97,8 +97,8 @@ class SumOverBricks(Kernel):
         self.accumulator.begin()
         for start, count in blocks(end - first, self.bricks_per_carry):
             for i in loop(count):
-                origin = self.bricks.origin(first + start + i)
-                self.accumulator.add(origin, block, select(i == 0, 1, 0))
+                origin, following = (self.bricks.origin(first + start + i + j) for j in (0, 1))
+                self.accumulator.add(origin, following, block, select(i == 0, 1, 0))
             self.accumulator.collect()
             with when(end - first > self.bricks_per_carry):
                 _carry(self.sums.memory, self.totals, self.sums.size, start == 0)

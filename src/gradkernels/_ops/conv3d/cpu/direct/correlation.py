@@ -11,17 +11,33 @@ from typing import Any
 import numpy as np
 
 from gradkernels._core.arguments import Shape
+from gradkernels._cpu.ahead import Wishlist
 from gradkernels._cpu.indexing import ceil_div, covering_vectors, even_step, fill_zeros
-from gradkernels._cpu.jit import Pointer, loop, minimum, vector_lanes
+from gradkernels._cpu.jit import Pointer, loop, minimum
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.move import CHANNEL, WIDTH
-from gradkernels._cpu.product import Gathered, Lanes, Panels, multiply, panel_width, product_cycles
+from gradkernels._cpu.product import (
+    Gathered,
+    Lanes,
+    Panels,
+    Product,
+    multiply,
+    panel_width,
+    product_cycles,
+)
 from gradkernels._cpu.program import Memory, Step, table
-from gradkernels._ops.conv3d.cpu.correlation import Correlation, Correlator
+from gradkernels._ops.conv3d.cpu.correlation import Correlation, Correlator, Work
 from gradkernels._ops.conv3d.cpu.direct.layout import Layout
 from gradkernels._ops.conv3d.cpu.filters import packing_step
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
-from gradkernels._ops.conv3d.cpu.patches import Patch, add_bias, overflow, pack, unpack
+from gradkernels._ops.conv3d.cpu.patches import (
+    Patch,
+    add_bias,
+    overflow,
+    pack,
+    unpack,
+    wish_for_patch,
+)
 from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
 
 _WIDE_OUTPUTS = 256
@@ -59,41 +75,39 @@ class Weights:
 class DirectCorrelator:
     """Packs the source once, then computes and unpacks each phase."""
 
-    lanes: Lanes
     source: Patch
     result: Patch
-    left: Gathered
+    product: Product
     phase_edges: Pointer
-    """Where each phase starts along the depth, and where the last ends."""
+    """Where each phase starts along the product's depth, and where the last ends."""
     weights: Weights
-    products: Panels
-    width: int
+    wishes: Wishlist
 
-    def compute(self, origin: Shape, block: Block, bias: Pointer | None) -> None:
-        weights, (first_channel, channels) = self.weights, block.result
-        columns = block.count.outputs
-        if self.lanes is Lanes.COLUMNS:
-            columns = ceil_div(columns, vector_lanes())
-        pack(self.source, origin, *block.source)
-        for phase in loop(self.result.segments):
+    def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
+        source, result, weights, (origin, block) = self.source, self.result, self.weights, work
+        pack(source, origin, *block.source)
+        self.wishes.clear()
+        wish_for_patch(self.wishes, result, origin, *block.result)
+        wish_for_patch(self.wishes, source, following.origin, *following.block.source)
+        groups, inputs, outputs = block.count
+        for phase in loop(result.segments):
             first, end = self.phase_edges[phase], self.phase_edges[phase + 1]
-            left = self.left._replace(steps=self.left.steps + first, depth=end - first)
-            for group in loop(block.count.groups):
-                inputs = group * block.whole.inputs * self.source.storage.strides[CHANNEL]
-                outputs = group * block.whole.outputs * self.result.storage.strides[CHANNEL]
-                right = weights.start(block.first.groups + group, block.first.outputs)
-                multiply(
-                    self.lanes,
-                    left._replace(memory=left.memory + inputs),
-                    Panels(right + first * weights.panel, weights.panel_stride, weights.panel, 1),
-                    self.products._replace(memory=self.products.memory + outputs),
-                    columns,
-                    self.width,
-                    1,
+            left = self.product.left._replace(
+                steps=self.product.left.steps + first, depth=end - first
+            )
+            for group in loop(groups):
+                product = self.product._replace(left=left).on(
+                    source.packed + group * inputs * source.storage.strides[CHANNEL],
+                    weights.start(block.first.groups + group, block.first.outputs)
+                    + first * weights.panel,
+                    result.packed + group * outputs * result.storage.strides[CHANNEL],
+                    outputs,
                 )
+                ahead = self.wishes.lines().share(phase * groups + group, result.segments * groups)
+                multiply(product, 1, ahead)
             if bias:
-                add_bias(self.result.packed, self.result.storage, bias, channels)
-            unpack(self.result, origin, phase, first_channel, channels)
+                add_bias(result.packed, result.storage, bias, block.result[1])
+            unpack(result, origin, phase, *block.result)
 
 
 @dataclass(frozen=True)
@@ -118,7 +132,7 @@ class DirectCorrelation(Correlation):
         """The outputs in one column."""
         self._phases = [np.unique(axis.phases, return_inverse=True) for axis in geometry.axes]
         whole = geometry.channels
-        self._width = panel_width(ceil_div(whole.outputs, self._column))
+        self._width = panel_width(self._lanes, ceil_div(whole.outputs, self._column))
         self._panel = self._width * self._column
         outputs = even_step(whole.outputs, _THIN_CHANNELS if thin else _WIDE_OUTPUTS, self._panel)
         groups = even_step(whole.groups, _THIN_CHANNELS // max(whole[1:])) if thin else 1
@@ -161,5 +175,7 @@ class DirectCorrelation(Correlation):
             size = math.prod(geometry.result.sizes) * geometry.result.channels
             clear = Clear(result.tensor.memory, size)
             steps.append(Step(clear, ceil_div(size, _CLEARED_PER_TASK), size / 4))
-        parts = source, result, left, edges, weights, products, self._width
-        return DirectCorrelator(self._lanes, *parts), steps
+        right = Panels(packed, panel_stride, self._panel, self._column)
+        product = Product(self._lanes, left, right, products, self._width)
+        wishes = Wishlist.of(memory, source.storage.size + result.segments * result.storage.size)
+        return DirectCorrelator(source, result, product, edges, weights, wishes), steps

@@ -118,7 +118,7 @@ class Layout:
         source = moving_cycles(self.geometry.source, lengths, sources, self._is_planar(sources))
         result = moving_cycles(self.geometry.result, brick, results, self.thin)
         held = segments * math.prod(lengths) * sources + math.prod(brick) * results
-        return positions, segments * source, result, 1 + 0.08 * overflow(held) ** 1.5
+        return positions, segments * source, result, 1 + 0.08 * overflow(2 * held) ** 1.5
 
     def patches(
         self, memory: Memory, brick: Shape, groups: int, inputs: int, outputs: int

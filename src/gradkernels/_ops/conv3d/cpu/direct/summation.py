@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradkernels._core.arguments import Shape
+from gradkernels._cpu.ahead import Wishlist
 from gradkernels._cpu.indexing import ceil_div, even_step
 from gradkernels._cpu.jit import Pointer, loop, vector_lanes
 from gradkernels._cpu.lanes import total
@@ -16,6 +17,7 @@ from gradkernels._cpu.product import (
     Gathered,
     Lanes,
     Panels,
+    Product,
     multiply,
     panel_width,
     product_cycles,
@@ -23,7 +25,7 @@ from gradkernels._cpu.product import (
 from gradkernels._cpu.program import Memory
 from gradkernels._ops.conv3d.cpu.direct.layout import Layout
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
-from gradkernels._ops.conv3d.cpu.patches import Patch, pack
+from gradkernels._ops.conv3d.cpu.patches import Patch, pack, wish_for_patch
 from gradkernels._ops.conv3d.cpu.summation import Built, Summation, Sums
 from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
 
@@ -37,44 +39,36 @@ _THIN_CHANNELS = 32
 
 @dataclass(frozen=True)
 class DirectAccumulator:
-    """`products` is [group][tap and input][column] of vectors."""
+    """The product's result is [group][tap and input][column] of vectors."""
 
-    lanes: Lanes
     x: Patch
     dy: Patch
-    left: Gathered
-    right: Panels
-    products: Panels
-    width: int
+    product: Product
     group_strides: Shape
-    """In `left`, `right` and `products`."""
+    """In the product's three matrices."""
     sums: Sums
+    wishes: Wishlist
 
     def begin(self) -> None:
         self.x.clear()
         self.dy.clear()
 
-    def add(self, origin: Shape, block: Block, fresh: int) -> None:
-        pack(self.x, origin, *block.source)
-        pack(self.dy, origin, *block.result)
-        columns = block.count.outputs
-        if self.lanes is Lanes.COLUMNS:
-            columns = ceil_div(columns, vector_lanes())
-        for group in loop(block.count.groups):
-            left, right, products = (group * stride for stride in self.group_strides)
+    def add(self, origin: Shape, following: Shape, block: Block, fresh: int) -> None:
+        self.wishes.clear()
+        for patch, channels in (self.x, block.source), (self.dy, block.result):
+            pack(patch, origin, *channels)
+            wish_for_patch(self.wishes, patch, following, *channels)
+        product, (groups, _, outputs) = self.product, block.count
+        for group in loop(groups):
+            x, dy, sums = (group * stride for stride in self.group_strides)
+            matrices = self.x.packed + x, self.dy.packed + dy, product.result.memory + sums
             multiply(
-                self.lanes,
-                self.left._replace(memory=self.left.memory + left),
-                self.right._replace(memory=self.right.memory + right),
-                self.products._replace(memory=self.products.memory + products),
-                columns,
-                self.width,
-                fresh,
+                product.on(*matrices, outputs), fresh, self.wishes.lines().share(group, groups)
             )
 
     def collect(self) -> None:
-        if self.lanes is Lanes.DEPTH:
-            _add_lanes(self.products.memory, self.sums.memory, self.sums.size)
+        if self.product.lanes is Lanes.DEPTH:
+            _add_lanes(self.product.result.memory, self.sums.memory, self.sums.size)
 
 
 def _add_lanes(products: Pointer, sums: Pointer, count: int) -> None:
@@ -122,7 +116,7 @@ class DirectSummation(Summation):
         (groups, inputs, outputs), lanes = step, self._layout.lanes
         x, dy, positions, taps = self._layout.patches(memory, brick, *step)
         left, columns = Gathered.of(x.packed, taps, positions), outputs // self._column
-        width, group_sums = panel_width(columns), left.row_count * outputs
+        width, group_sums = panel_width(self._lanes, columns), left.row_count * outputs
         products = memory.scratch(groups * left.row_count * columns * lanes)
         channel = dy.storage.strides[CHANNEL]
         if self._layout.thin:
@@ -136,5 +130,7 @@ class DirectSummation(Summation):
         )
         group_strides = inputs * x.storage.strides[CHANNEL], outputs * channel, group_sums * lanes
         result = Panels(products, width * lanes, columns * lanes, lanes)
-        parts = x, dy, left, right, result, width, group_strides, sums
-        return Built(DirectAccumulator(self._lanes, *parts), sums, ceil_div(left.depth, SHORT_SUM))
+        product = Product(self._lanes, left, right, result, width)
+        wishes = Wishlist.of(memory, x.storage.size + dy.storage.size)
+        accumulator = DirectAccumulator(x, dy, product, group_strides, sums, wishes)
+        return Built(accumulator, sums, ceil_div(left.depth, SHORT_SUM))

@@ -11,11 +11,20 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import target
+from gradkernels._cpu.ahead import Ahead
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, odd_lines
 from gradkernels._cpu.jit import Pointer, loop, vector_lanes, when
-from gradkernels._cpu.product import Gathered, Lanes, Panels, multiply, panel_width, product_cycles
+from gradkernels._cpu.product import (
+    Gathered,
+    Lanes,
+    Panels,
+    Product,
+    multiply,
+    panel_width,
+    product_cycles,
+)
 from gradkernels._cpu.program import Memory, Step
-from gradkernels._ops.conv3d.cpu.correlation import Correlation, Correlator
+from gradkernels._ops.conv3d.cpu.correlation import Correlation, Correlator, Work
 from gradkernels._ops.conv3d.cpu.filters import packing_step, staged_inputs
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
@@ -69,13 +78,14 @@ class WinogradCorrelator:
     source: Levels
     result: Levels
     points: Shape
-    left: Gathered
+    product: Product
     weights: Weights
+    ahead: Ahead
 
-    def compute(self, origin: Shape, block: Block, bias: Pointer | None) -> None:
-        source, result, weights, lanes = self.source, self.result, self.weights, vector_lanes()
+    def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
+        source, result, weights, (origin, block) = self.source, self.result, self.weights, work
         depth, height, width = self.points
-        with when(block.count.inputs % lanes > 0):
+        with when(block.count.inputs % vector_lanes() > 0):
             source.slab.clear()  # What the spare lanes hold could be subnormal, and slow.
         source.load(origin, *block.source)
         for d in loop(depth):
@@ -85,15 +95,9 @@ class WinogradCorrelator:
                 for w in loop(width):
                     point = (d * height + h) * width + w
                     right = weights.start(block) + point * weights.point_stride
-                    multiply(
-                        Lanes.COLUMNS,
-                        self.left._replace(memory=source.at(2, w)),
-                        Panels(right, weights.panel_stride, weights.panel, lanes),
-                        Panels(result.at(2, w), weights.panel, result.pitch, lanes),
-                        ceil_div(block.count.outputs, lanes),
-                        weights.panel // lanes,
-                        1,
-                    )
+                    matrices = source.at(2, w), right, result.at(2, w)
+                    product = self.product.on(*matrices, block.count.outputs)
+                    multiply(product, 1, self.ahead.at(right + weights.point_stride))
                 result.ascend(1, h)
             result.ascend(0, d)
         result.store(origin, *block.result, bias)
@@ -108,14 +112,14 @@ class WinogradCorrelation(Correlation):
         self.units = 1, *(tiling.stretch for tiling in tilings)
         self.label = costs.label(tilings)
         whole = geometry.channels
-        self._panel = panel_width(ceil_div(whole.outputs, self._lanes)) * self._lanes
+        self._panel = panel_width(Lanes.COLUMNS, ceil_div(whole.outputs, self._lanes)) * self._lanes
         outputs = even_step(whole.outputs, _MOST_OUTPUTS, self._panel)
         self.blocks = Blocks(whole, PerChannelAxis(1, whole.inputs, outputs))
         self.block_multiples = PerChannelAxis(1, whole.inputs, self._panel)
         weights = math.prod(self._points) * math.prod(whole)
-        self._fetch_cycles = costs.cycles_per_vector(weights)
-        """For each vector of weights."""
-        self.filter_cycles = 1000 * whole.groups + weights / self._lanes * (3 + self._fetch_cycles)
+        self._fetching_cycles = costs.fetching_cycles(weights)
+        writing = weights / self._lanes * (2 + costs.cycles_per_vector(weights))
+        self.filter_cycles = 1000 * whole.groups + writing
 
     def _staircases(self, brick: Brick, step: PerChannelAxis) -> tuple[Staircase, Staircase]:
         outputs = min(step.outputs, self.geometry.channels.outputs)
@@ -128,7 +132,7 @@ class WinogradCorrelation(Correlation):
         source, result = self._staircases(brick, step)
         tiles, columns = math.prod(tile_counts(self._tilings, brick)), result.pitch // self._lanes
         product = product_cycles(Lanes.COLUMNS, tiles, columns, step.inputs)
-        fetching = step.inputs * columns * (self._fetch_cycles - 1.5)
+        fetching = step.inputs * columns * self._fetching_cycles
         transforms = costs.transform_cycles(source, result)
         return transforms + math.prod(self._points) * (product + fetching)
 
@@ -146,7 +150,11 @@ class WinogradCorrelation(Correlation):
         weights = Weights(packed, group_stride, point_stride, panel_stride, self._panel)
         transform = self._filter_transform(memory, weights)
         packing = packing_step(self.geometry, memory, self._panel, transform, self.filter_cycles)
-        return WinogradCorrelator(source, result, self._points, left, weights), [packing]
+        right = Panels(packed, panel_stride, self._panel, self._lanes)
+        products = Panels(result.buffers[2], self._panel, result.pitch, self._lanes)
+        width, ahead = self._panel // self._lanes, Ahead.contiguous(inputs * step.outputs)
+        product = Product(Lanes.COLUMNS, left, right, products, width)
+        return WinogradCorrelator(source, result, self._points, product, weights, ahead), [packing]
 
     def _filter_transform(self, memory: Memory, weights: Weights) -> FilterTransform:
         run = staged_inputs(self.geometry, self._panel) * self._panel

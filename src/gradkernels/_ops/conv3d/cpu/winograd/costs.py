@@ -13,7 +13,12 @@ from gradkernels._ops.conv3d.cpu.winograd.tiles import Tiling
 def cycles_per_vector(floats: Any) -> Any:
     """Of writing a buffer and reading it again, with `floats` elements in use between the two."""
     halvings = overflow(floats)
-    return 2 + 1.2 * np.minimum(halvings, 2.5) + 3 * np.maximum(halvings - 4, 0)
+    return 2.5 + 1.7 * halvings + 1.5 * np.maximum(halvings - 3, 0)
+
+
+def fetching_cycles(floats: Any) -> Any:
+    """For each vector of an array of `floats` that the products go through, fetching ahead."""
+    return 0.5 + 0.5 * overflow(floats)
 
 
 def transform_cycles(source: Staircase, result: Staircase) -> Any:

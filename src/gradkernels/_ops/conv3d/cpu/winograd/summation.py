@@ -12,13 +12,15 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import target
+from gradkernels._cpu.ahead import Ahead
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, odd_lines
-from gradkernels._cpu.jit import Pointer, loop, vector_lanes
+from gradkernels._cpu.jit import Pointer, loop
 from gradkernels._cpu.product import (
     SHORT_SUM,
     Gathered,
     Lanes,
     Panels,
+    Product,
     multiply,
     panel_width,
     product_cycles,
@@ -33,20 +35,19 @@ from gradkernels._ops.conv3d.cpu.winograd.tiles import Role, Tiling
 from gradkernels._ops.conv3d.cpu.winograd.transforms import Pass, Side, from_points
 
 _MOST_CHANNELS = 64
-"""On each side of a block. Larger ones repeat fewer transforms, but their sums leave the caches."""
+"""On each side of a block with a 3-D filter. Larger ones repeat fewer transforms, but their sums leave the caches."""
 
 
 @dataclass(frozen=True)
 class WinogradAccumulator:
-    """`products` has a matrix for each point."""
+    """The product's result has a matrix for each point."""
 
     x: Levels
     dy: Levels
     points: Shape
-    left: Gathered
-    products: Panels
+    product: Product
     point_stride: int
-    width: int
+    ahead: Ahead
     back: tuple[Pass, ...]
     sums: Pointer
 
@@ -54,8 +55,8 @@ class WinogradAccumulator:
         self.x.slab.clear()
         self.dy.slab.clear()
 
-    def add(self, origin: Shape, block: Block, fresh: int) -> None:
-        x, dy, products, (depth, height, width) = self.x, self.dy, self.products, self.points
+    def add(self, origin: Shape, following: Shape, block: Block, fresh: int) -> None:
+        x, dy, (depth, height, width) = self.x, self.dy, self.points
         x.load(origin, *block.source)
         dy.load(origin, *block.result)
         for d in loop(depth):
@@ -65,19 +66,13 @@ class WinogradAccumulator:
                 x.descend(1, h)
                 dy.descend(1, h)
                 for w in loop(width):
-                    sums = products.memory + ((d * height + h) * width + w) * self.point_stride
-                    multiply(
-                        Lanes.COLUMNS,
-                        self.left._replace(memory=x.at(2, w)),
-                        products._replace(memory=dy.at(2, w)),
-                        products._replace(memory=sums),
-                        ceil_div(block.count.outputs, vector_lanes()),
-                        self.width,
-                        fresh,
-                    )
+                    point = (d * height + h) * width + w
+                    sums = self.product.result.memory + point * self.point_stride
+                    product = self.product.on(x.at(2, w), dy.at(2, w), sums, block.count.outputs)
+                    multiply(product, fresh, self.ahead.at(sums + self.point_stride))
 
     def collect(self) -> None:
-        products = self.products.memory
+        products = self.product.result.memory
         for along, result in zip(self.back, (products, products, self.sums), strict=True):
             from_points(along, products, result)
 
@@ -90,7 +85,8 @@ class WinogradSummation(Summation):
         self._points = tuple(tiling.tile.points for tiling in tilings)
         self.units = 1, *(tiling.stretch for tiling in tilings)
         self.label = costs.label(tilings)
-        whole, most = geometry.channels, _MOST_CHANNELS * (2 if math.prod(self._points) < 16 else 1)
+        whole, points = geometry.channels, math.prod(self._points)
+        most = _MOST_CHANNELS * (1 if points > 36 else 2 if points > 6 else 4)
         inputs = min(even_step(whole.inputs, most, self._lanes), whole.inputs)
         outputs = even_step(whole.outputs, most, self._lanes)
         self.blocks = Blocks(whole, PerChannelAxis(1, inputs, outputs))
@@ -109,7 +105,7 @@ class WinogradSummation(Summation):
         tiles, vectors = math.prod(tile_counts(self._tilings, brick)), self._sum_vectors(step)
         product = product_cycles(Lanes.COLUMNS, step.inputs, step.outputs // self._lanes, tiles)
         transforms = costs.transform_cycles(*self._staircases(brick, step))
-        fetching = vectors * (costs.cycles_per_vector(vectors * self._lanes) - 2)
+        fetching = vectors * costs.fetching_cycles(vectors * self._lanes)
         return transforms + math.prod(self._points) * product + fetching
 
     def collect_cycles(self, step: PerChannelAxis) -> float:
@@ -121,18 +117,21 @@ class WinogradSummation(Summation):
         x, dy = self._staircases(brick, step)
         x_levels, tiles = x.levels(memory), math.prod(tile_counts(self._tilings, brick))
         left = Gathered.of(x_levels.buffers[2], np.arange(inputs), np.arange(tiles) * x.pitch)
-        width, point_stride = panel_width(outputs // lanes), odd_lines(left.row_count * outputs)
+        width, point_stride = (
+            panel_width(Lanes.COLUMNS, outputs // lanes),
+            odd_lines(left.row_count * outputs),
+        )
         products = memory.scratch(math.prod(self._points) * point_stride)
         size = self.geometry.taps * inputs * outputs
         sums = Sums(memory.scratch(size), (0, inputs * outputs, outputs, 1), size)
+        result = Panels(products, width * lanes, outputs, lanes)
         accumulator = WinogradAccumulator(
             x_levels,
             dy.levels(memory),
             self._points,
-            left,
-            Panels(products, width * lanes, outputs, lanes),
+            Product(Lanes.COLUMNS, left, result, result, width),
             point_stride,
-            width,
+            Ahead.contiguous(inputs * outputs),
             self._back(point_stride, inputs * outputs),
             sums.memory,
         )
