@@ -15,6 +15,7 @@ from tests.torch.helpers import (
     Layer,
     assert_matches_float64,
     both_formats,
+    cotangent,
     every_layer,
     in_float64,
     last,
@@ -182,7 +183,7 @@ def test_transforms_and_float64_go_to_pytorch(name):
 def test_batched_gradients(name):
     def jacobian_rows(function, tensors):
         y = function(*tensors)
-        rows = torch.stack([y.detach().round(), torch.ones_like(y)])
+        rows = torch.stack([cotangent(y), torch.ones_like(y)])
         return torch.autograd.grad(y, tensors, rows, is_grads_batched=True)
 
     layer = LAYERS[name]

@@ -87,9 +87,17 @@ def watched(module):
     return module
 
 
+def with_plain_weight(norm):
+    """As sharding and pruning leave it."""
+    del norm.weight
+    norm.weight = torch.ones(norm.num_channels)
+    return norm
+
+
 @pytest.mark.parametrize(
     "build",
     [
+        lambda: nn.Sequential(with_plain_weight(nn.GroupNorm(2, 8)), nn.SiLU()),
         lambda: nn.Sequential(nn.GroupNorm(2, 8), nn.ReLU()),
         lambda: nn.Sequential(nn.SiLU(), nn.GroupNorm(2, 8)),
         lambda: nn.Sequential(nn.GroupNorm(2, 8), nn.Tanh(), nn.SiLU()),

@@ -51,7 +51,8 @@ def _is_untouched(module: nn.Module) -> bool:
 def _is_group_norm(module: nn.Module | None) -> bool:
     if type(module) is not nn.GroupNorm or not _is_untouched(module):
         return False
-    return set(module.state_dict()) == set(dict(module.named_parameters())) <= {"weight", "bias"}
+    affine = {name for name in ("weight", "bias") if getattr(module, name) is not None}
+    return affine == set(module.state_dict()) == set(dict(module.named_parameters()))
 
 
 def _swish_scale(module: nn.Module | None) -> float | None:

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkernels._core import layouts
+from gradkernels._core import layouts, signature
 from gradkernels._core.arrays import Allocator
 from gradkernels._core.call import Call, describer
 from gradkernels._core.dtypes import FLOAT_TYPES
 from gradkernels._core.errors import DeclinedError
-from gradkernels._core.problem import Port
+from gradkernels._core.problem import Problem
+from gradkernels._core.signature import Forms
 from gradkernels._ops.avg_pool import api as pooling
 from gradkernels._ops.channel_sum.api import channel_sum
 from gradkernels._ops.conv3d import api as convolution
@@ -35,16 +36,27 @@ def _decline_for(reason: str | None) -> None:
 
 
 @functools.lru_cache(maxsize=512)
-def _allocator(port: Port, dtype: torch.dtype, channels_last: bool) -> Allocator:
-    element = FLOAT_TYPES[str(dtype).removeprefix("torch.")]
-    return Allocator(layouts.dense_form(port.shape, port.order(channels_last), element, "cpu"))
+def _allocators(
+    problem: Problem, inputs: Forms, channels_last: bool, dtypes: tuple[torch.dtype, ...]
+) -> list[Allocator | None] | None:
+    """What makes PyTorch's results; None where the library's own have those forms anyway."""
+    types = [FLOAT_TYPES[str(dtype).removeprefix("torch.")] for dtype in dtypes]
+    wanted = tuple(
+        port and layouts.dense_form(port.shape, port.order(channels_last), dtype, "cpu")
+        for port, dtype in zip(problem.results, types, strict=True)
+    )
+    signature.check_shapes(problem, inputs, wanted)
+    if wanted == signature.result_forms(problem, inputs):
+        return None
+    return [Allocator(form) if form else None for form in wanted]
 
 
 def _run(call: Call[Any], channels_last: bool, *dtypes: torch.dtype) -> Any:
     """Run `call` with results of the given layout and types."""
-    call.bind()  # Refuses what is wrong or too large before anything is allocated.
-    ports = zip(call.problem.results, dtypes, strict=True)
-    out = [port and _allocator(port, dtype, channels_last)()[0] for port, dtype in ports]
+    allocators = _allocators(call.problem, call.forms()[0], channels_last, dtypes)
+    if allocators is None:
+        return call.run()
+    out = [allocate and allocate()[0] for allocate in allocators]
     return Call(call.problem, call.inputs, out if len(out) > 1 else out[0], None).run()
 
 
@@ -61,6 +73,8 @@ def _window(
     """The kernels' attributes, and a transposed convolution's result shape."""
     if input.ndim != 5 or weight.ndim != 5:
         raise DeclinedError("not three-dimensional")
+    if weight.dtype != input.dtype:
+        raise DeclinedError("a weight of another type")
     window = convolution.window(3, stride, padding, dilation)
     if not transposed:
         return (*window, groups, "NCDHW"), ()
