@@ -72,14 +72,24 @@ def dot(a, b, total, TF32: tl.constexpr):
 
 
 @triton.jit
-def sum_partials(first_ptr, wanted, count, stride, PARTIALS: tl.constexpr):
-    """Σ first_ptr[i · stride] over i < count, in float64, for a vector of pointers.
+def compensated_add(total, excess, term):
+    """A step of Kahan's sum, whose error does not grow with its length. `excess` starts at zero."""
+    term -= excess
+    rounded = total + term
+    return rounded, (rounded - total) - term
 
-    Partial i goes to running sum i mod PARTIALS, and these meet in a tree. The order is fixed.
+
+@triton.jit
+def sum_partials(partials_ptr, first, wanted, count, stride, PARTIALS: tl.constexpr):
+    """Σ partials[first + i · stride] over i < count, for a vector of offsets `first`.
+
+    Partial i goes to compensated sum i mod PARTIALS, and these meet in a tree.
     """
-    totals = tl.zeros((PARTIALS, first_ptr.shape[0]), tl.float64)
-    for first in range(0, count, PARTIALS):
-        index = first + tl.arange(0, PARTIALS)[:, None].to(tl.int64)
-        mask = (index < count) & wanted[None, :]
-        totals += tl.load(first_ptr[None, :] + index * stride, mask, 0.0).to(tl.float64)
+    totals = tl.zeros((PARTIALS, first.shape[0]), tl.float32)
+    excess = tl.zeros((PARTIALS, first.shape[0]), tl.float32)
+    for done in range(0, count, PARTIALS):
+        index = done + tl.arange(0, PARTIALS)[:, None].to(first.dtype)
+        inside = (index < count) & wanted[None, :]
+        partials = tl.load(partials_ptr + (first[None, :] + index * stride), inside, 0.0)
+        totals, excess = compensated_add(totals, excess, partials)
     return tl.sum(totals, 0)

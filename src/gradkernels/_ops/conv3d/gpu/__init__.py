@@ -169,11 +169,8 @@ def _direct(problem: FilterGradient, setting: Setting) -> Plan:
     # Halves in whole vectors go straight to shared memory. Anything else passes through registers.
     streamed = dtype.size == 2 and min(fixed_vector, sliding_vector) == 8
     positions = 64 if streamed else 32
-    columns = fitting(fixed, 128 if streamed else 64, 16)
-    channels = _row_channels(
-        sliding, work.taps, sliding_vector if work.sliding.channels_last else 1
-    )
-    taps = _ROWS // channels
+    columns = _columns(fixed, 128 if streamed else 64)
+    taps, channels = _rows(work.taps, sliding, sliding_vector if work.sliding.channels_last else 1)
     arguments = {
         "bundles": bundles,
         "fixed_channels": fixed,
@@ -192,7 +189,7 @@ def _direct(problem: FilterGradient, setting: Setting) -> Plan:
     tiling = _Tiling(
         kernels.correlate_on_matrix_units,
         arguments,
-        f"{taps} taps × {channels} {work.sliding.name} channels × {columns} {work.fixed.name} ones",
+        f"{taps} taps × {channels} × {columns} channels, with {work.sliding.name} sliding",
         tiles=bundles * tiles,
         split_elements=work.taps * bundles * sliding * fixed,
         resident=1 if columns > 32 else 2,
@@ -202,12 +199,20 @@ def _direct(problem: FilterGradient, setting: Setting) -> Plan:
     return _program(work, tiling, work, bundled, Memory(problem, setting))
 
 
-def _row_channels(channels: int, taps: int, least: int) -> int:
-    """A tile's rows are taps × channels: the most channels that take the fewest tiles."""
-    blocks = [_ROWS >> shift for shift in range((_ROWS // least).bit_length())]
-    tiles = {block: ceiling(channels, block) * ceiling(taps, _ROWS // block) for block in blocks}
+def _columns(channels: int, most: int) -> int:
+    """The fixed channels of a tile: as many as make the tiles load least."""
+    blocks = [block for block in (16, 32, 64, 128) if block <= most]
+    return min(blocks, key=lambda block: ceiling(channels, block) * (_ROWS + block))
+
+
+def _rows(taps: int, channels: int, least: int) -> tuple[int, int]:
+    """The taps and sliding channels of a tile: the most channels that take the fewest tiles."""
+    rows = covering(covering(taps, _ROWS) * covering(channels, _ROWS), _ROWS, 32)
+    blocks = [rows >> shift for shift in range((rows // least).bit_length())]
+    tiles = {block: ceiling(channels, block) * ceiling(taps, rows // block) for block in blocks}
     # Longer runs of channels are worth a few more tiles.
-    return next(block for block in blocks if 8 * tiles[block] <= 9 * min(tiles.values()))
+    block = next(block for block in blocks if 8 * tiles[block] <= 9 * min(tiles.values()))
+    return rows // block, block
 
 
 def _thin(problem: FilterGradient, setting: Setting) -> Plan:

@@ -263,7 +263,8 @@ def sum_splits(
     line, f = index // fixed_channels, index % fixed_channels
     s, group = line % sliding_channels, line // sliding_channels % groups
     tap = line // sliding_channels // groups
-    first_ptr = partials_ptr + ((line * bundled + group % bundled) * fixed_channels + f)
-    total = sum_partials(first_ptr, exists, splits, multiple(split_elements, VECTOR), PARTIALS)
+    first = (line * bundled + group % bundled) * fixed_channels + f
+    stride = multiple(split_elements, VECTOR)
+    total = sum_partials(partials_ptr, first, exists, splits, stride, PARTIALS)
     offset = tap * tap_step + group * group_step + s * sliding_step + f * fixed_step
-    tl.store(dw_ptr + offset, total.to(tl.float32), exists)
+    tl.store(dw_ptr + offset, total, exists)

@@ -53,8 +53,9 @@ def _tile(channels: int, positions: int, channels_last: bool, dtype: DType) -> t
     elements = _TILE_BYTES // dtype.size
     if channels_last:
         rows = fitting(channels, _RUN_BYTES // dtype.size, covering(channels, 16))
+        # What few positions leave of a tile goes to further channels.
+        rows = max(rows, covering(channels, elements // covering(positions, elements)))
         return rows, elements // rows
-    # Fewer rows than threads: each thread then loads its channels' coefficients for itself.
     columns = fitting(positions, elements, 32)
     return elements // columns, columns
 
@@ -80,8 +81,8 @@ def _fused(problem: Normalisation, channels_last: bool, dtype: DType) -> _Schedu
 def _split(problem: Normalisation, channels_last: bool, dtype: DType) -> _Schedule:
     """A launch for each phase, with a group spread over any number of programs."""
     rows, columns = _tile(problem.channels, problem.positions, channels_last, dtype)
-    tiles = problem.batch * ceiling(problem.channels, rows) * ceiling(problem.positions, columns)
-    steps = min(max(tiles // _PROGRAMS, _LEAST_STEPS), SHORT_SUM)
+    splits = max(_PROGRAMS // (problem.batch * ceiling(problem.channels, rows)), 1)
+    steps = min(max(ceiling(problem.positions, splits * columns), _LEAST_STEPS), SHORT_SUM)
     width = vector(dtype, problem.channels if channels_last else problem.positions)
     return _Schedule(False, rows, steps * columns, rows, columns, width)
 

@@ -56,7 +56,7 @@ def differentiate(
 
     SUM adds up g and g · x̂ for each channel over the program's positions, in float32. Position p
     goes to running sum p mod POSITIONS, and these meet in a tree. REDUCE turns a group's partial
-    sums into its terms, in float64. WRITE computes g again, which is cheaper than keeping it.
+    sums into its terms. WRITE computes g again, which is cheaper than keeping it.
     """
     sample, row, first_channel, end_channel, first_position, end_position = share(
         channels, positions, share_channels, share_positions, CHANNELS_LAST, VECTOR, not SUM, INDEX
@@ -93,8 +93,8 @@ def differentiate(
                 partials_ptr, gamma_ptr, sample, whole, channels, positions, group_channels,
                 split_positions, PARTIALS, MEMBERS,
             )  # fmt: skip
-            tl.store(terms_ptr + 2 * (first_group + whole), average.to(tl.float32))
-            tl.store(terms_ptr + 2 * (first_group + whole) + 1, moment.to(tl.float32))
+            tl.store(terms_ptr + 2 * (first_group + whole), average)
+            tl.store(terms_ptr + 2 * (first_group + whole) + 1, moment)
 
     if WRITE:
         if REDUCE:
@@ -127,8 +127,8 @@ def sum_parameters(
     channel = program(INDEX) * CHANNELS + tl.arange(0, CHANNELS)
     exists, stride = channel < channels, 2 * channels.to(INDEX)
     if dbeta_ptr is not None:
-        dbeta = sum_partials(partials_ptr + channel, exists, rows, stride, PARTIALS)
-        tl.store(dbeta_ptr + channel, dbeta.to(tl.float32), exists)
+        dbeta = sum_partials(partials_ptr, channel, exists, rows, stride, PARTIALS)
+        tl.store(dbeta_ptr + channel, dbeta, exists)
     if dgamma_ptr is not None:
-        dgamma = sum_partials(partials_ptr + channels + channel, exists, rows, stride, PARTIALS)
-        tl.store(dgamma_ptr + channel, dgamma.to(tl.float32), exists)
+        dgamma = sum_partials(partials_ptr, channels + channel, exists, rows, stride, PARTIALS)
+        tl.store(dgamma_ptr + channel, dgamma, exists)

@@ -7,7 +7,7 @@ A tile is [CHANNELS, POSITIONS] of one sample in either layout; only its strides
 import triton
 import triton.language as tl
 
-from gradkernels._gpu.language import ceiling, multiple, program
+from gradkernels._gpu.language import ceiling, compensated_add, multiple, program
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -71,22 +71,26 @@ def group_averages(
     partials_ptr, weights_ptr, sample, group, channels, positions, group_channels, share_positions,
     PARTIALS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    """Of the two summands over a sample's group, each times its channel's weight, in float64.
+    """Of the two summands over a sample's group, each times its channel's weight.
 
-    The partial sums are [sample, split of the positions, summand, channel].
+    The partial sums are [sample, split of the positions, summand, channel]. They are added in their
+    own type, to a [PARTIALS, CHANNELS] tile of compensated sums that then meet in a tree.
     """
+    SUM: tl.constexpr = partials_ptr.dtype.element_ty
     splits = ceiling(positions, share_positions)
-    firsts = tl.zeros((PARTIALS, CHANNELS), tl.float64)
-    seconds = tl.zeros((PARTIALS, CHANNELS), tl.float64)
+    firsts, first_excess = tl.zeros((PARTIALS, CHANNELS), SUM), tl.zeros((PARTIALS, CHANNELS), SUM)
+    seconds, second_excess = firsts, first_excess
     for done in range(0, group_channels, CHANNELS):
         member = done + tl.arange(0, CHANNELS)[None, :]
         channel, exists = group * group_channels + member, member < group_channels
-        weight = parameter(weights_ptr, channel, exists, 1.0).to(tl.float64)
+        weight = parameter(weights_ptr, channel, exists, 1.0)
         for first_split in range(0, splits, PARTIALS):
             split = first_split + tl.arange(0, PARTIALS)[:, None]
-            first_ptr = partials_ptr + (sample * splits + split) * 2 * channels + channel
+            at = (sample * splits + split) * 2 * channels + channel
             wanted = exists & (split < splits)
-            firsts += weight * tl.load(first_ptr, wanted, 0.0).to(tl.float64)
-            seconds += weight * tl.load(first_ptr + channels, wanted, 0.0).to(tl.float64)
-    count = group_channels.to(tl.float64) * positions.to(tl.float64)
+            first = weight * tl.load(partials_ptr + at, wanted, 0.0)
+            second = weight * tl.load(partials_ptr + (at + channels), wanted, 0.0)
+            firsts, first_excess = compensated_add(firsts, first_excess, first)
+            seconds, second_excess = compensated_add(seconds, second_excess, second)
+    count = group_channels.to(SUM) * positions.to(SUM)
     return tl.sum(tl.sum(firsts, 1), 0) / count, tl.sum(tl.sum(seconds, 1), 0) / count

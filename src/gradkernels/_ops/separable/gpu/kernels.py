@@ -15,8 +15,8 @@ from gradkernels._gpu.language import ceiling, dot, kernel, multiple, program
 def _window(windows_ptr, entries, entry, wanted):
     """A result's first source element, its taps, and its first weight. No taps if not `wanted`."""
     start = tl.load(windows_ptr + entry, wanted, 0)
-    count = tl.load(windows_ptr + entries + entry, wanted, 0)
-    first = tl.load(windows_ptr + entries + entries + entry, wanted, 0)
+    count = tl.load(windows_ptr + (entry + entries), wanted, 0)
+    first = tl.load(windows_ptr + (entry + entries + entries), wanted, 0)
     return start, count, first
 
 
@@ -34,12 +34,12 @@ def _sum_rows(
     total = tl.zeros(corner.shape, SUM)
     for depth in range(depth_loops):
         in_depth = depth < depth_count
-        depth_weight = tl.load(weights_ptr + depth_first + depth * WEIGHT_STEP, in_depth, 0.0)
+        depth_weight = tl.load(weights_ptr + (depth_first + depth * WEIGHT_STEP), in_depth, 0.0)
         for loop in range(height_loops):
             for step in tl.static_range(UNROLL):
                 height = loop * UNROLL + step
                 inside = in_depth & (height < height_count)
-                weight = tl.load(weights_ptr + height_first + height * WEIGHT_STEP, inside, 0.0)
+                weight = tl.load(weights_ptr + (height_first + height * WEIGHT_STEP), inside, 0.0)
                 offset = corner + (depth * depth_stride + height * height_stride)
                 value = tl.load(source_ptr + offset, inside & wanted, 0.0).to(tl.float32)
                 total = tl.fma(value.to(SUM), (depth_weight * weight).to(SUM), total)
@@ -80,7 +80,9 @@ def apply_bands(
     slices, blocks = ceiling(inner, INNER), ceiling(result_columns, COLUMNS)
     channel = program(INDEX) % slices * INNER + tl.arange(0, INNER)[None, :, None]
     block = program(INDEX) // slices % blocks
-    row = program(INDEX) // slices // blocks * ROWS + tl.arange(0, ROWS)[:, None, None]
+    row = program(INDEX) // slices // blocks * ROWS
+    if ROWS > 1:
+        row += tl.arange(0, ROWS)[:, None, None]
     plane = row // result_height
     height_entry = result_columns + row % result_height
     depth_entry = result_columns + result_height + plane % result_depth
@@ -129,7 +131,7 @@ def apply_bands(
             total = tl.zeros((ROWS, INNER, GATHERED), SUM)
             for tap in range(width_loops):
                 inside = tap < count
-                weight = tl.load(weights_ptr + first + tap * WEIGHT_STEP, inside, 0.0)
+                weight = tl.load(weights_ptr + (first + tap * WEIGHT_STEP), inside, 0.0)
                 taken = _sum_rows(
                     source_ptr, source_line + (start + tap * interleaved) * inner,
                     inside & (channel < inner), weights_ptr,

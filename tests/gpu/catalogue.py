@@ -1,0 +1,106 @@
+"""The kernels, in the configurations that a GPU's benchmark selects. Needs no GPU and no torch."""
+
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+import gradkernels as gk
+from gradkernels._bench.layers import FORWARD, GRAD, Conv3d, GroupNorm
+from gradkernels._bench.layers.base import described
+from gradkernels._bench.suites import SUITES
+from gradkernels._core import dispatch, signature
+from gradkernels._core.call import describer
+from gradkernels._core.dtypes import KERNEL_TYPES, DType
+from gradkernels._gpu.program import Launch
+
+
+class Configuration(NamedTuple):
+    """One compilation of one kernel, named for the first call that needs it."""
+
+    name: str
+    launch: Launch
+
+    @property
+    def kernel(self):
+        return self.launch.kernel.fn.__name__
+
+    @property
+    def title(self):
+        return f"{self.kernel}: {self.name}"
+
+
+def _blank(shape, dtype, last=False):
+    """A dense array whose memory is never touched."""
+    if last and len(shape) > 2:
+        shape = (shape[0], *shape[2:], shape[1])
+    if dtype is DType.HIFLOAT8:
+        return gk.hifloat8.from_bits(np.empty(shape, np.uint8))
+    return np.empty(shape, dtype.numpy)
+
+
+def _call(layer, direction, dtype, last):
+    shapes = layer.operands | {"dy": layer.y}
+    arrays = {name: _blank(shape, dtype, last) for name, shape in shapes.items()}
+    if isinstance(layer, GroupNorm):
+        statistic = _blank((layer.x[0], layer.groups), DType.FLOAT32)
+        arrays |= {"mean": statistic, "rstd": statistic}
+    return described(layer.ours(direction, arrays, last))
+
+
+def launches(call):
+    """What a call on NumPy arrays would launch if they were tensors on a GPU."""
+    inputs, outs = (tuple(f and f._replace(device="cuda:0") for f in fs) for fs in call.forms())
+    fresh = signature.result_forms(call.problem, inputs)
+    outs = tuple(out or form for out, form in zip(outs, fresh, strict=True))
+    return dispatch.bind(call.problem, inputs, outs, call.implementation, 1).plan.launches
+
+
+def _benchmark_calls():
+    for suite in SUITES.values():
+        for entry in suite.entries:
+            layer = entry.sized(full=True)
+            directions = (GRAD,) if isinstance(layer, Conv3d) else (GRAD, FORWARD)
+            for direction, last in itertools.product(directions, (False, True)):
+                for dtype in KERNEL_TYPES + (DType.HIFLOAT8,) * layer.takes_hifloat8(direction):
+                    name = f"{entry.name}, {direction}, {'last' if last else 'first'}, {dtype}"
+                    yield name, _call(layer, direction, dtype, last)
+
+
+def _other_calls():
+    """What no benchmark layer reaches."""
+    half = DType.BFLOAT16
+    x, out = _blank((2, 8, 32, 64), half), _blank((2, 8, 16, 32), half)
+    pool = describer(gk.avg_pool2d)
+    yield "odd storage", pool(x[..., ::2], 2, out=out[..., ::2])
+    yield "long sums", pool(_blank((2, 8, 64, 1024), half), (1, 256))
+    yield "empty batch", _call(Conv3d((0, 8, 4, 4, 4), 8, (3,)), GRAD, half, True)
+    for direction in (GRAD, FORWARD):
+        plain = GroupNorm((2, 64, 8, 8), 8, activate=False)
+        yield f"no activation, {direction}", _call(plain, direction, half, False)
+    for name in ("conv-3x3x3", "conv-thin", "avg-pool", "bicubic", "group-norm"):
+        layer = SUITES[name].entries[0].layer
+        batch = 2**31 // int(np.prod(layer.x[1:])) + 1
+        huge = replace(layer, x=(batch, *layer.x[1:]))
+        for direction in (GRAD,) if isinstance(layer, Conv3d) else (GRAD, FORWARD):
+            yield f"64-bit {name}, {direction}", _call(huge, direction, half, True)
+
+
+def identity(launch):
+    """All that Triton compiles a kernel anew for."""
+    constants = {
+        name: value if name.isupper() else value and value.dtype
+        for name, value in launch.arguments.items()
+        if name.isupper() or name.endswith("_ptr")
+    }
+    return launch.kernel.fn, launch.warps, launch.stages, repr(sorted(constants.items()))
+
+
+def configurations():
+    """Each distinct configuration once."""
+    found = {}
+    for name, call in itertools.chain(_benchmark_calls(), _other_calls()):
+        for launch in launches(call):
+            found.setdefault(identity(launch), Configuration(name, launch))
+    return list(found.values())

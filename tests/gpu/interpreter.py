@@ -1,0 +1,83 @@
+"""Triton's interpreter, made to agree with a GPU where it does not."""
+
+import contextlib
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from gradkernels._core import dispatch
+from tests.support.data import BFLOAT16, FLOAT32
+
+_Builder = interpreter.InterpreterBuilder
+
+
+def _as_numbers(handle):
+    """The interpreter holds bfloat16 as uint16, and would compute with those integers."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle(handle.data.view(BFLOAT16).astype(FLOAT32), tl.float32)
+
+
+def _cast(builder, source, target, original=_Builder.cast_impl):
+    """Rounds to bfloat16 to nearest even; the original truncates."""
+    source = _as_numbers(source)
+    if target.scalar != tl.bfloat16:
+        return original(builder, source, target)
+    return interpreter.TensorHandle(source.data.astype(BFLOAT16).view(np.uint16), tl.bfloat16)
+
+
+def _as_tf32(handle):
+    bits = np.ascontiguousarray(handle.data).view(np.int32) & -0x2000
+    return interpreter.TensorHandle(bits.view(FLOAT32), tl.float32)
+
+
+def _dot(builder, a, b, total, precision, *rest, original=_Builder.create_dot):
+    """Cuts TF32 operands to their 11 bits, as NVIDIA's matrix units do; the original keeps all."""
+    if a.dtype.scalar == tl.float32 and precision.name == "TF32":
+        a, b = _as_tf32(a), _as_tf32(b)
+    return original(builder, _as_numbers(a), _as_numbers(b), total, precision, *rest)
+
+
+@functools.cache
+def _interpreted(function):
+    return interpreter.InterpretedFunction(function)
+
+
+def _launch(kernel, *, grid, warmup, **keywords):
+    # Triton's own device functions reach the language through `tl.core`.
+    patches = interpreter._patch_lang(tl.standard.sum.fn)
+    try:
+        with np.errstate(all="ignore"):
+            _interpreted(kernel.fn).run(grid=grid, warmup=warmup, **keywords)
+    finally:
+        if patches:
+            patches.restore()
+
+
+def _call(function, *arguments, **keywords):
+    """The original patches the language anew for each call, which is most of its time."""
+    return _interpreted(function.fn).rewrite()(*arguments, **keywords)
+
+
+@contextlib.contextmanager
+def interpreting():
+    """Send CPU tensors to the Triton kernels, and interpret those as TRITON_INTERPRET=1 does.
+
+    That variable alone acts only on functions that are defined after it is set, and another test
+    may have imported Triton already.
+    """
+    with pytest.MonkeyPatch.context() as patch, dispatch.triton_on_cpu():
+        patch.setattr(JITFunction, "run", _launch)
+        patch.setattr(JITFunction, "__call__", _call)
+        patch.setattr(_Builder, "cast_impl", _cast)
+        patch.setattr(_Builder, "create_dot", _dot)
+        # Outside Triton's debug mode this only computes a check, at six times the cost, to drop it.
+        builder = interpreter.interpreter_builder
+        options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        patch.setattr(builder, "options", options)
+        yield

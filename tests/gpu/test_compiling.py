@@ -1,0 +1,90 @@
+"""What the compilers make of the kernels, in the configurations that the benchmark selects."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.gpu import catalogue
+
+SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+"""For one program. An A100 has 163 KiB, but sm_86 and sm_89 run the same plans with 99."""
+
+UNALIGNED_ROWS = ("global", "overlap 3/2, grad", "DINOv2 position", "aligned corners")
+"""With channels first, these have rows of 196, 28, 37, 33 or 129 elements."""
+
+configurations = functools.cache(catalogue.configurations)
+
+
+def compile_for(chip, options, root):
+    """In a process of its own, since it replaces Triton's driver."""
+    environment = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.gpu.compiling", chip, *options]
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    reports = map(json.loads, done.stdout.splitlines())
+    return [(configurations()[report["number"]], report) for report in reports]
+
+
+def main_access(configuration):
+    """Of a kernel that streams activations: "load" or "store", and its bytes for each thread."""
+    arguments = configuration.launch.arguments
+    match configuration.kernel:
+        case "normalise" | "differentiate" if arguments["SUM"] or arguments["WRITE"]:
+            return "load", arguments["VECTOR"] * arguments["x_ptr"].dtype.size
+        case "average_whole":
+            return "load", arguments["VECTOR"] * arguments["source_ptr"].dtype.size
+        case "spread":
+            return "store", arguments["VECTOR"] * arguments["result_ptr"].dtype.size
+        case "apply_bands" if arguments["blocks_ptr"] or arguments["CHANNELS_LAST"]:
+            return "load", arguments["SOURCE_VECTOR"] * arguments["source_ptr"].dtype.size
+        case "apply_bands" if arguments["result_ptr"].size > arguments["source_ptr"].size:
+            return "store", arguments["RESULT_VECTOR"] * arguments["result_ptr"].dtype.size
+    return None
+
+
+def faults(configuration, report, chip):
+    if report["spills"]:
+        yield "spills registers"
+    if report["shared_bytes"] > SHARED_BYTES[chip]:
+        yield "takes too much shared memory"
+    if report["atomics"]:
+        yield "has atomics"
+    if configuration.kernel == "correlate_on_matrix_units" and not report["matrix_instructions"]:
+        yield "has no matrix instructions"
+    if access := main_access(configuration):
+        kind, size = access
+        if report[f"{kind}_bytes"] < size:
+            yield f"should {kind} {size} bytes at once"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param(["--sample"], id="sample"), pytest.param([], id="all", marks=pytest.mark.stress)],
+)
+@pytest.mark.parametrize("chip", SHARED_BYTES)
+def test_compiles_to_sound_code(chip, options, pytestconfig):
+    compiled = compile_for(chip, options, pytestconfig.rootpath)
+    assert {built.kernel for built, _ in compiled} == {listed.kernel for listed in configurations()}
+    found = [
+        f"{fault}: {report}" for built, report in compiled for fault in faults(built, report, chip)
+    ]
+    assert not found, "\n".join(found)
+
+
+def test_the_catalogue_has_every_kernel(pytestconfig):
+    sources = (pytestconfig.rootpath / "src").rglob("*.py")
+    count = sum(source.read_text("utf-8").count("\n@kernel\n") for source in sources)
+    assert len({configuration.kernel for configuration in configurations()}) == count
+
+
+def test_plans_ask_for_16_bytes_at_once_wherever_rows_are_aligned():
+    narrow = [
+        configuration.name
+        for configuration in configurations()
+        if (access := main_access(configuration)) and access[1] < 16
+    ]
+    assert [n for n in narrow if not (n.startswith(UNALIGNED_ROWS) and ", first" in n)] == []

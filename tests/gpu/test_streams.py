@@ -1,0 +1,170 @@
+"""Streams and CUDA graphs: the calls made to a stand-in for `torch.cuda`, then the real thing."""
+
+import contextlib
+import gc
+import threading
+import weakref
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from gradkernels._core import dispatch
+from gradkernels._core.dtypes import DType
+from gradkernels._gpu import program, tables
+from gradkernels._gpu.program import Launch, Program, Region
+from gradkernels._gpu.tables import Table
+from tests.gpu import device
+from tests.gpu.test_calls import every_kernel
+from tests.support import storage
+from tests.support.checks import assert_all_accurate, same_bits
+
+TABLE_ADDRESS = 0x7000
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """The little of torch that tables and programs use, with no GPU behind it."""
+    state = SimpleNamespace(stream=mock.Mock(), capturing=False, device=None, uploads=[])
+
+    @contextlib.contextmanager
+    def on(name):
+        before, state.device = state.device, name
+        yield
+        state.device = before
+
+    def from_numpy(values):
+        def to(name, non_blocking):
+            copy = mock.Mock(data_ptr=lambda: TABLE_ADDRESS)
+            thread = threading.current_thread()
+            state.uploads.append((values.tobytes(), name, non_blocking, thread, copy))
+            return copy
+
+        return SimpleNamespace(pin_memory=lambda: SimpleNamespace(to=to))
+
+    fake = SimpleNamespace(
+        cuda=SimpleNamespace(
+            device=on,
+            stream=contextlib.nullcontext,
+            current_stream=lambda: state.stream,
+            is_current_stream_capturing=lambda: state.capturing,
+        ),
+        from_numpy=from_numpy,
+        version=SimpleNamespace(hip=None),
+        float32=torch.float32,
+        int32=torch.int32,
+    )
+    for module in (tables, program):
+        monkeypatch.setattr(module, "sys", SimpleNamespace(modules={"torch": fake}))
+    monkeypatch.setattr(tables, "_captured", set())
+    return state
+
+
+def test_a_table_is_uploaded_once_without_blocking_and_outside_any_graphs_pool(cuda):
+    table = Table([1, 2, 3], DType.INT32)
+    assert [table.address("cuda:1") for _ in range(2)] == [TABLE_ADDRESS] * 2
+    ((content, name, non_blocking, thread, _),) = cuda.uploads
+    assert (content, name, non_blocking) == (np.int32([1, 2, 3]).tobytes(), "cuda:1", True)
+    assert thread is not threading.current_thread()
+
+
+def test_another_stream_waits_for_the_upload_and_keeps_the_memory_from_being_reused(cuda):
+    table, first, second = Table([1], DType.INT32), cuda.stream, mock.Mock()
+    table.address("cuda:0")
+    cuda.stream = second
+    table.address("cuda:0")
+    table.address("cuda:0")
+    second.wait_event.assert_called_once_with(first.record_event.return_value)
+    cuda.uploads[0][-1].record_stream.assert_called_with(second)
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_table_outlives_its_plan_only_if_a_graph_reads_it(captured, cuda):
+    table = Table([1], DType.INT32)
+    table.address("cuda:0")
+    cuda.stream, cuda.capturing = mock.Mock(), captured
+    table.address("cuda:0")
+    assert cuda.stream.wait_event.called != captured
+    survivor = weakref.ref(table)
+    del table
+    gc.collect()
+    assert (survivor() is not None) == captured
+
+
+def test_a_first_use_under_capture_asks_for_a_warm_up(cuda):
+    cuda.capturing = True
+    with pytest.raises(RuntimeError, match="warm-up"):
+        Table([1], DType.INT32).address("cuda:0")
+    assert not cuda.uploads
+
+
+def test_a_program_launches_on_its_own_device_with_the_addresses_it_is_given(cuda):
+    seen = []
+    kernel = mock.MagicMock(arg_names=[])
+    kernel.__getitem__.return_value = lambda **keywords: seen.append((cuda.device, keywords))
+    arguments = {
+        "array_ptr": Region(DType.FLOAT32, 64, slot=1),
+        "scratch_ptr": Region(DType.FLOAT32, 64, slot=None, offset=128),
+        "table_ptr": Table([1], DType.INT32),
+    }
+    Program("", "cuda:1", [Launch(kernel, 5, arguments)]).run([0x1000, 0x2000], 0x3000)
+    ((name, keywords),) = seen
+    kernel.__getitem__.assert_called_once_with((5,))
+    assert name == "cuda:1"
+    assert [keywords[key].data_ptr() for key in arguments] == [0x2000, 0x3080, TABLE_ADDRESS]
+
+
+needs_gpu = pytest.mark.skipif(not device.HAS_GPU, reason="needs a GPU")
+
+
+def staged(case):
+    """With a strided first input, so that the call has tables and a workspace."""
+    return case.map(storage.sliced, [next(iter(case.arrays))])
+
+
+@needs_gpu
+@every_kernel
+def test_the_host_never_waits_even_for_a_new_plan(make):
+    case = staged(make())
+    moved = device.on_device(case)
+    dispatch.bind.cache_clear()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = moved.run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_all_accurate([result.cpu() for result in results], case.reference())
+
+
+@needs_gpu
+@every_kernel
+def test_runs_on_the_current_stream(make):
+    case, stream = make(), torch.cuda.Stream()
+    moved = device.on_device(case)
+    moved.run()
+    late = moved.map(torch.zeros_like)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)
+        for name, tensor in late.arrays.items():
+            tensor.copy_(moved[name])
+        results = [result.cpu() for result in late.run()]
+    assert_all_accurate(results, case.reference())
+
+
+@needs_gpu
+@every_kernel
+def test_a_graph_replays_on_new_values_after_its_plan_is_evicted(make):
+    moved, graph = device.on_device(staged(make())), torch.cuda.CUDAGraph()
+    moved.run()
+    with torch.cuda.graph(graph):
+        results = moved.run()
+    dispatch.bind.cache_clear()
+    gc.collect()
+    litter = [torch.full((512,), 255, dtype=torch.uint8, device="cuda") for _ in range(256)]
+    next(iter(moved.arrays.values())).mul_(2)
+    graph.replay()
+    assert same_bits([result.cpu() for result in results], [result.cpu() for result in moved.run()])
+    assert all((block == 255).all() for block in litter)
