@@ -42,7 +42,7 @@ def _allocators(
     """What makes PyTorch's results; None where the library's own have those forms anyway."""
     types = [FLOAT_TYPES[str(dtype).removeprefix("torch.")] for dtype in dtypes]
     wanted = tuple(
-        port and layouts.dense_form(port.shape, port.order(channels_last), dtype, "cpu")
+        layouts.dense_form(port.shape, port.order(channels_last), dtype, "cpu") if port else None
         for port, dtype in zip(problem.results, types, strict=True)
     )
     signature.check_shapes(problem, inputs, wanted)
