@@ -94,7 +94,7 @@ def _pack(leaf: Any, words: list[int]) -> Hashable:
     if isinstance(leaf, Pointer):
         place = leaf.address
         words.append(place.offset if isinstance(place, Place) else address_of(place))
-        return leaf.dtype, place.word if isinstance(place, Place) else None
+        return leaf.dtype, leaf.streams, place.word if isinstance(place, Place) else None
     if type(leaf) is int:
         words.append(leaf)
     elif type(leaf) is float:
@@ -119,7 +119,7 @@ def _unpack(kernel: Kernel, frame: Pointer, worker: int) -> Kernel:
             word += frame[int(leaf.address.word)]
             if leaf.address.word == Frame.SCRATCH:
                 word += worker * frame[int(Frame.SCRATCH_BYTES)]
-        return Pointer.to(leaf.dtype, word)
+        return leaf.moved(Pointer.to(leaf.dtype, word).address)
 
     return trees.replace_leaves(kernel, read)
 
@@ -144,4 +144,5 @@ def trace(kernel: Kernel, target: Target) -> module.Module:
                 with repeat_while(lambda: task.value < end):  # noqa: B023
                     traced.run(task.value)
                     task.value = first + tickets.take_ticket(owner * _TICKET_WORDS)
+        writing.write("fence seq_cst")  # Streamed stores are not ordered like others.
     return writing

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.arrays import CACHE_LINE, NumpyArray, empty_bytes
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Setting
 from gradkernels._core.workspace import whole_lines
@@ -16,6 +16,10 @@ from gradkernels._cpu.kernel import Frame, Kernel, Launch, Place
 
 _CYCLES_PER_WORKER = 30_000
 """About 10 µs: less work than this does not repay waking a thread."""
+
+
+_STREAMED_BYTES = 16 << 20
+"""Beside its inputs, a result of this size will have left the caches before anything reads it."""
 
 
 class Memory:
@@ -30,6 +34,17 @@ class Memory:
         """One of the call's arrays."""
         buffer = self.setting.buffers[name]
         return Pointer(buffer.dtype, Place(Frame.SLOTS + buffer.slot))
+
+    def written_once(self, name: str, count: int, run: int) -> Pointer:
+        """A result of `count` elements that is written in runs of `run`, and never read.
+
+        A large one is streamed, unless runs share cache lines: mixing the two kinds of store in a
+        line is many times slower than either.
+        """
+        result = self.array(name)
+        size = result.dtype.size
+        streams = count * size >= _STREAMED_BYTES and run * size % CACHE_LINE == 0
+        return Pointer(result.dtype, result.address, streams)
 
     def optional_array(self, name: str) -> Pointer | None:
         """One of the call's arrays, or None if the call has no such."""
@@ -50,7 +65,10 @@ class Memory:
 
 def table(values: NumpyArray | Sequence[float], dtype: DType = DType.INT64) -> Pointer:
     """Constants that the plan owns."""
-    return Pointer(dtype, np.ascontiguousarray(values, dtype.numpy))
+    flat = np.ravel(values)
+    aligned = empty_bytes(flat.size * dtype.size).view(dtype.numpy)
+    aligned[:] = flat
+    return Pointer(dtype, aligned)
 
 
 class Step(NamedTuple):

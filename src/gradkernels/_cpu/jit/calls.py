@@ -35,7 +35,7 @@ def outlined(function: Callable[P, None]) -> Callable[P, None]:
             if value is None:
                 return type(leaf), leaf
             passed.append(value)
-            return value.type, getattr(leaf, "dtype", None)
+            return (leaf.dtype, leaf.streams) if isinstance(leaf, Pointer) else value.type
 
         caller = module.current()
         key = caller.target, function, trees.structure(arguments, describe)
@@ -53,7 +53,7 @@ def _compile(function: Callable[..., None], arguments: tuple[Any, ...], passed: 
 
     def parameter_for(leaf: Any) -> Any:
         if isinstance(leaf, Pointer):
-            return Pointer(leaf.dtype, next(remaining))
+            return leaf.moved(next(remaining))
         return leaf if _run_time_value(leaf) is None else next(remaining)
 
     target, name = module.current().target, function.__name__.strip("_")

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.jit import module
+from gradkernels._cpu.jit.control import branch
 from gradkernels._cpu.jit.conversions import STORED_AS, narrow, widen
 from gradkernels._cpu.jit.values import (
     Type,
@@ -30,14 +32,20 @@ class Pointer:
     Where a `count` is given, only that many lanes touch memory, and a load's others are zero.
     """
 
-    __slots__ = ("address", "dtype")
+    __slots__ = ("address", "dtype", "streams")
 
-    def __init__(self, dtype: DType, address: Any) -> None:
+    def __init__(self, dtype: DType, address: Any, streams: bool = False) -> None:
         self.dtype = dtype
         self.address = address
+        self.streams = streams
+        """Whole, aligned vectors are stored past the caches, which saves reading their lines."""
+
+    def moved(self, address: Any) -> "Pointer":
+        """The same kind of memory at another address."""
+        return Pointer(self.dtype, address, self.streams)
 
     def __add__(self, offset: int) -> "Pointer":
-        return Pointer(self.dtype, self._at(offset))
+        return self.moved(self._at(offset))
 
     def __getitem__(self, offset: int) -> Any:
         """One element."""
@@ -59,7 +67,11 @@ class Pointer:
         """Round `value` to the memory's type and write it."""
         stored = narrow(value, self.dtype)
         if count is None:
-            module.current().write(f"store {stored}, {self._at(offset)}, align 1")
+            alignment = min(stored.lanes * self.dtype.size, CACHE_LINE)
+            can_stream = self.streams and alignment >= 16
+            for streams in branch(can_stream and (self + offset).integer() % alignment == 0):
+                how = f"{alignment}, !nontemporal !{{i32 1}}" if streams else 1
+                module.current().write(f"store {stored}, {self._at(offset)}, align {how}")
         elif _masks_in_pairs(stored.type):
             _store_pairs(self + offset, stored, count)
         else:
@@ -76,8 +88,10 @@ class Pointer:
 
     def prefetch(self, offset: int) -> None:
         """Start fetching a cache line. The address need not be valid."""
-        read, keep_in_second_level, data = (constant(n, "i32") for n in (0, 2, 1))
-        intrinsic("prefetch.p0", None, self._at(offset), read, keep_in_second_level, data)
+        if self.streams:
+            return
+        read, keep_nearest, data = (constant(n, "i32") for n in (0, 3, 1))
+        intrinsic("prefetch.p0", None, self._at(offset), read, keep_nearest, data)
 
     def take_ticket(self, offset: int) -> Any:
         """Atomically add one to an int64, and return what it held."""

@@ -106,6 +106,17 @@ class _Planner:
                 break
         return min(tilings, key=self._time)
 
+    def reads_rows(self, axis: int) -> bool:
+        """Whether the pass along `axis` takes its rows straight from the source."""
+        return axis == self.order[0] and not (axis == WIDTH and self.turns)
+
+    def run(self, tile: list[int]) -> int:
+        """A length that divides every run of the result that is written at once."""
+        along_width = self.order[-1] == WIDTH
+        axis = INNER if tile[INNER] < self.result[INNER] or along_width > self.turns else WIDTH
+        run = math.gcd(math.prod(tile[axis:]), math.prod(self.result[axis:]))
+        return math.gcd(run, self.lanes) if along_width and self.turns else run
+
     def _halves(self, tile: list[int]) -> Iterator[list[int]]:
         for axis, size in enumerate(tile):
             half = round_up(ceil_div(size, 2), self.lanes if axis == INNER else 1)
@@ -175,12 +186,13 @@ def plan(mapping: Separable, setting: Setting) -> Program:
     if planner.turns:
         around = list(itertools.pairwise(stages))[planner.order.index(WIDTH)]
         turntable = _turntable(memory, *around, planner.lanes)
+    result = memory.written_once(mapping.result, math.prod(planner.result), planner.run(stages[-1]))
     kernel = SeparableTiles(
         Box(memory.array(mapping.source), tuple(planner.source), dense_strides(planner.source)),
-        Box(memory.array(mapping.result), tuple(planner.result), dense_strides(planner.result)),
+        Box(result, tuple(planner.result), dense_strides(planner.result)),
         tuple(stages[-1]),
         planner.order,
-        tuple(Taps.of(mapping.bands[axis - 1]) for axis in planner.order),
+        tuple(Taps.of(mapping.bands[axis - 1], planner.reads_rows(axis)) for axis in planner.order),
         (memory.scratch(between[0]), memory.scratch(between[1])),
         turntable,
     )

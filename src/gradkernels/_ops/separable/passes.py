@@ -3,8 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._core.dtypes import DType
-from gradkernels._cpu.indexing import blocks, covering_vectors, grid, overlapping, round_up
+from gradkernels._cpu.indexing import (
+    blocks,
+    ceil_div,
+    covering_vectors,
+    grid,
+    overlapping,
+    round_up,
+)
 from gradkernels._cpu.jit import (
     Pointer,
     Var,
@@ -27,6 +35,9 @@ WIDTH, INNER = 3, 4
 ROW_VECTORS = 4
 """Vectors that share one load of a weight, and whose sums hide the multiply-add's latency."""
 
+_BYTES_AHEAD = 8192
+"""A window comes back to rows it has seen, which hides the new ones from the hardware's prefetcher."""
+
 _LONGEST_SHORT_SUM = 128
 """Longer windows are added up in float64."""
 
@@ -41,12 +52,16 @@ class Taps:
     weights: Pointer
     weight_step: int
     is_long: bool
+    fetched_rows: int
+    """For each result, so many rows of the source are fetched ahead. 0 if they are in cache."""
 
     @staticmethod
-    def of(band: Band) -> "Taps":
+    def of(band: Band, from_memory: bool) -> "Taps":
         indices = table(band.start), table(band.count), table(band.first)
         is_long = bool(band.count.max() > _LONGEST_SHORT_SUM)
-        return Taps(*indices, table(band.weights, DType.FLOAT32), band.weight_step, is_long)
+        advance = min(ceil_div(band.source_size, band.size), int(band.count.max()))
+        weights = table(band.weights, DType.FLOAT32)
+        return Taps(*indices, weights, band.weight_step, is_long, advance if from_memory else 0)
 
 
 class Windows(NamedTuple):
@@ -78,6 +93,7 @@ def _combine_rows(
     """Each result is a row of `run` elements: a weighted sum of source rows, in order."""
     taps, lanes = windows.taps, vector_lanes()
     origin, _ = windows.sources()
+    rows_ahead = _BYTES_AHEAD // source.dtype.size // run
     element = "double" if taps.is_long else "float"
 
     def combine(j: int, offset: int, vectors: int, count: int | None) -> None:
@@ -85,6 +101,10 @@ def _combine_rows(
         rows = source + ((taps.start[window] - origin) * source_step + offset)
         weights = taps.weights + taps.first[window]
         sums = [Var(convert(splat(0.0), element)) for _ in range(vectors)]
+        for row in loop(taps.fetched_rows):
+            ahead = rows + (taps.count[window] + rows_ahead + row) * source_step
+            for lane in range(0, vectors * lanes, CACHE_LINE // source.dtype.size):
+                ahead.prefetch(lane)
         for tap in loop(taps.count[window]):
             weight = convert(weights[tap * taps.weight_step], element)
             for i, sum_ in enumerate(sums):

@@ -1,11 +1,10 @@
 """The gradient of pooling whose windows do not overlap: kernel = stride, global pooling, and so on.
 
-Every result is one source element times a weight, or zero, so there are no passes and no scratch.
-A row of the result is computed once and stored in all the rows that repeat it.
+Every result is one source element times a weight, or zero. So there are no passes and no scratch,
+and the result is written from its first element to its last.
 """
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,16 +15,15 @@ from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Setting
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import ceil_div, covering_vectors, even_step, grid, unravel
+from gradkernels._cpu.indexing import ceil_div, covering_vectors, even_step, fill_zeros, unravel
 from gradkernels._cpu.jit import (
     Pointer,
-    Vector,
     branch,
     loop,
+    maximum,
     minimum,
     outlined,
     select,
-    splat,
     vector_lanes,
 )
 from gradkernels._cpu.kernel import Kernel
@@ -34,8 +32,9 @@ from gradkernels._cpu.program import Memory, Program, Step, table
 from gradkernels._ops.separable.bands import Band, Separable
 
 _TASK_ELEMENTS = 1 << 14
-_MOST_REPEATS = 4
-"""Along depth and height. More streams of stores than their product defeat the prefetcher."""
+
+_LONGEST_JOINED_ROW = 2048
+"""Its tables, 8 bytes for each element, stay in the first-level cache."""
 
 
 class _Picks(NamedTuple):
@@ -63,60 +62,54 @@ def _unchanged(size: int) -> _Picks:
     return _Picks(size, np.arange(size), np.ones(size))
 
 
-@dataclass(frozen=True)
-class Runs:
-    """An axis as runs of results that have the same source and weight."""
+class Axis(NamedTuple):
+    """`_Picks` in a kernel's memory."""
 
-    count: int
-    edges: Pointer
-    source: Pointer
-    weight: Pointer
     source_size: int
     size: int
+    source: Pointer
+    weight: Pointer
 
     @staticmethod
-    def of(picks: _Picks, longest: int) -> "Runs":
-        size = len(picks.source)
-        changes = np.r_[True, (np.diff(picks.source) != 0) | (np.diff(picks.weight) != 0)]
-        began = np.maximum.accumulate(np.where(changes, np.arange(size), 0))
-        starts = np.flatnonzero((np.arange(size) - began) % longest == 0)
-        tables = table(np.r_[starts, size]), table(picks.source[starts])
-        weights = table(picks.weight[starts], DType.FLOAT32)
-        return Runs(len(starts), *tables, weights, picks.source_size, size)
-
-    def extent(self, run: int) -> tuple[int, int]:
-        """A run's first result and length."""
-        return self.edges[run], self.edges[run + 1] - self.edges[run]
-
-
-Store = Callable[[int, Vector, int | None], None]
+    def of(picks: _Picks) -> "Axis":
+        tables = table(picks.source), table(picks.weight, DType.FLOAT32)
+        return Axis(picks.source_size, len(picks.source), *tables)
 
 
 @dataclass(frozen=True)
 class CopiedRow:
     """With at least a vector of channels, a position's channels are scaled and copied."""
 
-    width: Runs
+    source_length: int
+    length: int
+    width: Axis
     inner: int
 
-    def write(self, source: Pointer, scale: float, store: Store) -> None:
-        for run in loop(self.width.count):
-            first, length = self.width.extent(run)
-            weight, position = scale * self.width.weight[run], self.width.source[run]
+    @staticmethod
+    def of(width: _Picks, inner: int) -> "CopiedRow":
+        return CopiedRow(
+            width.source_size * inner, len(width.source) * inner, Axis.of(width), inner
+        )
+
+    def write(self, source: Pointer, scale: float, result: Pointer) -> None:
+        for column in loop(self.width.size):
+            position, channels = self.width.source[column], result + column * self.inner
             for is_used in branch(position >= 0):
-                for repeat in loop(first, first + length):
+                if is_used:
+                    weight = scale * self.width.weight[column]
                     for offset, count in covering_vectors(self.inner):
-                        if is_used:
-                            value = source.load(position * self.inner + offset, count) * weight
-                        store(repeat * self.inner + offset, value if is_used else splat(0.0), count)
+                        value = source.load(position * self.inner + offset, count)
+                        channels.store(offset, value * weight, count)
+                else:
+                    fill_zeros(channels, self.inner)
 
 
 @dataclass(frozen=True)
 class PermutedRow:
     """With fewer, each vector of the row is a permutation of one vector of the source's."""
 
-    length: int
     source_length: int
+    length: int
     window: Pointer
     picks: Pointer
     weights: Pointer
@@ -125,7 +118,8 @@ class PermutedRow:
     """Whether the row or the source's is shorter than a vector."""
 
     @staticmethod
-    def of(row: _Picks, lanes: int) -> "PermutedRow":
+    def of(row: _Picks, lanes: int) -> "PermutedRow | None":
+        """None if some vector of the row would read more than a vector of the source."""
         length = len(row.source)
         starts = np.maximum(np.minimum(np.arange(0, length, lanes), length - lanes), 0)
         elements = np.minimum(starts[:, None] + np.arange(lanes), length - 1)
@@ -134,15 +128,15 @@ class PermutedRow:
         window = np.maximum(np.minimum(window, row.source_size - lanes), 0)
         picks = np.where(sources < 0, -1, sources - window[:, None])
         if picks.max() >= lanes:
-            raise DeclinedError("a vector of the result reads more than a vector of the source")
+            return None
         tables = (
             table(window),
             table(picks, DType.INT32),
             table(row.weight[elements], DType.FLOAT32),
         )
-        return PermutedRow(length, row.source_size, *tables, min(length, row.source_size) < lanes)
+        return PermutedRow(row.source_size, length, *tables, min(length, row.source_size) < lanes)
 
-    def write(self, source: Pointer, scale: float, store: Store) -> None:
+    def write(self, source: Pointer, scale: float, result: Pointer) -> None:
         lanes = vector_lanes()
         readable = minimum(self.source_length, lanes) if self.is_short else None
         for is_whole in branch(self.length >= lanes if self.is_short else True):
@@ -151,62 +145,57 @@ class PermutedRow:
                 values = permute(source.load(self.window[offset // lanes], readable), picks)
                 values = select(picks >= 0, values * (self.weights.load(offset) * scale), 0.0)
                 if is_whole:
-                    store(minimum(offset, self.length - lanes), values, None)
+                    result.store(minimum(offset, self.length - lanes), values)
                 else:
-                    store(0, values, self.length)
+                    result.store(0, values, self.length)
 
 
 @dataclass(frozen=True)
 class Spread(Kernel):
-    """A task is a range of (outer index, depth run, height run)."""
+    """A task is a range of the result's rows."""
 
     source: Pointer
     result: Pointer
-    depth: Runs
-    height: Runs
+    depth: Axis
+    height: Axis
     row: CopiedRow | PermutedRow
-    source_length: int
-    length: int
-    """Of a row."""
-    units: int
-    task_units: int
-
-    def _planes(self, task: int) -> Iterator[tuple[int, int, int, int]]:
-        """Each outer index and depth run of a task, with its range of height runs."""
-        first, per_plane = task * self.task_units, self.height.count
-        end = minimum(first + self.task_units, self.units)
-        for plane in loop(first // per_plane, ceil_div(end, per_plane)):
-            outer, depth_run = unravel(plane, [self.depth.count])
-            start, stop = first - plane * per_plane, end - plane * per_plane
-            yield outer, depth_run, select(start < 0, 0, start), minimum(stop, per_plane)
+    rows: int
+    task_rows: int
 
     def run(self, task: int) -> None:
-        _spread_task(self, task)
+        first = task * self.task_rows
+        _spread_rows(self, first, minimum(first + self.task_rows, self.rows))
 
 
 @outlined
-def _spread_task(self: Spread, task: int) -> None:
-    depth, height = self.depth, self.height
-    for outer, depth_run, start, stop in self._planes(task):
-        first_plane, planes = depth.extent(depth_run)
-        source_plane = outer * depth.source_size + depth.source[depth_run]
-        for height_run in loop(start, stop):
-            first_row, rows = height.extent(height_run)
-            corner = ((outer * depth.size + first_plane) * height.size + first_row) * self.length
-
-            def store(offset: int, value: Vector, count: int | None) -> None:
-                for plane, row in grid(planes, rows):
-                    place = corner + (plane * height.size + row) * self.length
-                    self.result.store(place + offset, value, count)
-
-            for is_used in branch((depth.source[depth_run] | height.source[height_run]) >= 0):
+def _spread_rows(kernel: Spread, first: int, end: int) -> None:
+    depth, height, row = kernel.depth, kernel.height, kernel.row
+    for plane in loop(first // height.size, ceil_div(end, height.size)):
+        (outer, d), top = unravel(plane, [depth.size]), plane * height.size
+        source_top = (outer * depth.source_size + depth.source[d]) * height.source_size
+        for h in loop(maximum(first - top, 0), minimum(end - top, height.size)):
+            result = kernel.result + (top + h) * row.length
+            for is_used in branch((depth.source[d] | height.source[h]) >= 0):
                 if is_used:
-                    source_row = source_plane * height.source_size + height.source[height_run]
-                    scale = depth.weight[depth_run] * height.weight[height_run]
-                    self.row.write(self.source + source_row * self.source_length, scale, store)
+                    source = kernel.source + (source_top + height.source[h]) * row.source_length
+                    row.write(source, depth.weight[d] * height.weight[h], result)
                 else:
-                    for offset, count in covering_vectors(self.length):
-                        store(offset, splat(0.0), count)
+                    fill_zeros(result, row.length)
+
+
+def _longest_row(axes: list[_Picks], lanes: int) -> tuple[PermutedRow, int]:
+    """The last two of `axes` as a row, with as many before them as can be; and how many are left."""
+    picks, left = axes[-2].times(axes[-1]), len(axes) - 2
+    row = PermutedRow.of(picks, lanes)
+    if row is None:
+        raise DeclinedError("a vector of the result reads more than a vector of the source")
+    while left and row.length * len(axes[left - 1].source) <= _LONGEST_JOINED_ROW:
+        picks = axes[left - 1].times(picks)
+        longer = PermutedRow.of(picks, lanes)
+        if longer is None:
+            break
+        row, left = longer, left - 1
+    return row, left
 
 
 def plan(mapping: Separable, setting: Setting) -> Program:
@@ -215,22 +204,22 @@ def plan(mapping: Separable, setting: Setting) -> Program:
         raise DeclinedError("some results have several sources")
     lanes, memory = target.current().lanes, Memory(setting)
     depth, height, width = map(_Picks.of, mapping.bands)
-    # Global pooling of small planes: short rows of one source element join into a longer one.
-    for _ in range(2):
-        if width.source_size == height.source_size == 1 and len(width.source) < 16 * lanes:
-            depth, height, width = _unchanged(1), depth, height.times(width)
+    volume = math.prod(band.size for band in mapping.bands) * mapping.inner
     row: CopiedRow | PermutedRow
     if mapping.inner >= lanes:
-        row = CopiedRow(Runs.of(width, len(width.source)), mapping.inner)
+        row, run = CopiedRow.of(width, mapping.inner), mapping.inner
     else:
-        row = PermutedRow.of(width.times(_unchanged(mapping.inner)), lanes)
-    runs = Runs.of(depth, _MOST_REPEATS), Runs.of(height, _MOST_REPEATS)
-    units = mapping.outer * runs[0].count * runs[1].count
-    elements = mapping.outer * math.prod(band.size for band in mapping.bands) * mapping.inner
-    task_units = even_step(units, _TASK_ELEMENTS * units // elements)
-    lengths = width.source_size * mapping.inner, len(width.source) * mapping.inner
-    arrays = memory.array(mapping.source), memory.array(mapping.result)
-    kernel = Spread(*arrays, *runs, row, *lengths, units, task_units)
-    tasks = ceil_div(units, task_units)
-    tiling = f"{tasks} tasks of {task_units} distinct rows of {lengths[1]}"
+        # Several small volumes make a row too, as in global pooling.
+        volumes = math.gcd(mapping.outer, 1 << (_LONGEST_JOINED_ROW // 2 // volume).bit_length())
+        axes = [_unchanged(volumes), depth, height, width, _unchanged(mapping.inner)]
+        row, left = _longest_row(axes, lanes)
+        depth, height = (axes[axis] if axis < left else _unchanged(1) for axis in (1, 2))
+        run = row.length
+    elements = mapping.outer * volume
+    rows = elements // row.length
+    task_rows = even_step(rows, _TASK_ELEMENTS // row.length)
+    arrays = memory.array(mapping.source), memory.written_once(mapping.result, elements, run)
+    kernel = Spread(*arrays, Axis.of(depth), Axis.of(height), row, rows, task_rows)
+    tasks = ceil_div(rows, task_rows)
+    tiling = f"{tasks} tasks of {task_rows} rows of {row.length}"
     return Program(tiling, memory, [Step(kernel, tasks, elements / 2)])

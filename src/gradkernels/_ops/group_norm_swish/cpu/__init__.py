@@ -5,6 +5,7 @@ its sigmoids in between. Larger ones stream through every thread twice, and the 
 recomputed. Every cut depends on the problem alone, so sums do not depend on the thread count.
 """
 
+import math
 from typing import Any
 
 from gradkernels._core.dtypes import DType
@@ -45,9 +46,14 @@ def _formula(problem: Normalisation, memory: Memory) -> Formula:
         group_channels,
         group_channels * problem.positions,
     )
+    size = problem.batch * problem.channels * problem.positions
+    run = problem.positions
+    if _is_channels_last(problem, memory):
+        line = sweeps.period(problem.channels, target.current().lanes)
+        run = math.gcd(problem.positions * problem.channels, line)
     if isinstance(problem, problems.Forward):
-        return formulas.Forward(*shared, memory.array("y"), problem.eps)
-    return formulas.Gradient(*shared, memory.array("dy"), memory.array("dx"))
+        return formulas.Forward(*shared, memory.written_once("y", size, run), problem.eps)
+    return formulas.Gradient(*shared, memory.array("dy"), memory.written_once("dx", size, run))
 
 
 def _is_channels_last(problem: Normalisation, memory: Memory) -> bool:
@@ -117,7 +123,7 @@ def _streaming(problem: Normalisation, memory: Memory, least_channels: int) -> P
     elements = 4 * _TASK_ELEMENTS
     channel_step = even_step(problem.channels, elements // problem.positions, least_channels)
     positions = max(elements // channel_step, ceil_div(problem.positions, _MOST_PARTIAL_SUMS))
-    position_step = even_step(problem.positions, positions, 16)
+    position_step = even_step(problem.positions, positions, 32)
     pieces = ceil_div(problem.positions, position_step)
     partial, finish = _parameter_steps(problem, memory, problem.batch)
     sum_count = problem.batch * pieces * problem.channels

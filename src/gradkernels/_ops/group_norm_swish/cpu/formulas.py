@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.indexing import vectors
 from gradkernels._cpu.jit import (
@@ -27,6 +28,9 @@ from gradkernels._cpu.sigmoid import sigmoid
 
 MOST_COEFFICIENTS = 5
 
+_AHEAD = 4096
+"""Bytes. So many instructions wait for a sigmoid that the core cannot hide a late load itself."""
+
 
 class Span(NamedTuple):
     """Consecutive elements of the activations that are worked on as one vector."""
@@ -40,6 +44,13 @@ class Span(NamedTuple):
 
     def store(self, memory: Pointer, value: Vector, origin: int = 0) -> None:
         memory.store(self.offset - origin, value, self.count)
+
+    def prefetch(self, *memories: Pointer, distance: int = _AHEAD) -> None:
+        """Fetch the lines that lie `distance` bytes further on."""
+        for memory in memories:
+            size = memory.dtype.size
+            for lane in range(0, self.lanes, CACHE_LINE // size):
+                memory.prefetch(self.offset + lane + distance // size)
 
 
 class Group(NamedTuple):
@@ -140,6 +151,7 @@ class Forward(Formula):
         return (splat(self.x[channels.group.first_element]),)
 
     def summands(self, at: Span, coefficients: Sequence[Vector]) -> tuple[Vector, Vector]:
+        at.prefetch(self.x)
         deviation = convert(at.load(self.x) - coefficients[0], "double")
         return deviation, deviation * deviation
 
@@ -159,6 +171,7 @@ class Forward(Formula):
 
     def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
         mean, scale, shift = coefficients
+        at.prefetch(self.x, self.y)
         z = fma(at.load(self.x) - mean, scale, shift)
         at.store(self.y, z if self.swish_scale is None else z * sigmoid(z, self.swish_scale))
 
@@ -203,7 +216,9 @@ class Gradient(Formula):
         mean, scale, beta = coefficients
         deviation = at.load(self.x) - mean
         g = self._g(at, deviation, scale, beta)
+        at.prefetch(self.x, self.dy)
         if self.kept:
+            at.prefetch(self.dx, distance=0)
             at.store(self.kept.memory, g, self.kept.origin)
         return g, g * deviation
 
@@ -220,6 +235,8 @@ class Gradient(Formula):
     def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
         mean, scale, beta, offset, slope = coefficients
         deviation = at.load(self.x) - mean
+        if not self.kept:
+            at.prefetch(self.x, self.dy, self.dx)
         g = at.load(*self.kept) if self.kept else self._g(at, deviation, scale, beta)
         # scale · g is rounded like its average, so that a group of one element gives exactly 0.
         at.store(self.dx, fma(deviation, -slope, scale * g - offset))

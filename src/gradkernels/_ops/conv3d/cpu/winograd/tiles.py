@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradkernels._core.errors import DeclinedError
+from gradkernels._cpu.indexing import ceil_div
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, Taps
 
 Matrix = tuple[tuple[Fraction, ...], ...]
@@ -25,6 +26,10 @@ times along an axis. Six points on each of three axes use a third of the 1e-5 th
 
 _MOST_RESIDUES = 512
 """The product of the dilations. Even the smallest brick has that many tiles."""
+
+
+_MODELLED = 6
+"""Each takes half a millisecond, on the first call with a new shape."""
 
 
 class Role(Enum):
@@ -106,10 +111,17 @@ def _axis_tilings(taps: Taps) -> list[Tiling]:
 
 
 def tilings(geometry: Geometry) -> list[tuple[Tiling, ...]]:
-    """Every choice of tiles for the three axes. Declines where there is none."""
+    """The choices of tiles for the three axes that are worth modelling. Declines if there is none."""
     if geometry.taps == 1:
         raise DeclinedError("the filter has one tap")
     choices = list(itertools.product(*map(_axis_tilings, geometry.axes)))
     if math.prod(tiling.dilation for tiling in choices[0]) > _MOST_RESIDUES:
         raise DeclinedError("the dilations are too large")
-    return choices
+
+    def products(choice: tuple[Tiling, ...]) -> int:
+        """For each pair of channels. Transforming the filter costs about as much as 16 tiles."""
+        along = zip(choice, geometry.positions[1:], strict=True)
+        tiles = math.prod(ceil_div(size, t.stretch) * t.dilation for t, size in along)
+        return math.prod(t.tile.points for t in choice) * (geometry.positions[0] * tiles + 16)
+
+    return sorted(choices, key=products)[:_MODELLED]
