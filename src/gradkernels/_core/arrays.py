@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gradkernels._core import hifloat8
-from gradkernels._core.arguments import Shape, integers
+from gradkernels._core.arguments import Shape, integers, remembered
 from gradkernels._core.dtypes import FLOAT_TYPES, DType
 from gradkernels._core.errors import InvalidArgumentError, invalid
 
@@ -60,9 +60,15 @@ class Operand:
         return address
 
 
+_DATA_FIELD = object.__basicsize__ if sys.implementation.name == "cpython" else None
+"""NumPy's binary interface puts the data pointer right after Python's object header."""
+
+
 def address_of(array: NumpyArray) -> int:
-    """Where a NumPy array's first element lies."""
-    return array.ctypes.data
+    """Where a NumPy array's first element lies. `array.ctypes` takes several times as long."""
+    if _DATA_FIELD is None:
+        return array.ctypes.data
+    return ctypes.c_size_t.from_address(id(array) + _DATA_FIELD).value
 
 
 def is_tensor(value: object) -> bool:
@@ -71,37 +77,52 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-@functools.lru_cache(maxsize=64)
-def _float_type(dtype: Any) -> DType | None:
-    label = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
-    return FLOAT_TYPES.get(label)
+def _element_type(name: str, label: str, encoded: bool) -> DType:
+    dtype = DType.HIFLOAT8 if encoded else FLOAT_TYPES.get(label)
+    if dtype is None:
+        hint = " (hifloat8.from_bits wraps HiFloat8 codes)" if label == "uint8" else ""
+        raise invalid(name, label, f"be float32, float16 or bfloat16{hint}")
+    return dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_form(
+    name: str, shape: Shape, strides: Shape, dtype: np.dtype[Any], aligned: bool, encoded: bool
+) -> Form:
+    element = _element_type(name, dtype.name, encoded)
+    return Form(shape, strides, element, None, aligned, not dtype.isnative)
+
+
+@remembered
+def _tensor_form(
+    name: str, shape: Shape, steps: Shape, dtype: Any, device: str, encoded: bool
+) -> Form:
+    element = _element_type(name, str(dtype).removeprefix("torch."), encoded)
+    return Form(tuple(shape), tuple([step * element.size for step in steps]), element, device)
 
 
 def operand(name: str, value: Any) -> Operand:
     """Describe the array passed as argument `name`."""
     encoded = type(value) is hifloat8.Array
     array = value._bits if encoded else value
-    in_numpy = isinstance(array, np.ndarray)
-    if not in_numpy and not is_tensor(array):
-        raise invalid(name, type(value).__name__, "be a NumPy array or a torch tensor")
-    dtype = DType.HIFLOAT8 if encoded else _float_type(array.dtype)
-    if dtype is None:
-        hint = " (hifloat8.from_bits wraps HiFloat8 codes)" if "uint8" in str(array.dtype) else ""
-        raise invalid(name, str(array.dtype), f"be float32, float16 or bfloat16{hint}")
-    if in_numpy:
-        if hasattr(array, "mask"):
+    if isinstance(array, np.ndarray):
+        if type(array) is not np.ndarray and hasattr(array, "mask"):
             raise invalid(name, type(array).__name__, "be an array without a mask")
-        swapped = not array.dtype.isnative
-        form = Form(array.shape, array.strides, dtype, None, array.flags.aligned, swapped)
-        return Operand(array, form)
-    if array.layout is not sys.modules["torch"].strided or array.is_nested:
+        aligned = array.flags.aligned
+        return Operand(
+            array, _array_form(name, array.shape, array.strides, array.dtype, aligned, encoded)
+        )
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        raise invalid(name, type(value).__name__, "be a NumPy array or a torch tensor")
+    if array.layout is not torch.strided or array.is_nested:
         raise invalid(name, array.layout, "be a strided tensor, neither sparse nor nested")
     if array.is_neg():
         raise InvalidArgumentError(f"{name} must not be a lazily negated view: use resolve_neg()")
-    size = dtype.size
-    strides = tuple([stride * size for stride in array.stride()])
     device = "cpu" if array.is_cpu else str(array.device)
-    return Operand(array, Form(tuple(array.shape), strides, dtype, device))
+    return Operand(
+        array, _tensor_form(name, array.shape, array.stride(), array.dtype, device, encoded)
+    )
 
 
 def optional_operand(name: str, value: Any) -> Operand | None:

@@ -1,17 +1,13 @@
 """A problem: what to compute, validated once, apart from where and how the data is stored."""
 
-import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, ParamSpec, TypeVar, cast
+from typing import Any, ClassVar
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import BackEnd, Implementation
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -80,16 +76,3 @@ class Problem(ABC):
     def gpu(self) -> BackEnd | None:
         """The Triton back end, if this problem has kernels there. Imports it on first use."""
         return None
-
-
-def remembered(build: Callable[P, T]) -> Callable[P, T]:
-    """Cache a problem's validation. Symbolic sizes cannot be hashed and are validated each time."""
-    cached = functools.lru_cache(maxsize=1024)(build)
-
-    def lookup(*arguments: Any) -> T:
-        try:
-            return cached(*arguments)
-        except TypeError:
-            return cast("Callable[..., T]", build)(*arguments)
-
-    return cast("Callable[P, T]", lookup)

@@ -61,7 +61,9 @@ _compiled: dict[Hashable, Any] = {}
 class Launch:
     """A compiled kernel with its parameters packed, ready to run on any arrays."""
 
-    def __init__(self, kernel: Kernel, target: Target, tasks: int, workers: int) -> None:
+    def __init__(
+        self, kernel: Kernel, target: Target, tasks: int, workers: int, slots: int
+    ) -> None:
         words: list[int] = []
         key = target, trees.structure(kernel, lambda leaf: _pack(leaf, words))
         with threads.compiling():
@@ -71,14 +73,16 @@ class Launch:
         self._function = _compiled[key]
         self._kernel = kernel  # It owns the tables that the parameters point to.
         self._parameters = np.array(words, np.int64)
-        self._head = 0, workers, tasks, address_of(self._parameters)
+        tickets = Frame.SLOTS + slots
+        self._head = 0, workers, tasks, address_of(self._parameters), tickets
+        self._new_frame = ctypes.c_int64 * (tickets + _TICKET_WORDS * workers)
+        self._fill = struct.Struct(f"{tickets}q").pack_into
         self._workers = workers
 
     def __call__(self, memory: Sequence[int], thread_count: int) -> None:
         """Run every task. `memory` holds the frame's words from `SCRATCH_BYTES` on."""
-        tickets = len(self._head) + 1 + len(memory)
-        frame = (ctypes.c_int64 * (tickets + _TICKET_WORDS * self._workers))()
-        struct.pack_into(f"{tickets}q", frame, 0, *self._head, tickets, *memory)
+        frame = self._new_frame()
+        self._fill(frame, 0, *self._head, *memory)
         if self._workers == 1:
             self._function(frame)
         else:

@@ -12,6 +12,14 @@ def split(vector: Vector, lanes: int) -> list[Vector]:
     return [shuffle(vector, None, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
 
 
+def join(vectors: Sequence[Vector]) -> Vector:
+    """The inverse of `split`, for a power of two of vectors."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = join(vectors[: len(vectors) // 2]), join(vectors[len(vectors) // 2 :])
+    return shuffle(low, high, range(2 * low.lanes))
+
+
 def fold(vector: Vector, lanes: int) -> Vector:
     """Add the upper half to the lower until `lanes` lanes are left."""
     while vector.lanes > lanes:

@@ -21,21 +21,20 @@ def add_rows(rows: Pointer, count: int, pitch: int, size: int, result: Pointer) 
 
 @dataclass(frozen=True)
 class AddRows(Kernel):
-    """A task is a block of columns."""
+    """A task is a block of columns, in each pair of partial sums and their result."""
 
-    rows: Pointer
+    pairs: tuple[tuple[Pointer, Pointer], ...]
     count: int
     pitch: int
-    result: Pointer
     size: int
 
     def run(self, task: int) -> None:
         first = task * _TASK_COLUMNS
         size = minimum(self.size - first, _TASK_COLUMNS)
-        add_rows(self.rows + first, self.count, self.pitch, size, self.result + first)
+        for rows, result in self.pairs:
+            add_rows(rows + first, self.count, self.pitch, size, result + first)
 
 
-def adding_step(rows: Pointer, count: int, pitch: int, result: Pointer, size: int) -> Step:
-    """The step that adds up `count` rows of `size` partial sums."""
-    kernel = AddRows(rows, count, pitch, result, size)
-    return Step(kernel, ceil_div(size, _TASK_COLUMNS), count * size / 2)
+def adding_step(count: int, pitch: int, size: int, *pairs: tuple[Pointer, Pointer]) -> Step:
+    """The step that adds up `count` rows of `size` partial sums into a result, for each pair."""
+    return Step(AddRows(pairs, count, pitch, size), ceil_div(size, _TASK_COLUMNS), count * size / 2)

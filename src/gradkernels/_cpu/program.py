@@ -88,6 +88,7 @@ class Program:
         self._steps = steps
         self._target = target.current()
         self._threads = memory.setting.threads
+        self._slots = 1 + max(buffer.slot for buffer in memory.setting.buffers.values())
         self._shared_bytes, self._scratch_bytes = memory.shared_bytes, memory.scratch_bytes
         most_workers = max(map(self._workers, steps))
         self.workspace_bytes = self._shared_bytes + most_workers * self._scratch_bytes
@@ -97,10 +98,18 @@ class Program:
 
     @cached_property
     def _launches(self) -> list[Launch]:
-        return [Launch(s.kernel, self._target, s.tasks, self._workers(s)) for s in self._steps]
+        return [
+            Launch(s.kernel, self._target, s.tasks, self._workers(s), self._slots)
+            for s in self._steps
+        ]
 
     def run(self, addresses: Sequence[int], workspace: int) -> None:
         """Run the steps in order."""
-        memory = self._scratch_bytes, workspace + self._shared_bytes, workspace, *addresses
+        memory = (
+            self._scratch_bytes,
+            workspace + self._shared_bytes,
+            workspace,
+            *addresses[: self._slots],
+        )
         for launch in self._launches:
             launch(memory, self._threads)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from gradkernels._core.arguments import Shape
+from gradkernels._core.arguments import Shape, remembered
 from gradkernels._core.arrays import Array, operand
 from gradkernels._core.call import Call, runs
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import invalid
 from gradkernels._core.plan import Implementation
-from gradkernels._core.problem import Port, Problem, remembered
+from gradkernels._core.problem import Port, Problem
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def _plan(problem: ChannelSum, setting: Setting) -> Program:
     kernel = SumPieces(memory.array("dy"), partial, channels, positions, everywhere, step, last)
     steps = [
         Step(kernel, pieces if last else pieces * channels, everywhere * channels / 4),
-        adding_step(partial, pieces, channels, memory.array("sums"), channels),
+        adding_step(pieces, channels, channels, (partial, memory.array("sums"))),
     ]
     return Program(f"{pieces} pieces of {step} positions", memory, steps)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from gradkernels._core.arguments import Shape
+from gradkernels._core.arguments import Shape, remembered
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import InvalidArgumentError, invalid
 from gradkernels._core.plan import BackEnd, Implementation
-from gradkernels._core.problem import Port, Problem, remembered
+from gradkernels._core.problem import Port, Problem
 
 
 class Axis(NamedTuple):

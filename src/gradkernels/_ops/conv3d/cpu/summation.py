@@ -201,6 +201,6 @@ class Summation(ABC):
         )
         steps = [Step(kernel, splits * blocks.total, cycles)]
         if splits > 1:
-            steps.append(adding_step(partial, splits, split_stride, dw, size))
+            steps.append(adding_step(splits, split_stride, size, (partial, dw)))
         tiling = f"{self.label}{describe(bricks, blocks)}, summed in {splits} splits"
         return Program(tiling, memory, steps)

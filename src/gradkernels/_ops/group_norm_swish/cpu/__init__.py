@@ -82,13 +82,13 @@ def _shared_sums(memory: Memory, count: int) -> Sums:
 def _parameter_steps(
     problem: Normalisation, memory: Memory, rows: int
 ) -> tuple[Sums | None, list[Step]]:
-    """`rows` of partial sums of dbeta and dgamma, and the steps that add them up, if wanted."""
+    """`rows` of partial sums of dbeta and dgamma, and the step that adds them up, if wanted."""
     results = memory.optional_array("dbeta"), memory.optional_array("dgamma")
     if not any(results):
         return None, []
     partial, channels = _shared_sums(memory, rows * problem.channels), problem.channels
     wanted = [(sums, result) for sums, result in zip(partial, results, strict=True) if result]
-    return partial, [adding_step(sums, rows, channels, result, channels) for sums, result in wanted]
+    return partial, [adding_step(rows, channels, channels, *wanted)]
 
 
 def _cycles(problem: Normalisation) -> int:

@@ -24,9 +24,9 @@ from gradkernels._cpu.jit import (
     sqrt,
 )
 from gradkernels._cpu.lanes import total
-from gradkernels._cpu.sigmoid import sigmoid
+from gradkernels._cpu.sigmoid import TO_POWER, sigmoid_of_power
 
-MOST_COEFFICIENTS = 5
+MOST_COEFFICIENTS = 6
 
 _AHEAD = 4096
 """Bytes. So many instructions wait for a sigmoid that the core cannot hide a late load itself."""
@@ -173,7 +173,9 @@ class Forward(Formula):
         mean, scale, shift = coefficients
         at.prefetch(self.x, self.y)
         z = fma(at.load(self.x) - mean, scale, shift)
-        at.store(self.y, z if self.swish_scale is None else z * sigmoid(z, self.swish_scale))
+        if self.swish_scale is not None:
+            z = z * sigmoid_of_power(z * (self.swish_scale * TO_POWER))
+        at.store(self.y, z)
 
 
 class Kept(NamedTuple):
@@ -200,22 +202,26 @@ class Gradient(Formula):
     def _weight(self, channels: Channels) -> Vector:
         return channels.load(self.gamma, 1.0) * self.rstd[channels.group.number]
 
-    def _g(self, at: Span, deviation: Vector, scale: Vector, beta: Vector) -> Vector:
+    def _g(self, at: Span, deviation: Vector, to_power: Sequence[Vector]) -> Vector:
         dy = at.load(self.dy)
         if self.swish_scale is None:
             return dy
-        z = fma(deviation, scale, beta)
-        gate = sigmoid(z, self.swish_scale)
-        return dy * gate * fma(z, fma(gate, -self.swish_scale, self.swish_scale), 1.0)
+        power = fma(deviation, *to_power)
+        gate = sigmoid_of_power(power)
+        return dy * gate * fma(power, fma(gate, -1 / TO_POWER, 1 / TO_POWER), 1.0)
 
     def first_coefficients(self, channels: Channels) -> Sequence[Vector]:
+        """The mean, and the line that takes x - mean straight to the sigmoid's power of two."""
         mean = splat(self.mean[channels.group.number])
-        return mean, self._weight(channels), channels.load(self.beta, 0.0)
+        if self.swish_scale is None:
+            return (mean,)
+        factor = self.swish_scale * TO_POWER
+        return mean, self._weight(channels) * factor, channels.load(self.beta, 0.0) * factor
 
     def summands(self, at: Span, coefficients: Sequence[Vector]) -> tuple[Vector, Vector]:
-        mean, scale, beta = coefficients
+        mean, *to_power = coefficients
         deviation = at.load(self.x) - mean
-        g = self._g(at, deviation, scale, beta)
+        g = self._g(at, deviation, to_power)
         at.prefetch(self.x, self.dy)
         if self.kept:
             at.prefetch(self.dx, distance=0)
@@ -229,15 +235,16 @@ class Gradient(Formula):
         self.terms[2 * group.number + 1] = slope * rstd * rstd
 
     def second_coefficients(self, channels: Channels) -> Sequence[Vector]:
-        terms = [self.terms[2 * channels.group.number + i] for i in range(2)]
-        return *self.first_coefficients(channels), *(splat(convert(t, "float")) for t in terms)
+        terms = [splat(convert(self.terms[2 * channels.group.number + i], "float")) for i in (0, 1)]
+        first = self.first_coefficients(channels)
+        return self._weight(channels), *terms, *(first[:1] if self.kept else first)
 
     def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
-        mean, scale, beta, offset, slope = coefficients
+        scale, offset, slope, mean, *to_power = coefficients
         deviation = at.load(self.x) - mean
         if not self.kept:
             at.prefetch(self.x, self.dy, self.dx)
-        g = at.load(*self.kept) if self.kept else self._g(at, deviation, scale, beta)
+        g = at.load(*self.kept) if self.kept else self._g(at, deviation, to_power)
         # scale · g is rounded like its average, so that a group of one element gives exactly 0.
         at.store(self.dx, fma(deviation, -slope, scale * g - offset))
 
