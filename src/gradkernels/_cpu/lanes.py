@@ -33,6 +33,15 @@ def total(vector: Vector) -> Any:
     return fold(vector, 1)[0]
 
 
+def totals(vectors: Sequence[Vector]) -> Vector:
+    """Lane i is the sum of the lanes of `vectors[i]`, of which there are as many as lanes."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = totals(vectors[: len(vectors) // 2]), totals(vectors[len(vectors) // 2 :])
+    even, odd = (shuffle(low, high, range(first, 2 * low.lanes, 2)) for first in (0, 1))
+    return even + odd
+
+
 def permute(vector: Vector, picks: Vector) -> Vector:
     """Lane i is `vector[picks[i]]`. LLVM turns this pattern into one instruction where one exists."""
     result = Value("poison", vector.type)

@@ -1,8 +1,11 @@
 """Between the types in memory and the types that kernels compute in. Rounding is to nearest even."""
 
+from typing import cast
+
 from gradkernels._core import hifloat8
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.jit import module
+from gradkernels._cpu.jit.control import Var, when
 from gradkernels._cpu.jit.values import (
     Type,
     Value,
@@ -61,7 +64,19 @@ def _round_off(bits: Value, dropped: int) -> Value:
 
 
 def _to_bfloat16(value: Value) -> Value:
-    return select(value == value, _round_off(value.reinterpret("i32"), 16), 0x7FC0)
+    def rounded() -> Value:
+        bits = select(value == value, _round_off(value.reinterpret("i32"), 16), 0x7FC0)
+        return cast("Value", convert(bits, "i16"))
+
+    if "avx512bf16" not in module.current().target.features or value.lanes < 16:
+        return rounded()
+    # The instruction for this takes subnormal numbers for zero.
+    flags = Type("i1", value.lanes)
+    subnormal = intrinsic(f"is.fpclass.{value.type.suffix}", flags, value, constant(0x90, "i32"))
+    result = Var(convert(value, "bfloat").reinterpret("i16"))
+    with when(subnormal.reinterpret(f"i{value.lanes}", 0) != 0):
+        result.value = rounded()
+    return result.value
 
 
 def _from_float16(stored: Value) -> Value:

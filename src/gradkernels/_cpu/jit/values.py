@@ -11,7 +11,7 @@ from gradkernels._cpu.jit import module
 
 T = TypeVar("T")
 
-_FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+_FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
 
 class Type(NamedTuple):

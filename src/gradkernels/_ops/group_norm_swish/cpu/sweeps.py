@@ -19,13 +19,15 @@ from gradkernels._cpu.jit import (
     loop,
     maximum,
     minimum,
+    on_stack,
     select,
     splat,
     vector_lanes,
+    when,
 )
 from gradkernels._cpu.jit.conversions import STORED_AS
 from gradkernels._cpu.jit.memory import first_lanes
-from gradkernels._cpu.lanes import fold, total
+from gradkernels._cpu.lanes import fold, totals
 from gradkernels._ops.group_norm_swish.cpu.formulas import Channels, Formula, Group, Span, Sums
 
 IN_FLIGHT = 4
@@ -48,13 +50,14 @@ class Region(NamedTuple):
     end_position: int
 
 
-def _spans(start: int, stop: int) -> Iterator[Span]:
+def _spans(start: int, size: int) -> Iterator[Span]:
     lanes = vector_lanes()
-    wide_stop = stop - (stop - start) % (IN_FLIGHT * lanes)
-    for offset in loop(start, wide_stop, IN_FLIGHT * lanes):
-        yield Span(offset, IN_FLIGHT * lanes, None)
-    for offset, count in vectors(stop, wide_stop):
-        yield Span(offset, lanes, count)
+    wide = size - size % (IN_FLIGHT * lanes)
+    for offset in loop(0, wide, IN_FLIGHT * lanes):
+        yield Span(start + offset, IN_FLIGHT * lanes, None)
+    with when(wide < size):
+        for offset, count in vectors(size, wide):
+            yield Span(start + offset, lanes, count)
 
 
 def _summands(formula: Formula, at: Span, coefficients: Sequence[Vector]) -> Sequence[Vector]:
@@ -119,32 +122,39 @@ class ChannelsFirst(Sweep):
     def element(self, sample: int, channel: int, position: int) -> int:
         return (sample * self.channels + channel) * self.positions + position
 
-    def _lines(self, region: Region, rows: list[Pointer]) -> Iterator[tuple[int, int, list[float]]]:
-        """Each channel, its first element in the region, and its coefficients."""
-        for channel in loop(region.first_channel, region.end_channel):
-            start = self.element(region.sample, channel, region.first_position)
-            yield channel, start, [row[channel - region.first_channel] for row in rows]
+    def _line(self, region: Region, rows: list[Pointer], index: int) -> tuple[int, list[float]]:
+        """The first element of one of a region's channels, and its coefficients."""
+        start = self.element(region.sample, region.first_channel + index, region.first_position)
+        return start, [row[index] for row in rows]
 
     def add_up(self, formula: Formula, region: Region, sums: Sums) -> None:
         rows = self._tabulate(formula.first_coefficients, region)
         lanes, length = vector_lanes(), region.end_position - region.first_position
         zeros = convert(splat(0.0), STORED_AS[formula.sum_type])
-        for channel, start, scalars in self._lines(region, rows):
-            long_sums = [Var(convert(0.0, "double")) for _ in sums]
+        stacks = [on_stack(lanes * lanes, formula.sum_type) for _ in sums]
+        for offset, count in blocks(region.end_channel - region.first_channel, lanes):
+            channel = region.first_channel + offset
             for first, size in blocks(length, _SHORT_SUM * IN_FLIGHT * lanes):
-                short_sums = [Var(zeros) for _ in sums]
-                for at in _spans(start + first, start + first + size):
-                    pair = _summands(formula, at, [splat(s, at.lanes) for s in scalars])
-                    for short, summand in zip(short_sums, pair, strict=True):
-                        short.value += fold(summand, lanes)
-                for long, short in zip(long_sums, short_sums, strict=True):
-                    long.value += convert(total(short.value), "double")
-            sums.first[channel], sums.second[channel] = (long.value for long in long_sums)
+                for index in loop(count):
+                    start, scalars = self._line(region, rows, offset + index)
+                    short_sums = [Var(zeros) for _ in sums]
+                    for at in _spans(start + first, size):
+                        pair = _summands(formula, at, [splat(s, at.lanes) for s in scalars])
+                        for short, summand in zip(short_sums, pair, strict=True):
+                            short.value += fold(summand, lanes)
+                    for stack, short in zip(stacks, short_sums, strict=True):
+                        stack.store(index * lanes, short.value)
+                # Adding up lanes apart from the sigmoids keeps both chains of instructions short.
+                for stack, long in zip(stacks, sums, strict=True):
+                    lines = [stack.load(minimum(i, count - 1) * lanes) for i in range(lanes)]
+                    before = select(first > 0, long.load(channel, count), 0.0)
+                    long.store(channel, before + convert(totals(lines), "double"), count)
 
     def write(self, formula: Formula, region: Region) -> None:
         rows = self._tabulate(formula.second_coefficients, region)
-        for _, start, scalars in self._lines(region, rows):
-            for at in _spans(start, start + region.end_position - region.first_position):
+        for index in loop(region.end_channel - region.first_channel):
+            start, scalars = self._line(region, rows, index)
+            for at in _spans(start, region.end_position - region.first_position):
                 formula.write(at, [splat(scalar, at.lanes) for scalar in scalars])
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu.ahead import Wishlist
-from gradkernels._cpu.indexing import ceil_div, even_step
-from gradkernels._cpu.jit import Pointer, loop, vector_lanes
-from gradkernels._cpu.lanes import total
+from gradkernels._cpu.indexing import blocks, ceil_div, even_step
+from gradkernels._cpu.jit import Pointer, loop, minimum, outlined, vector_lanes
+from gradkernels._cpu.lanes import totals
 from gradkernels._cpu.move import CHANNEL, WIDTH
 from gradkernels._cpu.product import (
     SHORT_SUM,
@@ -71,9 +71,12 @@ class DirectAccumulator:
             _add_lanes(self.product.result.memory, self.sums.memory, self.sums.size)
 
 
-def _add_lanes(products: Pointer, sums: Pointer, count: int) -> None:
-    for i in loop(count):
-        sums[i] = total(products.load(i * vector_lanes()))
+@outlined
+def _add_lanes(products: Pointer, sums: Pointer, size: int) -> None:
+    lanes = vector_lanes()
+    for first, count in blocks(size, lanes):
+        vectors = [products.load((first + minimum(i, count - 1)) * lanes) for i in range(lanes)]
+        sums.store(first, totals(vectors), count)
 
 
 class DirectSummation(Summation):
