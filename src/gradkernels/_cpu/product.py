@@ -4,7 +4,7 @@ The left matrix is never stored as such: its element (row, k) lies at rows[row] 
 one table for a brick's positions and one for the taps and channels, that is a convolution.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from gradkernels._cpu.jit import (
     vector_lanes,
     when,
 )
+from gradkernels._cpu.pairs import add_products
 from gradkernels._cpu.program import table
 
 SHORT_SUM = 128
@@ -113,6 +114,8 @@ class Product(NamedTuple):
     right: Panels
     result: Panels
     width: int
+    in_pairs: bool = False
+    """Both factors hold pairs of bfloat16."""
     columns: int = 0
     """A plan leaves it to `on`."""
 
@@ -132,7 +135,7 @@ def multiply(product: Product, fresh: int, ahead: Ahead) -> None:
 
     Each element is summed in order of k, in equal parts of at most `SHORT_SUM`.
     """
-    lanes, left, right, result, width, columns = product
+    lanes, left, right, result, width, in_pairs, columns = product
     registers, part = module.current().target.registers, even_step(left.depth, SHORT_SUM)
     panels, parts = ceil_div(columns, width), ceil_div(left.depth, part)
     for panel, index in grid(panels, parts):
@@ -146,12 +149,13 @@ def multiply(product: Product, fresh: int, ahead: Ahead) -> None:
         )
         count = minimum(width, columns - panel * width)
         for known in cases(count, range(_most_columns(lanes, registers), 0, -1)):
-            _multiply_panel(_Tile(lanes, _tile_rows(known, registers), known), *operands)
+            _multiply_panel(_Tile(lanes, in_pairs, _tile_rows(known, registers), known), *operands)
 
 
 @dataclass(frozen=True)
 class _Tile:
     lanes: Lanes
+    in_pairs: bool
     rows: Const[int]
     columns: Const[int]
 
@@ -166,7 +170,7 @@ def _multiply_panel(
         _multiply_tile(tile, index * tile.rows, left, right, result, fresh, share)
     with when(rest > 0):
         for rows in cases(rest, range(ROW_MULTIPLE, tile.rows, ROW_MULTIPLE)):
-            short = _Tile(tile.lanes, rows, tile.columns)
+            short = replace(tile, rows=rows)
             _multiply_tile(short, tiles * tile.rows, left, right, result, fresh, None)
 
 
@@ -193,7 +197,7 @@ def _multiply_tile(
         for row, row_sums in zip(rows, sums, strict=True):
             factor = element(row, offset, tile.lanes is Lanes.COLUMNS)
             for other, sum_ in zip(held, row_sums, strict=True):
-                sum_.value = fma(factor, other, sum_.value)
+                sum_.value = (add_products if tile.in_pairs else fma)(factor, other, sum_.value)
 
     # Neither loop is unrolled: LLVM would move loads ahead until the sums spill.
     fetching = minimum(ahead.count, left.depth) if ahead else 0

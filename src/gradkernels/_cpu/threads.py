@@ -6,9 +6,11 @@ import functools
 import os
 import sys
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
+
+from gradkernels._core.settings import torch_threads
 
 _FORKED_WITHOUT_EXEC = 0x40
 """Linux's PF_FORKNOEXEC, among the flags in /proc/self/stat."""
@@ -22,12 +24,56 @@ def _started_as_fork() -> bool:
         return False
 
 
+class _Job:
+    """An offer to one helper thread, which the caller withdraws when it has run out of tasks."""
+
+    def __init__(self, function: Any, argument: Any) -> None:
+        self._call: tuple[Any, Any] | None = function, argument
+        self._running = threading.Lock()
+
+    def run(self) -> None:
+        with self._running:
+            if self._call:
+                self._call[0](self._call[1])
+
+    def withdraw(self) -> None:
+        """Return once the job is over or can no longer begin. It may be repeated."""
+        with self._running:
+            self._call = None
+
+
+class _Pool:
+    """Helper threads for all callers, as many as the widest call has needed.
+
+    Ctrl-C can leave `concurrent.futures` with a lock held or with work that nobody waits for. The
+    queue and locks here are written in C, where it cannot strike.
+    """
+
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[_Job] = SimpleQueue()
+        self._size = 0
+        self._growing = threading.Lock()
+
+    def grow(self, wanted: int) -> int:
+        """How many of the `wanted` helpers there are, after starting those that the system allows."""
+        if self._size < wanted:
+            with self._growing, contextlib.suppress(RuntimeError):
+                while self._size < wanted:
+                    threading.Thread(target=self._serve, name="gradkernels", daemon=True).start()
+                    self._size += 1
+        return min(self._size, wanted)
+
+    def _serve(self) -> None:
+        while True:
+            self.jobs.get().run()
+
+
 class _Process:
     """What a child must not inherit: after `fork`, the parent's threads are gone."""
 
     def __init__(self, forked: bool) -> None:
         self.forked = forked
-        self.pool = ThreadPoolExecutor(1024, "gradkernels")  # It starts threads only on demand.
+        self.pool = _Pool()
         self.compiling = threading.RLock()
 
 
@@ -70,10 +116,7 @@ def _borrowable(threads: int) -> Any:
 
     A team of another size would make OpenMP stop and start threads; after `fork` it would hang.
     """
-    torch = sys.modules.get("torch")
-    if torch is None or _process.forked or torch.get_num_threads() != threads:
-        return None
-    return _torch_openmp()
+    return None if _process.forked or torch_threads() != threads else _torch_openmp()
 
 
 def backend(threads: int) -> str:
@@ -89,22 +132,24 @@ def run_together(function: Any, argument: Any, workers: int, threads: int) -> No
     if parallel := _borrowable(threads):
         parallel(function, argument, threads, 0)
         return
-    helpers: list[Future[None]] = []
+    pool = _process.pool
+    jobs = [_Job(function, argument) for _ in range(pool.grow(workers - 1))]
     try:
-        with contextlib.suppress(RuntimeError):  # No thread can start; this one does it all.
-            for _ in range(workers - 1):
-                helpers.append(_process.pool.submit(function, argument))
-    finally:
-        # Even on Ctrl-C, the helpers must be done with the caller's memory before it is freed.
-        try:
-            function(argument)
-        finally:
-            _finish(helpers)
-
-
-def _finish(helpers: list[Future[None]]) -> None:
-    try:
-        wait([helper for helper in helpers if not helper.cancel()])
+        for job in jobs:
+            pool.jobs.put(job)
+        function(argument)
+        for job in jobs:
+            job.withdraw()
     except BaseException:
-        _finish(helpers)
+        _insist(jobs)
+        raise
+
+
+def _insist(jobs: list[_Job]) -> None:
+    """Even after Ctrl-C, the helpers must be done with the caller's memory before it is freed."""
+    try:
+        for job in jobs:
+            job.withdraw()
+    except BaseException:
+        _insist(jobs)
         raise

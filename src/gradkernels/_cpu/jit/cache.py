@@ -42,13 +42,15 @@ class Entry:
         code, checksum = stored[:-32], stored[-32:]
         return code if checksum == self._checksum(code) else None
 
-    def write(self, code: bytes) -> None:
-        """Keep the code if the folder allows it."""
+    def write(self, code: bytes) -> bool:
+        """Keep the code if the folder allows it, and say whether it did."""
         if self._path is None:
-            return
+            return False
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._path.parent) as private:
                 draft = Path(private) / "draft"
                 draft.write_bytes(code + self._checksum(code))
                 draft.replace(self._path)
+            return True
+        return False

@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import time
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from gradkernels._core.settings import LOG
 from gradkernels._cpu.jit import cache
 from gradkernels._cpu.jit.module import Module
 from gradkernels._cpu.target import Target
@@ -14,6 +16,11 @@ _OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small", "jit": True}
 
 _engines: list[Any] = []
 """Own the loaded code, which plans point into for the rest of the process's life."""
+
+_QUIET_SECONDS = 1.0
+"""A process that has compiled for longer than this says so, once."""
+
+_seconds_compiling = 0.0
 
 
 @functools.cache
@@ -53,15 +60,29 @@ def object_code(source: str, target: Target) -> bytes:
     return bytes(machine.emit_object(parsed))
 
 
+def _compile(written: Module, source: str, entry: cache.Entry) -> bytes:
+    global _seconds_compiling
+    start = time.perf_counter()
+    code = object_code(source, written.target)
+    seconds, is_kept = time.perf_counter() - start, entry.write(code)
+    LOG.debug("compiled %s in %.2f s", written.function, seconds)
+    before, _seconds_compiling = _seconds_compiling, _seconds_compiling + seconds
+    if before <= _QUIET_SECONDS < _seconds_compiling:
+        outlook = (
+            f"They are kept in {cache.folder()}, so only their first use waits."
+            if is_kept
+            else "Every process will, until GRADKERNELS_CACHE_DIR names a folder it can write."
+        )
+        LOG.warning("gradkernels is compiling kernels for this CPU. %s", outlook)
+    return code
+
+
 def load(written: Module) -> int:
     """The address of a module's function, which is compiled unless the cache has it."""
     source, target = str(written), written.target
     compiler = f"{llvm.llvm_version_info} {llvm.get_process_triple()} {target.cpu} {_OPTIONS}"
     entry = cache.Entry(written.function, f"{compiler} {_features(target)}\n{source}")
-    code = entry.read()
-    if code is None:
-        code = object_code(source, target)
-        entry.write(code)
+    code = entry.read() or _compile(written, source, entry)
     # llvmlite's memory manager keeps code and constants together, as the small code model needs.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))

@@ -1,5 +1,6 @@
 """Between the types in memory and the types that kernels compute in. Rounding is to nearest even."""
 
+import math
 from typing import cast
 
 from gradkernels._core import hifloat8
@@ -108,6 +109,8 @@ def _to_float16(value: Value) -> Value:
 
 
 def _from_hifloat8(codes: Value) -> Value:
+    if "avx512vbmi" in module.current().target.features and codes.lanes == 16:
+        return _permute_hifloat8(_unsigned(codes))
     table = constant(hifloat8.VALUES.tolist(), "float")
     module.current().globals["hifloat8"] = f"@hifloat8 = private constant {table}"
     pointers, result = Type("ptr", codes.lanes), Type("float", codes.lanes)
@@ -117,3 +120,17 @@ def _from_hifloat8(codes: Value) -> Value:
     name = f"masked.gather.{result.suffix}.v{codes.lanes}p0"
     everywhere = splat(True, codes.lanes)
     return intrinsic(name, result, entries, constant(4, "i32"), everywhere, Value("poison", result))
+
+
+def _permute_hifloat8(codes: Value) -> Value:
+    """A magnitude has two bytes that are not zero, and two registers hold all 128 of either."""
+    magnitudes = hifloat8.VALUES[: hifloat8.SIGN_BIT].view("u4")
+    bits = (codes & hifloat8.SIGN_BIT) << 24
+    for shift in (16, 24):
+        low, high = (
+            constant(half.tolist(), "i8") for half in (magnitudes >> shift & 255).reshape(2, 64)
+        )
+        picks = (codes << shift).reinterpret("i8", 64)
+        picked = intrinsic("x86.avx512.vpermi2var.qi.512", picks.type, low, picks, high)
+        bits |= picked.reinterpret("i32", 16)
+    return select(codes != hifloat8.NAN_CODE, bits.reinterpret("float"), math.nan)

@@ -12,6 +12,7 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Setting
 from gradkernels._cpu.indexing import ceil_div, dense_strides
 from gradkernels._ops.conv3d.problem import Axis, Convolution, InputGradient
@@ -25,6 +26,7 @@ class Activation(NamedTuple):
     """Samples, depth, height and width."""
     channels: int
     channels_last: bool
+    dtype: DType
 
     @property
     def strides(self) -> Shape:
@@ -97,6 +99,7 @@ class Geometry:
                 (problem.batch, *port.spatial),
                 port.shape[problem.data_format.index("C")],
                 setting.buffers[port.name].channels_last,
+                setting.buffers[port.name].dtype,
             )
             for port in ports
         )

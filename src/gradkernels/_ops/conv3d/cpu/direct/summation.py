@@ -3,10 +3,14 @@
 The rows of the product are taps and inputs, and its depth is a brick's positions.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gradkernels._core.arguments import Shape
+from gradkernels._cpu import pairs
 from gradkernels._cpu.ahead import Wishlist
 from gradkernels._cpu.indexing import blocks, ceil_div, even_step
 from gradkernels._cpu.jit import Pointer, loop, minimum, outlined, vector_lanes
@@ -48,6 +52,8 @@ class DirectAccumulator:
     """In the product's three matrices."""
     sums: Sums
     wishes: Wishlist
+    halves: Shape
+    """If the product is in pairs: how far apart the brick's two halves are in `x` and in `dy`."""
 
     def begin(self) -> None:
         self.x.clear()
@@ -55,8 +61,12 @@ class DirectAccumulator:
 
     def add(self, origin: Shape, following: Shape, block: Block, fresh: int) -> None:
         self.wishes.clear()
-        for patch, channels in (self.x, block.source), (self.dy, block.result):
+        for index, (patch, channels) in enumerate(
+            [(self.x, block.source), (self.dy, block.result)]
+        ):
             pack(patch, origin, *channels)
+            if self.product.in_pairs:
+                pairs.pair_up(patch.packed, patch.storage.size, self.halves[index])
             wish_for_patch(self.wishes, patch, following, *channels)
         product, (groups, _, outputs) = self.product, block.count
         for group in loop(groups):
@@ -109,7 +119,15 @@ class DirectSummation(Summation):
         groups, inputs, outputs = step
         depth, x, dy, slowdown = self._layout.model(brick, groups * inputs, groups * outputs)
         rows, columns = self.geometry.taps * inputs, outputs // self._column
-        return x + dy + slowdown * groups * product_cycles(self._lanes, rows, columns, depth)
+        in_pairs = self._in_pairs(brick)
+        products = product_cycles(self._lanes, rows, columns, np.where(in_pairs, depth / 2, depth))
+        return (x + dy) * np.where(in_pairs, 1.15, 1) + slowdown * groups * products
+
+    def _in_pairs(self, brick: Brick) -> Any:
+        """Each position goes with one in the brick's other half, if its outermost side is even."""
+        outermost = functools.reduce(lambda side, inner: np.where(side > 1, side, inner), brick)
+        pays = not self._layout.thin and pairs.pays_for(self.geometry.source.dtype)
+        return pays & (outermost % 2 == 0)
 
     def collect_cycles(self, step: PerChannelAxis) -> float:
         sums = self.geometry.taps * step.groups * step.inputs * step.outputs
@@ -118,6 +136,11 @@ class DirectSummation(Summation):
     def build(self, memory: Memory, brick: Shape, step: PerChannelAxis) -> Built:
         (groups, inputs, outputs), lanes = step, self._layout.lanes
         x, dy, positions, taps = self._layout.patches(memory, brick, *step)
+        halves: Shape = ()
+        if self._in_pairs(brick):
+            half = len(positions) // 2
+            halves = int(positions[half]), half * dy.storage.strides[WIDTH]
+            positions = positions[:half]
         left, columns = Gathered.of(x.packed, taps, positions), outputs // self._column
         width, group_sums = panel_width(self._lanes, columns), left.row_count * outputs
         products = memory.scratch(groups * left.row_count * columns * lanes)
@@ -133,7 +156,7 @@ class DirectSummation(Summation):
         )
         group_strides = inputs * x.storage.strides[CHANNEL], outputs * channel, group_sums * lanes
         result = Panels(products, width * lanes, columns * lanes, lanes)
-        product = Product(self._lanes, left, right, result, width)
+        product = Product(self._lanes, left, right, result, width, in_pairs=bool(halves))
         wishes = Wishlist.of(memory, x.storage.size + dy.storage.size)
-        accumulator = DirectAccumulator(x, dy, product, group_strides, sums, wishes)
+        accumulator = DirectAccumulator(x, dy, product, group_strides, sums, wishes, halves)
         return Built(accumulator, sums, ceil_div(left.depth, SHORT_SUM))
