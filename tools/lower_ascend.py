@@ -3,6 +3,8 @@
 `make ascend` runs this in an environment where triton-ascend 3.2.0 stands in for Triton. It needs
 neither an NPU nor Ascend's toolkit, and so stops before the stage that makes a binary. No public
 call stops there, so this uses the stages of triton-ascend's back end directly.
+
+Configurations that add in float64 are known not to lower. Any other failure sets the exit status.
 """
 
 import argparse
@@ -87,7 +89,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, help="a folder to write the IR to")
     options = parser.parse_args()
 
-    tried, lowered = Counter[str](), Counter[str]()
+    tried, lowered, surprises = Counter[str](), Counter[str](), 0
     for configuration in configurations():
         if not re.search(options.match, configuration.title):
             continue
@@ -95,7 +97,11 @@ def main() -> int:
         try:
             linalg = lower(configuration.launch)
         except Exception as error:
-            print(f"FAILED   {configuration.title}\n         {reason(error)}", flush=True)
+            if "fp64" in (why := reason(error)):
+                print(f"float64  {configuration.title}", flush=True)
+            else:
+                print(f"FAILED   {configuration.title}\n         {why}", flush=True)
+                surprises += 1
             continue
         print(f"lowered  {configuration.title}", flush=True)
         lowered[configuration.kernel] += 1
@@ -107,7 +113,9 @@ def main() -> int:
     print()
     for kernel, count in tried.items():
         print(f"{kernel:28} {lowered[kernel]:3} of {count:3} configurations lowered")
-    return int(not tried or lowered != tried)
+    print(f"{(tried - lowered).total() - surprises} need float64, which this NPU lacks")
+    print(f"{surprises} failed for another reason")
+    return int(surprises > 0 or not tried)
 
 
 if __name__ == "__main__":

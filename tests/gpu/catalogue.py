@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -13,7 +14,14 @@ from gradkernels._bench.suites import SUITES
 from gradkernels._core import dispatch, signature
 from gradkernels._core.call import describer
 from gradkernels._core.dtypes import KERNEL_TYPES, DType
+from gradkernels._gpu import chips
 from gradkernels._gpu.program import Launch
+
+CHIPS = {
+    "sm_80": chips.Chip("cuda", is_hopper=False),
+    "sm_90": chips.H100,
+    "gfx942": chips.Chip("hip", is_hopper=False),
+}
 
 
 class Configuration(NamedTuple):
@@ -49,12 +57,14 @@ def _call(layer, direction, dtype, last):
     return described(layer.ours(direction, arrays, last))
 
 
-def launches(call):
+def launches(call, chip="sm_90"):
     """What a call on NumPy arrays would launch if they were tensors on a GPU."""
-    inputs, outs = (tuple(f and f._replace(device="cuda:0") for f in fs) for fs in call.forms())
+    device = f"cuda:{chip}"
+    inputs, outs = (tuple(f and f._replace(device=device) for f in fs) for fs in call.forms())
     fresh = signature.result_forms(call.problem, inputs)
     outs = tuple(out or form for out, form in zip(outs, fresh, strict=True))
-    return dispatch.bind(call.problem, inputs, outs, call.implementation, 1).plan.launches
+    with mock.patch.object(chips, "of", return_value=CHIPS[chip]):
+        return dispatch.bind(call.problem, inputs, outs, call.implementation, 1).plan.launches
 
 
 def _benchmark_calls():
@@ -94,13 +104,19 @@ def identity(launch):
         for name, value in launch.arguments.items()
         if name.isupper() or name.endswith("_ptr")
     }
-    return launch.kernel.fn, launch.warps, launch.stages, repr(sorted(constants.items()))
+    return (
+        launch.kernel.fn,
+        launch.warps,
+        launch.stages,
+        launch.registers,
+        repr(sorted(constants.items())),
+    )
 
 
-def configurations():
+def configurations(chip="sm_90"):
     """Each distinct configuration once."""
     found = {}
     for name, call in itertools.chain(_benchmark_calls(), _other_calls()):
-        for launch in launches(call):
+        for launch in launches(call, chip):
             found.setdefault(identity(launch), Configuration(name, launch))
     return list(found.values())

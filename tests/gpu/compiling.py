@@ -23,7 +23,7 @@ from gradkernels._gpu.program import Pointer
 from gradkernels._gpu.tables import Table
 from tests.gpu.catalogue import configurations
 
-CHIPS = {
+TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
@@ -42,7 +42,7 @@ class _AbsentDriver(NamedTuple):
         return 0
 
     def get_current_target(self):
-        return CHIPS[self.chip]
+        return TARGETS[self.chip]
 
 
 def _pointer(place):
@@ -53,7 +53,7 @@ def _pointer(place):
 
 def compiled(launch, chip):
     triton.runtime.driver.set_active(_AbsentDriver(chip))
-    keywords = launch.keywords(CHIPS[chip].backend, _pointer)
+    keywords = launch.keywords(TARGETS[chip].backend, _pointer)
     return launch.kernel.warmup(grid=(launch.programs,), **keywords)
 
 
@@ -71,12 +71,19 @@ class Report(NamedTuple):
 _ACTIVATION_LOAD = re.compile(r"tl\.load\((source|x|dy|elements)_ptr")
 
 
+def _with_one_location(block):
+    before, first, rest = block[0].partition(".loc")
+    return before + first + re.sub(r"\.loc\s.*", "", rest)
+
+
 def _activation_loads(assembly):
     """The instructions that the line table traces to a load of an activation."""
     files = {
         number: "/".join(re.findall('"(.*?)"', path))
         for number, path in re.findall(r'\.file\s+(\d+)\s+(".*")', assembly)
     }
+    # LLVM counts the further lines of an inline block as if they were the source's next lines.
+    assembly = re.sub(r"(?s)(?<=begin inline asm).*?end inline asm", _with_one_location, assembly)
     _, *parts = re.split(r"\.loc\s+(\d+)\s+(\d+)", assembly)
     return "".join(
         code
@@ -146,7 +153,7 @@ def _amd_report(kernel):
 
 def report(launch, chip):
     kernel = compiled(launch, chip)
-    return _nvidia_report(kernel) if CHIPS[chip].backend == "cuda" else _amd_report(kernel)
+    return _nvidia_report(kernel) if TARGETS[chip].backend == "cuda" else _amd_report(kernel)
 
 
 def in_sample(configuration, chip):
@@ -155,16 +162,16 @@ def in_sample(configuration, chip):
     types = ["float32", "float16", "bfloat16", "hifloat8"]
     if dtype not in types or (chip, dtype) == ("sm_90", "bfloat16"):
         return True
-    return (zlib.crc32(layer.encode()) + types.index(dtype)) % 3 == list(CHIPS).index(chip)
+    return (zlib.crc32(layer.encode()) + types.index(dtype)) % 3 == list(TARGETS).index(chip)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("chip", choices=CHIPS)
+    parser.add_argument("chip", choices=TARGETS)
     parser.add_argument("--sample", action="store_true", help=in_sample.__doc__)
     parser.add_argument("--match", default="", help="a regular expression for 'kernel: call'")
     options = parser.parse_args()
-    for number, configuration in enumerate(configurations()):
+    for number, configuration in enumerate(configurations(options.chip)):
         wanted = not options.sample or in_sample(configuration, options.chip)
         if wanted and re.search(options.match, configuration.title):
             found = report(configuration.launch, options.chip)._asdict()

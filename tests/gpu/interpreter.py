@@ -43,6 +43,12 @@ def _dot(builder, a, b, total, precision, *rest, original=_Builder.create_dot):
     return original(builder, _as_numbers(a), _as_numbers(b), total, precision, *rest)
 
 
+def _patch_tensor(tensor, patches, original=interpreter._patch_lang_tensor):
+    """Triton 3.6 reads the bounds of a `range` in a way that NumPy 2.4 refuses."""
+    original(tensor, patches)
+    patches.set_attr(tensor, "__index__", lambda scalar: scalar.handle.data.item())
+
+
 @functools.cache
 def _interpreted(function):
     return interpreter.InterpretedFunction(function)
@@ -55,8 +61,7 @@ def _launch(kernel, *, grid, warmup, **keywords):
         with np.errstate(all="ignore"):
             _interpreted(kernel.fn).run(grid=grid, warmup=warmup, **keywords)
     finally:
-        if patches:
-            patches.restore()
+        patches.restore()
 
 
 def _call(function, *arguments, **keywords):
@@ -76,6 +81,7 @@ def interpreting():
         patch.setattr(JITFunction, "__call__", _call)
         patch.setattr(_Builder, "cast_impl", _cast)
         patch.setattr(_Builder, "create_dot", _dot)
+        patch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor)
         # Outside Triton's debug mode this only computes a check, at six times the cost, to drop it.
         builder = interpreter.interpreter_builder
         options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import triton.language as tl
 
 import gradkernels as gk
-from gradkernels._gpu import program
+from gradkernels._gpu import chips, program
 from tests.core.test_out import nan_outs
 from tests.gpu import catalogue, device
 from tests.support import storage
@@ -97,7 +98,16 @@ def test_kernels_with_64_bit_offsets(make, layout, retune):
     assert_all_accurate(case.run_guarded(), case.reference())
 
 
-@pytest.mark.parametrize("layout", ["first", "last"])
+@on_device
+@pytest.mark.parametrize("chip", ["sm_80", "gfx942"])
+def test_the_plans_and_products_of_other_chips(chip, retune):
+    """In the interpreter. A GPU runs its own."""
+    retune(chips, H100=catalogue.CHIPS[chip])
+    wide = Conv((1, 16, 2, 3, 8), 24, (1, 2, 3)).filter_gradient
+    for case in (wide(FLOAT32), wide(BFLOAT16, "last"), TINY["resizing gradient"]()):
+        assert_all_accurate(case.run_guarded(), case.reference())
+
+
 def test_elements_past_2_to_the_31_are_reached(layout, triton_back_end):
     """Strides skip nearly all of a dense array, which in the interpreter is never touched."""
     shape, data_format = ((3, 2, 512, 1024, 1024), "NCDHW")
@@ -136,7 +146,7 @@ from gradkernels._core.dispatch import triton_on_cpu
 x = torch.ones(1, 2, 2)
 """
     command = [sys.executable, "-c", setup + code]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
 def test_without_triton_the_error_gives_the_command_that_installs_it():
@@ -144,11 +154,12 @@ def test_without_triton_the_error_gives_the_command_that_installs_it():
     assert 'pip install ".[gpu]"' in done.stderr.splitlines()[-1]
 
 
-def test_runs_in_tritons_own_interpreter_without_the_cpus_compiler():
+def test_runs_under_triton_interpret_and_without_the_cpus_compiler():
     done = run_python("""
 import os
 os.environ["TRITON_INTERPRET"] = "1"
-with triton_on_cpu():
+from tests.gpu.interpreter import interpreting
+with interpreting():
     print(gk.avg_pool2d(x, 2).item(), {"llvmlite", "gradkernels._cpu"} & set(sys.modules))
 """)
     assert done.stdout.strip() == "1.0 set()", done.stderr

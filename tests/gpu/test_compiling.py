@@ -26,7 +26,7 @@ def compile_for(chip, options, root):
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     reports = map(json.loads, done.stdout.splitlines())
-    return [(configurations()[report["number"]], report) for report in reports]
+    return [(configurations(chip)[report["number"]], report) for report in reports]
 
 
 def main_access(configuration):

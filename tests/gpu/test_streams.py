@@ -13,7 +13,7 @@ import torch
 
 from gradkernels._core import dispatch
 from gradkernels._core.dtypes import DType
-from gradkernels._gpu import program, tables
+from gradkernels._gpu import chips, program, tables
 from gradkernels._gpu.program import Launch, Program, Region
 from gradkernels._gpu.tables import Table
 from tests.gpu import device
@@ -47,6 +47,7 @@ def cuda(monkeypatch):
     fake = SimpleNamespace(
         cuda=SimpleNamespace(
             device=on,
+            get_device_capability=lambda name: (9 if name == "cuda:1" else 8, 0),
             stream=contextlib.nullcontext,
             current_stream=lambda: state.stream,
             is_current_stream_capturing=lambda: state.capturing,
@@ -56,10 +57,18 @@ def cuda(monkeypatch):
         float32=torch.float32,
         int32=torch.int32,
     )
-    for module in (tables, program):
+    for module in (chips, tables, program):
         monkeypatch.setattr(module, "sys", SimpleNamespace(modules={"torch": fake}))
     monkeypatch.setattr(tables, "_captured", set())
+    monkeypatch.setattr(chips, "_of_gpu", chips._of_gpu.__wrapped__)
+    state.version = fake.version
     return state
+
+
+def test_a_plan_is_for_the_chip_of_its_own_device(cuda):
+    assert [chips.of(name).is_hopper for name in ("cuda:0", "cuda:1")] == [False, True]
+    cuda.version.hip = "6.4"
+    assert chips.of("cuda:1") == ("hip", False)
 
 
 def test_a_table_is_uploaded_once_without_blocking_and_outside_any_graphs_pool(cuda):

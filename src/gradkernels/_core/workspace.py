@@ -1,15 +1,17 @@
 """Scratch memory for calls that bring none."""
 
-import functools
-import os
 import sys
 import threading
 
+from gradkernels._core import limits
 from gradkernels._core.arrays import CACHE_LINE, Array, NumpyArray, address_of, empty_bytes
 from gradkernels._core.errors import InvalidArgumentError
 
 _KEPT_BYTES = 256 << 20
 """Each calling thread keeps one workspace up to this size, so that its pages stay mapped."""
+
+_ALWAYS_FITS = 16 << 20
+"""Less than Python and NumPy take themselves, so not worth reading the limits for."""
 
 _kept = threading.local()
 
@@ -48,18 +50,10 @@ def on_device(size: int, device: str) -> tuple[Array, int]:
     return block, block.data_ptr()
 
 
-@functools.cache
-def _machine_bytes() -> int:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return 1 << 46
-
-
 def check_fits(what: str, size: int) -> None:
-    """Refuse to allocate more than the machine has."""
-    if size > _machine_bytes():
+    """Refuse to allocate more than the process may have."""
+    if size > _ALWAYS_FITS and size > (limit := limits.memory()).size:
         raise InvalidArgumentError(
-            f"{what} must fit in this machine's {_machine_bytes() / 2**30:.1f} GiB of memory, "
+            f"{what} must fit in the {limit.size / 2**30:.1f} GiB of memory that {limit.source}, "
             f"but would take {size / 2**30:.3g} GiB"
         )

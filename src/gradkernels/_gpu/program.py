@@ -13,6 +13,7 @@ from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Setting
 from gradkernels._core.problem import Problem
 from gradkernels._core.workspace import whole_lines
+from gradkernels._gpu import chips
 from gradkernels._gpu.tables import Table
 
 _INT32_ELEMENTS = 2**31 - 2**20
@@ -41,6 +42,7 @@ class Memory:
     def __init__(self, problem: Problem, setting: Setting) -> None:
         assert setting.device is not None
         self.device = setting.device
+        self.chip = chips.of(setting.device)
         self.workspace_bytes = 0
         self._buffers = setting.buffers
         ports = (*problem.inputs, *problem.results)
@@ -74,6 +76,8 @@ class Launch:
     warps: int = 4
     stages: int = 1
     """The depth of the software pipeline that feeds `tl.dot`."""
+    registers: int | None = None
+    """For each thread. Left to itself, ptxas may spill a few to fit in one more program."""
 
     def keywords(self, vendor: str, pointer: Callable[[Region | Table], Any]) -> dict[str, Any]:
         """The arguments and compiler options for Triton's back end `vendor`."""
@@ -83,6 +87,8 @@ class Launch:
         }
         if "TF32" in self.kernel.arg_names:
             keywords["TF32"] = vendor == "cuda"
+        if self.registers and vendor == "cuda":
+            keywords["maxnreg"] = self.registers
         return keywords | {
             "num_warps": self.warps,
             # AMD's chips have 64 KiB of shared memory, and their pipeliner is made for two stages.
@@ -130,18 +136,13 @@ class Program:
     def run(self, addresses: Sequence[int], workspace: int) -> None:
         """Queue the launches on the device's current stream. The host does not wait."""
         if self.device == "cpu":
-            self._launch(addresses, workspace, "cuda", _host_tensor)
-            return
-        torch = sys.modules["torch"]
-        with torch.cuda.device(self.device):
-            self._launch(addresses, workspace, "hip" if torch.version.hip else "cuda", Pointer)
+            self._launch(addresses, workspace, _host_tensor)
+        else:
+            with sys.modules["torch"].cuda.device(self.device):
+                self._launch(addresses, workspace, Pointer)
 
     def _launch(
-        self,
-        addresses: Sequence[int],
-        workspace: int,
-        vendor: str,
-        wrap: Callable[[int, int, DType], Any],
+        self, addresses: Sequence[int], workspace: int, wrap: Callable[[int, int, DType], Any]
     ) -> None:
         def pointer(place: Region | Table) -> Any:
             if isinstance(place, Table):
@@ -149,5 +150,6 @@ class Program:
             base = workspace if place.slot is None else addresses[place.slot]
             return wrap(base + place.offset, place.size, place.dtype)
 
+        vendor = chips.of(self.device).vendor
         for launch in self.launches:
             launch.kernel[(launch.programs,)](**launch.keywords(vendor, pointer))

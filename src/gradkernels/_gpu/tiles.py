@@ -5,7 +5,7 @@ import math
 from gradkernels._core.dtypes import DType
 
 PROCESSORS = 132
-"""An H100 SXM's streaming multiprocessors. A constant, so that sums split alike on every GPU."""
+"""An H100 SXM's streaming multiprocessors. Other chips get the same number of programs."""
 
 VECTOR_BYTES = 16
 """The widest access of one thread."""

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
 from gradkernels._core import hifloat8
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
@@ -166,10 +168,9 @@ def _direct(problem: FilterGradient, setting: Setting) -> Plan:
     sliding_vector = _vector(work.sliding, sliding, width if work.same_columns else 1, dtype)
     along_rows = [(work.fixed, fixed_vector), (work.sliding, sliding_vector)]
     run = max(1 if side.channels_last else elements for side, elements in along_rows)
-    # Halves in whole vectors go straight to shared memory. Anything else passes through registers.
-    streamed = dtype.size == 2 and min(fixed_vector, sliding_vector) == 8
-    positions = 64 if streamed else 32
-    columns = _columns(fixed, 128 if streamed else 64)
+    memory = Memory(problem, setting)
+    positions, most_columns = _step(work, dtype, fixed_vector, sliding_vector, memory)
+    columns = _columns(fixed, most_columns)
     taps, channels = _rows(work.taps, sliding, sliding_vector if work.sliding.channels_last else 1)
     arguments = {
         "bundles": bundles,
@@ -194,9 +195,22 @@ def _direct(problem: FilterGradient, setting: Setting) -> Plan:
         split_elements=work.taps * bundles * sliding * fixed,
         resident=1 if columns > 32 else 2,
         most_steps=SHORT_SUM * arguments["CHAIN"],
-        stages=3,
+        stages=3 if positions == 64 or dtype.size == 4 else 4,
     )
-    return _program(work, tiling, work, bundled, Memory(problem, setting))
+    return _program(work, tiling, work, bundled, memory)
+
+
+def _step(
+    work: Correlation, dtype: DType, fixed_vector: int, sliding_vector: int, memory: Memory
+) -> tuple[int, int]:
+    """The positions of a box and the most columns of a tile, as large as compile without spills."""
+    if work.sliding.channels_last and sliding_vector < 4:
+        return 16, 64  # A thread holds the coordinates of each of its positions.
+    # Halves in whole vectors go straight to shared memory. Anything else passes through registers.
+    if dtype.size != 2 or min(fixed_vector, sliding_vector) < 8:
+        return 32, 64
+    is_lean = work.fixed.channels_last and index_type(memory.most_elements) is tl.int32
+    return 64 if memory.chip.is_hopper else 32, 128 if is_lean else 64
 
 
 def _columns(channels: int, most: int) -> int:

@@ -13,6 +13,9 @@ from gradkernels._ops.group_norm_swish.problem import Forward, Gradient, Normali
 
 _WARPS = 8
 
+_REGISTERS = 128
+"""For each thread, so that two programs share a multiprocessor."""
+
 _TILE_BYTES = 8192
 """Two 16-byte loads of each array a thread: two programs keep a multiprocessor's memory busy."""
 
@@ -90,22 +93,23 @@ def _split(problem: Normalisation, channels_last: bool, dtype: DType) -> _Schedu
 def _phases(
     kernel: Any, problem: Normalisation, schedule: _Schedule, arguments: dict[str, Any]
 ) -> list[Launch]:
-    def launch(shares: _Schedule, warps: int, *phases: str, **changes: Any) -> Launch:
+    def launch(shares: _Schedule, *phases: str, **changes: Any) -> Launch:
         chosen = {phase: phase in phases for phase in ("SUM", "REDUCE", "WRITE")}
         sizes = {"share_channels": shares.share_channels, "share_positions": shares.share_positions}
-        return Launch(kernel, shares.programs(problem), arguments | chosen | sizes | changes, warps)
+        own = arguments | chosen | sizes | changes
+        return Launch(kernel, shares.programs(problem), own, _WARPS, registers=_REGISTERS)
 
     if schedule.fused:
-        return [launch(schedule, _WARPS, "SUM", "REDUCE", "WRITE", PARTIALS=1, MEMBERS=64)]
+        return [launch(schedule, "SUM", "REDUCE", "WRITE", PARTIALS=1, MEMBERS=64)]
     groups = schedule._replace(
         share_channels=arguments["group_channels"], share_positions=problem.positions
     )
     unused = {"PARTIALS": None, "MEMBERS": None}
     reducing = {"PARTIALS": 128, "MEMBERS": 8, "CHANNELS": None, "POSITIONS": None, "VECTOR": 1}
     return [
-        launch(schedule, _WARPS, "SUM", **unused),
-        launch(groups, 4, "REDUCE", **reducing),
-        launch(schedule, _WARPS, "WRITE", **unused),
+        launch(schedule, "SUM", **unused),
+        launch(groups, "REDUCE", **reducing),
+        launch(schedule, "WRITE", **unused),
     ]
 
 

@@ -68,7 +68,10 @@ def _arguments(mapping: Separable, columns: Columns, memory: Memory) -> dict[str
     runs = (
         (columns.inner,) * 2 if channels_last else (columns.width.source_size, columns.width.size)
     )
-    height_loops = max(ceiling(_taps(columns.height), _MOST_UNROLLED), 1)
+    source_vector = vector(source.dtype, runs[0])
+    # Each narrow load has an address and a mask of its own, which take registers.
+    unrolled = _MOST_UNROLLED if source_vector >= 4 else _MOST_UNROLLED // 2
+    height_loops = max(ceiling(_taps(columns.height), unrolled), 1)
     return {
         "source_ptr": source,
         "result_ptr": result,
@@ -88,7 +91,7 @@ def _arguments(mapping: Separable, columns: Columns, memory: Memory) -> dict[str
         "height_loops": height_loops,
         "width_loops": _taps(columns.width),
         "CHANNELS_LAST": channels_last,
-        "SOURCE_VECTOR": vector(source.dtype, runs[0]),
+        "SOURCE_VECTOR": source_vector,
         "RESULT_VECTOR": vector(result.dtype, runs[1]),
         "WEIGHT_STEP": windows.weight_step,
         "UNROLL": ceiling(_taps(columns.height), height_loops),
@@ -100,8 +103,12 @@ def _arguments(mapping: Separable, columns: Columns, memory: Memory) -> dict[str
 def _program(how: str, arguments: dict[str, Any], memory: Memory, warps: int) -> Program:
     tile = [arguments[name] for name in ("ROWS", "INNER", "COLUMNS")]
     sizes = [arguments[name] for name in ("rows", "inner", "result_columns")]
-    launch = Launch(kernels.apply_bands, math.prod(map(ceiling, sizes, tile)), arguments, warps)
-    tiling = "{} tiles of {} rows × {} channels × {} columns".format(launch.programs, *tile)
+    programs, registers = (
+        math.prod(map(ceiling, sizes, tile)),
+        None if memory.chip.is_hopper else 255,
+    )
+    launch = Launch(kernels.apply_bands, programs, arguments, warps, registers=registers)
+    tiling = "{} tiles of {} rows × {} channels × {} columns".format(programs, *tile)
     return Program(f"{tiling}, {how}", memory.device, [launch])
 
 
@@ -164,7 +171,8 @@ def _matrix(mapping: Separable, memory: Memory, forced: bool) -> Program:
         "CHUNK": _CHUNK,
         "GATHERED": 8,
     }
-    return _program(f"each from up to {span} source columns", arguments, memory, warps=4)
+    warps = 4 if arguments["SOURCE_VECTOR"] >= 4 else 8
+    return _program(f"each from up to {span} source columns", arguments, memory, warps)
 
 
 def _whole(mapping: Separable, memory: Memory, forced: bool) -> Program:
