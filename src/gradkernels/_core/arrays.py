@@ -163,7 +163,7 @@ class Allocator:
             torch = sys.modules["torch"]
             tensor = torch.empty_strided(shape, self._steps, dtype=self._dtype, device=device)
             if self._bytes >= 2 * _HUGE_PAGE and device == "cpu":
-                _prefer_huge_pages(tensor.data_ptr(), self._bytes)
+                prefer_huge_pages(tensor.data_ptr(), self._bytes)
             return tensor, tensor.data_ptr()
         block = np.empty(self._bytes + CACHE_LINE, np.uint8)
         address = address_of(block)
@@ -176,7 +176,7 @@ def _madvise() -> Any:
     return ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
-def _prefer_huge_pages(address: int, size: int) -> None:
+def prefer_huge_pages(address: int, size: int) -> None:
     """Do for torch's memory what NumPy does for its own: small pages fault in far more slowly."""
     if advise := _madvise():
         skip = -address % mmap.PAGESIZE

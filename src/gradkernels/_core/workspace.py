@@ -1,14 +1,19 @@
 """Scratch memory for calls that bring none."""
 
+import mmap
 import sys
 import threading
 
+import numpy as np
+
 from gradkernels._core import limits
-from gradkernels._core.arrays import CACHE_LINE, Array, NumpyArray, address_of, empty_bytes
+from gradkernels._core.arrays import CACHE_LINE, Array, NumpyArray, address_of, empty_bytes, prefer_huge_pages
 from gradkernels._core.errors import InvalidArgumentError
 
 _KEPT_BYTES = 256 << 20
 """Each calling thread keeps one workspace up to this size, so that its pages stay mapped."""
+
+_SMALLEST_MAPPED = 1 << 20
 
 _ALWAYS_FITS = 16 << 20
 """Less than Python and NumPy take themselves, so not worth reading the limits for."""
@@ -21,12 +26,25 @@ def whole_lines(size: int) -> int:
     return -(-size // CACHE_LINE) * CACHE_LINE
 
 
+def _mapped(size: int) -> NumpyArray:
+    """Pages of its own: in the heap, a block that outlives the tensors around it fragments them."""
+    if size < _SMALLEST_MAPPED:
+        return empty_bytes(size)
+    try:
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate a workspace of {size} bytes") from error
+    block = np.frombuffer(pages, np.uint8)
+    prefer_huge_pages(address_of(block), size)
+    return block
+
+
 def borrow(size: int) -> tuple[NumpyArray, int]:
     """At least `size` bytes and their address, the caller's alone until `give_back`."""
     block: tuple[NumpyArray, int] | None = _kept.__dict__.pop("block", None)
     if block is None or len(block[0]) < size:
         del block  # Free the old one first.
-        memory = empty_bytes(size)
+        memory = _mapped(size)
         return memory, address_of(memory)
     return block
 

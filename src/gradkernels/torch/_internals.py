@@ -6,7 +6,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -15,8 +14,14 @@ _C: Any = torch._C
 
 
 def untraced(kernel: F) -> F:
-    """Keep Dynamo out of a kernel that the dispatcher calls between two compiled graphs."""
-    return cast("F", _disable_dynamo(kernel))
+    """Keep Dynamo out of a kernel that the dispatcher calls between two compiled graphs.
+
+    `torch.compiler.disable` would import Dynamo: a second and 100 MiB that eager programs can spare.
+    """
+    frames = _C._dynamo.eval_frame
+    itself = callees = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(itself, callees))
+    return kernel
 
 
 def below_autograd() -> AbstractContextManager[None]:
