@@ -6,12 +6,13 @@ accepted wherever an `Array` is.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gradkernels._core import arrays
+from gradkernels._core import arrays, workspace
 from gradkernels._core.arguments import flag
 from gradkernels._core.dtypes import FLOAT_TYPES, DType
 from gradkernels._core.errors import invalid
@@ -21,6 +22,9 @@ __all__ = ["Array", "decode", "encode", "from_bits", "to_bits"]
 
 _PAST_LARGEST = 49152.0
 """The value that infinity's code would have as a number, which sets where rounding overflows."""
+
+_WORKING_BYTES = 8
+"""About what a conversion holds for each element, in its result and its intermediate arrays."""
 
 
 def encode(values: Any, *, saturate: bool = False) -> Array:
@@ -37,7 +41,8 @@ def encode(values: Any, *, saturate: bool = False) -> Array:
         An array of the same shape and order in memory, on torch codes if `values` is a tensor.
 
     Raises:
-        InvalidArgumentError: `values` does not hold real numbers, or `saturate` is not a bool.
+        InvalidArgumentError: `values` does not hold real numbers or is too large for memory, or
+            `saturate` is not a bool.
 
     Example:
         >>> from gradkernels import hifloat8
@@ -54,14 +59,16 @@ def decode(array: Array | arrays.NumpyArray) -> arrays.Array:
     """The exact values, in float32: a NumPy array or a torch tensor, as the codes are.
 
     Raises:
-        InvalidArgumentError: `array` is not a HiFloat8 array.
+        InvalidArgumentError: `array` is not a HiFloat8 array, or is too large for memory.
 
     Example:
         >>> from gradkernels import hifloat8
         >>> hifloat8.decode(hifloat8.encode([0.3, 100.0]))
         array([ 0.3125, 96.    ], dtype=float32)
     """
-    return _through_numpy(lambda codes: _look_up(VALUES, codes), to_bits(array))
+    bits = to_bits(array)
+    _check_convertible("array", bits)
+    return _through_numpy(lambda codes: _look_up(VALUES, codes), bits)
 
 
 def from_bits(bits: arrays.Array) -> Array:
@@ -103,6 +110,16 @@ def _is_encoded(value: object) -> bool:
     return in_numpy or isinstance(value, Array)
 
 
+def _check_convertible(name: str, array: arrays.Array) -> None:
+    if arrays.is_tensor(array):
+        if str(array.layout) != "torch.strided" or array.is_nested or array.is_quantized:
+            raise invalid(name, array.layout, "be a strided tensor, not nested or quantized")
+        if array.is_meta:
+            raise invalid(name, array.device, "be on a device that holds values")
+    shape = tuple(array.shape)
+    workspace.check_fits(f"converting {name} of shape {shape}", _WORKING_BYTES * math.prod(shape))
+
+
 def _floats(values: Any) -> arrays.Array:
     """`values` in float32 or float64, with no rounding that could change a code."""
     if _is_encoded(values):
@@ -110,6 +127,7 @@ def _floats(values: Any) -> arrays.Array:
     if arrays.is_tensor(values):
         if values.is_complex():
             raise invalid("values", values.dtype, "hold real numbers")
+        _check_convertible("values", values)
         wide = values.element_size() == 8
         return (values.double() if wide else values.float()).detach().resolve_neg()
     if hasattr(values, "mask"):
@@ -120,6 +138,7 @@ def _floats(values: Any) -> arrays.Array:
         raise invalid("values", values, "be an array of real numbers") from None
     if array.dtype.kind not in "biu" and array.dtype.name not in FLOAT_TYPES:
         raise invalid("values", str(array.dtype), "hold real numbers of at most 64 bits")
+    _check_convertible("values", array)
     with np.errstate(invalid="ignore"):  # Widening a signalling NaN warns.
         return array.astype(np.float64 if array.itemsize == 8 else np.float32, copy=False)
 

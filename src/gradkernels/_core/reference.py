@@ -32,6 +32,7 @@ has another type. `implementation` is ignored.
 
 Raises:
     InvalidArgumentError: An argument is out of range, or the shapes disagree.
+
 """
 
 
@@ -46,9 +47,15 @@ def in_float64(
 
     reference.__module__ = "gradkernels.reference"
     reference.__name__ = reference.__qualname__ = function.__name__
-    reference.__doc__ = _DOCSTRING.format(name=function.__name__)
+    reference.__doc__ = _DOCSTRING.format(name=function.__name__) + _example(function)
     vars(reference)["__signature__"] = inspect.signature(function)
     return reference
+
+
+def _example(function: Callable[..., Any]) -> str:
+    """The operator's own example, made to call the reference."""
+    _, heading, example = (inspect.getdoc(function) or "").partition("Example:")
+    return heading + example.replace("gk.", "gk.reference.")
 
 
 def _evaluate(call: Call[R], formula: Formula) -> R:
@@ -61,6 +68,9 @@ def _evaluate(call: Call[R], formula: Formula) -> R:
             raise invalid(signature.out_name(problem, index), form.dtype, allowed)
     call.addresses()  # Refuses overlaps, and tensors without memory.
 
+    for port, _ in signature.given(problem.inputs, forms):
+        if port.read:
+            _check_fits(port)
     channels_last = signature.is_channels_last(problem, forms)
     dense = [_zeros(port, channels_last) if port else None for port in problem.results]
     inputs = [
@@ -82,8 +92,12 @@ def _evaluate(call: Call[R], formula: Formula) -> R:
     return cast("R", results[0] if len(results) == 1 else tuple(results))
 
 
-def _zeros(port: Port, channels_last: bool) -> NumpyArray:
+def _check_fits(port: Port) -> None:
     workspace.check_fits(f"{port.name} of shape {port.shape}", 8 * math.prod(port.shape))
+
+
+def _zeros(port: Port, channels_last: bool) -> NumpyArray:
+    _check_fits(port)
     order = port.order(channels_last)
     return np.zeros([port.shape[axis] for axis in order]).transpose(np.argsort(order))
 

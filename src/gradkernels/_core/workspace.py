@@ -7,7 +7,14 @@ import threading
 import numpy as np
 
 from gradkernels._core import limits
-from gradkernels._core.arrays import CACHE_LINE, Array, NumpyArray, address_of, empty_bytes, prefer_huge_pages
+from gradkernels._core.arrays import (
+    CACHE_LINE,
+    Array,
+    NumpyArray,
+    address_of,
+    empty_bytes,
+    prefer_huge_pages,
+)
 from gradkernels._core.errors import InvalidArgumentError
 
 _KEPT_BYTES = 256 << 20
