@@ -1,10 +1,13 @@
-"""The thread count."""
+"""The thread count, and where the library's notices go."""
 
+import logging
 import os
 import sys
 
 from gradkernels._core.arguments import integer
 from gradkernels._core.errors import invalid
+
+LOG = logging.getLogger("gradkernels")
 
 _MOST_THREADS = 1024
 _chosen: int | None = None
@@ -15,6 +18,14 @@ def set_num_threads(n: int) -> None:
 
     Raises:
         InvalidArgumentError: `n` is not such an integer.
+
+    Example:
+        >>> import gradkernels as gk
+        >>> usual = gk.get_num_threads()
+        >>> gk.set_num_threads(3)
+        >>> gk.get_num_threads()
+        3
+        >>> gk.set_num_threads(usual)
     """
     global _chosen
     _chosen = integer("n", n, 1, _MOST_THREADS)
@@ -25,6 +36,14 @@ def get_num_threads() -> int:
 
     The first of these that is set decides: `set_num_threads`, `GRADKERNELS_NUM_THREADS`, torch's
     thread count if torch is loaded, `OMP_NUM_THREADS`, the CPUs that the process may use.
+
+    Raises:
+        InvalidArgumentError: `GRADKERNELS_NUM_THREADS` decides, and is not from 1 to 1024.
+
+    Example:
+        >>> import gradkernels as gk
+        >>> 1 <= gk.get_num_threads() <= 1024
+        True
     """
     if _chosen is not None:
         return _chosen
@@ -32,9 +51,15 @@ def get_num_threads() -> int:
         if count := _count(text):
             return count
         raise invalid("GRADKERNELS_NUM_THREADS", text, f"be an integer in [1, {_MOST_THREADS}]")
-    if torch := sys.modules.get("torch"):
-        return min(int(torch.get_num_threads()), _MOST_THREADS)
+    if count := torch_threads():
+        return min(count, _MOST_THREADS)
     return _count(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]) or _usable_cpus()
+
+
+def torch_threads() -> int | None:
+    """torch's thread count; None if it is not loaded, or another thread has only begun to."""
+    ask = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    return int(ask()) if ask else None
 
 
 def _count(text: str) -> int | None:

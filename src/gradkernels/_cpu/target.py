@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from gradkernels._core import dispatch
 from gradkernels._core.errors import invalid
+from gradkernels._cpu import threads
 
 _ISAS = ("native", "avx2", "generic")
 _WIDTHS = (4, 8, 16)
@@ -20,14 +21,17 @@ _WIDTHS = (4, 8, 16)
 class Target:
     """A processor as LLVM names it, and the vector width to use on it."""
 
+    triple: str
     cpu: str
     features: frozenset[str]
+    absent: frozenset[str]
+    """Features to turn off: a virtual machine may lack some that its CPU's name implies."""
     lanes: int
     """float32 elements in a vector. LLVM takes any width on any processor."""
 
     @property
     def is_x86(self) -> bool:
-        return llvm.get_process_triple().startswith("x86")
+        return self.triple.startswith("x86")
 
     @property
     def registers(self) -> int:
@@ -40,19 +44,25 @@ class Target:
         return bool({"f16c", "neon"} & self.features)
 
 
+def _ask_llvm() -> tuple[str, str, dict[str, bool]]:
+    try:
+        listed = dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot list them on every operating system.
+        listed = {}
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), listed
+
+
 @functools.cache
 def _describe(isa: str, lanes: int | None) -> Target:
-    try:
-        features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
-    except RuntimeError:  # LLVM cannot list them on every operating system.
-        features = frozenset()
-    cpu = llvm.get_host_cpu_name()
+    triple, cpu, listed = threads.in_llvm(_ask_llvm)
+    features = frozenset(name for name, on in listed.items() if on)
+    absent = frozenset(listed) - features
     if isa == "generic":
         cpu, features = "generic", frozenset()
     elif isa == "avx2":
         cpu, features = "generic", features & {"avx", "avx2", "fma", "f16c"}
     native = 16 if "avx512f" in features else 8 if "avx" in features else 4
-    return Target(cpu, features, lanes or native)
+    return Target(triple, cpu, features, absent, lanes or native)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Running one compiled function on several threads at once."""
+"""The threads that run kernels and compile them, and how they survive `fork` and Ctrl-C."""
 
 import contextlib
 import ctypes
@@ -6,11 +6,14 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from gradkernels._core.settings import torch_threads
+
+T = TypeVar("T")
 
 _FORKED_WITHOUT_EXEC = 0x40
 """Linux's PF_FORKNOEXEC, among the flags in /proc/self/stat."""
@@ -25,7 +28,7 @@ def _started_as_fork() -> bool:
 
 
 class _Job:
-    """An offer to one helper thread, which the caller withdraws when it has run out of tasks."""
+    """A call for another thread to make, unless it is withdrawn first."""
 
     def __init__(self, function: Any, argument: Any) -> None:
         self._call: tuple[Any, Any] | None = function, argument
@@ -42,6 +45,14 @@ class _Job:
             self._call = None
 
 
+def _started(thread: threading.Thread) -> bool:
+    try:
+        thread.start()
+    except RuntimeError:  # The system allows no more, or the interpreter is shutting down.
+        return False
+    return True
+
+
 class _Pool:
     """Helper threads for all callers, as many as the widest call has needed.
 
@@ -55,11 +66,12 @@ class _Pool:
         self._growing = threading.Lock()
 
     def grow(self, wanted: int) -> int:
-        """How many of the `wanted` helpers there are, after starting those that the system allows."""
+        """How many of the `wanted` helpers there are, after starting those that can be."""
         if self._size < wanted:
-            with self._growing, contextlib.suppress(RuntimeError):
-                while self._size < wanted:
-                    threading.Thread(target=self._serve, name="gradkernels", daemon=True).start()
+            with self._growing:
+                while self._size < wanted and _started(
+                    threading.Thread(target=self._serve, name="gradkernels", daemon=True)
+                ):
                     self._size += 1
         return min(self._size, wanted)
 
@@ -97,6 +109,36 @@ if hasattr(os, "register_at_fork"):
 def compiling() -> contextlib.AbstractContextManager[Any]:
     """The lock that lets one thread compile at a time."""
     return _process.compiling
+
+
+def in_llvm(action: Callable[[], T]) -> T:
+    """`action()`, safe from `fork` and from signal handlers, which run on the main thread only.
+
+    An exception at the wrong line of llvmlite leaves its lock held, or frees an object twice.
+    """
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def attempt(_: None) -> None:
+        try:
+            results.append(action())
+        except BaseException as error:
+            errors.append(error)
+
+    job = _Job(attempt, None)
+    shelter = threading.Thread(target=job.run, name="gradkernels compiler", daemon=True)
+    with compiling():
+        try:
+            if _started(shelter):
+                shelter.join()
+            else:
+                job.run()
+        except BaseException:
+            _insist([job])
+            raise
+    if errors:
+        raise errors[0]
+    return results[0]
 
 
 @functools.cache

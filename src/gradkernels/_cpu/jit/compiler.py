@@ -8,6 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from gradkernels._core.settings import LOG
+from gradkernels._cpu import threads
 from gradkernels._cpu.jit import cache
 from gradkernels._cpu.jit.module import Module
 from gradkernels._cpu.target import Target
@@ -30,18 +31,13 @@ def _initialise() -> None:
 
 
 def _features(target: Target) -> str:
-    """A virtual machine may lack features that its CPU's name implies, so those are turned off."""
-    try:
-        absent = {name for name, on in llvm.get_host_cpu_features().items() if not on}
-    except RuntimeError:
-        absent = set()
-    signed = [f"+{name}" for name in target.features] + [f"-{name}" for name in absent]
+    signed = [f"+{name}" for name in target.features] + [f"-{name}" for name in target.absent]
     return ",".join(sorted(signed))
 
 
 def _machine(target: Target) -> Any:
     _initialise()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+    return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, _features(target), **_OPTIONS
     )
 
@@ -49,15 +45,16 @@ def _machine(target: Target) -> Any:
 def object_code(source: str, target: Target) -> bytes:
     """Optimise and assemble. Kernels vectorise and unroll themselves, so LLVM does neither."""
     machine = _machine(target)
-    parsed = llvm.parse_assembly(source, llvm.create_context())
-    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-    parsed.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = False
     tuning.loop_unrolling = tuning.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(parsed, passes)
-    return bytes(machine.emit_object(parsed))
+    # After an error, the garbage collector would free the context before its module, and crash.
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as parsed:
+        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+        parsed.verify()
+        with llvm.create_pass_builder(machine, tuning) as passes:
+            passes.getModulePassManager().run(parsed, passes)
+        return bytes(machine.emit_object(parsed))
 
 
 def _compile(written: Module, source: str, entry: cache.Entry) -> bytes:
@@ -79,8 +76,12 @@ def _compile(written: Module, source: str, entry: cache.Entry) -> bytes:
 
 def load(written: Module) -> int:
     """The address of a module's function, which is compiled unless the cache has it."""
+    return threads.in_llvm(lambda: _load(written))
+
+
+def _load(written: Module) -> int:
     source, target = str(written), written.target
-    compiler = f"{llvm.llvm_version_info} {llvm.get_process_triple()} {target.cpu} {_OPTIONS}"
+    compiler = f"{llvm.llvm_version_info} {target.triple} {target.cpu} {_OPTIONS}"
     entry = cache.Entry(written.function, f"{compiler} {_features(target)}\n{source}")
     code = entry.read() or _compile(written, source, entry)
     # llvmlite's memory manager keeps code and constants together, as the small code model needs.

@@ -1,0 +1,102 @@
+"""Ctrl-C, at any moment, leaves no thread in the caller's memory and the library usable."""
+
+import pytest
+
+_INTERRUPT_AT = """
+import gc, itertools, threading
+
+def interrupted(action, moment, files):
+    '''Run `action`, with Ctrl-C at its nth call or return in these files, where Python checks.'''
+    seen = itertools.count()
+
+    def profile(frame, event, argument):
+        if event != "c_call" and any(name in frame.f_code.co_filename for name in files):
+            if next(seen) == moment:
+                raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        action()
+    except KeyboardInterrupt as error:
+        error.cycle = error  # As a debugger or notebook does, leave the frames to the collector.
+    finally:
+        sys.setprofile(None)
+    return next(seen) > moment
+"""
+
+
+def test_no_helper_outlives_an_interrupted_call(python):
+    code = """
+import time
+from gradkernels._cpu import threads
+
+running = []
+
+def work(caller):
+    running.append(caller)
+    time.sleep(0.002 if threading.get_ident() == caller else 0.02)
+    running.pop()
+
+files = "threads.py", "threading.py", "concurrent"
+for moment in itertools.count():
+    def launch():
+        threads.run_together(work, threading.get_ident(), 2 + moment // 4, 64)
+
+    was_interrupted = interrupted(launch, moment, files)
+    for _ in range(5):
+        assert not running, moment
+        time.sleep(0.001)
+    if not was_interrupted or moment == 100:
+        break
+gk.set_num_threads(4)
+check_pooling()
+print(moment)
+"""
+    assert int(python(_INTERRUPT_AT + code).stdout) > 10
+
+
+def test_an_interrupted_compilation_harms_nothing(python, tmp_path):
+    code = """
+from gradkernels._cpu import target
+from gradkernels._cpu.jit import compiler, module
+
+def load(name):
+    with module.tracing(target.current(), name, "") as empty:
+        return compiler.load(empty)
+
+load("first")
+for moment in itertools.count():
+    if not interrupted(lambda: load(f"f{moment}"), moment, ["llvmlite", "_cpu", "threading"]):
+        break
+    gc.collect()
+other = threading.Thread(target=lambda: print(bool(check_pooling()), moment), daemon=True)
+other.start()
+other.join(120)
+"""
+    worked, moments = python(_INTERRUPT_AT + code, GRADKERNELS_CACHE_DIR=tmp_path).stdout.split()
+    assert worked == "True"
+    assert int(moments) > 0
+
+
+@pytest.mark.parametrize("first", ["", "import torch; torch.set_num_threads(3)"])
+def test_real_signals_during_long_calls(python, first):
+    code = f"""
+import signal, threading, time
+{first}
+signal.signal(signal.SIGINT, signal.default_int_handler)
+gk.set_num_threads(3)
+x, window = normal(1, 32, 12, 32, 32), ((1,) * 5, (1,) * 6, (1,) * 5, 1, "NCDHW")
+
+def call():
+    return gk.conv3d_backprop_filter(x, (32, 32, 3, 3, 3), x, *window)
+
+expected = call()
+for delay in np.linspace(0.001, 0.02, 20):
+    try:
+        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+        while True:
+            assert (call() == expected).all()
+    except KeyboardInterrupt:
+        print((call() == expected).all())
+"""
+    assert python(code).stdout.split() == ["True"] * 20
