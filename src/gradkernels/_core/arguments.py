@@ -1,10 +1,9 @@
 """Checks that turn a caller's attributes into plain, hashable Python values."""
 
-import functools
 import math
 import numbers
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,9 +11,6 @@ from gradkernels._core.errors import invalid
 
 Integers: TypeAlias = Sequence[int] | np.ndarray[Any, Any]
 Shape: TypeAlias = tuple[int, ...]
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 LARGEST = 2**31 - 1
 """The largest size or attribute along one axis. Products of two then fit a 64-bit offset."""
@@ -83,16 +79,3 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     if isinstance(value, str) and (upper := value.upper()) in allowed:
         return upper
     raise invalid(name, value, f"be one of {', '.join(allowed)}")
-
-
-def remembered(build: Callable[P, T]) -> Callable[P, T]:
-    """Cache a validation. Symbolic sizes cannot be hashed and are validated each time."""
-    cached = functools.lru_cache(maxsize=1024)(build)
-
-    def lookup(*arguments: Any) -> T:
-        try:
-            return cached(*arguments)
-        except TypeError:
-            return cast("Callable[..., T]", build)(*arguments)
-
-    return cast("Callable[P, T]", lookup)

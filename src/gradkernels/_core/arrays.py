@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gradkernels._core import hifloat8
-from gradkernels._core.arguments import Shape, integers, remembered
+from gradkernels._core.arguments import Shape, integers
+from gradkernels._core.caching import remembered
 from gradkernels._core.dtypes import FLOAT_TYPES, DType
 from gradkernels._core.errors import InvalidArgumentError, invalid
 

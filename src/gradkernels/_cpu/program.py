@@ -1,12 +1,12 @@
 """A CPU plan: kernels that run one after another, and the memory they work in."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from gradkernels._core.arrays import CACHE_LINE, NumpyArray, empty_bytes
+from gradkernels._core.caching import cached_property
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Setting
 from gradkernels._core.workspace import whole_lines

@@ -140,7 +140,7 @@ def _pooling(axes: int, function: Callable[..., Any]) -> Callable[..., Tensor]:
 
     def override(*arguments: Any) -> Tensor:
         first, input = arguments[0], arguments[tensors - 1]
-        _decline_for(_rules.memory_bound("pooling", first, input.numel()))
+        _decline_for(_rules.memory_bound(f"{axes}D pooling", first, input.numel()))
         if arguments[tensors + 5 :] == (0,):
             raise DeclinedError("a divisor of 0")
         # PyTorch's 3D results are contiguous whatever the input.

@@ -15,8 +15,14 @@ from gradkernels._cpu import target
 FEWEST_FLOPS = 4_000_000
 """Of a convolution. PyTorch is through a smaller one before the kernels have been reached."""
 
-FEWEST_ELEMENTS = {"pooling": 16_384, "resizing": 4_096, "normalisation": 131_072}
-"""Of the larger activation, for the same reason."""
+FEWEST_ELEMENTS = {
+    "2D pooling": (32_768, 1_048_576),
+    "3D pooling": (32_768, 32_768),
+    "resizing": (4_096, 4_096),
+    "normalisation": (524_288, 131_072),
+}
+"""Of the larger activation, channels-first and channels-last. Around these sizes, a forward and
+backward pass stops losing more to the way through Python than it gains."""
 
 MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16"}}
 """Processor features, as LLVM names them, with which PyTorch convolves faster in each type."""
@@ -35,5 +41,6 @@ def convolution(input: Tensor, flops: int) -> str | None:
 
 def memory_bound(family: str, input: Tensor, elements: int) -> str | None:
     """For one of the families in `FEWEST_ELEMENTS`."""
-    small = input.dtype == torch.float32 and elements < FEWEST_ELEMENTS[family]
+    channels_last = input.ndim > 3 and input.stride(1) < input.stride(-1)
+    small = input.dtype == torch.float32 and elements < FEWEST_ELEMENTS[family][channels_last]
     return _TOO_SMALL if small else None

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from gradkernels._core.arguments import Shape, remembered
+from gradkernels._core.arguments import Shape
+from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.errors import InvalidArgumentError, invalid
 from gradkernels._core.plan import BackEnd, Implementation
 from gradkernels._core.problem import Port, Problem

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from gradkernels._core.arguments import Shape, remembered
+from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array, operand
+from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.call import Call, runs
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import invalid

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from gradkernels._core.arguments import Shape, remembered
+from gradkernels._core.arguments import Shape
+from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import InvalidArgumentError, invalid
 from gradkernels._core.plan import BackEnd, Implementation

@@ -7,10 +7,10 @@ from all of their inputs. No sum is shared between tasks, so any cut gives the s
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from gradkernels._core.arguments import Shape
+from gradkernels._core.caching import cached_property
 from gradkernels._core.plan import Setting
 from gradkernels._cpu.indexing import ceil_div, unravel
 from gradkernels._cpu.jit import Pointer

@@ -9,12 +9,12 @@ the result's bits do not.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gradkernels._core.arguments import Shape
+from gradkernels._core.caching import cached_property
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Setting
 from gradkernels._cpu import target

@@ -1,0 +1,38 @@
+"""Two ways not to compute something twice."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def remembered(build: Callable[P, T]) -> Callable[P, T]:
+    """Cache a validation. Symbolic sizes cannot be hashed and are validated each time."""
+    cached = functools.lru_cache(maxsize=1024)(build)
+
+    def lookup(*arguments: Any) -> T:
+        try:
+            return cached(*arguments)
+        except TypeError:
+            return cast("Callable[..., T]", build)(*arguments)
+
+    return cast("Callable[P, T]", lookup)
+
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:
+        """Python 3.11's own takes a lock, which a child inherits held if another thread has it."""
+
+        def __init__(self, compute):
+            self._compute, self.__doc__ = compute, compute.__doc__
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            value = vars(instance)[self._compute.__name__] = self._compute(instance)
+            return value
