@@ -49,7 +49,7 @@ def integers(name: str, values: Any, lengths: Collection[int], low: int) -> Shap
 
 def per_axis(name: str, values: Any, axes: int, low: int) -> Shape:
     """One integer for each of `axes` axes, from a single one or a list of one or of `axes`."""
-    if isinstance(values, (tuple, list)) or getattr(values, "ndim", 0):
+    if isinstance(values, (tuple, list)) or getattr(values, "ndim", 0) > 0:
         given = integers(name, values, (1, axes) if axes > 1 else (1,), low)
         return given if len(given) == axes else given * axes
     return (integer(name, values, low),) * axes

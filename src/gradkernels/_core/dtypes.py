@@ -32,7 +32,8 @@ class DType(Enum):
     @property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy type that stores it."""
-        return np.dtype(_STORED_AS.get(self.label, self.label))
+        stored: np.dtype[Any] = np.dtype(_STORED_AS.get(self.label, self.label))
+        return stored
 
 
 _STORED_AS: dict[str, Any] = {"bfloat16": ml_dtypes.bfloat16, "hifloat8": np.uint8}

@@ -81,9 +81,9 @@ def _evaluate(call: Call[R], formula: Formula) -> R:
     with np.errstate(all="ignore"):  # NaN and infinity are results, not accidents.
         if all(array is None or array.size for array in inputs):
             computed = formula(problem, *inputs)
-            for port, result, values in zip(problem.results, dense, computed, strict=True):
-                if port and result is not None:
-                    _canonical(port, result)[...] = values
+            for wanted, result, values in zip(problem.results, dense, computed, strict=True):
+                if wanted and result is not None:
+                    _canonical(wanted, result)[...] = values
         device = signature.given(problem.inputs, forms)[0][1].device
         results = [
             None if result is None else _delivered(result, out, device)

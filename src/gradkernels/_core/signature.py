@@ -96,4 +96,4 @@ def result_forms(problem: Problem, inputs: Forms) -> Forms:
         dtype = port.other_type or by_name.get(port.typed_like or "", first).dtype
         return layouts.dense_form(port.shape, port.order(channels_last), dtype, first.device)
 
-    return tuple(port and form_of(port) for port in problem.results)
+    return tuple(form_of(port) if port else None for port in problem.results)

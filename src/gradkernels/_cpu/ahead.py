@@ -22,11 +22,11 @@ _AT_ONCE = 8
 
 
 class Ahead(NamedTuple):
-    """The lines at `base + offsets[i]` bytes, for i below `count`."""
+    """The lines at `base + offsets[i]` bytes, for i below `lines`."""
 
     base: int
     offsets: Pointer
-    count: int
+    lines: int
 
     @staticmethod
     def contiguous(floats: int) -> "Ahead":
@@ -40,9 +40,9 @@ class Ahead(NamedTuple):
 
     def share(self, index: int, parts: int) -> "Ahead":
         """One of so many equal parts."""
-        size = ceil_div(self.count, parts)
-        first = minimum(index * size, self.count)
-        return Ahead(self.base, self.offsets + first, minimum(size, self.count - first))
+        size = ceil_div(self.lines, parts)
+        first = minimum(index * size, self.lines)
+        return Ahead(self.base, self.offsets + first, minimum(size, self.lines - first))
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Wishlist:
     def clear(self) -> None:
         self.length[0] = 0
 
-    def lines(self) -> Ahead:
+    def ahead(self) -> Ahead:
         return Ahead(0, self.addresses, self.length[0])
 
 

@@ -93,7 +93,7 @@ def _name(kernel: Kernel) -> str:
     return type(kernel).__name__.strip("_")
 
 
-def _pack(leaf: Any, words: list[int]) -> Hashable:
+def _pack(leaf: Any, words: list[int]) -> object:
     """Append a run-time leaf's word, and return what the compiled code depends on."""
     if isinstance(leaf, Pointer):
         place = leaf.address

@@ -43,7 +43,7 @@ def totals(vectors: Sequence[Vector]) -> Vector:
 
 
 def permute(vector: Vector, picks: Vector) -> Vector:
-    """Lane i is `vector[picks[i]]`. LLVM turns this pattern into one instruction where one exists."""
+    """Lane i is `vector[picks[i]]`. LLVM makes one instruction of this where one exists."""
     result = Value("poison", vector.type)
     for lane in range(vector.lanes):
         result = emit(result.type, f"insertelement {result}, {vector[picks[lane]]}, i64 {lane}")
@@ -51,7 +51,7 @@ def permute(vector: Vector, picks: Vector) -> Vector:
 
 
 def transpose(rows: Sequence[Vector]) -> list[Vector]:
-    """Transpose a square: 4×4 blocks within 128-bit lanes, where shuffles are cheap, then blocks."""
+    """Transpose a square: 4×4 blocks within 128-bit lanes, which is cheap, then the blocks."""
     size = len(rows)
 
     def within_blocks(a: Vector, b: Vector, *picks: int) -> Vector:

@@ -68,14 +68,14 @@ def move(source: View, result: View, sizes: tuple[int, ...]) -> None:
         width_last = values[CHANNEL], *values[:CHANNEL]
         return tuple(select(along_channels, *pair) for pair in zip(values, width_last, strict=True))
 
-    ordered = [View(view.memory, innermost_last(view.strides)) for view in (source, result)]
+    old, new = (View(view.memory, innermost_last(view.strides)) for view in (source, result))
     for chosen in cases(way, list(map(int, _Way))):
         if chosen == _Way.FROM_LINES:
             _turn(source, result, sizes, True)
         elif chosen == _Way.TO_LINES:
             _turn(result, source, sizes, False)
         else:
-            _copy(*ordered, innermost_last(sizes), _Way(chosen))
+            _copy(old, new, innermost_last(sizes), _Way(chosen))
 
 
 @outlined

@@ -35,7 +35,7 @@ from gradkernels._cpu.pairs import add_products
 from gradkernels._cpu.program import table
 
 SHORT_SUM = 128
-"""The most terms that are added up in a register. That much of a panel fits the first-level cache."""
+"""The most terms that are added up in a register. So many rows of a panel fit in 32 KiB."""
 
 ROW_MULTIPLE = 2
 """Rows come in pairs, so a result needs room for an even number."""
@@ -97,7 +97,7 @@ def _tile_rows(columns: int, registers: int) -> int:
 
 
 def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any) -> Any:
-    """A model of `multiply`: two multiply-adds or loads a cycle, an unaligned load counting twice."""
+    """Of `multiply`: two multiply-adds or loads a cycle, an unaligned load counting twice."""
     width = panel_width(lanes, columns)
     left_loads = 1 if lanes is Lanes.COLUMNS else 2
     per_step = max(width, left_loads + width / _MOST_ROWS) / 2
@@ -131,9 +131,10 @@ class Product(NamedTuple):
 
 @outlined
 def multiply(product: Product, fresh: int, ahead: Ahead) -> None:
-    """Add the product to its result, or if `fresh` is not 0, overwrite that. Fetch `ahead` meanwhile.
+    """Add the product to its result, or if `fresh` is not 0, overwrite that.
 
-    Each element is summed in order of k, in equal parts of at most `SHORT_SUM`.
+    Each element is summed in order of k, in equal parts of at most `SHORT_SUM`. The lines `ahead`
+    are fetched meanwhile.
     """
     lanes, left, right, result, width, in_pairs, columns = product
     registers, part = module.current().target.registers, even_step(left.depth, SHORT_SUM)
@@ -200,7 +201,7 @@ def _multiply_tile(
                 sum_.value = (add_products if tile.in_pairs else fma)(factor, other, sum_.value)
 
     # Neither loop is unrolled: LLVM would move loads ahead until the sums spill.
-    fetching = minimum(ahead.count, left.depth) if ahead else 0
+    fetching = minimum(ahead.lines, left.depth) if ahead else 0
     if ahead:
         for k in loop(fetching):
             Pointer.to(DType.FLOAT32, ahead.base + ahead.offsets[k]).prefetch(0)

@@ -16,7 +16,7 @@ _C: Any = torch._C
 def untraced(kernel: F) -> F:
     """Keep Dynamo out of a kernel that the dispatcher calls between two compiled graphs.
 
-    `torch.compiler.disable` would import Dynamo: a second and 100 MiB that eager programs can spare.
+    `torch.compiler.disable` would import Dynamo: a second and 100 MiB, lost on an eager program.
     """
     frames = _C._dynamo.eval_frame
     itself = callees = frames._FrameAction.SKIP

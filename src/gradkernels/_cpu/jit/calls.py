@@ -30,7 +30,7 @@ def outlined(function: Callable[P, None]) -> Callable[P, None]:
     def call(*arguments: Any) -> None:
         passed: list[Value] = []
 
-        def describe(leaf: Any) -> Hashable:
+        def describe(leaf: Any) -> object:
             value = _run_time_value(leaf)
             if value is None:
                 return type(leaf), leaf

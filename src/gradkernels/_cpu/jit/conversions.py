@@ -1,4 +1,4 @@
-"""Between the types in memory and the types that kernels compute in. Rounding is to nearest even."""
+"""Between the types in memory and those that kernels compute in. Rounding is to nearest even."""
 
 import math
 from typing import cast
@@ -74,7 +74,7 @@ def _to_bfloat16(value: Value) -> Value:
     # The instruction for this takes subnormal numbers for zero.
     flags = Type("i1", value.lanes)
     subnormal = intrinsic(f"is.fpclass.{value.type.suffix}", flags, value, constant(0x90, "i32"))
-    result = Var(convert(value, "bfloat").reinterpret("i16"))
+    result: Var[Value] = Var(convert(value, "bfloat").reinterpret("i16"))
     with when(subnormal.reinterpret(f"i{value.lanes}", 0) != 0):
         result.value = rounded()
     return result.value

@@ -113,7 +113,8 @@ def on_stack(count: int, dtype: DType) -> Pointer:
 
 def first_lanes(count: Any, lanes: int) -> Vector:
     """A mask that is true in the first `count` lanes; `count` is in [0, 2^31)."""
-    return constant(range(lanes), "i32") < convert(count, "i32")
+    limit: Value = convert(count, "i32")
+    return constant(range(lanes), "i32") < limit
 
 
 def _masked_load(address: Value, type: Type, count: Any) -> Value:
@@ -137,7 +138,7 @@ def _masks_in_pairs(stored: Type) -> bool:
 
 def _last_element(pointer: Pointer, count: Any, lanes: int) -> tuple[Value, Any]:
     """The address and lane of the last of `count` elements; a harmless address if there is none."""
-    lane = minimum(traced(count), lanes) - 1
+    lane: Any = minimum(traced(count), lanes) - 1
     spare = on_stack(1, pointer.dtype).address
     return select(lane >= 0, (pointer + lane).address, spare), lane
 

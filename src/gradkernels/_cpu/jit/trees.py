@@ -1,7 +1,7 @@
-"""Nests of dataclasses and tuples, split into what is compiled in and what is passed at run time."""
+"""Nests of dataclasses and tuples, split into what is compiled in and what is passed."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def replace_leaves(tree: T, replace: Callable[[Any], Any]) -> T:
     return result
 
 
-def structure(tree: Any, describe: Callable[[Any], Hashable]) -> Hashable:
+def structure(tree: Any, describe: Callable[[Any], object]) -> object:
     """A key that holds `tree`'s classes and `Const` fields, and `describe(leaf)` for each leaf."""
     if dataclasses.is_dataclass(type(tree)):
         fields = [(field, getattr(tree, field.name)) for field in dataclasses.fields(tree)]

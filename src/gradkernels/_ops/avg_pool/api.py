@@ -70,7 +70,7 @@ def avg_pool3d_grad(
 
     Args:
         grad_output: The gradient of the pooled result, with that result's shape.
-        x: The forward input, or just its shape: (N, C, D, H, W) or (N, D, H, W, C). N may be absent.
+        x: The forward input, or its shape: (N, C, D, H, W) or (N, D, H, W, C). N may be absent.
         kernel_size: One integer, or a list of one or of one per axis.
         stride: Likewise. None or an empty list means `kernel_size`.
         padding: Likewise; at most half of `kernel_size`.

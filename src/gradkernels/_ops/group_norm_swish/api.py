@@ -105,7 +105,7 @@ def group_norm_swish(
     out: tuple[Array | None, Array | None, Array | None] | None = None,
     implementation: str | None = None,
 ) -> Call[tuple[Array, Array, Array]]:
-    """GroupNorm, then Swish: y = z * sigmoid(swish_scale * z), z = gamma * (x - mean) * rstd + beta.
+    """GroupNorm and Swish: y = z * sigmoid(swish_scale * z), z = gamma * (x - mean) * rstd + beta.
 
     `eps` is added to the biased variance; `group_norm_swish_grad` describes the other arguments.
 

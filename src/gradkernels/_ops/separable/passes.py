@@ -36,7 +36,7 @@ ROW_VECTORS = 4
 """Vectors that share one load of a weight, and whose sums hide the multiply-add's latency."""
 
 _BYTES_AHEAD = 8192
-"""A window comes back to rows it has seen, which hides the new ones from the hardware's prefetcher."""
+"""Windows come back to rows they have seen, which hides the new ones from the prefetcher."""
 
 _LONGEST_SHORT_SUM = 128
 """Longer windows are added up in float64."""

@@ -184,7 +184,7 @@ def _spread_rows(kernel: Spread, first: int, end: int) -> None:
 
 
 def _longest_row(axes: list[_Picks], lanes: int) -> tuple[PermutedRow, int]:
-    """The last two of `axes` as a row, with as many before them as can be; and how many are left."""
+    """The last two of `axes` as a row, with all before them that fit; and how many are left."""
     picks, left = axes[-2].times(axes[-1]), len(axes) - 2
     row = PermutedRow.of(picks, lanes)
     if row is None:

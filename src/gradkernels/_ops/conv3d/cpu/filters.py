@@ -1,4 +1,4 @@
-"""Moving blocks of the filter, in any format, to and from the kernels' [group][tap][input][output]."""
+"""Moving blocks of the filter, in any format, to and from [group][tap][input][output]."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -42,7 +42,7 @@ class Filter:
         return (
             View(start, axes(groups, self.tap_stride, inputs, outputs)),
             View(packed, axes(*strides)),
-            axes(block.count.groups, self.taps, block.count.inputs, block.count.outputs, unused=1),
+            axes(block.size.groups, self.taps, block.size.inputs, block.size.outputs, unused=1),
         )
 
 
@@ -64,7 +64,7 @@ class PackFilter(Kernel):
 
     def run(self, task: int) -> None:
         block, (_, inputs, outputs) = self.blocks.block(task), self.blocks.step
-        with when(block.count.outputs < outputs):
+        with when(block.size.outputs < outputs):
             fill_zeros(self.staged, self.filter.taps * inputs * outputs)
         move(*self.filter.box(block, self.staged, (0, inputs * outputs, outputs, 1)))
         self.arrangement.place(self.staged, inputs * outputs, block)

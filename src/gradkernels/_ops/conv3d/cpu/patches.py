@@ -169,5 +169,5 @@ def moving_cycles(tensor: Activation, sides: Brick, channels: int, planar: bool)
 
 
 def overflow(floats: Any) -> Any:
-    """How many times `floats` elements would have to be halved to fit half the second-level cache."""
+    """The halvings that would make `floats` elements fit half the second-level cache."""
     return np.log2(np.maximum(8 * floats / target.cache_bytes(), 1))

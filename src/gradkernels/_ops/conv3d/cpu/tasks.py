@@ -14,6 +14,8 @@ from gradkernels._ops.conv3d.cpu.geometry import PerChannelAxis
 Brick = Sequence[Any]
 """Sizes along samples, depth, height and width. A cost model takes arrays of them."""
 
+_AXES = PerChannelAxis._fields
+
 _SIDES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2048)
 
 
@@ -49,20 +51,20 @@ class Block(NamedTuple):
     """One task's channels. A block of several groups has all of their channels."""
 
     first: PerChannelAxis
-    count: PerChannelAxis
+    size: PerChannelAxis
     whole: PerChannelAxis
 
     @property
     def source(self) -> tuple[int, int]:
         """Its first channel in the source, and how many it has."""
         first = self.first.groups * self.whole.inputs + self.first.inputs
-        return first, self.count.groups * self.count.inputs
+        return first, self.size.groups * self.size.inputs
 
     @property
     def result(self) -> tuple[int, int]:
         """The same in the result."""
         first = self.first.groups * self.whole.outputs + self.first.outputs
-        return first, self.count.groups * self.count.outputs
+        return first, self.size.groups * self.size.outputs
 
 
 class Blocks(NamedTuple):
@@ -82,21 +84,23 @@ class Blocks(NamedTuple):
     def block(self, number: int) -> Block:
         index = unravel(number, self.counts[1:])
         first = [i * step for i, step in zip(index, self.step, strict=True)]
-        count = [minimum(s, n - f) for s, n, f in zip(self.step, self.whole, first, strict=True)]
-        return Block(PerChannelAxis(*first), PerChannelAxis(*count), self.whole)
+        size = [minimum(s, n - f) for s, n, f in zip(self.step, self.whole, first, strict=True)]
+        return Block(PerChannelAxis(*first), PerChannelAxis(*size), self.whole)
 
     def ever_smaller(self, multiples: PerChannelAxis) -> Iterator["Blocks"]:
         """These blocks, then with the groups or else the longer side halved, again and again."""
         yield self
-        halves = [even_step(*sizes) for sizes in zip(self.whole, self._halved(), multiples)]
-        smaller = [axis for axis in range(3) if halves[axis] < self.step[axis]]
-        if smaller:
-            axis = min(smaller, key=lambda axis: (axis > 0, -self.step[axis]))
-            step = PerChannelAxis(*self.step[:axis], halves[axis], *self.step[axis + 1 :])
+        halves = {
+            axis: half
+            for axis, whole, step, multiple in zip(
+                _AXES, self.whole, self.step, multiples, strict=True
+            )
+            if (half := even_step(whole, ceil_div(step, 2), multiple)) < step
+        }
+        if halves:
+            axis = "groups" if "groups" in halves else max(halves, key=halves.__getitem__)
+            step = self.step._replace(**{axis: halves[axis]})
             yield from Blocks(self.whole, step).ever_smaller(multiples)
-
-    def _halved(self) -> list[int]:
-        return [ceil_div(step, 2) for step in self.step]
 
 
 def elapsed(task_cycles: Any, tasks: Any, threads: int) -> Any:

@@ -37,13 +37,14 @@ class Span(NamedTuple):
 
     offset: int
     lanes: int
-    count: int | None
+    used: int | None
+    """The lanes in use, if not all are."""
 
     def load(self, memory: Pointer, origin: int = 0) -> Vector:
-        return memory.load(self.offset - origin, self.count, self.lanes)
+        return memory.load(self.offset - origin, self.used, self.lanes)
 
     def store(self, memory: Pointer, value: Vector, origin: int = 0) -> None:
-        memory.store(self.offset - origin, value, self.count)
+        memory.store(self.offset - origin, value, self.used)
 
     def prefetch(self, *memories: Pointer, distance: int = _AHEAD) -> None:
         """Fetch the lines that lie `distance` bytes further on."""
@@ -67,10 +68,11 @@ class Channels(NamedTuple):
 
     group: Group
     first: int
-    count: int | None
+    used: int | None
+    """The lanes in use, if not all are."""
 
     def load(self, parameter: Pointer | None, default: float) -> Vector:
-        return splat(default) if parameter is None else parameter.load(self.first, self.count)
+        return splat(default) if parameter is None else parameter.load(self.first, self.used)
 
 
 class Sums(NamedTuple):
@@ -200,7 +202,7 @@ class Gradient(Formula):
     kept: Kept | None = None
 
     def _weight(self, channels: Channels) -> Vector:
-        return channels.load(self.gamma, 1.0) * self.rstd[channels.group.number]
+        return channels.load(self.gamma, 1.0) * splat(self.rstd[channels.group.number])
 
     def _g(self, at: Span, deviation: Vector, to_power: Sequence[Vector]) -> Vector:
         dy = at.load(self.dy)

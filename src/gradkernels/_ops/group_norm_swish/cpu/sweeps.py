@@ -62,9 +62,9 @@ def _spans(start: int, size: int) -> Iterator[Span]:
 
 def _summands(formula: Formula, at: Span, coefficients: Sequence[Vector]) -> Sequence[Vector]:
     pair = formula.summands(at, coefficients)
-    if at.count is None:
+    if at.used is None:
         return pair
-    return [select(first_lanes(at.count, at.lanes), summand, 0.0) for summand in pair]
+    return [select(first_lanes(at.used, at.lanes), summand, 0.0) for summand in pair]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,6 @@
-"""The direct forward and input gradient: y[position][output] = Σ x[position + tap, input] · w[tap, input][output].
+"""The direct forward and input gradient.
+
+    y[position][output] = Σ x[position + tap, input] · w[tap, input][output]
 
 The rows of the product are a brick's positions, and its depth is the taps and inputs. The input
 gradient of a strided convolution is one such product for each phase, over that phase's taps.
@@ -67,7 +69,7 @@ class Weights:
         panel = self.start(block.first.groups, block.first.outputs)
         for tap in loop(self.taps):
             rows = panel + (self.slots[tap] * block.whole.inputs + block.first.inputs) * self.panel
-            for offset, count in covering_vectors(block.count.inputs * self.panel):
+            for offset, count in covering_vectors(block.size.inputs * self.panel):
                 rows.store(offset, staged.load(tap * tap_stride + offset, count), count)
 
 
@@ -89,7 +91,7 @@ class DirectCorrelator:
         self.wishes.clear()
         wish_for_patch(self.wishes, result, origin, *block.result)
         wish_for_patch(self.wishes, source, following.origin, *following.block.source)
-        groups, inputs, outputs = block.count
+        groups, inputs, outputs = block.size
         for phase in loop(result.segments):
             first, end = self.phase_edges[phase], self.phase_edges[phase + 1]
             left = self.product.left._replace(
@@ -103,7 +105,7 @@ class DirectCorrelator:
                     result.packed + group * outputs * result.storage.strides[CHANNEL],
                     outputs,
                 )
-                ahead = self.wishes.lines().share(phase * groups + group, result.segments * groups)
+                ahead = self.wishes.ahead().share(phase * groups + group, result.segments * groups)
                 multiply(product, 1, ahead)
             if bias:
                 add_bias(result.packed, result.storage, bias, block.result[1])

@@ -106,7 +106,8 @@ class Layout:
         """For so many channels: the length of `Patches.positions`, the cycles of moving the source
         and the result, and a factor that slows the arithmetic once the patches outgrow the cache.
         """
-        lengths, segments = [brick[0]], 1
+        lengths = [brick[0]]
+        segments: Any = 1
         for axis, (shared, apart) in enumerate(self._foldings):
             side = brick[axis + 1]
             shares = self._shares(axis, side)

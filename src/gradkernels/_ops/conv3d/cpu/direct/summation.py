@@ -1,4 +1,6 @@
-"""The direct filter gradient: dw[tap, input][output] = Σ x[position + tap, input] · dy[position][output].
+"""The direct filter gradient.
+
+    dw[tap, input][output] = Σ x[position + tap, input] · dy[position][output]
 
 The rows of the product are taps and inputs, and its depth is a brick's positions.
 """
@@ -68,12 +70,12 @@ class DirectAccumulator:
             if self.product.in_pairs:
                 pairs.pair_up(patch.packed, patch.storage.size, self.halves[index])
             wish_for_patch(self.wishes, patch, following, *channels)
-        product, (groups, _, outputs) = self.product, block.count
+        product, (groups, _, outputs) = self.product, block.size
         for group in loop(groups):
             x, dy, sums = (group * stride for stride in self.group_strides)
             matrices = self.x.packed + x, self.dy.packed + dy, product.result.memory + sums
             multiply(
-                product.on(*matrices, outputs), fresh, self.wishes.lines().share(group, groups)
+                product.on(*matrices, outputs), fresh, self.wishes.ahead().share(group, groups)
             )
 
     def collect(self) -> None:

@@ -65,7 +65,7 @@ class FilterTransform:
 
     def place(self, staged: Pointer, tap_stride: int, block: Block) -> None:
         result = self.weights.start(block) + block.first.inputs * self.weights.panel
-        arrays, run = (staged, *self.between, result), block.count.inputs * self.weights.panel
+        arrays, run = (staged, *self.between, result), block.size.inputs * self.weights.panel
         for axis, along in enumerate(self.passes):
             source = arrays[axis] + self.first_taps[axis]
             to_points(along._replace(run=run), source, arrays[axis + 1])
@@ -85,7 +85,7 @@ class WinogradCorrelator:
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
         source, result, weights, (origin, block) = self.source, self.result, self.weights, work
         depth, height, width = self.points
-        with when(block.count.inputs % vector_lanes() > 0):
+        with when(block.size.inputs % vector_lanes() > 0):
             source.slab.clear()  # What the spare lanes hold could be subnormal, and slow.
         source.load(origin, *block.source)
         for d in loop(depth):
@@ -96,7 +96,7 @@ class WinogradCorrelator:
                     point = (d * height + h) * width + w
                     right = weights.start(block) + point * weights.point_stride
                     matrices = source.at(2, w), right, result.at(2, w)
-                    product = self.product.on(*matrices, block.count.outputs)
+                    product = self.product.on(*matrices, block.size.outputs)
                     multiply(product, 1, self.ahead.at(right + weights.point_stride))
                 result.ascend(1, h)
             result.ascend(0, d)

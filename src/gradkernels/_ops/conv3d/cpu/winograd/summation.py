@@ -35,7 +35,8 @@ from gradkernels._ops.conv3d.cpu.winograd.tiles import Role, Tiling
 from gradkernels._ops.conv3d.cpu.winograd.transforms import Pass, Side, from_points
 
 _MOST_CHANNELS = 64
-"""On each side of a block with a 3-D filter. Larger ones repeat fewer transforms, but their sums leave the caches."""
+"""On each side of a block with a 3-D filter. Larger ones repeat fewer transforms, but their sums
+leave the caches."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class WinogradAccumulator:
                 for w in loop(width):
                     point = (d * height + h) * width + w
                     sums = self.product.result.memory + point * self.point_stride
-                    product = self.product.on(x.at(2, w), dy.at(2, w), sums, block.count.outputs)
+                    product = self.product.on(x.at(2, w), dy.at(2, w), sums, block.size.outputs)
                     multiply(product, fresh, self.ahead.at(sums + self.point_stride))
 
     def collect(self) -> None:

@@ -111,7 +111,7 @@ def _axis_tilings(taps: Taps) -> list[Tiling]:
 
 
 def tilings(geometry: Geometry) -> list[tuple[Tiling, ...]]:
-    """The choices of tiles for the three axes that are worth modelling. Declines if there is none."""
+    """The tiles for the three axes that are worth modelling. Declines if there are none."""
     if geometry.taps == 1:
         raise DeclinedError("the filter has one tap")
     choices = list(itertools.product(*map(_axis_tilings, geometry.axes)))
