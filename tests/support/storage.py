@@ -17,10 +17,10 @@ def nans(shape, dtype):
     return np.full(size, NAN_BYTE, np.uint8).view(dtype).reshape(shape)
 
 
-def untouched(shape, dtype):
-    """Zeros that take no memory until they are written."""
+def untouched(shape, dtype, access=mmap.PROT_READ | mmap.PROT_WRITE):
+    """Zeros that take no memory until they are written. Read-only ones may exceed all memory."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype).reshape(shape)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, access), dtype).reshape(shape)
 
 
 class Fenced:
