@@ -66,8 +66,8 @@ def _round_off(bits: Value, dropped: int) -> Value:
 
 def _to_bfloat16(value: Value) -> Value:
     def rounded() -> Value:
-        bits = select(value == value, _round_off(value.reinterpret("i32"), 16), 0x7FC0)
-        return cast("Value", convert(bits, "i16"))
+        bits = select(value == value, value, math.nan).reinterpret("i32")  # Or it could carry over.
+        return cast("Value", convert(_round_off(bits, 16), "i16"))
 
     if "avx512bf16" not in module.current().target.features or value.lanes < 16:
         return rounded()

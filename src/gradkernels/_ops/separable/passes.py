@@ -16,7 +16,7 @@ from gradkernels._cpu.indexing import (
 from gradkernels._cpu.jit import (
     Pointer,
     Var,
-    branch,
+    cases,
     convert,
     fma,
     loop,
@@ -113,11 +113,15 @@ def _combine_rows(
         for i, sum_ in enumerate(sums):
             result.store(j * result_step + offset + i * lanes, sum_.value, count)
 
-    for is_wide in branch(run >= ROW_VECTORS * lanes):
+    # Twice the vectors halve the work on the tables, unless the last step would mostly overlap.
+    wide = 2 * ROW_VECTORS * lanes
+    can_double = (run >= wide) & (8 * (round_up(run, wide) - round_up(run, wide // 2)) <= run)
+    widest = select(can_double, 2 * ROW_VECTORS, select(run >= wide // 2, ROW_VECTORS, 1))
+    for vectors in cases(widest, (2 * ROW_VECTORS, ROW_VECTORS, 1)):
         for j in loop(windows.size):
-            if is_wide:
-                for offset in overlapping(run, ROW_VECTORS * lanes):
-                    combine(j, offset, ROW_VECTORS, None)
+            if vectors > 1:
+                for offset in overlapping(run, vectors * lanes):
+                    combine(j, offset, vectors, None)
             else:
                 for offset, count in covering_vectors(run):
                     combine(j, offset, 1, count)
