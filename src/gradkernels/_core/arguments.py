@@ -36,9 +36,15 @@ def integer(name: str, value: Any, low: int, high: int = LARGEST) -> int:
     return number
 
 
+def listed(values: Any) -> Any:
+    """A short array or tensor as a list, and anything else as it is."""
+    is_short = getattr(values, "ndim", None) == 1 and len(values) <= 8
+    return values.tolist() if is_short and not getattr(values, "is_meta", False) else values
+
+
 def integers(name: str, values: Any, lengths: Collection[int], low: int) -> Shape:
     """A tuple, list or integer array with one of the given lengths and no value below `low`."""
-    items = values.tolist() if hasattr(values, "tolist") else values
+    items = values if type(values) is tuple else listed(values)
     if not isinstance(items, (tuple, list)) or len(items) not in lengths:
         raise invalid(name, values, f"be a list of {' or '.join(map(str, lengths))} integers")
     for item in items:

@@ -14,6 +14,9 @@ from gradkernels._core.problem import Port, Problem
 from gradkernels._core.signature import Forms
 from gradkernels._core.staging import Host
 
+_MOST_TABLE_BYTES = 256 << 20
+_table_bytes = 0
+
 _triton_devices = {"cuda"}
 """torch's names for the kinds of device that go to Triton. ROCm's GPUs are "cuda" too."""
 
@@ -51,6 +54,15 @@ def triton_on_cpu() -> Iterator[None]:
         yield
     finally:
         _triton_devices.discard("cpu")
+        bind.cache_clear()
+
+
+def count_table(size: int) -> None:
+    """Forget the cached plans whenever their tables may have come to `_MOST_TABLE_BYTES`."""
+    global _table_bytes
+    _table_bytes += size
+    if _table_bytes > _MOST_TABLE_BYTES:
+        _table_bytes = 0
         bind.cache_clear()
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradkernels._core import dispatch
 from gradkernels._core.arrays import CACHE_LINE, NumpyArray, empty_bytes
 from gradkernels._core.caching import cached_property
 from gradkernels._core.dtypes import DType
@@ -68,6 +69,7 @@ def table(values: NumpyArray | Sequence[float], dtype: DType = DType.INT64) -> P
     flat = np.ravel(values)
     aligned = empty_bytes(flat.size * dtype.size).view(dtype.numpy)
     aligned[:] = flat
+    dispatch.count_table(aligned.nbytes)
     return Pointer(dtype, aligned)
 
 

@@ -7,7 +7,7 @@ plain convolution, and its weight gradient is the plain one's with the activatio
 from typing import Any
 
 from gradkernels._core import hifloat8, signature
-from gradkernels._core.arguments import Integers, Shape, flag, integers
+from gradkernels._core.arguments import Integers, Shape, flag, integers, listed
 from gradkernels._core.arrays import Array, operand
 from gradkernels._core.call import describer
 from gradkernels._core.errors import invalid
@@ -108,7 +108,7 @@ def _parts(
 
 
 def _asked_for(mask: Any, outputs: tuple[Array | None, ...]) -> tuple[Array | None, ...]:
-    items = mask.tolist() if hasattr(mask, "tolist") else mask
+    items = listed(mask)
     if not isinstance(items, (tuple, list)) or len(items) != 3:
         raise invalid("outputMask", mask, "be a list of 3 booleans")
     wanted = [flag(f"outputMask[{index}]", item) for index, item in enumerate(items)]

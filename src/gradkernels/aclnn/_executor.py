@@ -98,7 +98,7 @@ def _frozen(argument: Any) -> Any:
     """Attributes keep their values of the first phase, whatever becomes of the caller's lists."""
     if isinstance(argument, list):
         return tuple(argument)
-    if isinstance(argument, np.ndarray) and argument.dtype.kind in "ib":
+    if isinstance(argument, np.ndarray) and argument.dtype.kind in "ib" and argument.size <= 8:
         return argument.copy()
     return argument
 

@@ -16,7 +16,8 @@ import importlib.util
 
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(
-        "gradkernels.torch needs PyTorch: pip install 'gradkernels[torch]'", name="torch"
+        'gradkernels.torch needs PyTorch: run `pip install ".[torch]"` in a checkout',
+        name="torch",
     )
 
 from gradkernels.torch import _operators

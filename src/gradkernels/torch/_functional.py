@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradkernels._core.arguments import Shape, per_axis, real
+from gradkernels._core.arguments import Shape, flag, integer, per_axis, real
 from gradkernels._core.errors import InvalidArgumentError, invalid
 from gradkernels._ops.conv3d.api import Window, same_pads, transposition, window
 from gradkernels.torch import _internals, _report
@@ -43,6 +43,15 @@ def _autocast_type(input: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if autocasts else None
 
 
+def _check_parameter(name: str, value: Tensor | None) -> None:
+    if value is None:
+        return
+    if not isinstance(value, Tensor):
+        raise invalid(name, type(value).__name__, "be None or a torch tensor")
+    if not value.is_floating_point() or value.layout != torch.strided:
+        raise invalid(name, (value.dtype, value.layout), "be a strided tensor of floats")
+
+
 def _convolution_inputs(
     input: Tensor, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -51,8 +60,7 @@ def _convolution_inputs(
         raise invalid("input", tuple(input.shape), "be (N, C, D, H, W) or (C, D, H, W)")
     if not isinstance(weight, Tensor) or weight.ndim != 5:
         raise invalid("weight", getattr(weight, "shape", weight), "be a tensor with 5 axes")
-    if bias is not None and not isinstance(bias, Tensor):
-        raise invalid("bias", type(bias).__name__, "be None or a torch tensor")
+    _check_parameter("bias", bias)
     if (dtype := _autocast_type(input)) is not None and input.is_floating_point():
         input, weight = input.to(dtype), weight.to(dtype)
         if bias is not None and bias.dtype != dtype:
@@ -103,6 +111,7 @@ def conv3d(
     else:
         geometry = window(3, stride, padding, dilation)
     filter, order = as_filter(weight)
+    groups = integer("groups", groups, 1)
     y: Tensor = ops.conv3d(x, filter, *geometry, groups, "NCDHW", bias=bias, filter_format=order)
     return y if input.ndim == 5 else y.squeeze(0)
 
@@ -150,7 +159,8 @@ def conv_transpose3d(
     plain = window(3, stride, padding, dilation)
     geometry, size, covered = transposition(3, x.shape[2:], weight.shape[2:], plain, output_padding)
     filter, order = as_filter(weight)
-    shape = x.shape[0], weight.shape[1] * per_axis("groups", groups, 1, 1)[0], *covered
+    groups = integer("groups", groups, 1)
+    shape = x.shape[0], weight.shape[1] * groups, *covered
     y: Tensor = ops.conv3d_backprop_input(
         shape, filter, x, *geometry, groups, "NCDHW", filter_format=order
     )
@@ -159,6 +169,8 @@ def conv_transpose3d(
     if bias is not None:
         if bias.shape != (shape[1],):
             raise invalid("bias", tuple(bias.shape), f"have shape ({shape[1]},)")
+        if bias.device != y.device:
+            raise invalid("bias", bias.device, f"be on {y.device}, like input")
         y.add_(_Broadcast.apply(bias, y.detach()))  # type: ignore[no-untyped-call]
     return y if input.ndim == 5 else y.squeeze(0)
 
@@ -171,6 +183,14 @@ def _pooling_window(
     unset = stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0)
     steps = kernel if unset else per_axis("stride", stride, axes, 1)
     return kernel, steps, per_axis("padding", padding, axes, 0)
+
+
+def _divisor(
+    ceil_mode: bool, count_pad: bool, override: int | None
+) -> tuple[bool, bool, int | None]:
+    if override is not None:
+        override = integer("divisor_override", override, -(2**63), 2**63 - 1)
+    return flag("ceil_mode", ceil_mode), flag("count_include_pad", count_pad), override
 
 
 def avg_pool2d(
@@ -193,7 +213,7 @@ def avg_pool2d(
     """
     pool = functional.avg_pool2d if _left_to_pytorch("avg_pool2d", input) else ops.avg_pool2d
     geometry = _pooling_window(2, kernel_size, stride, padding)
-    y: Tensor = pool(input, *geometry, ceil_mode, count_include_pad, divisor_override)
+    y: Tensor = pool(input, *geometry, *_divisor(ceil_mode, count_include_pad, divisor_override))
     return y
 
 
@@ -224,7 +244,7 @@ def avg_pool3d(
         if input.is_cpu and input.is_floating_point() and _autocast_type(input) is not None:
             input = input.float()
     geometry = _pooling_window(3, kernel_size, stride, padding)
-    y: Tensor = pool(input, *geometry, ceil_mode, count_include_pad, divisor_override)
+    y: Tensor = pool(input, *geometry, *_divisor(ceil_mode, count_include_pad, divisor_override))
     return y
 
 
@@ -263,6 +283,7 @@ def interpolate_bicubic(
         raise invalid("input", tuple(input.shape), "be (N, C, H, W)")
     if (size is None) == (scale_factor is None):
         raise InvalidArgumentError("size or scale_factor must be given, and only one of them")
+    aligned = align_corners is not None and flag("align_corners", align_corners)
     scales = None
     if size is None:
         factors = _scale_factors(scale_factor)
@@ -273,9 +294,17 @@ def interpolate_bicubic(
     elif recompute_scale_factor:
         raise invalid("recompute_scale_factor", True, "be None or False when size is given")
     y: Tensor = ops.resize_bicubic(
-        input, per_axis("size", size, 2, 1), bool(align_corners), scales, antialias=antialias
+        input, per_axis("size", size, 2, 1), aligned, scales, antialias=flag("antialias", antialias)
     )
     return y
+
+
+def _norm_arguments(
+    num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Any, ...]:
+    _check_parameter("weight", weight)
+    _check_parameter("bias", bias)
+    return weight, bias, integer("num_groups", num_groups, 1), "NCHW", real("eps", eps, 0)
 
 
 def _stock_group_norm(input: Tensor, *arguments: Any) -> Tensor:
@@ -303,7 +332,8 @@ def group_norm(
     """
     if _left_to_pytorch("group_norm", input, eps):
         return _stock_group_norm(input, num_groups, weight, bias, eps)
-    y: Tensor = ops.group_norm_swish(input, weight, bias, num_groups, eps=eps, activate=False)[0]
+    arguments = _norm_arguments(num_groups, weight, bias, eps)
+    y: Tensor = ops.group_norm_swish(input, *arguments, activate=False)[0]
     return y
 
 
@@ -329,5 +359,6 @@ def group_norm_swish(
     if _left_to_pytorch("group_norm_swish", input, eps):
         z = _stock_group_norm(input, num_groups, weight, bias, eps)
         return functional.silu(z) if swish_scale == 1 else z * torch.sigmoid(swish_scale * z)
-    y: Tensor = ops.group_norm_swish(input, weight, bias, num_groups, "NCHW", eps, swish_scale)[0]
+    arguments = _norm_arguments(num_groups, weight, bias, eps)
+    y: Tensor = ops.group_norm_swish(input, *arguments, real("swish_scale", swish_scale))[0]
     return y

@@ -3,6 +3,7 @@
 from gradkernels._core.arguments import Shape, choice, flag, integer, real
 from gradkernels._core.arrays import Array, operand, optional_operand
 from gradkernels._core.call import Call, runs
+from gradkernels._core.errors import invalid
 from gradkernels._ops.group_norm_swish import problem
 
 _FORMATS = ("NCL", "NCHW", "NCDHW", "ND", "NLC", "NHWC", "NDHWC")
@@ -13,6 +14,8 @@ def _normalisation(
 ) -> tuple[Shape, int, int, float | None]:
     last = data_format is not None and choice("data_format", data_format, _FORMATS)[-1] == "C"
     scale = real("swish_scale", swish_scale)
+    if abs(scale) > 2.0**64:  # Its product with z has to stay finite in float32.
+        raise invalid("swish_scale", swish_scale, "be at most 2**64 in magnitude")
     return (
         shape,
         len(shape) - 1 if last else 1,

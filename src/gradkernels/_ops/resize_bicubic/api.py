@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradkernels._core.arguments import Integers, choice, flag, integers, real
+from gradkernels._core.arguments import Integers, choice, flag, integers, listed, real
 from gradkernels._core.arrays import Array, operand, operand_or_shape
 from gradkernels._core.call import Call, runs
 from gradkernels._core.errors import invalid
@@ -26,7 +26,7 @@ def _sampling(
 ) -> tuple[bool, tuple[float | None, ...], bool]:
     pair: tuple[float | None, ...] = (None, None)
     if scales is not None:
-        items = scales.tolist() if hasattr(scales, "tolist") else scales
+        items = listed(scales)
         if not isinstance(items, (tuple, list)) or len(items) != 2:
             raise invalid("scales", scales, "be None or two numbers, for H and W")
         pair = _scale("scales[0]", items[0]), _scale("scales[1]", items[1])
