@@ -48,7 +48,7 @@ def _norm(rng, **more):
 
 def _interpolated(input, size=None, scale_factor=None, align_corners=False, antialias=False):
     """PyTorch copies an axis whose size does not change, so it is no oracle for this."""
-    scales = None if scale_factor is None else (float(scale_factor),) * 2
+    scales = None if scale_factor is None else np.broadcast_to(scale_factor, 2).tolist()
     size = [int(n * scales[0]) for n in input.shape[2:]] if scales else np.broadcast_to(size, 2)
     return gk.reference.resize_bicubic(
         input, size, bool(align_corners), scales, antialias=antialias

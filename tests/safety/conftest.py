@@ -15,6 +15,9 @@ import numpy as np, gradkernels as gk
 from tests.safety.standalone import *
 """
 
+_NO_SPINNING = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+"""The scripts start more threads than a small machine has cores."""
+
 
 class Python:
     """Runs scripts in new interpreters, which have `standalone`'s names and no torch loaded."""
@@ -30,7 +33,10 @@ class Python:
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         process = subprocess.Popen(
             [sys.executable, "-X", "faulthandler", script],
-            env=inherited | {"PYTHONPATH": path} | {k: str(v) for k, v in environment.items()},
+            env=inherited
+            | _NO_SPINNING
+            | {"PYTHONPATH": path}
+            | {k: str(v) for k, v in environment.items()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -36,7 +36,6 @@ _NOT_REALS = math.nan, math.inf, -math.inf, np.float16("nan"), 1e39, 10**400, Tr
 _REALS = 0, -0.0, -1.0, 1e-300, 2.0**-31, 1e-6, 0.3, 2, 7.7, 1e6, 3e38, np.float16(1.5)
 _NAMES = "nchw", "NHWC", "NCDHW", "ndhwc", "DHWCN", "ND", "NLC", "direct", "thin", "winograd", None
 
-_FLAGS_THAT_MAY_BE_NONE = "recompute_scale_factor"
 _INTEGERS_THAT_MAY_BE_NONE = "divisor_override", "stride", "size"
 _NAMES_THAT_MAY_BE_NONE = "filter_format", "implementation"
 
@@ -123,7 +122,7 @@ def instead_of(rng, name, value):
         return Hostile(rng.choice(_NEVER_VALID))
     if isinstance(value, (np.ndarray, torch.Tensor)):
         return _array(rng, value)
-    if isinstance(value, bool) or name in _FLAGS_THAT_MAY_BE_NONE:
+    if isinstance(value, bool):
         return _flag(rng)
     if isinstance(value, str) or name in _NAMES_THAT_MAY_BE_NONE:
         return Hostile(rng.choice(_NAMES), False)

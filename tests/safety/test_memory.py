@@ -101,7 +101,7 @@ def test_under_a_real_cap(python, kind, flag):
             print(error)
     print(len(check_pooling()))
     """
-    done = python(code, GRADKERNELS_NUM_THREADS=2, OPENBLAS_NUM_THREADS=1)
+    done = python(code, GRADKERNELS_NUM_THREADS=2)
     over_the_cap, over_the_rest, afterwards = done.stdout.splitlines()
     assert f"2.0 GiB of memory that `ulimit {flag}` allows, but would take 4 GiB" in over_the_cap
     assert "allocate" in over_the_rest

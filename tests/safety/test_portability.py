@@ -37,8 +37,8 @@ def report():
 """
 
 PROCESSORS = {
-    "Arm Linux": ("aarch64-unknown-linux-gnu", ["neon", "fp-armv8"], r"fmul\b.*\.4s"),
-    "Apple silicon": ("arm64-apple-darwin23", [], r"fmul.*\.4s"),
+    "Arm Linux": ("aarch64-unknown-linux-gnu", ["neon", "fp-armv8"], r"fm(?:ul|la).*\.4s"),
+    "Apple silicon": ("arm64-apple-darwin23", [], r"fm(?:ul|la).*\.4s"),
     "baseline x86": ("x86_64-unknown-linux-gnu", [], "mulps"),
 }
 
@@ -94,7 +94,8 @@ def cannot_list():
 sys.addaudithook(no_such_file)
 for name in "sched_getaffinity", "register_at_fork", "sysconf", "fork", "MADV_HUGEPAGE":
     vars(os).pop(name, None), vars(mmap).pop(name, None)
-sys.modules["resource"], llvm.get_host_cpu_features = None, cannot_list
+sys.modules["resource"] = sys.modules["torch"] = None
+llvm.get_host_cpu_features = cannot_list
 """
     code = """
     from tests.safety.standalone import *
