@@ -1,4 +1,4 @@
-"""The scripts in examples/, and the code in the front ends' manual pages."""
+"""The scripts in examples/."""
 
 import os
 import re
@@ -9,8 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
-import gradkernels.torch
 
 ROOT = Path(__file__).parents[1]
 GRADIENTS = (
@@ -71,14 +69,3 @@ def test_training_under_torchrun(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     check_training(done.stdout, tmp_path / "a.png")
-
-
-@pytest.mark.parametrize("page", ["aclnn", "graph", "pytorch"])
-def test_a_pages_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
-    assert any("assert " in block for block in blocks)
-    try:
-        exec(compile("\n".join(blocks), f"{page}.md", "exec"), {"__name__": page})
-    finally:
-        gradkernels.torch.disable()

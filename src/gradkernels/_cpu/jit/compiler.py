@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -15,8 +15,19 @@ from gradkernels._cpu.target import Target
 
 _OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small", "jit": True}
 
-_engines: list[Any] = []
-"""Own the loaded code, which plans point into for the rest of the process's life."""
+
+class Function(NamedTuple):
+    """Compiled code in this process."""
+
+    name: str
+    address: int
+    code: bytes
+    engine: Any
+    """Owns the code's memory."""
+
+
+loaded: list[Function] = []
+"""Plans point into these for the rest of the process's life."""
 
 _QUIET_SECONDS = 1.0
 """A process that has compiled for longer than this says so, once."""
@@ -88,7 +99,8 @@ def _load(written: Module) -> int:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    _engines.append((engine, code))
     for address, name in written.callees.items():
         ctypes.c_void_p.from_address(engine.get_global_value_address(name)).value = address
-    return int(engine.get_function_address(written.function))
+    start = int(engine.get_function_address(written.function))
+    loaded.append(Function(written.function, start, code, engine))
+    return start
