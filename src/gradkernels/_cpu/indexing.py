@@ -1,7 +1,11 @@
 """Index arithmetic that serves plans and traces alike, and loops over it."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from gradkernels._core.arrays import NumpyArray
 from gradkernels._cpu.jit import Pointer, branch, loop, minimum, splat, vector_lanes, when
 
 
@@ -45,6 +49,11 @@ def dense_strides(sizes: Sequence[int], unit: int = 1) -> tuple[int, ...]:
 def dot(indices: Sequence[int], strides: Sequence[int]) -> int:
     """The offset of an element."""
     return sum(index * stride for index, stride in zip(indices, strides, strict=True))
+
+
+def outer_sum(offsets: Sequence[NumpyArray]) -> NumpyArray:
+    """For a plan: the offset of each element of a box, from the offsets along each of its axes."""
+    return functools.reduce(np.add.outer, offsets).ravel()
 
 
 def grid(*sizes: int) -> Iterator[tuple[int, ...]]:

@@ -148,11 +148,16 @@ _CYCLES_PER_JUMP = 60
 """The latency that shows where a patch's part of the tensor stops being contiguous."""
 
 
-def moving_cycles(tensor: Activation, sides: Brick, channels: int, planar: bool) -> Any:
-    """A model of packing or unpacking a box: vectors moved, bytes fetched and jumps in memory."""
+def moving_cycles(
+    tensor: Activation, sides: Brick, channels: int, planar: bool, picks: bool = False
+) -> Any:
+    """A model of packing or unpacking a box: vectors moved, bytes fetched and jumps in memory.
+
+    `picks` says that the box skips positions along the width.
+    """
     lanes, rows = target.current().lanes, math.prod(sides[:WIDTH])
     points, turns = rows * sides[WIDTH], planar == tensor.channels_last and tensor.channels > 1
-    if turns and 5 * channels <= lanes:
+    if (turns and 5 * channels <= lanes) or (picks and not tensor.channels_last):
         work = 1.5 * points * channels
     elif planar:
         lines = round_up(channels, lanes) if turns else channels

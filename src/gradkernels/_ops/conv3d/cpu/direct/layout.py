@@ -4,9 +4,7 @@ A source element's offset is that of its position plus those of its tap and chan
 make the patch a matrix and nothing is copied for each tap.
 """
 
-import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +12,7 @@ import numpy as np
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, round_up
+from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum, round_up
 from gradkernels._cpu.move import CHANNEL
 from gradkernels._cpu.product import ROW_MULTIPLE
 from gradkernels._cpu.program import Memory
@@ -49,10 +47,6 @@ class Folding(NamedTuple):
     def size(self, positions: Any) -> Any:
         """Of all the segments."""
         return len(self.starts) * self.length(positions)
-
-
-def _outer_sum(offsets: Sequence[NumpyArray]) -> NumpyArray:
-    return functools.reduce(np.add.outer, offsets).ravel()
 
 
 class Patches(NamedTuple):
@@ -149,8 +143,8 @@ class Layout:
         return Patches(
             Patch.of(memory, self.geometry.source, lattices, storage),
             self._result_patch(memory, brick, groups * outputs, strides[2]),
-            _outer_sum(positions),
-            _outer_sum([*taps, np.arange(inputs) * strides[CHANNEL]]),
+            outer_sum(positions),
+            outer_sum([*taps, np.arange(inputs) * strides[CHANNEL]]),
         )
 
     def _source_storage(self, lattices: list[Lattice], channels: int) -> Storage:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradkernels._core.arguments import Shape
+from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu import target
 from gradkernels._cpu.ahead import Ahead
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, odd_lines
@@ -107,6 +108,8 @@ class WinogradCorrelation(Correlation):
     """The plan for one choice of tiles."""
 
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
+        if any(tiling.stride > 1 for tiling in tilings):
+            raise DeclinedError("the convolution is strided")
         self.geometry, self._tilings, self._lanes = geometry, tilings, target.current().lanes
         self._points = tuple(tiling.tile.points for tiling in tilings)
         self.units = 1, *(tiling.stretch for tiling in tilings)

@@ -3,7 +3,7 @@
 Transformed along all three axes, a brick is 3 to 8 times its size. So only the depth is done for
 the whole brick (level 0). The height is done for one depth point at a time (level 1), and the width
 for one height point (level 2), and the products find their operands in cache. Each level is
-[point][tiles so far][axes to come][channel].
+[point][tiles so far][axes to come][phase][channel].
 """
 
 import math
@@ -28,7 +28,7 @@ from gradkernels._ops.conv3d.cpu.patches import (
     unpack,
 )
 from gradkernels._ops.conv3d.cpu.tasks import Brick
-from gradkernels._ops.conv3d.cpu.winograd.tiles import Role, Tiling
+from gradkernels._ops.conv3d.cpu.winograd.tiles import Role, Tiling, phases
 from gradkernels._ops.conv3d.cpu.winograd.transforms import Pass, Side, from_points, to_points
 
 
@@ -97,7 +97,8 @@ class Staircase:
     ) -> None:
         self._tensor, self._role, self._tilings, self._brick = tensor, role, tilings, brick
         self._channels = channels
-        self.pitch = round_up(channels, target.current().lanes)
+        self._phases = phases(tilings) if role is Role.SOURCE else 1
+        self.pitch = round_up(self._phases * channels, target.current().lanes)
         self._tiles = tile_counts(tilings, brick)
         self._sides = [brick[0]] + [
             (side - 1) * t.stretch + t.tile.columns(role) * t.dilation
@@ -112,7 +113,9 @@ class Staircase:
 
     def cycles(self, cycles_per_vector: Sequence[Any]) -> Any:
         """Of moving the brick and taking it through the levels, given the cost of each."""
-        total, repeats = moving_cycles(self._tensor, self._sides, self._channels, False), 1
+        picks = self._role is Role.SOURCE and self._tilings[-1].stride > 1
+        moving = moving_cycles(self._tensor, self._sides, self._channels, False, picks)
+        total, repeats = self._phases * moving, 1
         for tiling, size, cost in zip(self._tilings, self.sizes, cycles_per_vector, strict=True):
             total = total + repeats * (60 + size / target.current().lanes * cost)
             repeats *= tiling.tile.points
@@ -123,11 +126,15 @@ class Staircase:
         samples, depth, height, width = self._sides
         row = width * self.pitch
         rows = even_step(height, target.cache_bytes() // 16 // (depth * row))
-        shifts = [t.shift if self._role is Role.SOURCE else 0 for t in self._tilings]
-        lengths = zip((1, depth, rows, width), (0, *shifts), strict=True)
+        lattices = [Lattice(1)] + [
+            Lattice(side, t.shifts, t.stride, t.stride)
+            if self._role is Role.SOURCE
+            else Lattice(side)
+            for t, side in zip(self._tilings, (depth, rows, width), strict=True)
+        ]
         plane = (rows * width | 1) * self.pitch
-        storage = Storage((0, plane, row, self.pitch, 1), 0, depth * plane)
-        slab = Patch.of(memory, self._tensor, [Lattice(n, [s]) for n, s in lengths], storage)
+        storage = Storage((0, plane, row, self.pitch, 1), self._channels, depth * plane)
+        slab = Patch.of(memory, self._tensor, lattices, storage)
         # The last level has a spare row, for a product that writes its rows in pairs.
         steps = [odd_lines(size + self.pitch) for size in self._point_sizes]
         passes = self._depth_pass(plane, rows * row, steps[0]), *map(self._pass, (1, 2), steps[1:])

@@ -1,7 +1,7 @@
 """The Winograd filter gradient: dw = Gᵀ Σ (Bx ⊙ A dy), the sum running over tiles.
 
 At each point, the rows of the product are inputs and its depth is a brick's tiles. The sums stay at
-the points, [point][input][output], and only they are transformed back.
+the points, [point][phase][input][output], and only they are transformed back.
 """
 
 import math
@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from gradkernels._core.arguments import Shape
+from gradkernels._core.arrays import NumpyArray
 from gradkernels._cpu import target
 from gradkernels._cpu.ahead import Ahead
-from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, odd_lines
-from gradkernels._cpu.jit import Pointer, loop
+from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, odd_lines, outer_sum
+from gradkernels._cpu.jit import Pointer, loop, vector_lanes
 from gradkernels._cpu.product import (
     SHORT_SUM,
     Gathered,
@@ -25,13 +26,13 @@ from gradkernels._cpu.product import (
     panel_width,
     product_cycles,
 )
-from gradkernels._cpu.program import Memory
+from gradkernels._cpu.program import Memory, table
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.conv3d.cpu.summation import Built, Summation, Sums
 from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
 from gradkernels._ops.conv3d.cpu.winograd import costs
 from gradkernels._ops.conv3d.cpu.winograd.levels import Levels, Staircase, tile_counts
-from gradkernels._ops.conv3d.cpu.winograd.tiles import Role, Tiling
+from gradkernels._ops.conv3d.cpu.winograd.tiles import Role, Tiling, phases
 from gradkernels._ops.conv3d.cpu.winograd.transforms import Pass, Side, from_points
 
 _MOST_CHANNELS = 64
@@ -50,7 +51,9 @@ class WinogradAccumulator:
     point_stride: int
     ahead: Ahead
     back: tuple[Pass, ...]
-    sums: Pointer
+    taps: Pointer
+    """Where the passes `back` leave each tap."""
+    sums: Sums
 
     def begin(self) -> None:
         self.x.slab.clear()
@@ -74,8 +77,12 @@ class WinogradAccumulator:
 
     def collect(self) -> None:
         products = self.product.result.memory
-        for along, result in zip(self.back, (products, products, self.sums), strict=True):
-            from_points(along, products, result)
+        for along in self.back:
+            from_points(along, products, products)
+        _, size, _, _ = self.sums.strides
+        for tap in loop(self.sums.size // size):
+            for offset in loop(0, size, vector_lanes()):
+                self.sums.memory.store(tap * size + offset, products.load(self.taps[tap] + offset))
 
 
 class WinogradSummation(Summation):
@@ -88,7 +95,9 @@ class WinogradSummation(Summation):
         self.label = costs.label(tilings)
         whole, points = geometry.channels, math.prod(self._points)
         most = _MOST_CHANNELS * (1 if points > 36 else 2 if points > 6 else 4)
-        inputs = min(even_step(whole.inputs, most, self._lanes), whole.inputs)
+        self._phases = phases(tilings)
+        multiple = self._lanes if self._phases * self._lanes <= 2 * most else 1
+        inputs = min(even_step(whole.inputs, most // self._phases, multiple), whole.inputs)
         outputs = even_step(whole.outputs, most, self._lanes)
         self.blocks = Blocks(whole, PerChannelAxis(1, inputs, outputs))
         self.block_multiples = PerChannelAxis(1, self._lanes, self._lanes)
@@ -100,11 +109,12 @@ class WinogradSummation(Summation):
         )
 
     def _sum_vectors(self, step: PerChannelAxis) -> int:
-        return math.prod(self._points) * step.inputs * step.outputs // self._lanes
+        return math.prod(self._points) * self._phases * step.inputs * step.outputs // self._lanes
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         tiles, vectors = math.prod(tile_counts(self._tilings, brick)), self._sum_vectors(step)
-        product = product_cycles(Lanes.COLUMNS, step.inputs, step.outputs // self._lanes, tiles)
+        rows, columns = self._phases * step.inputs, step.outputs // self._lanes
+        product = product_cycles(Lanes.COLUMNS, rows, columns, tiles)
         transforms = costs.transform_cycles(*self._staircases(brick, step))
         fetching = vectors * costs.fetching_cycles(vectors * self._lanes)
         return transforms + math.prod(self._points) * product + fetching
@@ -117,11 +127,9 @@ class WinogradSummation(Summation):
         (_, inputs, outputs), lanes = step, self._lanes
         x, dy = self._staircases(brick, step)
         x_levels, tiles = x.levels(memory), math.prod(tile_counts(self._tilings, brick))
-        left = Gathered.of(x_levels.buffers[2], np.arange(inputs), np.arange(tiles) * x.pitch)
-        width, point_stride = (
-            panel_width(Lanes.COLUMNS, outputs // lanes),
-            odd_lines(left.row_count * outputs),
-        )
+        rows, width = self._phases * inputs, panel_width(Lanes.COLUMNS, outputs // lanes)
+        left = Gathered.of(x_levels.buffers[2], np.arange(rows), np.arange(tiles) * x.pitch)
+        point_stride = odd_lines(left.row_count * outputs)
         products = memory.scratch(math.prod(self._points) * point_stride)
         size = self.geometry.taps * inputs * outputs
         sums = Sums(memory.scratch(size), (0, inputs * outputs, outputs, 1), size)
@@ -132,19 +140,28 @@ class WinogradSummation(Summation):
             self._points,
             Product(Lanes.COLUMNS, left, result, result, width),
             point_stride,
-            Ahead.contiguous(inputs * outputs),
-            self._back(point_stride, inputs * outputs),
-            sums.memory,
+            Ahead.contiguous(rows * outputs),
+            self._back(point_stride, rows * outputs),
+            table(self._tap_offsets(point_stride, inputs * outputs)),
+            sums,
         )
         return Built(accumulator, sums, ceil_div(tiles, SHORT_SUM))
 
     def _back(self, point_stride: int, run: int) -> tuple[Pass, ...]:
-        """Gᵀ along the depth and the height in place, then along the width into the sums."""
-        taps = [tiling.tile.taps for tiling in self._tilings]
-        strides, passes = dense_strides(self._points, point_stride), []
+        """Gᵀ along each axis in turn, in place."""
+        taps, passes = [tiling.tile.taps for tiling in self._tilings], []
         for axis, tiling in enumerate(self._tilings):
             first, second = (*taps[:axis], *self._points[axis + 1 :])
-            points = Side.along(axis, strides)
-            elements = Side.along(axis, dense_strides(taps, run)) if axis == 2 else points
-            passes.append(Pass.of(tiling.tile, Role.FILTER, (first, second), run, elements, points))
+            side = Side.along(axis, dense_strides(self._points, point_stride))
+            passes.append(Pass.of(tiling.tile, Role.FILTER, (first, second), run, side, side))
         return tuple(passes)
+
+    def _tap_offsets(self, point_stride: int, phase_stride: int) -> NumpyArray:
+        """Along an axis, tap k is the tile's tap k // stride in phase k % stride."""
+        points = dense_strides(self._points, point_stride)
+        rows = dense_strides([len(tiling.shifts) for tiling in self._tilings], phase_stride)
+        offsets = []
+        for axis, taps in enumerate(self.geometry.axes):
+            tap, phase = np.divmod(np.arange(len(taps.shifts)), taps.source_stride)
+            offsets.append(tap * points[axis] + phase * rows[axis])
+        return outer_sum(offsets)

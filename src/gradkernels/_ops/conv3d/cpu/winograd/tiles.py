@@ -8,6 +8,7 @@ leaving out w the filter gradient, Gᵀ(Bx ⊙ Ay).
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from enum import Enum, auto
 from fractions import Fraction
 from typing import NamedTuple
@@ -24,7 +25,9 @@ _FINITE_POINTS = {1: "", 4: "0 1 -1", 5: "1/2 -1/2 4/3 -4/3", 6: "0 2/3 -2/3 3/2
 """Besides infinity. These amplify rounding errors least among small fractions: 1.3, 1.7 and 2.2
 times along an axis. Six points on each of three axes use a third of the 1e-5 that is allowed."""
 
-_MOST_RESIDUES = 512
+_MOST_PHASES = 64
+
+_MOST_RESIDUES = 256
 """The product of the dilations. Even the smallest brick has that many tiles."""
 
 
@@ -85,12 +88,17 @@ def matrix(tile: Tile, role: Role) -> Matrix:
 
 
 class Tiling(NamedTuple):
-    """An axis in tiles. A dilated axis has `dilation` tiles interleaved in each stretch."""
+    """An axis in tiles. A dilated axis has `dilation` tiles interleaved in each stretch.
+
+    A strided axis is split into phases, each of every `stride`-th source element and tap. They act
+    as further input channels of a convolution with stride 1 and a shorter filter.
+    """
 
     tile: Tile
     dilation: int
-    shift: int
-    """The source element under the first result's first tap."""
+    stride: int
+    shifts: tuple[int, ...]
+    """For each phase, the source element under the first result's first tap."""
     is_flipped: bool
     """The filter's last tap comes first, as in the input gradient."""
 
@@ -101,20 +109,31 @@ class Tiling(NamedTuple):
 
 
 def _axis_tilings(taps: Taps) -> list[Tiling]:
-    if taps.source_stride > 1 or taps.result_stride > 1:
+    count, stride = len(taps.shifts), taps.source_stride
+    if taps.result_stride > 1:
         raise DeclinedError("the convolution is strided")
-    gap = int(np.diff(taps.shifts)[0]) if len(taps.shifts) > 1 else 1
-    tiles = [tile for tile in TILES if tile.taps == len(taps.shifts)]
+    gap = int(np.diff(taps.shifts)[0]) if count > 1 else 1
+    if stride > 1 and gap > 1:
+        raise DeclinedError("an axis is both strided and dilated")
+    tiles = [tile for tile in TILES if tile.taps == ceil_div(count, stride)]
     if not tiles:
-        raise DeclinedError("an axis has more than 5 taps")
-    return [Tiling(tile, abs(gap), int(taps.shifts.min()), gap < 0) for tile in tiles]
+        raise DeclinedError("an axis has more than 5 taps for each step of its stride")
+    shifts = tuple(np.sort(taps.shifts)[:stride].tolist())
+    return [Tiling(tile, abs(gap), stride, shifts, gap < 0) for tile in tiles]
+
+
+def phases(tilings: Sequence[Tiling]) -> int:
+    """Of all three axes together."""
+    return math.prod(len(tiling.shifts) for tiling in tilings)
 
 
 def tilings(geometry: Geometry) -> list[tuple[Tiling, ...]]:
     """The tiles for the three axes that are worth modelling. Declines if there are none."""
-    if geometry.taps == 1:
-        raise DeclinedError("the filter has one tap")
     choices = list(itertools.product(*map(_axis_tilings, geometry.axes)))
+    if all(tiling.tile.taps == 1 for tiling in choices[0]):
+        raise DeclinedError("neighbouring windows share nothing")
+    if phases(choices[0]) > _MOST_PHASES:
+        raise DeclinedError("the strides are too large")
     if math.prod(tiling.dilation for tiling in choices[0]) > _MOST_RESIDUES:
         raise DeclinedError("the dilations are too large")
 
