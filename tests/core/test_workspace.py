@@ -77,3 +77,12 @@ def test_the_other_operators_make_no_copy_of_a_tensor(dtype, layout):
 def test_a_result_larger_than_the_machine_is_refused():
     with refuses("the resized image", "memory"):
         gk.resize_bicubic(np.ones((1, 1, 2, 2), FLOAT32), (2**30, 2**30))
+
+
+@pytest.mark.parametrize("dilation", [4, 8, 16])
+def test_dilation_does_not_lift_the_bound(dilation, layout):
+    case = wide_convolution(gk.conv3d_backprop_filter, (64, 64, 64), FLOAT32, layout)
+    case = case.but(dilations=arranged((1, 1, *[dilation] * 3), layout), pads=(dilation,) * 6)
+    with threads(1):
+        for planned in case.plans():
+            assert planned.explain().workspace_bytes < 64 * MIB + PARTIAL_SUMS

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gradkernels._cpu.ahead import Ahead
-from gradkernels._cpu.indexing import ceil_div, round_up
+from gradkernels._cpu.indexing import ceil_div, outer_sum, round_up
 from gradkernels._cpu.product import (
     ROW_MULTIPLE,
     SHORT_SUM,
@@ -31,7 +31,7 @@ def panels(array):
     return Panels(array, *(stride // array.itemsize for stride in array.strides[:3]))
 
 
-@pytest.mark.parametrize("fresh", [1, 0])
+@pytest.mark.parametrize("fresh", [True, False])
 @pytest.mark.parametrize("along", Lanes)
 def test_the_product_overwrites_or_adds_to_its_result(lanes, along, fresh, run):
     rng = np.random.default_rng(0)
@@ -43,11 +43,13 @@ def test_the_product_overwrites_or_adds_to_its_result(lanes, along, fresh, run):
     for rows, columns, depth in itertools.product(
         (1, 2, 4, 6, 8, 10, 19), (1, 2, 3, 4, 5, 9), (1, 7, SHORT_SUM, 2 * SHORT_SUM + 1)
     ):
-        memory, starts, steps = integers(600), *(rng.integers(0, 290, n) for n in (rows, depth))
-        left = memory[np.add.outer(np.add.outer(starts, steps), np.arange(left_lanes))]
+        memory, starts, steps = integers(800), *(rng.integers(0, 290, n) for n in (rows, depth))
+        own = np.arange(columns) * (lanes if along is Lanes.DIAGONAL else 0)
+        left = memory[outer_sum([starts, steps, own, np.arange(left_lanes)])]
+        left = left.reshape(rows, depth, columns, left_lanes)
         right = integers(depth, columns, right_lanes)
         before = integers(round_up(rows, ROW_MULTIPLE), columns, lanes)
-        expected = np.einsum("rkl,kcl->rcl", left, right) + (0 if fresh else before[:rows])
+        expected = np.einsum("rkcl,kcl->rcl", left, right) + (0 if fresh else before[:rows])
 
         width = panel_width(along, columns)
         result = in_panels(before, width)

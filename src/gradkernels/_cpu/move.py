@@ -47,6 +47,11 @@ class _Way(IntEnum):
     ELEMENTS = auto()
 
 
+def worth_turning(channels: int, lanes: int) -> bool:
+    """With fewer channels, a transposition is so empty that single elements are faster."""
+    return 5 * channels > lanes
+
+
 @outlined
 def move(source: View, result: View, sizes: tuple[int, ...]) -> None:
     """result[i] = source[i] throughout a box that is not empty, in the best way for the strides."""
@@ -54,12 +59,12 @@ def move(source: View, result: View, sizes: tuple[int, ...]) -> None:
     from_lines, from_points = (stride == 1 for stride in source.strides[WIDTH:])
     to_lines, to_points = (stride == 1 for stride in result.strides[WIDTH:])
     along_channels = from_points & to_points & (channels > 1)
-    worth_turning = 5 * channels > lanes
+    turns = worth_turning(channels, lanes)
     way = int(_Way.ELEMENTS)
     for fits, better in (
         ((source.strides[WIDTH] == 2) & to_lines & (width >= lanes), _Way.EVERY_OTHER),
-        (from_lines & to_points & worth_turning, _Way.FROM_LINES),
-        (from_points & to_lines & worth_turning, _Way.TO_LINES),
+        (from_lines & to_points & turns, _Way.FROM_LINES),
+        (from_points & to_lines & turns, _Way.TO_LINES),
         (along_channels | (from_lines & to_lines), _Way.RUNS),
     ):
         way = select(fits, int(better), way)

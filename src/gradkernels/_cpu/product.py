@@ -38,7 +38,7 @@ SHORT_SUM = 128
 """The most terms that are added up in a register. So many rows of a panel fit in 32 KiB."""
 
 ROW_MULTIPLE = 2
-"""Rows come in pairs, so a result needs room for an even number."""
+"""A tile has an even number of rows, so a result needs room for one more."""
 
 _MOST_ROWS = 8
 """Enough sums to hide the multiply-add's latency, and few enough to have a pointer each."""
@@ -53,6 +53,13 @@ class Lanes(Enum):
     """The left's are vectors and the right's are scalars."""
     DEPTH = auto()
     """Both are vectors, and the caller adds up each result's lanes."""
+    DIAGONAL = auto()
+    """Both are vectors, and each column has a left matrix of its own, one vector after the last."""
+
+    @property
+    def hold_columns(self) -> bool:
+        """Whether the lanes of a result belong to different scalar columns."""
+        return self in (Lanes.COLUMNS, Lanes.DIAGONAL)
 
 
 class Gathered(NamedTuple):
@@ -87,6 +94,8 @@ def panel_width(lanes: Lanes, columns: int) -> int:
 
 def _most_columns(lanes: Lanes, registers: int) -> int:
     """With 16 registers, 6 × 2 leaves one to spare. Thin layers need 4 × 3's fewer left loads."""
+    if lanes is Lanes.DIAGONAL:
+        return 1
     return 4 if registers == 32 else 2 if lanes is Lanes.COLUMNS else 3
 
 
@@ -99,7 +108,7 @@ def _tile_rows(columns: int, registers: int) -> int:
 def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any) -> Any:
     """Of `multiply`: two multiply-adds or loads a cycle, an unaligned load counting twice."""
     width = panel_width(lanes, columns)
-    left_loads = 1 if lanes is Lanes.COLUMNS else 2
+    left_loads = 1 if lanes.hold_columns else 2
     per_step = max(width, left_loads + width / _MOST_ROWS) / 2
     per_step *= 1 if lanes is Lanes.COLUMNS else 1.5  # Those vectors come from the second level.
     per_row = depth * per_step + ceil_div(depth, SHORT_SUM) * (2 * width + 4)
@@ -125,13 +134,13 @@ class Product(NamedTuple):
             left=self.left._replace(memory=left),
             right=self.right._replace(memory=right),
             result=self.result._replace(memory=result),
-            columns=ceil_div(outputs, vector_lanes() if self.lanes is Lanes.COLUMNS else 1),
+            columns=ceil_div(outputs, vector_lanes() if self.lanes.hold_columns else 1),
         )
 
 
 @outlined
-def multiply(product: Product, fresh: int, ahead: Ahead) -> None:
-    """Add the product to its result, or if `fresh` is not 0, overwrite that.
+def multiply(product: Product, fresh: bool, ahead: Ahead) -> None:
+    """Add the product to its result, or if `fresh`, overwrite that.
 
     Each element is summed in order of k, in equal parts of at most `SHORT_SUM`. The lines `ahead`
     are fetched meanwhile.
@@ -141,11 +150,14 @@ def multiply(product: Product, fresh: int, ahead: Ahead) -> None:
     panels, parts = ceil_div(columns, width), ceil_div(left.depth, part)
     for panel, index in grid(panels, parts):
         first = index * part
+        own = left.memory + (panel * vector_lanes() if lanes is Lanes.DIAGONAL else 0)
         operands = (
-            left._replace(steps=left.steps + first, depth=minimum(part, left.depth - first)),
+            left._replace(
+                memory=own, steps=left.steps + first, depth=minimum(part, left.depth - first)
+            ),
             right._replace(memory=right.memory + (panel * right.panel + first * right.row)),
             result._replace(memory=result.memory + panel * result.panel),
-            (fresh != 0) & (first == 0),
+            (first == 0) & fresh,
             ahead.share(panel * parts + index, panels * parts),
         )
         count = minimum(width, columns - panel * width)
@@ -186,7 +198,7 @@ def _multiply_tile(
 ) -> None:
     """The register tile: a row of the right matrix stays in registers while the left's go by."""
     rows = [left.memory + left.rows[first_row + row] for row in range(tile.rows)]
-    column = {Lanes.COLUMNS: vector_lanes(), Lanes.ROWS: 1, Lanes.DEPTH: right.column}[tile.lanes]
+    column = {Lanes.ROWS: 1, Lanes.DEPTH: right.column}.get(tile.lanes, vector_lanes())
     sums = [[Var(splat(0.0)) for _ in range(tile.columns)] for _ in rows]
 
     def element(memory: Pointer, offset: int, is_scalar: bool) -> Vector:

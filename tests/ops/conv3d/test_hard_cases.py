@@ -6,7 +6,7 @@ import pytest
 import gradkernels as gk
 from tests.support import storage
 from tests.support.checks import assert_refused, check
-from tests.support.data import BFLOAT16, FLOAT16, constant, normal
+from tests.support.data import BFLOAT16, FLOAT16, constant, normal, rectified
 from tests.support.layers import Conv
 
 SAME = (1,) * 6
@@ -74,3 +74,24 @@ def test_a_batch_stride_beyond_int32():
 def test_groups_that_split_a_channel_and_a_filter_larger_than_the_input(x, groups, name):
     case = Conv((1, 2, 4, 4, 4), 3).filter_gradient()
     assert_refused(case.but(x=np.ones(x, np.float32), groups=groups), name)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Conv((2, 128, 1, 1, 1), 16, (5, 5, 5), pads=(2,) * 6),
+        Conv((3, 20, 1, 2, 9), 18, (3, 5, 3), pads=(1, 1, 2, 2, 1, 1), filter_format="DHWCN"),
+        Conv((2, 9, 4, 5, 3), 9, pads=(6,) * 6, dilations=(6, 2, 6), groups=9),
+        Conv((2, 5, 2, 9, 2), 7, (5, 3, 4), (2, 2, 1), (4, 0, 1, 1, 0, 3)),
+        Conv((40, 16, 1, 24, 24), 16, pads=SAME),
+    ],
+)
+def test_taps_that_meet_only_padding(layer, direction, layout):
+    check(direction(layer, layout=layout, all=rectified))
+
+
+def test_the_gradient_of_a_tap_that_meets_only_padding_is_exactly_zero():
+    case = Conv((32, 16, 1, 2, 2), 16, (5, 5, 5), pads=(2,) * 6).filter_gradient(all=rectified)
+    (expected,) = case.reference()
+    for planned in case.plans():
+        assert np.array_equal(planned.run_guarded()[0] == 0, expected == 0)

@@ -36,6 +36,7 @@ LAYERS = {
     "strided": Conv((2, 12, 7, 8, 19), 20, strides=(2, 2, 2), pads=SAME),
     "dilated": Conv((1, 10, 7, 8, 12), 17, dilations=(2, 2, 3), pads=(2,) * 6),
     "stem": Conv((1, 3, 4, 14, 22), 16, (3, 7, 7), (1, 2, 2), (1, 1, 3, 3, 3, 3)),
+    "strided, wide": Conv((1, 37, 5, 9, 11), 20, (3, 4, 5), (1, 2, 3), (1, 0, 2, 1, 0, 3)),
     "patches": Conv((2, 3, 4, 8, 13), 10, (2, 4, 4), (2, 4, 4)),
     "one input channel": Conv((2, 1, 5, 6, 21), 18, pads=SAME),
     "three output channels": Conv((2, 20, 4, 5, 18), 3, pads=SAME),

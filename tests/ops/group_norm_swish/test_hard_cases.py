@@ -104,3 +104,8 @@ def test_a_batch_stride_beyond_int32():
 def test_groups_that_do_not_divide_the_channels(channels, groups, direction):
     case = direction(Norm((2, channels, 3), 2))
     assert_refused(case.but(num_groups=groups), "num_groups", groups)
+
+
+def test_an_outlier_as_a_groups_first_element(layout):
+    fill = with_value((0, 0, 0), 1e5, normal(0.0015, 0.001))
+    check(Norm((1, 2, 2**21), 1).forward(layout=layout, x=fill))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import storage
-from tests.support.checks import assert_accurate, assert_refused, check
+from tests.support.checks import assert_accurate, assert_refused, check, threads
 from tests.support.data import FLOAT16, constant, with_value
 from tests.support.layers import Resize
 
@@ -52,3 +52,10 @@ def test_infinity_at_an_unchanged_size_stays_within_four_taps(direction):
 def test_a_size_that_rounds_down_to_nothing(direction):
     case = direction(Resize((1, 2, 4, 4), (0, 0), scales=(0.2, 0.2)))
     assert_refused(case, "size" if direction is Resize.forward else "grads")
+
+
+@pytest.mark.parametrize("count", [1, 8, 64])
+def test_tiles_that_no_window_reaches(count, layout):
+    for layer in Resize((1, 3, 1, 224), (4, 1)), Resize((2, 3, 1, 700), (7, 2)):
+        with threads(count):
+            check(layer.gradient(layout=layout))

@@ -1,5 +1,6 @@
 """One band applied along one axis of a box of memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from gradkernels._cpu.indexing import (
     blocks,
     ceil_div,
     covering_vectors,
+    dot,
     grid,
     overlapping,
     round_up,
@@ -20,6 +22,7 @@ from gradkernels._cpu.jit import (
     convert,
     fma,
     loop,
+    maximum,
     outlined,
     select,
     splat,
@@ -43,7 +46,7 @@ _LONGEST_SHORT_SUM = 128
 
 
 @dataclass(frozen=True)
-class Taps:
+class BandTables:
     """A band's tables in a kernel's memory."""
 
     start: Pointer
@@ -56,18 +59,20 @@ class Taps:
     """For each result, so many rows of the source are fetched ahead. 0 if they are in cache."""
 
     @staticmethod
-    def of(band: Band, from_memory: bool) -> "Taps":
+    def of(band: Band, from_memory: bool) -> "BandTables":
         indices = table(band.start), table(band.count), table(band.first)
         is_long = bool(band.count.max() > _LONGEST_SHORT_SUM)
         advance = min(ceil_div(band.source_size, band.size), int(band.count.max()))
         weights = table(band.weights, DType.FLOAT32)
-        return Taps(*indices, weights, band.weight_step, is_long, advance if from_memory else 0)
+        return BandTables(
+            *indices, weights, band.weight_step, is_long, advance if from_memory else 0
+        )
 
 
 class Windows(NamedTuple):
     """`size` consecutive results of a band, from result `first` on."""
 
-    taps: Taps
+    taps: BandTables
     first: int
     size: int
 
@@ -85,6 +90,13 @@ class Box(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
 
+    def offset(self, index: Sequence[int]) -> int:
+        """Of an element; missing coordinates are 0."""
+        return dot(index, self.strides[: len(index)])
+
+    def part(self, corner: Sequence[int], sizes: Sequence[int]) -> "Box":
+        return Box(self.memory + self.offset(corner), tuple(sizes), self.strides)
+
 
 @outlined
 def _combine_rows(
@@ -93,7 +105,7 @@ def _combine_rows(
     """Each result is a row of `run` elements: a weighted sum of source rows, in order."""
     taps, lanes = windows.taps, vector_lanes()
     origin, _ = windows.sources()
-    rows_ahead = _BYTES_AHEAD // source.dtype.size // run
+    rows_ahead = _BYTES_AHEAD // source.dtype.size // maximum(run, 1)
     element = "double" if taps.is_long else "float"
 
     def combine(j: int, offset: int, vectors: int, count: int | None) -> None:
@@ -139,12 +151,8 @@ def along_rows(windows: Windows, axis: int, source: Box, result: Box) -> None:
             select(joined, 1, repeats[later]),
         )
     for index in grid(*repeats[:INNER]):
-        rows = [box.memory + _offset(index, box) for box in (source, result)]
+        rows = [box.memory + box.offset(index) for box in (source, result)]
         _combine_rows(windows, rows[0], source.strides[axis], rows[1], result.strides[axis], run)
-
-
-def _offset(index: tuple[int, ...], box: Box) -> int:
-    return sum(i * stride for i, stride in zip(index, box.strides, strict=False))
 
 
 class Turntable(NamedTuple):
@@ -189,8 +197,8 @@ def across_rows(windows: Windows, source: Box, result: Box, scratch: Turntable) 
     """
     lanes, inner, row_count = vector_lanes(), result.sizes[INNER], Var(0)
     for index in grid(*result.sizes[:WIDTH]):
-        scratch.source_rows[row_count.value] = _offset(index, source)
-        scratch.result_rows[row_count.value] = _offset(index, result)
+        scratch.source_rows[row_count.value] = source.offset(index)
+        scratch.result_rows[row_count.value] = result.offset(index)
         row_count.value += 1
     total = row_count.value
     for spare in loop(total, round_up(total, lanes)):

@@ -62,7 +62,7 @@ def _unchanged(size: int) -> _Picks:
     return _Picks(size, np.arange(size), np.ones(size))
 
 
-class Axis(NamedTuple):
+class PickTables(NamedTuple):
     """`_Picks` in a kernel's memory."""
 
     source_size: int
@@ -71,9 +71,9 @@ class Axis(NamedTuple):
     weight: Pointer
 
     @staticmethod
-    def of(picks: _Picks) -> "Axis":
+    def of(picks: _Picks) -> "PickTables":
         tables = table(picks.source), table(picks.weight, DType.FLOAT32)
-        return Axis(picks.source_size, len(picks.source), *tables)
+        return PickTables(picks.source_size, len(picks.source), *tables)
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,13 @@ class CopiedRow:
 
     source_length: int
     length: int
-    width: Axis
+    width: PickTables
     inner: int
 
     @staticmethod
     def of(width: _Picks, inner: int) -> "CopiedRow":
         return CopiedRow(
-            width.source_size * inner, len(width.source) * inner, Axis.of(width), inner
+            width.source_size * inner, len(width.source) * inner, PickTables.of(width), inner
         )
 
     def write(self, source: Pointer, scale: float, result: Pointer) -> None:
@@ -156,8 +156,8 @@ class Spread(Kernel):
 
     source: Pointer
     result: Pointer
-    depth: Axis
-    height: Axis
+    depth: PickTables
+    height: PickTables
     row: CopiedRow | PermutedRow
     rows: int
     task_rows: int
@@ -219,7 +219,7 @@ def plan(mapping: Separable, setting: Setting) -> Program:
     rows = elements // row.length
     task_rows = even_step(rows, _TASK_ELEMENTS // row.length)
     arrays = memory.array(mapping.source), memory.written_once(mapping.result, elements, run)
-    kernel = Spread(*arrays, Axis.of(depth), Axis.of(height), row, rows, task_rows)
+    kernel = Spread(*arrays, PickTables.of(depth), PickTables.of(height), row, rows, task_rows)
     tasks = ceil_div(rows, task_rows)
     tiling = f"{tasks} tasks of {task_rows} rows of {row.length}"
     return Program(tiling, memory, [Step(kernel, tasks, elements / 2)])

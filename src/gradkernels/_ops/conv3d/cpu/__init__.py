@@ -4,11 +4,15 @@ Each implementation models its own cycles on one thread. Unless it is forced, it
 on which a later one is cheaper.
 """
 
+import contextlib
+import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Implementation, Plan, Setting
+from gradkernels._cpu.product import Lanes
+from gradkernels._ops.conv3d.cpu.design import Design
 from gradkernels._ops.conv3d.cpu.direct.correlation import DirectCorrelation
 from gradkernels._ops.conv3d.cpu.direct.summation import DirectSummation
 from gradkernels._ops.conv3d.cpu.geometry import Geometry
@@ -18,33 +22,36 @@ from gradkernels._ops.conv3d.cpu.winograd.tiles import tilings
 from gradkernels._ops.conv3d.problem import Convolution
 
 
-class _Design(Protocol):
-    @property
-    def cycles(self) -> float: ...
-
-    def program(self, setting: Setting) -> Plan: ...
-
-
 def _implementations(
-    winograd: Callable[..., _Design], direct: Callable[..., _Design]
+    winograd: Callable[..., Design], direct: Callable[..., Design], positions: Lanes
 ) -> tuple[Implementation[Any], ...]:
-    def best_winograd(geometry: Geometry) -> _Design:
-        designs = [winograd(geometry, tiling) for tiling in tilings(geometry)]
-        return min(designs, key=lambda design: design.cycles)
+    """`positions` is the dimension of the direct product that runs over them."""
 
-    designers: dict[str, Callable[[Geometry], _Design]] = {
+    def best_winograd(geometry: Geometry) -> Design:
+        designs = [winograd(geometry, tiling) for tiling in tilings(geometry)]
+        best = min(designs, key=lambda design: design.cycles)
+        if math.isinf(best.cycles):
+            raise DeclinedError("its transforms would take too much memory")
+        return best
+
+    designers: dict[str, Callable[[Geometry], Design]] = {
         "winograd": best_winograd,
-        "thin": lambda geometry: direct(geometry, thin=True),
-        "direct": lambda geometry: direct(geometry, thin=False),
+        "depthwise": lambda geometry: direct(geometry.groups_as_outputs(), Lanes.DIAGONAL),
+        "thin": lambda geometry: direct(geometry, positions),
+        "direct": lambda geometry: direct(geometry, Lanes.COLUMNS),
     }
+
+    def rival_cycles(name: str, geometry: Geometry) -> float:
+        with contextlib.suppress(DeclinedError):
+            return designers[name](geometry).cycles
+        return math.inf
 
     def implementation(name: str, rivals: list[str]) -> Implementation[Any]:
         def plan(problem: Convolution, setting: Setting) -> Plan:
             geometry = Geometry.of(problem, setting)
             design = designers[name](geometry)
             for rival in [] if setting.forced else rivals:
-                cycles = designers[rival](geometry).cycles
-                if cycles <= design.cycles:
+                if (cycles := rival_cycles(rival, geometry)) <= design.cycles:
                     costs = f"{design.cycles:.3g} cycles against {cycles:.3g}"
                     raise DeclinedError(f"modelled at {costs} for {rival!r}")
             return design.program(setting)
@@ -55,5 +62,5 @@ def _implementations(
     return tuple(implementation(name, names[i + 1 :]) for i, name in enumerate(names))
 
 
-FILTER_GRADIENT = _implementations(WinogradSummation, DirectSummation)
-FORWARD = INPUT_GRADIENT = _implementations(WinogradCorrelation, DirectCorrelation)
+FILTER_GRADIENT = _implementations(WinogradSummation, DirectSummation, Lanes.DEPTH)
+FORWARD = INPUT_GRADIENT = _implementations(WinogradCorrelation, DirectCorrelation, Lanes.ROWS)

@@ -4,7 +4,7 @@ The filter is packed once. Then a task computes one brick of the result for one 
 from all of their inputs. No sum is shared between tasks, so any cut gives the same bits.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -12,18 +12,18 @@ from typing import Any, NamedTuple, Protocol
 from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import cached_property
 from gradkernels._core.plan import Setting
-from gradkernels._cpu.indexing import ceil_div, unravel
+from gradkernels._cpu.indexing import unravel
 from gradkernels._cpu.jit import Pointer
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Program, Step
-from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.conv3d.cpu.design import Design
+from gradkernels._ops.conv3d.cpu.geometry import PerChannelAxis
 from gradkernels._ops.conv3d.cpu.tasks import (
     Block,
     Blocks,
     Brick,
     Bricks,
     cheapest_brick,
-    describe,
     elapsed,
 )
 
@@ -61,22 +61,11 @@ class CorrelateBricks(Kernel):
         return Work(self.bricks.origin(brick), self.blocks.block(block))
 
 
-class Correlation(ABC):
+class Correlation(Design):
     """The plan, around an implementation's cost model and correlator."""
 
-    geometry: Geometry
-    blocks: Blocks
-    """The largest that suit the caches."""
-    block_multiples: PerChannelAxis
     filter_cycles: float
     """Of packing the filter."""
-    units: Shape = (1, 1, 1, 1)
-    """A brick's sides count so many positions each."""
-    label: str = ""
-
-    @abstractmethod
-    def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        """Of `Correlator.compute`."""
 
     @abstractmethod
     def build(
@@ -86,25 +75,20 @@ class Correlation(ABC):
 
     @cached_property
     def cycles(self) -> float:
-        """The modelled work, on one thread."""
         return self.filter_cycles + self._cheapest(self.blocks, 1)[0]
 
     def _cheapest(self, blocks: Blocks, threads: int) -> tuple[float, Shape, Blocks]:
-        sizes = tuple(map(ceil_div, self.geometry.positions, self.units))
-
         def time(brick: Brick) -> Any:
-            tasks = Bricks.cover(sizes, brick).total * blocks.total
+            tasks = self.bricks(brick).total * blocks.total
             return elapsed(self.brick_cycles(brick, blocks.step), tasks, threads)
 
-        return *cheapest_brick(sizes, time), blocks
+        return *cheapest_brick(self.sizes, time), blocks
 
     def program(self, setting: Setting) -> Program:
-        """The plan for a thread count."""
         memory, candidates = Memory(setting), self.blocks.ever_smaller(self.block_multiples)
         _, brick, blocks = min(self._cheapest(blocks, setting.threads) for blocks in candidates)
         correlator, steps = self.build(memory, brick, blocks.step)
-        shape = [side * unit for side, unit in zip(brick, self.units, strict=True)]
-        bricks = Bricks.cover(self.geometry.positions, shape)
+        bricks = self.bricks(brick)
         kernel = CorrelateBricks(correlator, bricks, blocks, memory.optional_array("bias"))
         main = Step(kernel, bricks.total * blocks.total, self.cycles)
-        return Program(self.label + describe(bricks, blocks), memory, [*steps, main])
+        return Program(self.describe(bricks, blocks), memory, [*steps, main])

@@ -1,14 +1,15 @@
 """Moving blocks of the filter, in any format, to and from [group][tap][input][output]."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu.indexing import dot, even_step, fill_zeros
-from gradkernels._cpu.jit import Pointer, select, when
+from gradkernels._cpu.jit import Pointer, loop, select, when
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.move import View, move
-from gradkernels._cpu.program import Memory, Step
+from gradkernels._cpu.program import Memory, Step, table
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks
 
@@ -23,27 +24,32 @@ class Filter:
     memory: Pointer
     strides: PerChannelAxis
     tap_stride: int
-    taps: int
+    first_taps: Pointer
+    runs: int
+    run: int
+    """The live taps are `runs` runs of `run`."""
 
     @staticmethod
     def of(geometry: Geometry, memory: Pointer) -> "Filter":
-        return Filter(memory, geometry.filter_strides, geometry.tap_stride, geometry.taps)
+        _, strides, tap_stride, live = geometry.filter
+        return Filter(memory, strides, tap_stride, table(live[:, 0]), *live.shape)
 
-    def box(self, block: Block, packed: Pointer, strides: Shape) -> tuple[View, View, Shape]:
-        """A block here and in `packed`, and its sizes, for `move`. `strides` are `packed`'s."""
-        taps_inside = (self.tap_stride == 1) & (self.taps > 1)
+    def boxes(
+        self, block: Block, packed: Pointer, strides: Shape
+    ) -> Iterator[tuple[View, View, Shape]]:
+        """For `move`: a block's parts here and in `packed`, which has `strides`, and sizes."""
+        taps_inside = (self.tap_stride == 1) & (self.run > 1)
 
         def axes(group: int, tap: int, input: int, output: int, unused: int = 0) -> Shape:
             outer, inner = select(taps_inside, input, tap), select(taps_inside, tap, input)
             return group, unused, outer, inner, output
 
         groups, inputs, outputs = self.strides
-        start = self.memory + dot(block.first, self.strides)
-        return (
-            View(start, axes(groups, self.tap_stride, inputs, outputs)),
-            View(packed, axes(*strides)),
-            axes(block.size.groups, self.taps, block.size.inputs, block.size.outputs, unused=1),
-        )
+        sizes = axes(block.size.groups, self.run, block.size.inputs, block.size.outputs, unused=1)
+        for run in loop(self.runs):
+            first = dot(block.first, self.strides) + self.first_taps[run] * self.tap_stride
+            here = View(self.memory + first, axes(groups, self.tap_stride, inputs, outputs))
+            yield here, View(packed + run * self.run * strides[1], axes(*strides)), sizes
 
 
 class Arrangement(Protocol):
@@ -65,8 +71,9 @@ class PackFilter(Kernel):
     def run(self, task: int) -> None:
         block, (_, inputs, outputs) = self.blocks.block(task), self.blocks.step
         with when(block.size.outputs < outputs):
-            fill_zeros(self.staged, self.filter.taps * inputs * outputs)
-        move(*self.filter.box(block, self.staged, (0, inputs * outputs, outputs, 1)))
+            fill_zeros(self.staged, self.filter.runs * self.filter.run * inputs * outputs)
+        for box in self.filter.boxes(block, self.staged, (0, inputs * outputs, outputs, 1)):
+            move(*box)
         self.arrangement.place(self.staged, inputs * outputs, block)
 
 

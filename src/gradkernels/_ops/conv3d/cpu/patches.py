@@ -22,7 +22,7 @@ from gradkernels._cpu.jit import (
     outlined,
     when,
 )
-from gradkernels._cpu.move import CHANNEL, WIDTH, View, move
+from gradkernels._cpu.move import CHANNEL, WIDTH, View, move, worth_turning
 from gradkernels._cpu.program import Memory, table
 from gradkernels._ops.conv3d.cpu.geometry import Activation
 from gradkernels._ops.conv3d.cpu.tasks import Brick
@@ -56,7 +56,7 @@ class Patch:
     packed: Pointer
     storage: Storage
     lengths: Shape
-    strides: Shape
+    origin_scales: Shape
     steps: Shape
     starts: Pointer
     """Four for each segment."""
@@ -80,7 +80,7 @@ class Patch:
         """The part of a segment that lies within the tensor: there, in scratch, and its sizes."""
         corner, skipped, sizes = [], [], []
         for axis, step in enumerate(self.steps):
-            start = origin[axis] * self.strides[axis] + self.starts[4 * segment + axis]
+            start = origin[axis] * self.origin_scales[axis] + self.starts[4 * segment + axis]
             low = ceil_div(maximum(-start, 0), step)
             high = ceil_div(maximum(self.limits[axis] - start, 0), step)
             corner.append(start + low * step)
@@ -157,7 +157,7 @@ def moving_cycles(
     """
     lanes, rows = target.current().lanes, math.prod(sides[:WIDTH])
     points, turns = rows * sides[WIDTH], planar == tensor.channels_last and tensor.channels > 1
-    if (turns and 5 * channels <= lanes) or (picks and not tensor.channels_last):
+    if (turns and not worth_turning(channels, lanes)) or (picks and not tensor.channels_last):
         work = 1.5 * points * channels
     elif planar:
         lines = round_up(channels, lanes) if turns else channels

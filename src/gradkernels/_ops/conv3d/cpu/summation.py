@@ -7,7 +7,7 @@ the result's bits do not.
 """
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -18,21 +18,22 @@ from gradkernels._core.caching import cached_property
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Setting
 from gradkernels._cpu import target
+from gradkernels._cpu.clear import clearing_step
 from gradkernels._cpu.indexing import blocks, ceil_div, round_up, unravel, vectors
-from gradkernels._cpu.jit import Pointer, branch, convert, loop, outlined, select, when
+from gradkernels._cpu.jit import Pointer, branch, convert, loop, outlined, when
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.move import move
 from gradkernels._cpu.partials import adding_step
 from gradkernels._cpu.program import Memory, Program, Step
+from gradkernels._ops.conv3d.cpu.design import Design
 from gradkernels._ops.conv3d.cpu.filters import Filter
-from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.conv3d.cpu.geometry import PerChannelAxis
 from gradkernels._ops.conv3d.cpu.tasks import (
     Block,
     Blocks,
     Brick,
     Bricks,
     cheapest_brick,
-    describe,
     elapsed,
 )
 
@@ -49,8 +50,8 @@ class Accumulator(Protocol):
     def begin(self) -> None:
         """Prepare the scratch for a task."""
 
-    def add(self, origin: Shape, following: Shape, block: Block, fresh: int) -> None:
-        """Add a brick to the float32 sums, or if `fresh` is not 0, start them with it."""
+    def add(self, origin: Shape, following: Shape, block: Block, fresh: bool) -> None:
+        """Add a brick to the float32 sums, or if `fresh`, start them with it."""
 
     def collect(self) -> None:
         """Leave the sums so far where `Sums` says."""
@@ -98,13 +99,13 @@ class SumOverBricks(Kernel):
         for start, count in blocks(end - first, self.bricks_per_carry):
             for i in loop(count):
                 origin, following = (self.bricks.origin(first + start + i + j) for j in (0, 1))
-                self.accumulator.add(origin, following, block, select(i == 0, 1, 0))
+                self.accumulator.add(origin, following, block, i == 0)
             self.accumulator.collect()
             with when(end - first > self.bricks_per_carry):
                 _carry(self.sums.memory, self.totals, self.sums.size, start == 0)
         result = replace(self.result, memory=self.result.memory + split * self.split_stride)
-        gradient, sums, sizes = result.box(block, self.sums.memory, self.sums.strides)
-        move(sums, gradient, sizes)
+        for gradient, sums, sizes in result.boxes(block, self.sums.memory, self.sums.strides):
+            move(sums, gradient, sizes)
 
 
 class Built(NamedTuple):
@@ -116,20 +117,8 @@ class Built(NamedTuple):
     """That one brick adds to each float32 sum."""
 
 
-class Summation(ABC):
+class Summation(Design):
     """The plan of a filter gradient, around an implementation's cost model and accumulator."""
-
-    geometry: Geometry
-    blocks: Blocks
-    """The largest that suit the caches."""
-    block_multiples: PerChannelAxis
-    units: Shape = (1, 1, 1, 1)
-    """A brick's sides count so many positions each."""
-    label: str = ""
-
-    @abstractmethod
-    def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        """Of `Accumulator.add`."""
 
     @abstractmethod
     def collect_cycles(self, step: PerChannelAxis) -> float:
@@ -141,12 +130,7 @@ class Summation(ABC):
 
     @property
     def cycles(self) -> float:
-        """The modelled work, on one thread."""
         return self._cheapest[0]
-
-    @cached_property
-    def _sizes(self) -> Shape:
-        return tuple(map(ceil_div, self.geometry.positions, self.units))
 
     @cached_property
     def _cheapest(self) -> tuple[float, Shape]:
@@ -154,26 +138,26 @@ class Summation(ABC):
             splits = self._splits(brick)
             return self._task_cycles(brick, self.blocks.step, splits) * splits * self.blocks.total
 
-        return cheapest_brick(self._sizes, cycles)
+        return cheapest_brick(self.sizes, cycles)
 
     def _split_cycles(self, step: PerChannelAxis) -> float:
+        """What a task costs besides its bricks: writing a partial sum, and adding it in later."""
         written = self.geometry.taps * math.prod(step) / target.current().lanes
         return 2000 + self.collect_cycles(step) + 12 * written
 
     def _task_cycles(self, brick: Brick, step: PerChannelAxis, splits: Any) -> Any:
-        count = ceil_div(Bricks.cover(self._sizes, brick).total, splits)
+        count = ceil_div(self.bricks(brick).total, splits)
         return count * self.brick_cycles(brick, step) + self._split_cycles(step)
 
     def _splits(self, brick: Brick) -> Any:
         """A power of two that weighs each split's cost against threads that have too few tasks."""
-        count, step = Bricks.cover(self._sizes, brick).total, self.blocks.step
+        count, step = self.bricks(brick).total, self.blocks.step
         ratio = count * self.brick_cycles(brick, step) / self._split_cycles(step)
-        room = _MOST_PARTIAL_BYTES / (4 * self.geometry.taps * math.prod(self.blocks.whole))
+        room = _MOST_PARTIAL_BYTES / (4 * self.geometry.filter.size)
         wanted = np.minimum(np.sqrt(ratio / (4 * self.blocks.total)), count)
         return 2 ** np.floor(np.log2(np.clip(wanted, 1, max(min(room, _MOST_SPLITS), 1))))
 
     def program(self, setting: Setting) -> Program:
-        """The plan for a thread count."""
         geometry, memory, (cycles, brick) = self.geometry, Memory(setting), self._cheapest
         splits = int(self._splits(brick))
 
@@ -183,9 +167,7 @@ class Summation(ABC):
 
         blocks = min(self.blocks.ever_smaller(self.block_multiples), key=time)
         accumulator, sums, short_sums = self.build(memory, brick, blocks.step)
-        shape = [side * unit for side, unit in zip(brick, self.units, strict=True)]
-        bricks = Bricks.cover(geometry.positions, shape)
-        size = geometry.taps * math.prod(geometry.channels)
+        bricks, size = self.bricks(brick), geometry.filter.size
         split_stride, dw = round_up(size, 16), memory.array("dw")
         partial = memory.shared(splits * split_stride) if splits > 1 else dw
         kernel = SumOverBricks(
@@ -200,7 +182,9 @@ class Summation(ABC):
             split_stride,
         )
         steps = [Step(kernel, splits * blocks.total, cycles)]
+        if geometry.taps * math.prod(geometry.channels) < size:  # Some taps meet only padding.
+            steps.insert(0, clearing_step(partial, (splits - 1) * split_stride + size))
         if splits > 1:
             steps.append(adding_step(splits, split_stride, size, (partial, dw)))
-        tiling = f"{self.label}{describe(bricks, blocks)}, summed in {splits} splits"
+        tiling = f"{self.describe(bricks, blocks)}, summed in {splits} splits"
         return Program(tiling, memory, steps)

@@ -25,10 +25,6 @@ class Bricks(NamedTuple):
     shape: Shape
     counts: Shape
 
-    @staticmethod
-    def cover(positions: Shape, shape: Brick) -> "Bricks":
-        return Bricks(tuple(shape), tuple(map(ceil_div, positions, shape)))
-
     @property
     def total(self) -> int:
         return math.prod(self.counts)
@@ -106,10 +102,3 @@ class Blocks(NamedTuple):
 def elapsed(task_cycles: Any, tasks: Any, threads: int) -> Any:
     """The cycles until the last of `threads` finishes."""
     return task_cycles * ceil_div(tasks, threads)
-
-
-def describe(bricks: Bricks, blocks: Blocks) -> str:
-    """For `explain`."""
-    sides, (groups, inputs, outputs) = "×".join(map(str, bricks.shape)), blocks.step
-    channels = f"{groups} groups × {inputs} inputs × {outputs} outputs"
-    return f"{bricks.total} bricks of {sides} positions, {blocks.total} blocks of {channels}"

@@ -154,7 +154,7 @@ class Forward(Formula):
 
     def summands(self, at: Span, coefficients: Sequence[Vector]) -> tuple[Vector, Vector]:
         at.prefetch(self.x)
-        deviation = convert(at.load(self.x) - coefficients[0], "double")
+        deviation = convert(at.load(self.x), "double") - convert(coefficients[0], "double")
         return deviation, deviation * deviation
 
     def reduce(self, group: Group, sums: Sums) -> None:

@@ -14,9 +14,9 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu.ahead import Wishlist
-from gradkernels._cpu.indexing import ceil_div, covering_vectors, even_step, fill_zeros
-from gradkernels._cpu.jit import Pointer, loop, minimum
-from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.clear import clearing_step
+from gradkernels._cpu.indexing import ceil_div, covering_vectors, even_step
+from gradkernels._cpu.jit import Pointer, loop
 from gradkernels._cpu.move import CHANNEL, WIDTH
 from gradkernels._cpu.product import (
     Gathered,
@@ -29,7 +29,7 @@ from gradkernels._cpu.product import (
 )
 from gradkernels._cpu.program import Memory, Step, table
 from gradkernels._ops.conv3d.cpu.correlation import Correlation, Correlator, Work
-from gradkernels._ops.conv3d.cpu.direct.layout import Layout
+from gradkernels._ops.conv3d.cpu.direct.layout import Layout, source_channels
 from gradkernels._ops.conv3d.cpu.filters import packing_step
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.conv3d.cpu.patches import (
@@ -45,8 +45,6 @@ from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
 _WIDE_OUTPUTS = 256
 _THIN_CHANNELS = 32
 """Of a block."""
-
-_CLEARED_PER_TASK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -87,10 +85,11 @@ class DirectCorrelator:
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
         source, result, weights, (origin, block) = self.source, self.result, self.weights, work
-        pack(source, origin, *block.source)
+        pack(source, origin, *source_channels(block, self.product.lanes))
         self.wishes.clear()
         wish_for_patch(self.wishes, result, origin, *block.result)
-        wish_for_patch(self.wishes, source, following.origin, *following.block.source)
+        next_channels = source_channels(following.block, self.product.lanes)
+        wish_for_patch(self.wishes, source, following.origin, *next_channels)
         groups, inputs, outputs = block.size
         for phase in loop(result.segments):
             first, end = self.phase_edges[phase], self.phase_edges[phase + 1]
@@ -106,36 +105,21 @@ class DirectCorrelator:
                     outputs,
                 )
                 ahead = self.wishes.ahead().share(phase * groups + group, result.segments * groups)
-                multiply(product, 1, ahead)
+                multiply(product, True, ahead)
             if bias:
                 add_bias(result.packed, result.storage, bias, block.result[1])
             unpack(result, origin, phase, *block.result)
 
 
-@dataclass(frozen=True)
-class Clear(Kernel):
-    """Zero an input gradient that has phases which no tap reaches."""
-
-    memory: Pointer
-    size: int
-
-    def run(self, task: int) -> None:
-        first = task * _CLEARED_PER_TASK
-        fill_zeros(self.memory + first, minimum(self.size - first, _CLEARED_PER_TASK))
-
-
 class DirectCorrelation(Correlation):
-    """The plan of "direct" or "thin"."""
+    """The design of "direct", "thin" or "depthwise"."""
 
-    def __init__(self, geometry: Geometry, thin: bool) -> None:
-        self.geometry, self._layout = geometry, Layout(geometry, thin)
-        self._lanes = Lanes.ROWS if thin else Lanes.COLUMNS
-        self._column = 1 if thin else self._layout.lanes
-        """The outputs in one column."""
+    def __init__(self, geometry: Geometry, lanes: Lanes) -> None:
+        self.geometry, self._lanes, self._layout = geometry, lanes, Layout(geometry, lanes)
         self._phases = [np.unique(axis.phases, return_inverse=True) for axis in geometry.axes]
-        whole = geometry.channels
-        self._width = panel_width(self._lanes, ceil_div(whole.outputs, self._column))
-        self._panel = self._width * self._column
+        whole, thin = geometry.channels, self._layout.thin
+        self._width = panel_width(lanes, ceil_div(whole.outputs, self._layout.column))
+        self._panel = self._width * self._layout.column
         outputs = even_step(whole.outputs, _THIN_CHANNELS if thin else _WIDE_OUTPUTS, self._panel)
         groups = even_step(whole.groups, _THIN_CHANNELS // max(whole[1:])) if thin else 1
         self.blocks = Blocks(whole, PerChannelAxis(groups, whole.inputs, outputs))
@@ -143,22 +127,23 @@ class DirectCorrelation(Correlation):
         self.filter_cycles = 500 * whole.groups + geometry.taps * math.prod(whole) / 2
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        groups, inputs, outputs = step.groups, step.inputs, min(step.outputs, self.blocks.whole[2])
-        rows, source, result, slowdown = self._layout.model(
-            brick, groups * inputs, groups * outputs
+        costs, outputs = (
+            self._layout.model(brick, step),
+            min(step.outputs, self.blocks.whole.outputs),
         )
         phases = math.prod(len(values) for values, _ in self._phases)
-        depth, columns = self.geometry.taps * inputs, ceil_div(outputs, self._column)
-        products = groups * product_cycles(self._lanes, rows, columns, depth / phases)
-        weights = groups * depth * outputs
+        depth, columns = self.geometry.taps * step.inputs, ceil_div(outputs, self._layout.column)
+        product = product_cycles(self._lanes, costs.positions, columns, depth / phases)
+        weights = step.groups * depth * outputs
         fetching = weights * 0.1 * min(1 + overflow(weights), 3)
-        return source + fetching + phases * (result + slowdown * products)
+        phase = costs.slowdown * step.groups * product + costs.result_cycles
+        return costs.source_cycles + fetching + phases * phase
 
     def build(
         self, memory: Memory, brick: Shape, step: PerChannelAxis
     ) -> tuple[Correlator, list[Step]]:
         geometry, lanes, whole = self.geometry, self._layout.lanes, self.geometry.channels
-        source, result, positions, taps = self._layout.patches(memory, brick, *step)
+        source, result, positions, taps = self._layout.patches(memory, brick, step)
         phase = np.ravel_multi_index(
             np.ix_(*(of_tap for _, of_tap in self._phases)), [len(v) for v, _ in self._phases]
         ).ravel()
@@ -173,11 +158,11 @@ class DirectCorrelation(Correlation):
         row, column = (lanes, strides[CHANNEL]) if self._layout.thin else (strides[WIDTH], lanes)
         products = Panels(result.packed, self._width * column, row, column)
         steps = [packing_step(geometry, memory, self._panel, weights, self.filter_cycles)]
+        # Where a stride exceeds the filter, some phases of the input gradient have no taps.
         if result.segments < math.prod(axis.result_stride for axis in geometry.axes):
             size = math.prod(geometry.result.sizes) * geometry.result.channels
-            clear = Clear(result.tensor.memory, size)
-            steps.append(Step(clear, ceil_div(size, _CLEARED_PER_TASK), size / 4))
-        right = Panels(packed, panel_stride, self._panel, self._column)
+            steps.append(clearing_step(result.tensor.memory, size))
+        right = Panels(packed, panel_stride, self._panel, self._layout.column)
         product = Product(self._lanes, left, right, products, self._width)
         wishes = Wishlist.of(memory, source.storage.size + result.segments * result.storage.size)
         return DirectCorrelator(source, result, product, edges, weights, wishes), steps

@@ -14,11 +14,11 @@ from gradkernels._core.arrays import NumpyArray
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum, round_up
 from gradkernels._cpu.move import CHANNEL
-from gradkernels._cpu.product import ROW_MULTIPLE
+from gradkernels._cpu.product import ROW_MULTIPLE, Lanes
 from gradkernels._cpu.program import Memory
-from gradkernels._ops.conv3d.cpu.geometry import Geometry, Taps
+from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis, Taps
 from gradkernels._ops.conv3d.cpu.patches import Lattice, Patch, Storage, moving_cycles, overflow
-from gradkernels._ops.conv3d.cpu.tasks import Brick
+from gradkernels._ops.conv3d.cpu.tasks import Block, Brick
 
 
 class Folding(NamedTuple):
@@ -60,6 +60,22 @@ class Patches(NamedTuple):
     """The offset of each tap and input channel of one group: [tap][input]."""
 
 
+class Costs(NamedTuple):
+    """Of a brick, or of each in an array of bricks."""
+
+    positions: Any
+    """The length of `Patches.positions`."""
+    source_cycles: Any
+    result_cycles: Any
+    slowdown: Any
+    """Of the arithmetic, once the patches outgrow the cache."""
+
+
+def source_channels(block: Block, lanes: Lanes) -> tuple[int, int]:
+    """`block.source`, but for a depthwise convolution whose groups pass for outputs."""
+    return block.result if lanes is Lanes.DIAGONAL else block.source
+
+
 class Layout:
     """The patches of a convolution, for any brick.
 
@@ -67,8 +83,11 @@ class Layout:
     pitch in both patches, so that vectors run on across the ends of rows.
     """
 
-    def __init__(self, geometry: Geometry, thin: bool) -> None:
-        self.geometry, self.thin, self.lanes = geometry, thin, target.current().lanes
+    def __init__(self, geometry: Geometry, lanes: Lanes) -> None:
+        self.geometry, self.lanes = geometry, target.current().lanes
+        self.thin, self._is_depthwise = not lanes.hold_columns, lanes is Lanes.DIAGONAL
+        self.column = 1 if self.thin else self.lanes
+        """The outputs in one column of the product."""
         self._foldings = [self._candidates(taps) for taps in geometry.axes]
 
     def _candidates(self, taps: Taps) -> tuple[Folding, Folding]:
@@ -91,15 +110,18 @@ class Layout:
         return shared.size(positions) <= apart.size(positions) * (4 if picks else 1)
 
     def _is_planar(self, channels: int) -> bool:
-        return self.thin or channels < self.lanes
+        return self.thin or (channels < self.lanes and not self._is_depthwise)
+
+    def _source_channels(self, step: PerChannelAxis) -> int:
+        return step.outputs if self._is_depthwise else step.groups * step.inputs
 
     def _plane_vectors(self, brick: Brick, pitch: Any) -> Any:
         return ceil_div((brick[2] - 1) * pitch + brick[3], self.lanes)
 
-    def model(self, brick: Brick, sources: int, results: int) -> tuple[Any, Any, Any, Any]:
-        """For so many channels: the length of `Patches.positions`, the cycles of moving the source
-        and the result, and a factor that slows the arithmetic once the patches outgrow the cache.
-        """
+    def model(self, brick: Brick, step: PerChannelAxis) -> Costs:
+        """For a block of so many channels."""
+        sources = min(self._source_channels(step), self.geometry.source.channels)
+        results = min(step.groups * step.outputs, self.geometry.result.channels)
         lengths = [brick[0]]
         segments: Any = 1
         for axis, (shared, apart) in enumerate(self._foldings):
@@ -113,11 +135,10 @@ class Layout:
         source = moving_cycles(self.geometry.source, lengths, sources, self._is_planar(sources))
         result = moving_cycles(self.geometry.result, brick, results, self.thin)
         held = segments * math.prod(lengths) * sources + math.prod(brick) * results
-        return positions, segments * source, result, 1 + 0.08 * overflow(2 * held) ** 1.5
+        # What is being fetched for the next brick takes as much of the cache again.
+        return Costs(positions, segments * source, result, 1 + 0.08 * overflow(2 * held) ** 1.5)
 
-    def patches(
-        self, memory: Memory, brick: Shape, groups: int, inputs: int, outputs: int
-    ) -> Patches:
+    def patches(self, memory: Memory, brick: Shape, step: PerChannelAxis) -> Patches:
         """The patches of a brick, for a block of so many channels."""
         foldings = [
             shared if self._shares(axis, brick[axis + 1]) else apart
@@ -127,7 +148,7 @@ class Layout:
             Lattice(f.length(side), f.starts.tolist(), f.stride, f.step)
             for f, side in zip(foldings, brick[1:], strict=True)
         ]
-        storage = self._source_storage(lattices, groups * inputs)
+        storage = self._source_storage(lattices, self._source_channels(step))
         strides = storage.strides
         segment_strides = dense_strides([len(f.starts) for f in foldings], storage.segment_stride)
         taps = [
@@ -142,9 +163,9 @@ class Layout:
             positions[2:] = [np.arange(self._plane_vectors(brick, strides[2])) * self.lanes]
         return Patches(
             Patch.of(memory, self.geometry.source, lattices, storage),
-            self._result_patch(memory, brick, groups * outputs, strides[2]),
+            self._result_patch(memory, brick, step.groups * step.outputs, strides[2]),
             outer_sum(positions),
-            outer_sum([*taps, np.arange(inputs) * strides[CHANNEL]]),
+            outer_sum([*taps, np.arange(step.inputs) * strides[CHANNEL]]),
         )
 
     def _source_storage(self, lattices: list[Lattice], channels: int) -> Storage:

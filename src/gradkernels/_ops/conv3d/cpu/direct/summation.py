@@ -29,7 +29,7 @@ from gradkernels._cpu.product import (
     product_cycles,
 )
 from gradkernels._cpu.program import Memory
-from gradkernels._ops.conv3d.cpu.direct.layout import Layout
+from gradkernels._ops.conv3d.cpu.direct.layout import Layout, source_channels
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.conv3d.cpu.patches import Patch, pack, wish_for_patch
 from gradkernels._ops.conv3d.cpu.summation import Built, Summation, Sums
@@ -37,6 +37,9 @@ from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
 
 _MOST_SUMS = 1 << 16
 """float32 elements that a task accumulates in: a quarter of a megabyte."""
+
+_PAIRING = 1.15
+"""What pairing up bfloat16 multiplies the cost of packing by."""
 
 _WIDE_OUTPUTS = 128
 _THIN_CHANNELS = 32
@@ -61,22 +64,20 @@ class DirectAccumulator:
         self.x.clear()
         self.dy.clear()
 
-    def add(self, origin: Shape, following: Shape, block: Block, fresh: int) -> None:
+    def add(self, origin: Shape, following: Shape, block: Block, fresh: bool) -> None:
         self.wishes.clear()
-        for index, (patch, channels) in enumerate(
-            [(self.x, block.source), (self.dy, block.result)]
-        ):
-            pack(patch, origin, *channels)
-            if self.product.in_pairs:
-                pairs.pair_up(patch.packed, patch.storage.size, self.halves[index])
-            wish_for_patch(self.wishes, patch, following, *channels)
         product, (groups, _, outputs) = self.product, block.size
+        sides = (self.x, source_channels(block, product.lanes)), (self.dy, block.result)
+        for side, (patch, channels) in enumerate(sides):
+            pack(patch, origin, *channels)
+            if product.in_pairs:
+                pairs.pair_up(patch.packed, patch.storage.size, self.halves[side])
+            wish_for_patch(self.wishes, patch, following, *channels)
         for group in loop(groups):
             x, dy, sums = (group * stride for stride in self.group_strides)
             matrices = self.x.packed + x, self.dy.packed + dy, product.result.memory + sums
-            multiply(
-                product.on(*matrices, outputs), fresh, self.wishes.ahead().share(group, groups)
-            )
+            ahead = self.wishes.ahead().share(group, groups)
+            multiply(product.on(*matrices, outputs), fresh, ahead)
 
     def collect(self) -> None:
         if self.product.lanes is Lanes.DEPTH:
@@ -92,43 +93,43 @@ def _add_lanes(products: Pointer, sums: Pointer, size: int) -> None:
 
 
 class DirectSummation(Summation):
-    """The plan of "direct" or "thin"."""
+    """The design of "direct", "thin" or "depthwise"."""
 
-    def __init__(self, geometry: Geometry, thin: bool) -> None:
-        self.geometry, self._layout = geometry, Layout(geometry, thin)
-        self._lanes = Lanes.DEPTH if thin else Lanes.COLUMNS
-        lanes, whole = self._layout.lanes, geometry.channels
-        self._column = 1 if thin else lanes
-        """The outputs in one column."""
-        vectors = max(_MOST_SUMS // (geometry.taps * lanes), 1)
-        most_outputs = min(_THIN_CHANNELS if thin else _WIDE_OUTPUTS, vectors * self._column)
-        outputs = even_step(whole.outputs, most_outputs, self._column)
-        most_inputs = vectors * self._column // outputs
-        if thin:
-            inputs = even_step(whole.inputs, min(most_inputs, _THIN_CHANNELS))
-        elif 2 * most_inputs >= lanes and whole.inputs > lanes:
-            inputs = even_step(whole.inputs, most_inputs, lanes)
-        else:
-            inputs = even_step(whole.inputs, most_inputs)
-        groups = 1
-        if thin and (inputs, outputs) == whole[1:]:
-            most_groups = min(_THIN_CHANNELS // max(inputs, outputs), most_inputs // inputs)
-            groups = even_step(whole.groups, most_groups)
-        self.blocks = Blocks(whole, PerChannelAxis(groups, inputs, outputs))
-        self.block_multiples = PerChannelAxis(1, self._column, self._column)
+    def __init__(self, geometry: Geometry, lanes: Lanes) -> None:
+        self.geometry, self._lanes, self._layout = geometry, lanes, Layout(geometry, lanes)
+        self.blocks = Blocks(geometry.channels, self._largest_step())
+        self.block_multiples = PerChannelAxis(1, self._layout.column, self._layout.column)
+
+    def _largest_step(self) -> PerChannelAxis:
+        whole, layout = self.geometry.channels, self._layout
+        pairs_of_channels = (
+            max(_MOST_SUMS // (self.geometry.taps * layout.lanes), 1) * layout.column
+        )
+        most = _THIN_CHANNELS if layout.thin else _WIDE_OUTPUTS
+        outputs = even_step(whole.outputs, min(most, pairs_of_channels), layout.column)
+        most_inputs = pairs_of_channels // outputs
+        if not layout.thin:
+            in_vectors = 2 * most_inputs >= layout.lanes and whole.inputs > layout.lanes
+            inputs = even_step(whole.inputs, most_inputs, layout.lanes if in_vectors else 1)
+            return PerChannelAxis(1, inputs, outputs)
+        inputs = even_step(whole.inputs, min(most_inputs, most))
+        if (inputs, outputs) != whole[1:]:
+            return PerChannelAxis(1, inputs, outputs)
+        groups = even_step(whole.groups, min(most // max(inputs, outputs), most_inputs // inputs))
+        return PerChannelAxis(groups, inputs, outputs)
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        groups, inputs, outputs = step
-        depth, x, dy, slowdown = self._layout.model(brick, groups * inputs, groups * outputs)
-        rows, columns = self.geometry.taps * inputs, outputs // self._column
-        in_pairs = self._in_pairs(brick)
-        products = product_cycles(self._lanes, rows, columns, np.where(in_pairs, depth / 2, depth))
-        return (x + dy) * np.where(in_pairs, 1.15, 1) + slowdown * groups * products
+        costs, in_pairs = self._layout.model(brick, step), self._in_pairs(brick)
+        rows, columns = self.geometry.taps * step.inputs, step.outputs // self._layout.column
+        depth = np.where(in_pairs, costs.positions / 2, costs.positions)
+        packing = (costs.source_cycles + costs.result_cycles) * np.where(in_pairs, _PAIRING, 1)
+        products = step.groups * product_cycles(self._lanes, rows, columns, depth)
+        return packing + costs.slowdown * products
 
     def _in_pairs(self, brick: Brick) -> Any:
         """Each position goes with one in the brick's other half, if its outermost side is even."""
         outermost = functools.reduce(lambda side, inner: np.where(side > 1, side, inner), brick)
-        pays = not self._layout.thin and pairs.pays_for(self.geometry.source.dtype)
+        pays = self._lanes is Lanes.COLUMNS and pairs.pays_for(self.geometry.source.dtype)
         return pays & (outermost % 2 == 0)
 
     def collect_cycles(self, step: PerChannelAxis) -> float:
@@ -137,13 +138,13 @@ class DirectSummation(Summation):
 
     def build(self, memory: Memory, brick: Shape, step: PerChannelAxis) -> Built:
         (groups, inputs, outputs), lanes = step, self._layout.lanes
-        x, dy, positions, taps = self._layout.patches(memory, brick, *step)
+        x, dy, positions, taps = self._layout.patches(memory, brick, step)
         halves: Shape = ()
         if self._in_pairs(brick):
             half = len(positions) // 2
             halves = int(positions[half]), half * dy.storage.strides[WIDTH]
             positions = positions[:half]
-        left, columns = Gathered.of(x.packed, taps, positions), outputs // self._column
+        left, columns = Gathered.of(x.packed, taps, positions), outputs // self._layout.column
         width, group_sums = panel_width(self._lanes, columns), left.row_count * outputs
         products = memory.scratch(groups * left.row_count * columns * lanes)
         channel = dy.storage.strides[CHANNEL]

@@ -37,6 +37,9 @@ from gradkernels._ops.conv3d.cpu.winograd.transforms import Pass, Side, to_point
 _MOST_OUTPUTS = 256
 """Of a block."""
 
+_MOST_WEIGHT_BYTES = 128 << 20
+"""Of the transformed filter. A larger one may take 2.5 times the float32 filter: the least tile."""
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -98,14 +101,14 @@ class WinogradCorrelator:
                     right = weights.start(block) + point * weights.point_stride
                     matrices = source.at(2, w), right, result.at(2, w)
                     product = self.product.on(*matrices, block.size.outputs)
-                    multiply(product, 1, self.ahead.at(right + weights.point_stride))
+                    multiply(product, True, self.ahead.at(right + weights.point_stride))
                 result.ascend(1, h)
             result.ascend(0, d)
         result.store(origin, *block.result, bias)
 
 
 class WinogradCorrelation(Correlation):
-    """The plan for one choice of tiles."""
+    """The design for one choice of tiles."""
 
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
         if any(tiling.stride > 1 for tiling in tilings):
@@ -123,6 +126,8 @@ class WinogradCorrelation(Correlation):
         self._fetching_cycles = costs.fetching_cycles(weights)
         writing = weights / self._lanes * (2 + costs.cycles_per_vector(weights))
         self.filter_cycles = 1000 * whole.groups + writing
+        if 4 * weights > max(_MOST_WEIGHT_BYTES, 10 * geometry.filter.size):
+            self.filter_cycles = math.inf
 
     def _staircases(self, brick: Brick, step: PerChannelAxis) -> tuple[Staircase, Staircase]:
         outputs = min(step.outputs, self.geometry.channels.outputs)
@@ -136,7 +141,7 @@ class WinogradCorrelation(Correlation):
         tiles, columns = math.prod(tile_counts(self._tilings, brick)), result.pitch // self._lanes
         product = product_cycles(Lanes.COLUMNS, tiles, columns, step.inputs)
         fetching = step.inputs * columns * self._fetching_cycles
-        transforms = costs.transform_cycles(source, result)
+        transforms = costs.transform_cycles(source, result) + costs.refusal(source, result)
         return transforms + math.prod(self._points) * (product + fetching)
 
     def build(

@@ -9,6 +9,15 @@ from gradkernels._ops.conv3d.cpu.patches import overflow
 from gradkernels._ops.conv3d.cpu.winograd.levels import Staircase
 from gradkernels._ops.conv3d.cpu.winograd.tiles import Tiling
 
+_MOST_SCRATCH_BYTES = 48 << 20
+"""Of a thread's levels and sums. With the smaller buffers, a thread stays under 64 MiB."""
+
+
+def refusal(source: Staircase, result: Staircase, other_floats: int = 0) -> Any:
+    """Infinite cycles for bricks whose scratch is too large, and 0 for the others."""
+    floats = sum(source.sizes) + sum(result.sizes) + other_floats
+    return np.where(4 * floats > _MOST_SCRATCH_BYTES, np.inf, 0)
+
 
 def cycles_per_vector(floats: Any) -> Any:
     """Of writing a buffer and reading it again, with `floats` elements in use between the two."""

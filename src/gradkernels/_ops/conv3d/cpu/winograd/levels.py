@@ -135,7 +135,7 @@ class Staircase:
         plane = (rows * width | 1) * self.pitch
         storage = Storage((0, plane, row, self.pitch, 1), self._channels, depth * plane)
         slab = Patch.of(memory, self._tensor, lattices, storage)
-        # The last level has a spare row, for a product that writes its rows in pairs.
+        # The last level has a spare row, for a product that writes an even number of them.
         steps = [odd_lines(size + self.pitch) for size in self._point_sizes]
         passes = self._depth_pass(plane, rows * row, steps[0]), *map(self._pass, (1, 2), steps[1:])
         buffers = [

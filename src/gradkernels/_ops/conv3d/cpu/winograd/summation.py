@@ -59,7 +59,7 @@ class WinogradAccumulator:
         self.x.slab.clear()
         self.dy.slab.clear()
 
-    def add(self, origin: Shape, following: Shape, block: Block, fresh: int) -> None:
+    def add(self, origin: Shape, following: Shape, block: Block, fresh: bool) -> None:
         x, dy, (depth, height, width) = self.x, self.dy, self.points
         x.load(origin, *block.source)
         dy.load(origin, *block.result)
@@ -86,7 +86,7 @@ class WinogradAccumulator:
 
 
 class WinogradSummation(Summation):
-    """The plan for one choice of tiles."""
+    """The design for one choice of tiles."""
 
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
         self.geometry, self._tilings, self._lanes = geometry, tilings, target.current().lanes
@@ -115,7 +115,8 @@ class WinogradSummation(Summation):
         tiles, vectors = math.prod(tile_counts(self._tilings, brick)), self._sum_vectors(step)
         rows, columns = self._phases * step.inputs, step.outputs // self._lanes
         product = product_cycles(Lanes.COLUMNS, rows, columns, tiles)
-        transforms = costs.transform_cycles(*self._staircases(brick, step))
+        x, dy = self._staircases(brick, step)
+        transforms = costs.transform_cycles(x, dy) + costs.refusal(x, dy, vectors * self._lanes)
         fetching = vectors * costs.fetching_cycles(vectors * self._lanes)
         return transforms + math.prod(self._points) * product + fetching
 
@@ -133,12 +134,14 @@ class WinogradSummation(Summation):
         products = memory.scratch(math.prod(self._points) * point_stride)
         size = self.geometry.taps * inputs * outputs
         sums = Sums(memory.scratch(size), (0, inputs * outputs, outputs, 1), size)
+        dy_levels = dy.levels(memory)
+        right = Panels(dy_levels.buffers[2], width * lanes, dy.pitch, lanes)
         result = Panels(products, width * lanes, outputs, lanes)
         accumulator = WinogradAccumulator(
             x_levels,
-            dy.levels(memory),
+            dy_levels,
             self._points,
-            Product(Lanes.COLUMNS, left, result, result, width),
+            Product(Lanes.COLUMNS, left, right, result, width),
             point_stride,
             Ahead.contiguous(rows * outputs),
             self._back(point_stride, rows * outputs),

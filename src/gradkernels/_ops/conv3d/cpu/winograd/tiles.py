@@ -27,11 +27,8 @@ times along an axis. Six points on each of three axes use a third of the 1e-5 th
 
 _MOST_PHASES = 64
 
-_MOST_RESIDUES = 256
-"""The product of the dilations. Even the smallest brick has that many tiles."""
 
-
-_MODELLED = 6
+_MODELLED = 5
 """Each takes half a millisecond, on the first call with a new shape."""
 
 
@@ -134,8 +131,6 @@ def tilings(geometry: Geometry) -> list[tuple[Tiling, ...]]:
         raise DeclinedError("neighbouring windows share nothing")
     if phases(choices[0]) > _MOST_PHASES:
         raise DeclinedError("the strides are too large")
-    if math.prod(tiling.dilation for tiling in choices[0]) > _MOST_RESIDUES:
-        raise DeclinedError("the dilations are too large")
 
     def products(choice: tuple[Tiling, ...]) -> int:
         """For each pair of channels. Transforming the filter costs about as much as 16 tiles."""
@@ -143,4 +138,5 @@ def tilings(geometry: Geometry) -> list[tuple[Tiling, ...]]:
         tiles = math.prod(ceil_div(size, t.stretch) * t.dilation for t, size in along)
         return math.prod(t.tile.points for t in choice) * (geometry.positions[0] * tiles + 16)
 
-    return sorted(choices, key=products)[:_MODELLED]
+    # The first has the smallest tiles, which need the least memory.
+    return list(dict.fromkeys([*sorted(choices, key=products)[:_MODELLED], choices[0]]))

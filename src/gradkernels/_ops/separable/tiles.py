@@ -14,13 +14,13 @@ from typing import NamedTuple
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Setting
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import ceil_div, dense_strides, dot, round_up, unravel
+from gradkernels._cpu.indexing import ceil_div, dense_strides, round_up, unravel
 from gradkernels._cpu.jit import Const, Pointer, minimum
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._ops.separable import passes
 from gradkernels._ops.separable.bands import Separable
-from gradkernels._ops.separable.passes import INNER, ROW_VECTORS, WIDTH, Box, Taps, Turntable
+from gradkernels._ops.separable.passes import INNER, ROW_VECTORS, WIDTH, BandTables, Box, Turntable
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class SeparableTiles(Kernel):
     result: Box
     tile: tuple[int, ...]
     order: Const[tuple[int, ...]]
-    taps: tuple[Taps, ...]
+    taps: tuple[BandTables, ...]
     """For each axis in `order`."""
     buffers: tuple[Pointer, Pointer]
     turntable: Turntable | None
@@ -45,11 +45,11 @@ class SeparableTiles(Kernel):
         for axis, taps in zip(self.order, self.taps, strict=True):
             windows.append(passes.Windows(taps, corner[axis], tile[axis]))
             origin[axis], sizes[axis] = windows[-1].sources()
-        box = _part(self.source, origin, sizes)
+        box = self.source.part(origin, sizes)
         for number, (axis, along) in enumerate(zip(self.order, windows, strict=True)):
             sizes[axis] = tile[axis]
             if axis == self.order[-1]:
-                following = _part(self.result, corner, tile)
+                following = self.result.part(corner, tile)
             else:
                 following = Box(self.buffers[number % 2], tuple(sizes), dense_strides(sizes))
             if axis == WIDTH and self.turntable:
@@ -57,10 +57,6 @@ class SeparableTiles(Kernel):
             else:
                 passes.along_rows(along, axis, box, following)
             box = following
-
-
-def _part(whole: Box, corner: list[int], sizes: list[int]) -> Box:
-    return Box(whole.memory + dot(corner, whole.strides), tuple(sizes), whole.strides)
 
 
 def _order(mapping: Separable) -> tuple[int, ...]:
@@ -110,10 +106,11 @@ class _Planner:
         """Whether the pass along `axis` takes its rows straight from the source."""
         return axis == self.order[0] and not (axis == WIDTH and self.turns)
 
-    def run(self, tile: list[int]) -> int:
+    def run_length(self, tile: list[int]) -> int:
         """A length that divides every run of the result that is written at once."""
         along_width = self.order[-1] == WIDTH
-        axis = INNER if tile[INNER] < self.result[INNER] or along_width > self.turns else WIDTH
+        by_position = tile[INNER] < self.result[INNER] or (along_width and not self.turns)
+        axis = INNER if by_position else WIDTH
         run = math.gcd(math.prod(tile[axis:]), math.prod(self.result[axis:]))
         return math.gcd(run, self.lanes) if along_width and self.turns else run
 
@@ -186,13 +183,18 @@ def plan(mapping: Separable, setting: Setting) -> Program:
     if planner.turns:
         around = list(itertools.pairwise(stages))[planner.order.index(WIDTH)]
         turntable = _turntable(memory, *around, planner.lanes)
-    result = memory.written_once(mapping.result, math.prod(planner.result), planner.run(stages[-1]))
+    result = memory.written_once(
+        mapping.result, math.prod(planner.result), planner.run_length(stages[-1])
+    )
     kernel = SeparableTiles(
         Box(memory.array(mapping.source), tuple(planner.source), dense_strides(planner.source)),
         Box(result, tuple(planner.result), dense_strides(planner.result)),
         tuple(stages[-1]),
         planner.order,
-        tuple(Taps.of(mapping.bands[axis - 1], planner.reads_rows(axis)) for axis in planner.order),
+        tuple(
+            BandTables.of(mapping.bands[axis - 1], planner.reads_rows(axis))
+            for axis in planner.order
+        ),
         (memory.scratch(between[0]), memory.scratch(between[1])),
         turntable,
     )
