@@ -18,6 +18,8 @@ test: $(VENV)/.dev
 
 stress: $(VENV)/.dev
 	$(BIN)/pytest -m stress $(ARGS)
+	PYTHON=$(PYTHON) .ci/wheel --oldest
+	PYTHON=$(PYTHON) .ci/wheel --git
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
