@@ -20,7 +20,7 @@ def _convolution(rng):
 
     def expected(dy, x, w, _, stride, padding, dilation, transposed, extra, groups, *rest):
         def triple(values):
-            return np.broadcast_to(np.array(values, np.int64), 3).tolist()
+            return np.broadcast_to(np.asarray(values), 3).tolist()
 
         pads = np.repeat(triple(padding), 2)
         window = (1, 1, *triple(stride)), pads, (1, 1, *triple(dilation)), groups, "NCDHW"

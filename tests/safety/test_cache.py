@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import gradkernels
+from gradkernels._cpu.jit import cache
 
 _COUNTING = """
 import logging
@@ -35,6 +36,7 @@ def compiled(python, tmp_path):
     return run
 
 
+@pytest.mark.stress
 def test_eight_processes_start_cold_at_once(python, compiled, tmp_path):
     folder = tmp_path / "not" / "there"
     waiting = _COUNTING + "os.read(0, 1)\n" + _POOL
@@ -46,6 +48,7 @@ def test_eight_processes_start_cold_at_once(python, compiled, tmp_path):
     assert compiled(GRADKERNELS_CACHE_DIR=folder) == 0
 
 
+@pytest.mark.stress
 def test_a_kill_while_writing_leaves_no_entry(python, compiled, tmp_path):
     code = """
     import pathlib, signal
@@ -62,21 +65,30 @@ def test_a_kill_while_writing_leaves_no_entry(python, compiled, tmp_path):
     assert compiled() == len(list(tmp_path.glob("*.o"))) > 0
 
 
-def test_damaged_entries_are_compiled_again(compiled, tmp_path):
+def test_a_damaged_entry_reads_as_missing(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADKERNELS_CACHE_DIR", str(tmp_path))
+    entries = {name: cache.Entry(name, f"the IR of {name}") for name in ("one", "other")}
+    for entry in entries.values():
+        assert entry.write(bytes(range(200)))
+    (path,), (other,) = (tmp_path.glob(f"{name}-*") for name in entries)
+    whole = path.read_bytes()
+    assert entries["one"].read() == bytes(range(200))
+    flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(len(whole))]
+    for damaged in [*(whole[:size] for size in range(len(whole))), *flipped, other.read_bytes()]:
+        path.write_bytes(damaged)
+        assert entries["one"].read() is None
+
+
+def test_truncated_entries_are_compiled_again(compiled, tmp_path):
     count = compiled()
     whole = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    for damage in (
-        lambda data, other: data[: len(data) // 2],
-        lambda data, other: b"",
-        lambda data, other: data[:99] + bytes([data[99] ^ 1]) + data[100:],
-        lambda data, other: other,
-    ):
-        for path, other in zip(whole, [*whole][1:] + [*whole][:1], strict=True):
-            path.write_bytes(damage(whole[path], whole[other]))
-        assert compiled() == count > 1
-        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == whole
+    for path, data in whole.items():
+        path.write_bytes(data[: len(data) // 2])
+    assert compiled() == count > 0
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == whole
 
 
+@pytest.mark.stress
 def test_an_upgrade_compiles_only_what_changed(compiled, tmp_path, tmp_path_factory):
     count, site = compiled(), tmp_path_factory.mktemp("site")
     shutil.copytree(Path(gradkernels.__file__).parent, site / "gradkernels")
@@ -88,6 +100,7 @@ def test_an_upgrade_compiles_only_what_changed(compiled, tmp_path, tmp_path_fact
     assert compiled("import llvmlite.binding as b\nb.llvm_version_info = 99, 0, 0\n") == count
 
 
+@pytest.mark.stress
 def test_a_home_folder_shared_between_cpus(compiled):
     """The same name and vector width, and so the same IR, but one feature less."""
     lacking = """
@@ -122,6 +135,7 @@ sys.addaudithook(refuse_writes)
 """
 
 
+@pytest.mark.stress
 def test_a_read_only_install_and_home_folder(compiled, tmp_path):
     count = compiled(_READ_ONLY)
     assert not list(tmp_path.iterdir())
@@ -129,6 +143,7 @@ def test_a_read_only_install_and_home_folder(compiled, tmp_path):
     assert compiled(_READ_ONLY) == 0
 
 
+@pytest.mark.stress
 def test_a_user_without_a_home_folder(compiled):
     homeless = "import pwd\ndel os.environ['HOME']\npwd.getpwuid = {}.__getitem__\n"
     check = "from gradkernels._cpu.jit import cache\nassert cache.folder() is None\n"

@@ -78,7 +78,9 @@ other.join(120)
     assert int(moments) > 0
 
 
-@pytest.mark.parametrize("first", ["", "import torch; torch.set_num_threads(3)"])
+@pytest.mark.parametrize(
+    "first", ["", pytest.param("import torch; torch.set_num_threads(3)", marks=pytest.mark.stress)]
+)
 def test_real_signals_during_long_calls(python, first):
     code = f"""
 import signal, threading, time

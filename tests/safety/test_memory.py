@@ -89,7 +89,10 @@ def test_results_copies_and_tables_are_all_refused(cgroups):
         gk.hifloat8.decode(gk.hifloat8.from_bits(np.broadcast_to(np.uint8(1), huge.shape)))
 
 
-@pytest.mark.parametrize(("kind", "flag"), [("RLIMIT_AS", "-v"), ("RLIMIT_DATA", "-d")])
+@pytest.mark.parametrize(
+    ("kind", "flag"),
+    [("RLIMIT_AS", "-v"), pytest.param("RLIMIT_DATA", "-d", marks=pytest.mark.stress)],
+)
 def test_under_a_real_cap(python, kind, flag):
     code = f"""
     import resource
@@ -122,11 +125,9 @@ def growth(call, settling, calls):
 """
 
 
-@pytest.mark.parametrize(
-    ("calls", "most"), [(1000, 8), pytest.param(10_000, 16, marks=pytest.mark.stress)]
-)
-def test_memory_stays_flat_over_changing_shapes(python, calls, most):
-    code = f"""
+@pytest.mark.stress
+def test_memory_stays_flat_over_changing_shapes(python):
+    code = """
 def call(number):
     sizes = np.unravel_index(number * 7919 % 20**4, (20,) * 4)
     x = np.ones((1, 8, *(int(size) + 4 for size in sizes[:3])), np.float32)
@@ -140,9 +141,9 @@ def call(number):
         statistic = np.ones((1, 2), np.float32)
         gk.group_norm_swish_grad(x, statistic, statistic, x, None, None, 2)
 
-print(growth(call, 1000, {calls}))
+print(growth(call, 1000, 10_000))
 """
-    assert int(python(_GROWTH + code).stdout) < most
+    assert int(python(_GROWTH + code).stdout) < 16
 
 
 def test_plans_with_long_tables_do_not_pile_up(python):

@@ -27,7 +27,6 @@ TARGETS = {
     "generic": {"isa": "generic"},
 }
 _EVERY_RUN = {("16 lanes", FLOAT16, "last"), ("8 lanes", FLOAT32, "first")}
-_EVERY_RUN |= {("4 lanes", BFLOAT16, "first")}
 
 
 def _walled_input(array, at_end):

@@ -54,7 +54,16 @@ PROCESSORS = {
         ),
     ],
 )
-@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize(
+    "processor",
+    [
+        "Arm Linux",
+        *(
+            pytest.param(name, marks=pytest.mark.stress)
+            for name in ("Apple silicon", "baseline x86")
+        ),
+    ],
+)
 def test_kernels_compile_to_vector_code_that_needs_no_library(python, processor, calls):
     """A call to a helper such as `__extendhfsf2` would kill a process that lacks it."""
     given = f"TRIPLE, FEATURES, MULTIPLY = {PROCESSORS[processor]!r}"

@@ -40,6 +40,7 @@ def test_eight_threads_at_once_on_torchs_threads_and_on_our_own():
             assert all(map(all, pool.map(run_all, range(8))))
 
 
+@pytest.mark.stress
 def test_eight_threads_that_all_start_cold(python, tmp_path):
     code = """
     from concurrent.futures import ThreadPoolExecutor
@@ -112,6 +113,7 @@ other.join()
 
 
 @needs_fork
+@pytest.mark.stress
 def test_children_of_a_process_whose_openmp_threads_have_run(python):
     """OpenMP hangs in such a child, whether the kernels were first used before the fork or not."""
     code = """
@@ -137,7 +139,9 @@ if __name__ == "__main__":
     assert python(_IN_A_CHILD + code, GRADKERNELS_NUM_THREADS=2).stdout.split() == list("0044")
 
 
-@pytest.mark.parametrize("first", ["import torch", "import gradkernels"])
+@pytest.mark.parametrize(
+    "first", [pytest.param("import torch", marks=pytest.mark.stress), "import gradkernels"]
+)
 def test_torch_is_left_as_it_was_in_either_import_order(python, first):
     code = """
     from tests.safety.standalone import *
