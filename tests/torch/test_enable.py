@@ -175,7 +175,7 @@ def test_the_report_says_why_a_call_went_to_pytorch(monkeypatch):
 
 
 def test_real_sizes_pass_the_rules():
-    x = torch.randn(2, 16, 16, 24, 24)
+    x = torch.randn(2, 16, 32, 32, 32)
     with gkt.enable():
         y = functional.conv3d(functional.group_norm(x, 4), torch.randn(16, 16, 3, 3, 3), padding=1)
         functional.interpolate(functional.avg_pool3d(y, 2)[0], scale_factor=2, mode="bicubic")
