@@ -197,3 +197,8 @@ class ActivatedTwice(nn.Module):
 @pytest.mark.parametrize("kind", [Fusable, Modulated, Reused, Optional, ActivatedTwice])
 def test_a_blocks_forward_is_read_and_not_trusted(kind):
     assert _dataflow.activates_only(kind(), ("norm",), "act", ("temb",)) == (kind is Fusable)
+
+
+def test_a_fused_model_can_be_traced_symbolically():
+    model, x = gkt.fuse(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU())), torch.randn(2, 4, 5)
+    assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from gradkernels._core.arguments import integer, real
 from gradkernels._core.errors import invalid
 from gradkernels.torch._functional import group_norm_swish
+
+fx.wrap("group_norm_swish")  # One node of a symbolic trace, which cannot follow its checks.
 
 
 class GroupNormSwish(nn.GroupNorm):
