@@ -80,3 +80,25 @@ def test_dynamo_does_not_trace_into_a_kernel(no_rules):
     with gkt.enable():
         y = torch.compile(lambda x: between_graphs(x + 1) + 1, backend=backend)(torch.ones(1, 4, 4))
     assert (y.item(), len(graphs), gkt.report().count("avg_pool2d")) == (3, 2, 2)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_network_has_every_gradient(strict):
+    class Network(nn.Module):
+        def forward(self, *tensors):
+            return NETWORK.ours(*tensors)
+
+    tensors = NETWORK.tensors()
+    program = torch.export.export(Network(), tuple(tensors), strict=strict)
+    assert_matches_float64(step(program.module(), tensors), NETWORK, tensors)
+
+
+@every_layer
+@pytest.mark.parametrize("route", ["ours", "stock"])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_jit_trace_holds_pytorchs_own_operators(no_rules, layer, route):
+    with gkt.enable():
+        traced = torch.jit.trace(lambda *t: getattr(layer, route)(*t), tuple(layer.tensors()))
+    assert "gradkernels::" not in str(traced.graph)
+    tensors = layer.tensors()
+    assert_matches_float64(step(traced, tensors), layer, tensors)

@@ -233,3 +233,19 @@ X, W = torch.ones(1, 2, 4, 4, 4), torch.ones(2, 2, 3, 3, 3)
 def test_a_bad_argument_is_named(name, call):
     with refuses(name):
         call()
+
+
+@pytest.mark.parametrize("name", ["avg_pool2d", "avg_pool3d"])
+def test_a_divisor_of_zero_is_refused_as_in_pytorch(name):
+    with refuses("divisor_override"):
+        getattr(gkt, name)(torch.ones(2, 4, 4, 4), 2, divisor_override=0)
+
+
+@pytest.mark.parametrize("name", ["group_norm", "group_norm_swish"])
+def test_under_autocast_half_parameters_take_a_float32_input(name):
+    """As on a GPU, where autocast gives a half-precision model float32 activations."""
+    layer = LAYERS[name]
+    tensors = [layer.tensors()[0], *layer.tensors(torch.bfloat16)[1:]]
+    with torch.autocast("cpu", torch.bfloat16):
+        results = step(layer.ours, tensors)
+    assert_matches_float64(results, layer, tensors)

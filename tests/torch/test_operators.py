@@ -186,3 +186,9 @@ def test_pytorchs_stand_ins_for_a_gpu_compute_the_same(pads, formats):
     y = check("conv3d", x, w, *attributes, bias=torch.randn(6), filter_format=filter_format)
     check("conv3d_backprop_input", x.shape, w, y, *attributes, filter_format=filter_format)
     check("_channel_sum", y, data_format)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_opcheck_of_a_transposed_convolutions_bias(dtype):
+    bias = torch.randn(3, requires_grad=True)
+    torch.library.opcheck(ops._broadcast.default, (bias, [2, 3, 4, 5, 6], dtype))

@@ -109,6 +109,18 @@ class ChannelSum(Function):
         return formulas.per_channel(ddb, len(ctx.shape), ctx.data_format).expand(ctx.shape), None
 
 
+class Broadcast(Function):
+    """A bias at every position. Its gradient is the kernels' sum, in float32 and in fixed order."""
+
+    @staticmethod
+    def forward(ctx: Any, bias: Tensor, step: Step) -> Any:
+        return step.run()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        return ops._channel_sum(dy), None
+
+
 def _spread(gradient: Any, ctx: Any, dy: Tensor) -> Gradients:
     """Run a gradient operator that wants the forward's input only for its shape."""
     stand_in = dy.new_empty(()).expand(ctx.shape)

@@ -28,6 +28,8 @@ def _left_to_pytorch(name: str, input: Tensor, eps: float = 0) -> bool:
         reason = "no kernel for the device"
     elif _internals.in_function_transform() or _internals.in_forward_mode():
         reason = "torch.func or forward-mode differentiation"
+    elif _internals.in_jit_trace():
+        reason = "torch.jit.trace"
     elif isinstance(eps, (int, float)) and eps < 0:
         reason = "a negative eps"
     else:
@@ -116,18 +118,6 @@ def conv3d(
     return y if input.ndim == 5 else y.squeeze(0)
 
 
-class _Broadcast(torch.autograd.Function):
-    """A bias at every position. Its gradient is the kernels' sum, in float32 and in fixed order."""
-
-    @staticmethod
-    def forward(ctx: Any, bias: Tensor, like: Tensor) -> Tensor:
-        return bias.to(like.dtype, copy=True).reshape(-1, 1, 1, 1).expand(like.shape)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return ops._channel_sum(dy), None
-
-
 def conv_transpose3d(
     input: Tensor,
     weight: Tensor,
@@ -171,7 +161,7 @@ def conv_transpose3d(
             raise invalid("bias", tuple(bias.shape), f"have shape ({shape[1]},)")
         if bias.device != y.device:
             raise invalid("bias", bias.device, f"be on {y.device}, like input")
-        y.add_(_Broadcast.apply(bias, y.detach()))  # type: ignore[no-untyped-call]
+        y.add_(ops._broadcast(bias, y.shape, y.dtype))
     return y if input.ndim == 5 else y.squeeze(0)
 
 
@@ -190,6 +180,8 @@ def _divisor(
 ) -> tuple[bool, bool, int | None]:
     if override is not None:
         override = integer("divisor_override", override, -(2**63), 2**63 - 1)
+        if override == 0:  # To the operators it would mean None, but PyTorch refuses it.
+            raise invalid("divisor_override", 0, "be None or an integer other than 0")
     return flag("ceil_mode", ceil_mode), flag("count_include_pad", count_pad), override
 
 
@@ -300,16 +292,21 @@ def interpolate_bicubic(
 
 
 def _norm_arguments(
-    num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+    input: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Any, ...]:
     _check_parameter("weight", weight)
     _check_parameter("bias", bias)
+    if _autocast_type(input) is not None:  # A half-precision model then meets other types too.
+        weight, bias = (
+            p if p is None or p.dtype == input.dtype else p.float() for p in (weight, bias)
+        )
     return weight, bias, integer("num_groups", num_groups, 1), "NCHW", real("eps", eps, 0)
 
 
 def _stock_group_norm(input: Tensor, *arguments: Any) -> Tensor:
     # PyTorch's channels-last gradient crashes the process if the input needs none.
-    return functional.group_norm(input if input.requires_grad else input.contiguous(), *arguments)
+    is_safe = input.requires_grad and not _internals.in_jit_trace()  # A trace meets other inputs.
+    return functional.group_norm(input if is_safe else input.contiguous(), *arguments)
 
 
 def group_norm(
@@ -332,7 +329,7 @@ def group_norm(
     """
     if _left_to_pytorch("group_norm", input, eps):
         return _stock_group_norm(input, num_groups, weight, bias, eps)
-    arguments = _norm_arguments(num_groups, weight, bias, eps)
+    arguments = _norm_arguments(input, num_groups, weight, bias, eps)
     y: Tensor = ops.group_norm_swish(input, *arguments, activate=False)[0]
     return y
 
@@ -359,6 +356,6 @@ def group_norm_swish(
     if _left_to_pytorch("group_norm_swish", input, eps):
         z = _stock_group_norm(input, num_groups, weight, bias, eps)
         return functional.silu(z) if swish_scale == 1 else z * torch.sigmoid(swish_scale * z)
-    arguments = _norm_arguments(num_groups, weight, bias, eps)
+    arguments = _norm_arguments(input, num_groups, weight, bias, eps)
     y: Tensor = ops.group_norm_swish(input, *arguments, real("swish_scale", swish_scale))[0]
     return y

@@ -39,6 +39,11 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_jit_trace() -> bool:
+    """Whether `torch.jit.trace` is recording. Sizes are tensors then."""
+    return cast("bool", torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
 def arguments_of(operator: Any) -> list[Any]:
     """The arguments of an operator's schema."""
     return list(operator._schema.arguments)

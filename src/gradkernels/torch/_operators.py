@@ -153,15 +153,29 @@ def _register(name: str, operator: Operator) -> None:
     def fake(*args: Any, **kwargs: Any) -> Any:
         return _inferred(operator.describe(*args, **kwargs))
 
-    qualified, schema = f"gradkernels::{name}", " ".join(operator.schema.split())
-    torch.library.define(qualified, schema, lib=_library, tags=(torch.Tag.pt2_compliant_tag,))
-    overload = getattr(torch.ops.gradkernels, name).default
-    kernels: dict[str, Callable[..., Any]] = {
-        "CompositeExplicitAutograd": kernel,
-        "Autograd": _autograd.kernel(overload, operator.derivative),
-    }
-    if operator.on_gpu:
-        kernels["CUDA"] = gpu_kernel
+    on_devices = {"CUDA": gpu_kernel} if operator.on_gpu else {}
+    _define(name, operator.schema, operator.derivative, kernel, fake, **on_devices)
+
+
+def _broadcast(bias: Tensor, size: list[int], dtype: torch.dtype) -> Tensor:
+    """An operator, because a strict `torch.export` drops a plain autograd function's gradient."""
+    return bias.to(dtype, copy=True).reshape(-1, 1, 1, 1).expand(size)
+
+
+def _define(
+    name: str,
+    schema: str,
+    derivative: type[torch.autograd.Function],
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    **on_devices: Callable[..., Any],
+) -> None:
+    if hasattr(torch.ops.gradkernels, name):
+        return
+    qualified, tags = f"gradkernels::{name}", (torch.Tag.pt2_compliant_tag,)
+    torch.library.define(qualified, " ".join(schema.split()), lib=_library, tags=tags)
+    autograd = _autograd.kernel(getattr(torch.ops.gradkernels, name).default, derivative)
+    kernels = {"CompositeExplicitAutograd": kernel, "Autograd": autograd, **on_devices}
     for key, function in kernels.items():
         torch.library.impl(qualified, key, _internals.untraced(function), lib=_library)
     torch.library.register_fake(qualified, fake, lib=_library)
@@ -170,5 +184,6 @@ def _register(name: str, operator: Operator) -> None:
 def register() -> None:
     """Define the operators, unless that has been done."""
     for name, operator in _OPERATORS.items():
-        if not hasattr(torch.ops.gradkernels, name):
-            _register(name, operator)
+        _register(name, operator)
+    schema = "(Tensor bias, SymInt[] size, ScalarType dtype) -> Tensor"
+    _define("_broadcast", schema, _derivatives.Broadcast, _broadcast, _broadcast)

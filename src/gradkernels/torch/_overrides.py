@@ -71,6 +71,8 @@ def _window(
     groups: int,
 ) -> tuple[tuple[Any, ...], Sizes]:
     """The kernels' attributes, and a transposed convolution's result shape."""
+    if _internals.in_jit_trace():  # The tracer records not this operator but the one it calls.
+        raise DeclinedError("torch.jit.trace")
     if input.ndim != 5 or weight.ndim != 5:
         raise DeclinedError("not three-dimensional")
     if weight.dtype != input.dtype:
