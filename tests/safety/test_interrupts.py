@@ -10,6 +10,9 @@ def interrupted(action, moment, files):
     seen = itertools.count()
 
     def profile(frame, event, argument):
+        # Python 3.14 checks there too, and so can leave any lock held, even those of `threading`.
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return
         if event != "c_call" and any(name in frame.f_code.co_filename for name in files):
             if next(seen) == moment:
                 raise KeyboardInterrupt

@@ -32,17 +32,22 @@ class _Job:
 
     def __init__(self, function: Any, argument: Any) -> None:
         self._call: tuple[Any, Any] | None = function, argument
-        self._running = threading.Lock()
+        self._running = threading.RLock()
 
     def run(self) -> None:
-        with self._running:
-            if self._call:
-                self._call[0](self._call[1])
+        if self._call:
+            with self._running:
+                if call := self._call:
+                    call[0](call[1])
 
     def withdraw(self) -> None:
-        """Return once the job is over or can no longer begin. It may be repeated."""
+        """Return once the job is over or can no longer begin.
+
+        It may be repeated after Ctrl-C, even one that left the lock held, as Python 3.14 allows.
+        """
+        self._call = None
         with self._running:
-            self._call = None
+            pass
 
 
 def _started(thread: threading.Thread) -> bool:
@@ -57,23 +62,25 @@ class _Pool:
     """Helper threads for all callers, as many as the widest call has needed.
 
     Ctrl-C can leave `concurrent.futures` with a lock held or with work that nobody waits for. The
-    queue and locks here are written in C, where it cannot strike.
+    queue here is written in C, where it cannot strike.
     """
 
     def __init__(self) -> None:
         self.jobs: SimpleQueue[_Job] = SimpleQueue()
-        self._size = 0
-        self._growing = threading.Lock()
+        self._helpers: dict[int, threading.Thread] = {}
 
     def grow(self, wanted: int) -> int:
         """How many of the `wanted` helpers there are, after starting those that can be."""
-        if self._size < wanted:
-            with self._growing:
-                while self._size < wanted and _started(
-                    threading.Thread(target=self._serve, name="gradkernels", daemon=True)
-                ):
-                    self._size += 1
-        return min(self._size, wanted)
+        for place in range(wanted if len(self._helpers) < wanted else 0):
+            helper = threading.Thread(target=self._serve, name="gradkernels", daemon=True)
+            has_started = False
+            try:
+                # `setdefault` lets one caller fill each place, with no lock to be left held.
+                has_started = self._helpers.setdefault(place, helper) is helper and _started(helper)
+            finally:
+                if not has_started and self._helpers.get(place) is helper:
+                    del self._helpers[place]
+        return min(len(self._helpers), wanted)
 
     def _serve(self) -> None:
         while True:
