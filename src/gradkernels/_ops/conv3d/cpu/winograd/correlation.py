@@ -126,7 +126,10 @@ class WinogradCorrelation(Correlation):
         self._fetching_cycles = costs.fetching_cycles(weights)
         writing = weights / self._lanes * (2 + costs.cycles_per_vector(weights))
         self.filter_cycles = 1000 * whole.groups + writing
-        if 4 * weights > max(_MOST_WEIGHT_BYTES, 10 * geometry.filter.size):
+        padded_outputs = ceil_div(whole.outputs, self._panel) * self._panel
+        self._point_stride = odd_lines(whole.inputs * padded_outputs)
+        stored = whole.groups * math.prod(self._points) * self._point_stride
+        if 4 * stored > max(_MOST_WEIGHT_BYTES, 10 * geometry.filter.size):
             self.filter_cycles = math.inf
 
     def _staircases(self, brick: Brick, step: PerChannelAxis) -> tuple[Staircase, Staircase]:
@@ -147,15 +150,14 @@ class WinogradCorrelation(Correlation):
     def build(
         self, memory: Memory, brick: Shape, step: PerChannelAxis
     ) -> tuple[Correlator, list[Step]]:
-        groups, inputs, outputs = self.geometry.channels
+        groups, inputs, _ = self.geometry.channels
         source, result = (staircase.levels(memory) for staircase in self._staircases(brick, step))
         tiles = math.prod(tile_counts(self._tilings, brick))
         left = Gathered.of(source.buffers[2], np.arange(tiles) * source.pitch, np.arange(inputs))
         panel_stride = inputs * self._panel
-        point_stride = odd_lines(ceil_div(outputs, self._panel) * panel_stride)
-        group_stride = math.prod(self._points) * point_stride
+        group_stride = math.prod(self._points) * self._point_stride
         packed = memory.shared(groups * group_stride)
-        weights = Weights(packed, group_stride, point_stride, panel_stride, self._panel)
+        weights = Weights(packed, group_stride, self._point_stride, panel_stride, self._panel)
         transform = self._filter_transform(memory, weights)
         packing = packing_step(self.geometry, memory, self._panel, transform, self.filter_cycles)
         right = Panels(packed, panel_stride, self._panel, self._lanes)
