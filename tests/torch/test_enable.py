@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gradkernels.torch as gkt
-from gradkernels.torch import _rules
+from gradkernels.torch import _internals, _rules
 from tests.support.checks import assert_accurate, assert_adjoint, same_bits
 from tests.support.data import to_numpy
 from tests.torch.helpers import (
@@ -67,6 +67,33 @@ def test_bfloat16_even_where_pytorch_has_no_kernel(no_rules, name):
     with gkt.enable():
         results = step(layer.stock, tensors)
     assert_matches_float64(results, layer, tensors)
+
+
+FLAT_LAYERS = {
+    "conv2d": Layer(
+        lambda f, x, w, b: f.conv2d(x, w, b, (2, 1), (1, 2), (1, 2), 2),
+        ((2, 4, 6, 7), (6, 2, 2, 3), (6,)),
+    ),
+    "conv_transpose2d": Layer(
+        lambda f, x, w, b: f.conv_transpose2d(x, w, b, 2, (0, 1), (1, 0)),
+        ((2, 4, 4, 5), (4, 6, 2, 3), (6,)),
+    ),
+}
+
+
+@pytest.mark.parametrize("layer", FLAT_LAYERS.values(), ids=FLAT_LAYERS)
+@pytest.mark.parametrize("stored_last", [(), (0,), (1,), (0, 1)], ids=str)
+def test_2d_convolutions_in_a_type_that_onednn_lacks(monkeypatch, no_rules, layer, stored_last):
+    monkeypatch.setattr(_internals, "onednn_takes", lambda dtype: dtype == torch.float32)
+    tensors = [
+        last(t) if i in stored_last else t for i, t in enumerate(layer.tensors(torch.bfloat16))
+    ]
+    with gkt.enable():
+        results = step(layer.stock, tensors)
+    assert reasons() == {""}
+    assert_matches_float64(results, layer, tensors)
+    assert described(results) == described(step(layer.stock, tensors))
+    assert results[0]._base is None
 
 
 @pytest.mark.parametrize("parameters", [torch.float32, torch.bfloat16, None], ids=str)

@@ -60,6 +60,15 @@ def _run(call: Call[Any], channels_last: bool, *dtypes: torch.dtype) -> Any:
     return Call(call.problem, call.inputs, out if len(out) > 1 else out[0], None).run()
 
 
+def _as_volumes(input: Tensor, *others: Tensor) -> list[Tensor]:
+    """A 2-D convolution's tensors get a depth of one."""
+    return [tensor.unsqueeze(2) if input.ndim == 4 else tensor for tensor in (input, *others)]
+
+
+def _with_rank(rank: int, volume: Tensor) -> Tensor:
+    return volume.squeeze(2) if rank == 4 else volume
+
+
 def _window(
     input: Tensor,
     weight: Tensor,
@@ -73,15 +82,16 @@ def _window(
     """The kernels' attributes, and a transposed convolution's result shape."""
     if _internals.in_jit_trace():  # The tracer records not this operator but the one it calls.
         raise DeclinedError("torch.jit.trace")
-    if input.ndim != 5 or weight.ndim != 5:
-        raise DeclinedError("not three-dimensional")
-    if weight.dtype != input.dtype:
-        raise DeclinedError("a weight of another type")
-    window = convolution.window(3, stride, padding, dilation)
+    _decline_for(_rules.convolution_rank(input))
+    if (weight.ndim, weight.dtype) != (input.ndim, input.dtype):
+        raise DeclinedError("a weight of another rank or type")
+    axes = input.ndim - 2
+    window = convolution.window(axes, stride, padding, dilation)
     if not transposed:
         return (*window, groups, "NCDHW"), ()
+    x, w = _as_volumes(input, weight)
     window, size, covered = convolution.transposition(
-        3, input.shape[2:], weight.shape[2:], window, output_padding
+        axes, x.shape[2:], w.shape[2:], window, output_padding
     )
     if covered != size:
         raise DeclinedError("output padding beyond the stride")
@@ -90,19 +100,22 @@ def _window(
 
 def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
     attributes, transposed_shape = _window(input, weight, *geometry)
-    filter, order = as_filter(weight)
+    x, w = _as_volumes(input, weight)
+    filter, order = as_filter(w)
     if transposed_shape:
         describe = describer(convolution.conv3d_backprop_input)
-        call = describe(transposed_shape, filter, input, *attributes, filter_format=order)
+        call = describe(transposed_shape, filter, x, *attributes, filter_format=order)
         if bias is not None and (bias.shape, bias.dtype) != (transposed_shape[1:2], input.dtype):
             raise DeclinedError("a bias of another shape or type")
     else:
         describe_plain = describer(convolution.conv3d)
-        call = describe_plain(input, filter, *attributes, bias=bias, filter_format=order)
+        call = describe_plain(x, filter, *attributes, bias=bias, filter_format=order)
     _decline_for(_rules.convolution(input, call.problem.flops))
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
     y: Tensor = _run(call, channels_last, input.dtype)
-    return y.add_(bias.reshape(-1, 1, 1, 1)) if transposed_shape and bias is not None else y
+    if transposed_shape and bias is not None:
+        y.add_(bias.reshape(-1, 1, 1, 1))
+    return _with_rank(input.ndim, y)
 
 
 def _convolution_backward(
@@ -115,24 +128,25 @@ def _convolution_backward(
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
     if 0 in dy.stride() and needs_dx + needs_dw + needs_db > 1:  # Else each call would copy it.
         dy = dy.contiguous()
+    x, w, dy = _as_volumes(input, weight, dy)
     dx = dw = db = None
     if needs_dw:
         order = "NDHWC" if channels_last else "NCDHW"
-        size = [weight.shape["NCDHW".index(axis)] for axis in order]
-        inputs = (dy, size, input) if transposed else (input, size, dy)
+        size = [w.shape["NCDHW".index(axis)] for axis in order]
+        inputs = (dy, size, x) if transposed else (x, size, dy)
         call = convolution.unlimited_filter_gradient(*inputs, *attributes, filter_format=order)
         dw = _run(call, False, weight.dtype)
-        dw = dw.permute(0, 4, 1, 2, 3) if channels_last else dw
+        dw = _with_rank(input.ndim, dw.permute(0, 4, 1, 2, 3) if channels_last else dw)
     if needs_db:
         db = _run(describer(channel_sum)(dy), False, weight.dtype)
     if needs_dx:
-        filter, order = as_filter(weight)
+        filter, order = as_filter(w)
         if transposed:
             call = describer(convolution.conv3d)(dy, filter, *attributes, filter_format=order)
         else:
             describe = describer(convolution.conv3d_backprop_input)
-            call = describe(input.shape, filter, dy, *attributes, filter_format=order)
-        dx = _run(call, channels_last, input.dtype)
+            call = describe(x.shape, filter, dy, *attributes, filter_format=order)
+        dx = _with_rank(input.ndim, _run(call, channels_last, input.dtype))
     return dx, dw, db
 
 
