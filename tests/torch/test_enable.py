@@ -60,6 +60,19 @@ def test_mixed_formats_give_pytorchs_strides(no_rules, name, batch, stored_last)
     assert described(results) == described(step(layer.stock, tensors))
 
 
+@pytest.mark.parametrize(
+    "name", ["conv3d", "conv_transpose3d", "avg_pool2d", "bicubic", "group_norm"]
+)
+def test_every_other_channel_of_a_channels_last_tensor(no_rules, name):
+    layer = LAYERS[name]
+    x, *rest = layer.tensors()
+    tensors = [last(x.detach().repeat_interleave(2, 1))[:, ::2].requires_grad_(), *rest]
+    with gkt.enable():
+        results = step(layer.stock, tensors)
+    assert_matches_float64(results, layer, tensors)
+    assert described(results) == described(step(layer.stock, tensors))
+
+
 @pytest.mark.parametrize("name", ["conv3d", "avg_pool2d", "avg_pool3d", "antialiased"])
 def test_bfloat16_even_where_pytorch_has_no_kernel(no_rules, name):
     layer = LAYERS[name]
@@ -94,6 +107,15 @@ def test_2d_convolutions_in_a_type_that_onednn_lacks(monkeypatch, no_rules, laye
     assert_matches_float64(results, layer, tensors)
     assert described(results) == described(step(layer.stock, tensors))
     assert results[0]._base is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_2d_convolutions_stay_with_onednn_where_pytorch_uses_it(dtype):
+    x, w = torch.ones(2, 16, 48, 48, dtype=dtype), torch.ones(16, 16, 3, 3, dtype=dtype)
+    backend = torch._C._select_conv_backend(x, w, None, (1, 1), (0, 0), (1, 1), False, (0, 0), 1)
+    with gkt.enable():
+        functional.conv2d(x, w)
+    assert reasons() == {"not three-dimensional" if backend.name == "Mkldnn" else ""}
 
 
 @pytest.mark.parametrize("parameters", [torch.float32, torch.bfloat16, None], ids=str)

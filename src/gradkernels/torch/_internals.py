@@ -72,7 +72,7 @@ def onednn_takes(dtype: torch.dtype) -> bool:
 
 def convolution_is_channels_last(input: Tensor, weight: Tensor, *attributes: Any) -> bool:
     """The layout of PyTorch's own results, given the arguments of `convolution` from stride on."""
-    if input.stride(1) != 1 and weight.stride(1) != 1:
+    if input.stride(1) > input.stride(-1) and weight.stride(1) > weight.stride(-1):
         return False
     backend = _C._select_conv_backend(input, weight, None, *attributes)
     memory_format = _C._conv_determine_backend_memory_format(input, weight, backend)

@@ -82,6 +82,7 @@ def enable() -> Enabled:
     This holds for CPU tensors in every thread, forward and backward, until `disable`; or, as a
     context manager, to the end of the block. A call that the kernels do not take, or would run
     more slowly, goes to PyTorch: `report` says which and why. Calling it again changes nothing.
+    2D convolutions are taken only in a half type for which oneDNN has no kernel on this CPU.
 
     PyTorch's dispatcher must not change under a running operator, so call `enable` and `disable`
     while no other thread computes.
