@@ -43,7 +43,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         >>> import numpy as np, gradkernels as gk
         >>> dy = np.ones((1, 4, 2, 2, 2), np.float32)
         >>> gk.explain(gk.avg_pool3d_grad, dy, (1, 4, 4, 4, 4), 2).implementation
-        'direct'
+        'spread'
     """
     call = describer(function)(*args, **kwargs)
     binding = call.bind()
