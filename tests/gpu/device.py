@@ -109,7 +109,7 @@ def run_guarded(case):
     assert binding.gpu, "the call did not go to Triton"
     workspace = fences["the workspace"] = Fenced(binding.workspace_bytes)
     before = _contents(moved)
-    binding.run(call.addresses(), workspace.memory.data_ptr())
+    binding.run_in(call.addresses(), workspace.memory.data_ptr())
     overrun = [name for name, fence in fences.items() if not fence.intact()]
     assert not overrun, f"wrote outside {overrun}:\n{case.explain()}"
     inputs_unchanged = _contents(moved) == before

@@ -50,7 +50,7 @@ def run_walled(case, at_end):
     binding = call.bind()
     assert not binding.stages, "a copy would stand between the kernels and the walls"
     workspace = walled(binding.workspace_bytes, at_end)
-    binding.run(call.addresses(), workspace.ctypes.data)
+    binding.run_in(call.addresses(), workspace.ctypes.data)
     return outs
 
 

@@ -115,7 +115,7 @@ class Case:
         binding = call.bind()
         workspace = fences["the workspace"] = storage.Fenced(binding.workspace_bytes)
         before = _contents(case)
-        binding.run(call.addresses(), workspace.address)
+        binding.run_in(call.addresses(), workspace.address)
         overrun = [name for name, fence in fences.items() if not fence.intact()]
         assert not overrun, f"wrote outside {overrun}:\n{case.explain()}"
         inputs_unchanged = _contents(case) == before

@@ -12,7 +12,7 @@ import numpy as np
 
 from gradkernels._core import hifloat8
 from gradkernels._core.arguments import Shape, integers
-from gradkernels._core.caching import remembered
+from gradkernels._core.caching import KEPT_CALLS, remembered
 from gradkernels._core.dtypes import FLOAT_TYPES, DType
 from gradkernels._core.errors import InvalidArgumentError, invalid
 
@@ -86,7 +86,7 @@ def _element_type(name: str, label: str, encoded: bool) -> DType:
     return dtype
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=KEPT_CALLS)
 def _array_form(
     name: str, shape: Shape, strides: Shape, dtype: np.dtype[Any], aligned: bool, encoded: bool
 ) -> Form:

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 P = ParamSpec("P")
 T = TypeVar("T")
 
+KEPT_CALLS = 4096
+"""How many kinds of call each cache remembers: a model's layers, at some dozens of input sizes."""
+
 
 def remembered(build: Callable[P, T]) -> Callable[P, T]:
     """Cache a validation. Symbolic sizes cannot be hashed and are validated each time."""
-    cached = functools.lru_cache(maxsize=1024)(build)
+    cached = functools.lru_cache(maxsize=KEPT_CALLS)(build)
 
     def lookup(*arguments: Any) -> T:
         try:

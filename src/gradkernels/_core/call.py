@@ -8,11 +8,12 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast, get_args
 
 import numpy as np
 
-from gradkernels._core import dispatch, layouts, signature, workspace
+from gradkernels._core import dispatch, layouts, signature
 from gradkernels._core.arrays import Operand, operand, raw_view
 from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.plan import Caution
 from gradkernels._core.problem import Problem
-from gradkernels._core.settings import get_num_threads
+from gradkernels._core.settings import default_caution, get_num_threads
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,9 +46,10 @@ class Call(Generic[R]):
         inputs = tuple([array.form if array else None for array in self.inputs])
         return inputs, tuple([array.form if array else None for array in self.outs])
 
-    def bind(self) -> dispatch.Binding:
-        """Finish validating, and plan for the current thread count."""
-        return dispatch.bind(self.problem, *self.forms(), self.implementation, get_num_threads())
+    def bind(self, caution: Caution = Caution.NONE) -> dispatch.Binding:
+        """Finish validating, and plan for the current settings, with at least `caution`."""
+        settings = get_num_threads(), caution or default_caution()
+        return dispatch.bind(self.problem, *self.forms(), self.implementation, *settings)
 
     def addresses(self) -> list[int]:
         """Each slot's address, 0 where there is no array. Refuses an overlapping `out`."""
@@ -82,13 +84,7 @@ class Call(Generic[R]):
         for index, allocate in enumerate(binding.allocators):
             if allocate:
                 results[index], addresses[len(self.inputs) + index] = allocate()
-        if binding.gpu is None:
-            block = workspace.borrow(binding.workspace_bytes)
-            binding.run(addresses, block[1])
-            workspace.give_back(block)
-        else:
-            block = workspace.on_device(binding.workspace_bytes, binding.gpu)
-            binding.run(addresses, block[1])
+        binding.run(addresses)
         self.mark_written()
         return cast("R", results[0] if len(results) == 1 else tuple(results))
 

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gradkernels._core import layouts, signature, workspace
 from gradkernels._core.arrays import Allocator, Form
+from gradkernels._core.caching import KEPT_CALLS, cached_property
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid
-from gradkernels._core.plan import BackEnd, Buffer, Plan, Setting, Stage
+from gradkernels._core.plan import BackEnd, Buffer, Caution, Plan, Setting, Stage
 from gradkernels._core.problem import Port, Problem
 from gradkernels._core.signature import Forms
 from gradkernels._core.staging import Host
@@ -34,15 +35,41 @@ class Binding:
     """For each result that was asked for and has no `out`."""
     gpu: str | None
     """The device that Triton's kernels run on, and that the workspace must be on; else None."""
+    rebind: Callable[[Caution], "Binding"]
+    """Plans the same call with more caution."""
+
+    @cached_property
+    def _fallback(self) -> "Binding":
+        """For values that the plan declines. Few calls have them, so it is planned on demand."""
+        assert self.plan.fallback is not None
+        return self.rebind(self.plan.fallback)
 
     @property
     def workspace_bytes(self) -> int:
-        """The copies' memory and the kernels'."""
-        return self.plan.workspace_bytes
+        """What `run_in` needs for the copies and the kernels, whatever the values."""
+        own = self.plan.workspace_bytes
+        return own if self.plan.fallback is None else max(own, self._fallback.workspace_bytes)
 
-    def run(self, addresses: Sequence[int], memory: int) -> None:
+    def run_in(self, addresses: Sequence[int], memory: int) -> None:
         """Fill the results, given each slot's address and a workspace on a cache line."""
-        self.plan.run(addresses, memory)
+        try:
+            self.plan.run(addresses, memory)
+        except DeclinedError:
+            self._fallback.run_in(addresses, memory)
+
+    def run(self, addresses: Sequence[int]) -> None:
+        """Fill the results in the library's own workspace."""
+        if self.gpu:
+            block = workspace.on_device(self.plan.workspace_bytes, self.gpu)
+            return self.plan.run(addresses, block[1])
+        block = workspace.borrow(self.plan.workspace_bytes)
+        try:
+            self.plan.run(addresses, block[1])
+        except DeclinedError:
+            workspace.give_back(block)
+        else:
+            return workspace.give_back(block)
+        return self._fallback.run(addresses)
 
 
 @contextlib.contextmanager
@@ -70,8 +97,15 @@ def _byte_size(form: Form) -> int:
     return math.prod(form.shape) * form.dtype.size
 
 
-@functools.lru_cache(maxsize=512)
-def bind(problem: Problem, inputs: Forms, outs: Forms, name: str | None, threads: int) -> Binding:
+@functools.lru_cache(maxsize=KEPT_CALLS)
+def bind(
+    problem: Problem,
+    inputs: Forms,
+    outs: Forms,
+    name: str | None,
+    threads: int,
+    caution: Caution = Caution.NONE,
+) -> Binding:
     """Validate a call's arrays and plan it, with implementation `name` if one is forced."""
     signature.check_shapes(problem, inputs, outs)
     signature.check_types(problem, inputs, outs)
@@ -93,22 +127,27 @@ def bind(problem: Problem, inputs: Forms, outs: Forms, name: str | None, threads
             workspace.check_fits(f"{port.name} of shape {form.shape}", _byte_size(form))
         allocators.append(Allocator(form) if form and not out else None)
 
+    rebind = functools.partial(bind, problem, inputs, outs, None, threads)
     slots = zip((*problem.inputs, *problem.results), (*inputs, *results), strict=True)
     used = {slot: (port, form) for slot, (port, form) in enumerate(slots) if port and form}
     if any(0 in form.shape for _, form in used.values()):
         # Whatever result has elements is a sum of no terms.
         sums = {slot: f for slot, (_, f) in used.items() if slot >= len(inputs) and _byte_size(f)}
         plan = back_end.zeros(sums, device)
-        return Binding(name or names[-1], plan, {}, (), tuple(allocators), gpu)
+        return Binding(name or names[-1], plan, {}, (), tuple(allocators), gpu, rebind)
 
-    buffers, stages, offset = _place(problem, used, signature.is_channels_last(problem, inputs))
-    setting = Setting(buffers, threads, name is not None, device)
+    channels_last = signature.is_channels_last(problem, inputs)
+    buffers, stages, offset = _place(problem, used, channels_last)
+    if stages:  # The other layout may leave less to copy.
+        placed = (buffers, stages, offset), _place(problem, used, not channels_last)
+        buffers, stages, offset = min(placed, key=lambda option: option[2])
+    setting = Setting(buffers, threads, name is not None, device, caution)
     chosen, plan, declined = _choose(back_end, problem, setting, name)
     if stages:
         plan = back_end.staged(plan, stages, offset)
     if not gpu:
         workspace.check_fits(f"the workspace for {first_port.name}", plan.workspace_bytes)
-    return Binding(chosen, plan, declined, stages, tuple(allocators), gpu)
+    return Binding(chosen, plan, declined, stages, tuple(allocators), gpu, rebind)
 
 
 def _triton(problem: Problem, first: Port, device: str) -> BackEnd:

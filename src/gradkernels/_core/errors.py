@@ -8,7 +8,7 @@ class InvalidArgumentError(ValueError):
 
 
 class DeclinedError(Exception):
-    """An implementation does not take a problem; the message says why."""
+    """An implementation does not take a problem, or a plan its values; the message says why."""
 
 
 def invalid(name: str, given: object, allowed: str) -> InvalidArgumentError:

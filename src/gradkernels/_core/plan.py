@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from gradkernels._core.arrays import Form
@@ -19,6 +20,16 @@ class Buffer(NamedTuple):
     channels_last: bool
 
 
+class Caution(IntEnum):
+    """Which shortcuts a plan may take. Each level rules out more than the one before."""
+
+    NONE = 0
+    DIRECT = 1
+    """No Winograd: each result is a sum of its own terms."""
+    STRICT = 2
+    """And no term with a zero that only fills a tile, which would turn an infinity into NaN."""
+
+
 @dataclass(frozen=True)
 class Setting:
     """All that a plan depends on besides its problem."""
@@ -30,6 +41,7 @@ class Setting:
     """The caller named this implementation, so it declines only what it cannot compute."""
     device: str | None = None
     """torch's name for where the arrays are; None for NumPy arrays."""
+    caution: Caution = Caution.NONE
 
 
 class Plan(Protocol):
@@ -42,6 +54,10 @@ class Plan(Protocol):
     @property
     def workspace_bytes(self) -> int:
         """The scratch memory that `run` needs."""
+
+    @property
+    def fallback(self) -> Caution | None:
+        """If set, `run` may raise `DeclinedError` for values that need a plan of this caution."""
 
     def run(self, addresses: Sequence[int], workspace: int) -> None:
         """Compute the results. `workspace` is the address of scratch memory on a cache line."""

@@ -1,4 +1,4 @@
-"""The thread count, and where the library's notices go."""
+"""The thread count, the switch for Winograd's algorithm, and where the library's notices go."""
 
 import logging
 import os
@@ -6,11 +6,15 @@ import sys
 
 from gradkernels._core.arguments import integer
 from gradkernels._core.errors import invalid
+from gradkernels._core.plan import Caution
 
 LOG = logging.getLogger("gradkernels")
 
 _MOST_THREADS = 1024
 _chosen: int | None = None
+
+winograd: bool | None = None
+"""What `gradkernels.torch.enable` was told. None leaves it to the environment."""
 
 
 def set_num_threads(n: int) -> None:
@@ -54,6 +58,17 @@ def get_num_threads() -> int:
     if count := torch_threads():
         return min(count, _MOST_THREADS)
     return _count(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]) or _usable_cpus()
+
+
+def default_caution() -> Caution:
+    """That of a call's first plan: `DIRECT` if Winograd's algorithm is switched off."""
+    allowed = winograd
+    if allowed is None:
+        text = os.environ.get("GRADKERNELS_WINOGRAD") or "1"
+        if text not in ("0", "1"):
+            raise invalid("GRADKERNELS_WINOGRAD", text, "be 0 or 1")
+        allowed = text == "1"
+    return Caution.NONE if allowed else Caution.DIRECT
 
 
 def torch_threads() -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradkernels._core.arrays import Form, raw_view
-from gradkernels._core.plan import Implementation, Plan, Stage
+from gradkernels._core.plan import Caution, Implementation, Plan, Stage
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,10 @@ class _Staged:
     plan_offset: int
     tiling: str
     workspace_bytes: int
+
+    @property
+    def fallback(self) -> Caution | None:
+        return self.plan.fallback
 
     def run(self, addresses: Sequence[int], workspace: int) -> None:
         staged = list(addresses)
@@ -39,6 +43,7 @@ class _Zeros:
     results: dict[int, Form]
     tiling: str = "nothing to compute"
     workspace_bytes: int = 0
+    fallback: None = None
 
     def run(self, addresses: Sequence[int], workspace: int) -> None:
         for slot, form in self.results.items():

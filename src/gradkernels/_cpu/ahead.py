@@ -3,6 +3,7 @@
 Packing alone waits for memory and a product alone leaves it idle.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +22,11 @@ _AT_ONCE = 8
 """Addresses in one store."""
 
 
+@functools.cache
+def _consecutive_lines() -> Pointer:
+    return table(np.arange(0, target.cache_bytes() // 4, CACHE_LINE))
+
+
 class Ahead(NamedTuple):
     """The lines at `base + offsets[i]` bytes, for i below `lines`."""
 
@@ -31,8 +37,8 @@ class Ahead(NamedTuple):
     @staticmethod
     def contiguous(floats: int) -> "Ahead":
         """A plan's list for a run of float32, to be given a start with `at`."""
-        offsets = np.arange(0, min(4 * floats, target.cache_bytes() // 4), CACHE_LINE)
-        return Ahead(0, table(offsets), len(offsets))
+        lines = ceil_div(min(4 * floats, target.cache_bytes() // 4), CACHE_LINE)
+        return Ahead(0, _consecutive_lines(), lines)
 
     def at(self, start: Pointer) -> "Ahead":
         """The same lines, counted from `start`."""

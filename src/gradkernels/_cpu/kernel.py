@@ -40,10 +40,12 @@ class Frame(IntEnum):
     PARAMETERS = 3
     TICKETS = 4
     """Where in the frame the workers' task counters start, a cache line apart."""
-    SCRATCH_BYTES = 5
-    SCRATCH = 6
-    WORKSPACE = 7
-    SLOTS = 8
+    OBJECTION = 5
+    """A task sets it if the values do not suit the plan. Its `Place` is the word itself."""
+    SCRATCH_BYTES = 6
+    SCRATCH = 7
+    WORKSPACE = 8
+    SLOTS = 9
     """The call's arrays follow."""
 
 
@@ -55,6 +57,7 @@ class Place(NamedTuple):
 
 
 _TICKET_WORDS = CACHE_LINE // 8
+_OBJECTION = int(Frame.OBJECTION)
 _compiled: dict[Hashable, Any] = {}
 
 
@@ -64,62 +67,67 @@ class Launch:
     def __init__(
         self, kernel: Kernel, target: Target, tasks: int, workers: int, slots: int
     ) -> None:
-        words: list[int] = []
-        key = target, trees.structure(kernel, lambda leaf: _pack(leaf, words))
+        structure, leaves = trees.flatten(kernel)
+        words = [leaf if type(leaf) is int else _word(leaf) for leaf in leaves]
+        key = target, structure, *[type(leaf) is int or _compiled_in(leaf) for leaf in leaves]
         with threads.compiling():
-            if key not in _compiled:
+            if (function := _compiled.get(key)) is None:
                 address = compiler.load(trace(kernel, target))
-                _compiled[key] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
-        self._function = _compiled[key]
-        self._kernel = kernel  # It owns the tables that the parameters point to.
+                function = _compiled[key] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        self._function = function
+        self._tables = [leaf.address for leaf in leaves if isinstance(leaf, Pointer)]
+        """Keeps alive the memory that the parameters point to."""
         self._parameters = np.array(words, np.int64)
         tickets = Frame.SLOTS + slots
-        self._head = 0, workers, tasks, address_of(self._parameters), tickets
+        self._head = 0, workers, tasks, address_of(self._parameters), tickets, 0
         self._new_frame = ctypes.c_int64 * (tickets + _TICKET_WORDS * workers)
         self._fill = struct.Struct(f"{tickets}q").pack_into
         self._workers = workers
 
-    def __call__(self, memory: Sequence[int], thread_count: int) -> None:
-        """Run every task. `memory` holds the frame's words from `SCRATCH_BYTES` on."""
+    def __call__(self, memory: Sequence[int], thread_count: int) -> bool:
+        """Run every task, and say if one objected. `memory` fills the frame after `OBJECTION`."""
         frame = self._new_frame()
         self._fill(frame, 0, *self._head, *memory)
         if self._workers == 1:
             self._function(frame)
         else:
             threads.run_together(self._function, frame, self._workers, thread_count)
+        return bool(frame[_OBJECTION])
 
 
 def _name(kernel: Kernel) -> str:
     return type(kernel).__name__.strip("_")
 
 
-def _pack(leaf: Any, words: list[int]) -> object:
-    """Append a run-time leaf's word, and return what the compiled code depends on."""
+def _word(leaf: Any) -> int:
+    """What is passed at run time for a leaf other than an integer."""
     if isinstance(leaf, Pointer):
-        place = leaf.address
-        words.append(place.offset if isinstance(place, Place) else address_of(place))
-        return leaf.dtype, leaf.streams, place.word if isinstance(place, Place) else None
-    if type(leaf) is int:
-        words.append(leaf)
-    elif type(leaf) is float:
-        words.extend(struct.unpack("q", struct.pack("d", leaf)))
-    else:
-        return type(leaf), leaf
-    return type(leaf)
+        return leaf.address.offset if isinstance(leaf.address, Place) else address_of(leaf.address)
+    return int(struct.unpack("q", struct.pack("d", leaf))[0]) if type(leaf) is float else 0
+
+
+def _compiled_in(leaf: Any) -> object:
+    """What the compiled code depends on, for a leaf other than an integer."""
+    if isinstance(leaf, Pointer):
+        return leaf.dtype, leaf.streams, isinstance(leaf.address, Place) and leaf.address.word
+    return float if type(leaf) is float else (type(leaf), leaf)
 
 
 def _unpack(kernel: Kernel, frame: Pointer, worker: int) -> Kernel:
-    """The kernel with traced values for its run-time leaves; the inverse of `_pack`."""
+    """The kernel with traced values for its run-time leaves, read from a word for each leaf."""
     parameters, taken = Pointer.to(DType.INT64, frame[int(Frame.PARAMETERS)]), 0
 
     def read(leaf: Any) -> Any:
         nonlocal taken
+        taken += 1
         if type(leaf) not in (Pointer, int, float):
             return leaf
-        word, taken = parameters[taken], taken + 1
+        word = parameters[taken - 1]
         if type(leaf) is not Pointer:
             return word if type(leaf) is int else convert(word.reinterpret("double"), "float")
         if isinstance(leaf.address, Place):
+            if leaf.address.word == _OBJECTION:
+                return frame + _OBJECTION
             word += frame[int(leaf.address.word)]
             if leaf.address.word == Frame.SCRATCH:
                 word += worker * frame[int(Frame.SCRATCH_BYTES)]

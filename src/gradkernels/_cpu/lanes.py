@@ -42,6 +42,11 @@ def totals(vectors: Sequence[Vector]) -> Vector:
     return even + odd
 
 
+def any_lane(conditions: Vector) -> Any:
+    """Whether a comparison of vectors holds in any lane."""
+    return conditions.reinterpret(f"i{conditions.lanes}", 0) != 0
+
+
 def permute(vector: Vector, picks: Vector) -> Vector:
     """Lane i is `vector[picks[i]]`. LLVM makes one instruction of this where one exists."""
     result = Value("poison", vector.type)

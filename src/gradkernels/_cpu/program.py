@@ -1,15 +1,15 @@
 """A CPU plan: kernels that run one after another, and the memory they work in."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from gradkernels._core import dispatch
 from gradkernels._core.arrays import CACHE_LINE, NumpyArray, empty_bytes
-from gradkernels._core.caching import cached_property
 from gradkernels._core.dtypes import DType
-from gradkernels._core.plan import Setting
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.plan import Caution, Setting
 from gradkernels._core.workspace import whole_lines
 from gradkernels._cpu import target
 from gradkernels._cpu.jit import Pointer
@@ -30,6 +30,7 @@ class Memory:
         self.setting = setting
         self.shared_bytes = 0
         self.scratch_bytes = 0
+        self.fallback: Caution | None = None
 
     def array(self, name: str) -> Pointer:
         """One of the call's arrays."""
@@ -50,6 +51,11 @@ class Memory:
     def optional_array(self, name: str) -> Pointer | None:
         """One of the call's arrays, or None if the call has no such."""
         return self.array(name) if name in self.setting.buffers else None
+
+    def objection(self, fallback: Caution) -> Pointer:
+        """A word for a task to set to 1 if the values need a plan of caution `fallback` instead."""
+        self.fallback = fallback
+        return Pointer(DType.INT64, Place(Frame.OBJECTION))
 
     def shared(self, count: int, dtype: DType = DType.FLOAT32) -> Pointer:
         """Uninitialised elements that all threads and kernels see."""
@@ -87,7 +93,8 @@ class Program:
 
     def __init__(self, tiling: str, memory: Memory, steps: Sequence[Step]) -> None:
         self.tiling = tiling
-        self._steps = steps
+        self.fallback = memory.fallback
+        self._steps: Sequence[Step | Launch] = steps
         self._target = target.current()
         self._threads = memory.setting.threads
         self._slots = 1 + max(buffer.slot for buffer in memory.setting.buffers.values())
@@ -98,20 +105,24 @@ class Program:
     def _workers(self, step: Step) -> int:
         return max(1, min(self._threads, step.tasks, int(step.cycles / _CYCLES_PER_WORKER)))
 
-    @cached_property
     def _launches(self) -> list[Launch]:
-        return [
-            Launch(s.kernel, self._target, s.tasks, self._workers(s), self._slots)
-            for s in self._steps
-        ]
+        """They take the steps' place, whose many small objects would slow garbage collection."""
+        steps: Any = self._steps
+        if isinstance(steps[0], Step):
+            self._steps = steps = [
+                Launch(s.kernel, self._target, s.tasks, self._workers(s), self._slots)
+                for s in steps
+            ]
+        return cast("list[Launch]", steps)
 
     def run(self, addresses: Sequence[int], workspace: int) -> None:
-        """Run the steps in order."""
+        """Run the steps in order, unless one objects to the values."""
         memory = (
             self._scratch_bytes,
             workspace + self._shared_bytes,
             workspace,
             *addresses[: self._slots],
         )
-        for launch in self._launches:
-            launch(memory, self._threads)
+        for launch in self._launches():
+            if launch(memory, self._threads):
+                raise DeclinedError("the values need more caution")

@@ -132,6 +132,7 @@ class Program:
     device: str
     launches: Sequence[Launch] = field(repr=False)
     workspace_bytes: int = 0
+    fallback: None = None
 
     def run(self, addresses: Sequence[int], workspace: int) -> None:
         """Queue the launches on the device's current stream. The host does not wait."""

@@ -90,7 +90,7 @@ class Executor:
         memory = _workspace_address(workspace, size, device, arrays)
         with _on_stream(stream, device):
             for (call, _), binding, slots in zip(parts, self._bindings, addresses, strict=True):
-                binding.run(slots, memory + -memory % CACHE_LINE)
+                binding.run_in(slots, memory + -memory % CACHE_LINE)
                 call.mark_written()
 
 

@@ -38,7 +38,8 @@ def outlined(function: Callable[P, None]) -> Callable[P, None]:
             return (leaf.dtype, leaf.streams) if isinstance(leaf, Pointer) else value.type
 
         caller = module.current()
-        key = caller.target, function, trees.structure(arguments, describe)
+        structure, leaves = trees.flatten(arguments)
+        key = caller.target, function, structure, *map(describe, leaves)
         if key not in _addresses:
             _addresses[key] = _compile(function, arguments, passed)
         callee = emit(ADDRESS, f"load ptr, ptr {caller.link(_addresses[key])}")

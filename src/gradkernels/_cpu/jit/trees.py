@@ -1,8 +1,9 @@
 """Nests of dataclasses and tuples, split into what is compiled in and what is passed."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias, TypeVar
+import functools
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, TypeAlias, TypeVar, get_type_hints
 
 T = TypeVar("T")
 
@@ -10,31 +11,55 @@ Const: TypeAlias = Annotated[T, "compiled in"]
 """Marks a dataclass field whose value is compiled in. Bools, None, strings and enums always are."""
 
 
-def _is_const(field: dataclasses.Field[Any]) -> bool:
-    return "compiled in" in getattr(field.type, "__metadata__", ())
+@functools.cache
+def _fields(kind: type) -> tuple[tuple[str, bool], ...] | None:
+    """Each field's name and whether it is `Const`; None if `kind` is no dataclass."""
+    if not dataclasses.is_dataclass(kind):
+        return None
+    hints = get_type_hints(kind, include_extras=True)
+    return tuple(
+        (field.name, "compiled in" in getattr(hints[field.name], "__metadata__", ()))
+        for field in dataclasses.fields(kind)
+    )
 
 
 def replace_leaves(tree: T, replace: Callable[[Any], Any]) -> T:
     """A copy of `tree` with `replace(leaf)` for each leaf outside a `Const` field."""
     node: Any = tree
-    if dataclasses.is_dataclass(type(node)):
-        copy = object.__new__(type(node))
-        for field in dataclasses.fields(node):
-            value = getattr(node, field.name)
-            vars(copy)[field.name] = value if _is_const(field) else replace_leaves(value, replace)
-    elif isinstance(node, tuple):
-        copy = tuple.__new__(type(node), [replace_leaves(item, replace) for item in node])
+    kind: type = type(node)
+    copy: Any
+    if isinstance(node, tuple):
+        copy = tuple.__new__(kind, [replace_leaves(item, replace) for item in node])
+    elif (fields := _fields(kind)) is not None:
+        copy = object.__new__(kind)
+        for name, is_const in fields:
+            value = getattr(node, name)
+            vars(copy)[name] = value if is_const else replace_leaves(value, replace)
     else:
         copy = replace(node)
     result: T = copy
     return result
 
 
-def structure(tree: Any, describe: Callable[[Any], object]) -> object:
-    """A key that holds `tree`'s classes and `Const` fields, and `describe(leaf)` for each leaf."""
-    if dataclasses.is_dataclass(type(tree)):
-        fields = [(field, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
-        return type(tree), *(v if _is_const(f) else structure(v, describe) for f, v in fields)
-    if isinstance(tree, tuple):
-        return type(tree), *(structure(item, describe) for item in tree)
-    return describe(tree)
+def flatten(tree: Any) -> tuple[tuple[object, ...], list[Any]]:
+    """A key made of `tree`'s classes, lengths and `Const` fields; and its leaves, in order."""
+    key: list[object] = []
+    leaves: list[Any] = []
+
+    def visit(nodes: Iterable[Any]) -> None:
+        for node in nodes:
+            kind: type = type(node)
+            if kind is int:  # Most leaves are, and a new shape's first call waits for this walk.
+                leaves.append(node)
+            elif isinstance(node, tuple):
+                key.extend((len(leaves), kind, len(node)))
+                visit(node)
+            elif (fields := _fields(kind)) is not None:
+                constants = [getattr(node, name) for name, is_const in fields if is_const]
+                key.extend((len(leaves), kind, *constants))
+                visit([getattr(node, name) for name, is_const in fields if not is_const])
+            else:
+                leaves.append(node)
+
+    visit([tree])
+    return tuple(key), leaves

@@ -87,6 +87,9 @@ class Value:
     def __neg__(self) -> "Value":
         return emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
+    def __abs__(self) -> "Value":
+        return intrinsic(f"fabs.{self.type.suffix}", self.type, self)
+
     def __getitem__(self, lane: Any) -> Any:
         """One lane, as a scalar."""
         return emit(Type(self.type.element), f"extractelement {self}, {traced(lane)}")

@@ -61,6 +61,11 @@ class Convolution(Problem):
     def flops(self) -> int:
         return 2 * self.positions * self.taps * self.group_inputs * self.out_channels
 
+    def implementations(self) -> Sequence[Implementation[Any]]:
+        from gradkernels._ops.conv3d.cpu.choice import IMPLEMENTATIONS
+
+        return IMPLEMENTATIONS
+
     def _input(self, name: str) -> Port:
         sizes = (self.batch, self.in_channels, *(axis.input for axis in self.axes))
         return Port(name, _arranged(sizes, self.data_format), self.data_format.index("C"))
@@ -91,11 +96,6 @@ class FilterGradient(Convolution):
     def takes_hifloat8(self) -> bool:
         return self.groups == 1
 
-    def implementations(self) -> Sequence[Implementation[Any]]:
-        from gradkernels._ops.conv3d.cpu import FILTER_GRADIENT
-
-        return FILTER_GRADIENT
-
     def gpu(self) -> BackEnd:
         from gradkernels._ops.conv3d.gpu import BACK_END
 
@@ -116,11 +116,6 @@ class Forward(Convolution):
     def results(self) -> Sequence[Port]:
         return (self._output("y"),)
 
-    def implementations(self) -> Sequence[Implementation[Any]]:
-        from gradkernels._ops.conv3d.cpu import FORWARD
-
-        return FORWARD
-
 
 @dataclass(frozen=True)
 class InputGradient(Convolution):
@@ -133,11 +128,6 @@ class InputGradient(Convolution):
     @cached_property
     def results(self) -> Sequence[Port]:
         return (self._input("dx"),)
-
-    def implementations(self) -> Sequence[Implementation[Any]]:
-        from gradkernels._ops.conv3d.cpu import INPUT_GRADIENT
-
-        return INPUT_GRADIENT
 
 
 def _arranged(sizes: Shape, axes: str) -> Shape:

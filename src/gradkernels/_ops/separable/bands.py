@@ -42,6 +42,12 @@ class Band:
         lasts = np.minimum(firsts + step, self.size) - 1
         return int((self.start[lasts] + self.count[lasts] - self.start[firsts]).max())
 
+    def repeats(self) -> NumpyArray:
+        """For each result, how many from it on are the very same sum."""
+        changes = np.diff(self.start) | np.diff(self.count) | np.diff(self.first)
+        ends = np.append(np.flatnonzero(changes) + 1, self.size)
+        return np.asarray(np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(self.size))
+
     def transposed(self) -> "Band":
         """The band of the gradient."""
         sources = np.arange(self.source_size)
@@ -69,6 +75,14 @@ def identity(size: int) -> Band:
     )
 
 
+class Division(NamedTuple):
+    """A division of each element by the product of its divisors along depth, height and width."""
+
+    divisors: tuple[NumpyArray, ...]
+    of_source: bool
+    """Whether it comes before the bands, or else after them."""
+
+
 class Separable(NamedTuple):
     """A linear map between dense [outer, depth, height, width, inner] arrays."""
 
@@ -79,6 +93,7 @@ class Separable(NamedTuple):
     bands: tuple[Band, ...]
     """For depth, height and width."""
     inner: int
+    division: Division | None = None
 
 
 def separable(

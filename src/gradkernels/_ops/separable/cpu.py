@@ -6,13 +6,13 @@ from typing import Any
 from gradkernels._core import workspace
 from gradkernels._core.plan import Implementation, Plan, Setting
 from gradkernels._core.problem import Problem
-from gradkernels._ops.separable import spread, tiles
+from gradkernels._ops.separable import spread, tiling
 from gradkernels._ops.separable.bands import Separable
 
 _TABLE_BYTES = 256
 """For each element along an axis, an upper bound on the tables and on what building them takes."""
 
-PLANNERS = {"spread": spread.plan, "direct": tiles.plan}
+PLANNERS = {"spread": spread.plan, "direct": tiling.plan}
 
 
 def implementations(

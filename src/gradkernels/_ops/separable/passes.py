@@ -7,7 +7,6 @@ from typing import NamedTuple
 from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.indexing import (
-    blocks,
     ceil_div,
     covering_vectors,
     dot,
@@ -28,7 +27,6 @@ from gradkernels._cpu.jit import (
     splat,
     vector_lanes,
 )
-from gradkernels._cpu.lanes import transpose
 from gradkernels._cpu.program import table
 from gradkernels._ops.separable.bands import Band
 
@@ -99,7 +97,7 @@ class Box(NamedTuple):
 
 
 @outlined
-def _combine_rows(
+def combine_rows(
     windows: Windows, source: Pointer, source_step: int, result: Pointer, result_step: int, run: int
 ) -> None:
     """Each result is a row of `run` elements: a weighted sum of source rows, in order."""
@@ -152,61 +150,4 @@ def along_rows(windows: Windows, axis: int, source: Box, result: Box) -> None:
         )
     for index in grid(*repeats[:INNER]):
         rows = [box.memory + box.offset(index) for box in (source, result)]
-        _combine_rows(windows, rows[0], source.strides[axis], rows[1], result.strides[axis], run)
-
-
-class Turntable(NamedTuple):
-    """Scratch for a pass over a short innermost axis."""
-
-    source_rows: Pointer
-    result_rows: Pointer
-    """The offset of each row in its box."""
-    source: Pointer
-    result: Pointer
-    """A batch of rows, transposed."""
-
-
-@outlined
-def _turn_in(memory: Pointer, rows: Pointer, count: int, length: int, turned: Pointer) -> None:
-    """turned[i, row] = memory[rows[row] + i]. It may run a vector's length past `length`."""
-    lanes = vector_lanes()
-    for first in loop(0, count, lanes):
-        starts = [memory + rows[first + lane] for lane in range(lanes)]
-        for offset, width in covering_vectors(length):
-            for i, column in enumerate(transpose([row.load(offset, width) for row in starts])):
-                turned.store((offset + i) * count + first, column)
-
-
-@outlined
-def _turn_out(turned: Pointer, count: int, length: int, memory: Pointer, rows: Pointer) -> None:
-    """The inverse of `_turn_in`."""
-    lanes = vector_lanes()
-    for first in loop(0, count, lanes):
-        starts = [memory + rows[first + lane] for lane in range(lanes)]
-        for offset, width in covering_vectors(length):
-            columns = [turned.load((offset + i) * count + first) for i in range(lanes)]
-            for row, values in zip(starts, transpose(columns), strict=True):
-                row.store(offset, values, width)
-
-
-def across_rows(windows: Windows, source: Box, result: Box, scratch: Turntable) -> None:
-    """The width pass where `inner` is shorter than a vector: vectorise over rows instead.
-
-    Batches of rows are transposed, combined like any others, and transposed back. That costs the
-    same for any ratio of sizes and any number of channels. The last row fills up the last batch.
-    """
-    lanes, inner, row_count = vector_lanes(), result.sizes[INNER], Var(0)
-    for index in grid(*result.sizes[:WIDTH]):
-        scratch.source_rows[row_count.value] = source.offset(index)
-        scratch.result_rows[row_count.value] = result.offset(index)
-        row_count.value += 1
-    total = row_count.value
-    for spare in loop(total, round_up(total, lanes)):
-        for rows in scratch.source_rows, scratch.result_rows:
-            rows[spare] = rows[total - 1]
-    source_length, result_length = source.sizes[WIDTH] * inner, result.sizes[WIDTH] * inner
-    for first, count in blocks(round_up(total, lanes), ROW_VECTORS * lanes):
-        run = inner * count
-        _turn_in(source.memory, scratch.source_rows + first, count, source_length, scratch.source)
-        _combine_rows(windows, scratch.source, run, scratch.result, run, run)
-        _turn_out(scratch.result, count, result_length, result.memory, scratch.result_rows + first)
+        combine_rows(windows, rows[0], source.strides[axis], rows[1], result.strides[axis], run)

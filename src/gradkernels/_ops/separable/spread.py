@@ -1,12 +1,14 @@
 """The gradient of pooling whose windows do not overlap: kernel = stride, global pooling, and so on.
 
-Every result is one source element times a weight, or zero. So there are no passes and no scratch,
-and the result is written from its first element to its last.
+Every result is one source element times a weight, or over a divisor, or zero. So there are no
+passes and no scratch, and the result is written from its first element to its last.
 """
 
 import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -29,12 +31,17 @@ from gradkernels._cpu.jit import (
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.lanes import permute
 from gradkernels._cpu.program import Memory, Program, Step, table
-from gradkernels._ops.separable.bands import Band, Separable
+from gradkernels._ops.separable.bands import Separable
 
 _TASK_ELEMENTS = 1 << 14
 
+_LONG_RUN_VECTORS = 3
+"""Results that fill so many vectors with one value are better written without permutations."""
+
 _LONGEST_JOINED_ROW = 2048
 """Its tables, 8 bytes for each element, stay in the first-level cache."""
+
+_Weigh: TypeAlias = Callable[[Any, Any], Any]
 
 
 class _Picks(NamedTuple):
@@ -45,10 +52,16 @@ class _Picks(NamedTuple):
     weight: NumpyArray
 
     @staticmethod
-    def of(band: Band) -> "_Picks":
+    def of(mapping: Separable, axis: int) -> "_Picks":
+        """If the map has a division, the weights are its divisors."""
+        band, division = mapping.bands[axis], mapping.division
         used = band.count > 0
-        weights = band.weights[np.where(used, band.first, 0)] if len(band.weights) else 0.0
-        return _Picks(band.source_size, np.where(used, band.start, -1), np.where(used, weights, 0))
+        if division is None:
+            weights = band.weights[np.where(used, band.first, 0)] if len(band.weights) else 0.0
+        else:
+            places = np.where(used, band.start, 0) if division.of_source else slice(None)
+            weights = division.divisors[axis][places].astype(np.float64)
+        return _Picks(band.source_size, np.where(used, band.start, -1), np.where(used, weights, 1))
 
     def times(self, inner: "_Picks") -> "_Picks":
         """This axis and the one after it as one."""
@@ -91,7 +104,7 @@ class CopiedRow:
             width.source_size * inner, len(width.source) * inner, PickTables.of(width), inner
         )
 
-    def write(self, source: Pointer, scale: float, result: Pointer) -> None:
+    def write(self, source: Pointer, scale: float, weigh: _Weigh, result: Pointer) -> None:
         for column in loop(self.width.size):
             position, channels = self.width.source[column], result + column * self.inner
             for is_used in branch(position >= 0):
@@ -99,7 +112,7 @@ class CopiedRow:
                     weight = scale * self.width.weight[column]
                     for offset, count in covering_vectors(self.inner):
                         value = source.load(position * self.inner + offset, count)
-                        channels.store(offset, value * weight, count)
+                        channels.store(offset, weigh(value, weight), count)
                 else:
                     fill_zeros(channels, self.inner)
 
@@ -136,14 +149,14 @@ class PermutedRow:
         )
         return PermutedRow(row.source_size, length, *tables, min(length, row.source_size) < lanes)
 
-    def write(self, source: Pointer, scale: float, result: Pointer) -> None:
+    def write(self, source: Pointer, scale: float, weigh: _Weigh, result: Pointer) -> None:
         lanes = vector_lanes()
         readable = minimum(self.source_length, lanes) if self.is_short else None
         for is_whole in branch(self.length >= lanes if self.is_short else True):
             for offset in loop(0, self.length, lanes):
                 picks = self.picks.load(offset)
                 values = permute(source.load(self.window[offset // lanes], readable), picks)
-                values = select(picks >= 0, values * (self.weights.load(offset) * scale), 0.0)
+                values = select(picks >= 0, weigh(values, self.weights.load(offset) * scale), 0.0)
                 if is_whole:
                     result.store(minimum(offset, self.length - lanes), values)
                 else:
@@ -161,6 +174,7 @@ class Spread(Kernel):
     row: CopiedRow | PermutedRow
     rows: int
     task_rows: int
+    divides: bool
 
     def run(self, task: int) -> None:
         first = task * self.task_rows
@@ -170,6 +184,7 @@ class Spread(Kernel):
 @outlined
 def _spread_rows(kernel: Spread, first: int, end: int) -> None:
     depth, height, row = kernel.depth, kernel.height, kernel.row
+    weigh = operator.truediv if kernel.divides else operator.mul
     for plane in loop(first // height.size, ceil_div(end, height.size)):
         (outer, d), top = unravel(plane, [depth.size]), plane * height.size
         source_top = (outer * depth.source_size + depth.source[d]) * height.source_size
@@ -178,7 +193,7 @@ def _spread_rows(kernel: Spread, first: int, end: int) -> None:
             for is_used in branch((depth.source[d] | height.source[h]) >= 0):
                 if is_used:
                     source = kernel.source + (source_top + height.source[h]) * row.source_length
-                    row.write(source, depth.weight[d] * height.weight[h], result)
+                    row.write(source, depth.weight[d] * height.weight[h], weigh, result)
                 else:
                     fill_zeros(result, row.length)
 
@@ -203,7 +218,11 @@ def plan(mapping: Separable, setting: Setting) -> Program:
     if any(band.count.max() > 1 for band in mapping.bands):
         raise DeclinedError("some results have several sources")
     lanes, memory = target.current().lanes, Memory(setting)
-    depth, height, width = map(_Picks.of, mapping.bands)
+    division, longest = mapping.division, mapping.bands[-1]
+    is_long = mapping.inner == 1 and longest.size >= _LONG_RUN_VECTORS * lanes * longest.source_size
+    if is_long and not setting.forced:
+        raise DeclinedError("its tables would be larger than the runs that they describe")
+    depth, height, width = (_Picks.of(mapping, axis) for axis in range(3))
     volume = math.prod(band.size for band in mapping.bands) * mapping.inner
     row: CopiedRow | PermutedRow
     if mapping.inner >= lanes:
@@ -219,7 +238,8 @@ def plan(mapping: Separable, setting: Setting) -> Program:
     rows = elements // row.length
     task_rows = even_step(rows, _TASK_ELEMENTS // row.length)
     arrays = memory.array(mapping.source), memory.written_once(mapping.result, elements, run)
-    kernel = Spread(*arrays, PickTables.of(depth), PickTables.of(height), row, rows, task_rows)
+    tables = PickTables.of(depth), PickTables.of(height)
+    kernel = Spread(*arrays, *tables, row, rows, task_rows, division is not None)
     tasks = ceil_div(rows, task_rows)
     tiling = f"{tasks} tasks of {task_rows} rows of {row.length}"
     return Program(tiling, memory, [Step(kernel, tasks, elements / 2)])

@@ -23,9 +23,13 @@ from gradkernels._ops.conv3d.cpu.tasks import (
     Blocks,
     Brick,
     Bricks,
+    candidate_bricks,
     cheapest_brick,
     elapsed,
 )
+
+_BALANCED = 1.1
+"""The threads' time over the work, up to which a cut is good enough."""
 
 
 class Work(NamedTuple):
@@ -77,16 +81,29 @@ class Correlation(Design):
     def cycles(self) -> float:
         return self.filter_cycles + self._cheapest(self.blocks, 1)[0]
 
-    def _cheapest(self, blocks: Blocks, threads: int) -> tuple[float, Shape, Blocks]:
-        def time(brick: Brick) -> Any:
-            tasks = self.bricks(brick).total * blocks.total
-            return elapsed(self.brick_cycles(brick, blocks.step), tasks, threads)
+    @cached_property
+    def _candidates(self) -> tuple[Brick, Any, Any]:
+        """The possible bricks, how many of each it takes, and one's cycles in a largest block."""
+        bricks = candidate_bricks(self.sizes)
+        return bricks, self.brick_count(bricks), self.brick_cycles(bricks, self.blocks.step)
 
-        return *cheapest_brick(self.sizes, time), blocks
+    def _cheapest(self, blocks: Blocks, threads: int) -> tuple[float, Shape, Blocks]:
+        bricks, counts, cycles = self._candidates
+        if blocks != self.blocks:
+            cycles = self.brick_cycles(bricks, blocks.step)
+        return *cheapest_brick(bricks, elapsed(cycles, counts * blocks.total, threads)), blocks
+
+    def _cut_for(self, threads: int) -> tuple[Shape, Blocks]:
+        """The best brick and blocks. A small problem tries smaller blocks only to fill threads."""
+        best, work = self._cheapest(self.blocks, threads), self.cycles - self.filter_cycles
+        for blocks in self.blocks.ever_smaller(self.block_multiples):
+            if self.is_small and best[0] * threads <= _BALANCED * work:
+                break
+            best = min(best, self._cheapest(blocks, threads))
+        return best[1:]
 
     def program(self, setting: Setting) -> Program:
-        memory, candidates = Memory(setting), self.blocks.ever_smaller(self.block_multiples)
-        _, brick, blocks = min(self._cheapest(blocks, setting.threads) for blocks in candidates)
+        memory, (brick, blocks) = Memory(setting), self._cut_for(setting.threads)
         correlator, steps = self.build(memory, brick, blocks.step)
         bricks = self.bricks(brick)
         kernel = CorrelateBricks(correlator, bricks, blocks, memory.optional_array("bias"))

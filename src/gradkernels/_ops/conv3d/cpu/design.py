@@ -1,14 +1,22 @@
 """A design: one implementation's way through one problem, with a model of its cost."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
+
 from gradkernels._core.arguments import Shape
+from gradkernels._core.caching import cached_property
 from gradkernels._core.plan import Setting
 from gradkernels._cpu.indexing import ceil_div
 from gradkernels._cpu.program import Program
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.conv3d.cpu.patches import least_moving_cycles
 from gradkernels._ops.conv3d.cpu.tasks import Blocks, Brick, Bricks
+
+_SMALL_CYCLES = 20e6
+"""About 3 ms on two cores. Modelling every alternative takes several times as long."""
 
 
 class Design(ABC):
@@ -30,6 +38,15 @@ class Design(ABC):
     def cycles(self) -> float:
         """The modelled work on one thread; infinite if it would take too much memory."""
 
+    @property
+    def is_small(self) -> bool:
+        """Whether a plan is better found quickly than perfectly, in case its shape never recurs."""
+        return self.cycles < _SMALL_CYCLES
+
+    @abstractmethod
+    def least_cycles(self) -> float:
+        """A lower estimate of `cycles` that takes no search: the arithmetic, whatever the brick."""
+
     @abstractmethod
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         """Of one brick, for a block of `step` channels."""
@@ -38,10 +55,20 @@ class Design(ABC):
     def program(self, setting: Setting) -> Program:
         """The plan for a thread count."""
 
-    @property
+    @cached_property
     def sizes(self) -> Shape:
         """The positions, in `units`."""
         return tuple(map(ceil_div, self.geometry.positions, self.units))
+
+    def brick_count(self, brick: Brick) -> Any:
+        """How many of them cover the positions."""
+        samples, depth, height, width = map(np.ceil, map(np.divide, self.sizes, brick))
+        return samples * depth * height * width
+
+    def least_moving_cycles(self) -> float:
+        """Of packing each activation once."""
+        groups, inputs, outputs = self.geometry.channels
+        return least_moving_cycles(math.prod(self.geometry.positions) * groups * (inputs + outputs))
 
     def bricks(self, brick: Brick) -> Bricks:
         """The positions in bricks of this shape."""

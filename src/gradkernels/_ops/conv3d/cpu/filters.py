@@ -34,6 +34,11 @@ class Filter:
         _, strides, tap_stride, live = geometry.filter
         return Filter(memory, strides, tap_stride, table(live[:, 0]), *live.shape)
 
+    @property
+    def taps(self) -> int:
+        """The live ones."""
+        return self.runs * self.run
+
     def boxes(
         self, block: Block, packed: Pointer, strides: Shape
     ) -> Iterator[tuple[View, View, Shape]]:
@@ -71,7 +76,7 @@ class PackFilter(Kernel):
     def run(self, task: int) -> None:
         block, (_, inputs, outputs) = self.blocks.block(task), self.blocks.step
         with when(block.size.outputs < outputs):
-            fill_zeros(self.staged, self.filter.runs * self.filter.run * inputs * outputs)
+            fill_zeros(self.staged, self.filter.taps * inputs * outputs)
         for box in self.filter.boxes(block, self.staged, (0, inputs * outputs, outputs, 1)):
             move(*box)
         self.arrangement.place(self.staged, inputs * outputs, block)

@@ -148,6 +148,11 @@ _CYCLES_PER_JUMP = 60
 """The latency that shows where a patch's part of the tensor stops being contiguous."""
 
 
+def least_moving_cycles(elements: int) -> float:
+    """What `moving_cycles` comes to in the best case."""
+    return elements * (_CYCLES_PER_ELEMENT + 2 / target.current().lanes)
+
+
 def moving_cycles(
     tensor: Activation, sides: Brick, channels: int, planar: bool, picks: bool = False
 ) -> Any:

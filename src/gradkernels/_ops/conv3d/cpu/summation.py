@@ -19,7 +19,8 @@ from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Setting
 from gradkernels._cpu import target
 from gradkernels._cpu.clear import clearing_step
-from gradkernels._cpu.indexing import blocks, ceil_div, round_up, unravel, vectors
+from gradkernels._cpu.finite import FiniteWatch
+from gradkernels._cpu.indexing import blocks, ceil_div, dot, grid, round_up, unravel, vectors
 from gradkernels._cpu.jit import Pointer, branch, convert, loop, outlined, when
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.move import move
@@ -31,8 +32,8 @@ from gradkernels._ops.conv3d.cpu.geometry import PerChannelAxis
 from gradkernels._ops.conv3d.cpu.tasks import (
     Block,
     Blocks,
-    Brick,
     Bricks,
+    candidate_bricks,
     cheapest_brick,
     elapsed,
 )
@@ -77,6 +78,15 @@ def _carry(sums: Pointer, totals: Pointer, size: int, fresh: bool) -> None:
             sums.store(offset, total, count)
 
 
+@outlined
+def _object_unless_finite(sums: Sums, taps: int, size: PerChannelAxis, objection: Pointer) -> None:
+    watch = FiniteWatch()
+    for output, count in vectors(size.outputs):
+        for index in grid(size.groups, taps, size.inputs):
+            watch.see(sums.memory.load(dot(index, sums.strides[:3]) + output, count))
+    watch.object_unless_finite(objection)
+
+
 @dataclass(frozen=True)
 class SumOverBricks(Kernel):
     """A task is a split and a block. `result` has a whole filter for each split."""
@@ -90,6 +100,8 @@ class SumOverBricks(Kernel):
     blocks: Blocks
     result: Filter
     split_stride: int
+    objection: Pointer | None
+    """To a sum that is not finite: the value that caused it may have reached other sums too."""
 
     def run(self, task: int) -> None:
         split, number = unravel(task, [self.blocks.total])
@@ -103,6 +115,8 @@ class SumOverBricks(Kernel):
             self.accumulator.collect()
             with when(end - first > self.bricks_per_carry):
                 _carry(self.sums.memory, self.totals, self.sums.size, start == 0)
+        if self.objection:
+            _object_unless_finite(self.sums, self.result.taps, block.size, self.objection)
         result = replace(self.result, memory=self.result.memory + split * self.split_stride)
         for gradient, sums, sizes in result.boxes(block, self.sums.memory, self.sums.strides):
             move(sums, gradient, sizes)
@@ -115,10 +129,15 @@ class Built(NamedTuple):
     sums: Sums
     short_sums: int
     """That one brick adds to each float32 sum."""
+    steps_before: list[Step]
+    objection: Pointer | None
 
 
 class Summation(Design):
     """The plan of a filter gradient, around an implementation's cost model and accumulator."""
+
+    is_strict: bool = False
+    """Only bricks that end where the positions do, so that no zero of theirs meets an infinity."""
 
     @abstractmethod
     def collect_cycles(self, step: PerChannelAxis) -> float:
@@ -133,40 +152,45 @@ class Summation(Design):
         return self._cheapest[0]
 
     @cached_property
-    def _cheapest(self) -> tuple[float, Shape]:
-        def cycles(brick: Brick) -> Any:
-            splits = self._splits(brick)
-            return self._task_cycles(brick, self.blocks.step, splits) * splits * self.blocks.total
-
-        return cheapest_brick(self.sizes, cycles)
+    def _cheapest(self) -> tuple[float, Shape, int]:
+        """The least cycles, and the brick and number of splits that take them."""
+        bricks, step = candidate_bricks(self.sizes, self.is_strict), self.blocks.step
+        counts, each = self.brick_count(bricks), self.brick_cycles(bricks, step)
+        splits = self._splits(counts, each)
+        tasks = np.ceil(counts / splits) * each + self._split_cycles(step)
+        cycles = tasks * splits * self.blocks.total
+        return *cheapest_brick(bricks, cycles), int(splits.flat[cycles.argmin()])
 
     def _split_cycles(self, step: PerChannelAxis) -> float:
         """What a task costs besides its bricks: writing a partial sum, and adding it in later."""
         written = self.geometry.taps * math.prod(step) / target.current().lanes
         return 2000 + self.collect_cycles(step) + 12 * written
 
-    def _task_cycles(self, brick: Brick, step: PerChannelAxis, splits: Any) -> Any:
-        count = ceil_div(self.bricks(brick).total, splits)
-        return count * self.brick_cycles(brick, step) + self._split_cycles(step)
-
-    def _splits(self, brick: Brick) -> Any:
+    def _splits(self, count: Any, brick_cycles: Any) -> Any:
         """A power of two that weighs each split's cost against threads that have too few tasks."""
-        count, step = self.bricks(brick).total, self.blocks.step
-        ratio = count * self.brick_cycles(brick, step) / self._split_cycles(step)
+        ratio = count * brick_cycles / self._split_cycles(self.blocks.step)
         room = _MOST_PARTIAL_BYTES / (4 * self.geometry.filter.size)
         wanted = np.minimum(np.sqrt(ratio / (4 * self.blocks.total)), count)
-        return 2 ** np.floor(np.log2(np.clip(wanted, 1, max(min(room, _MOST_SPLITS), 1))))
+        most = max(min(room, _MOST_SPLITS), 1)
+        return np.exp2(np.floor(np.log2(np.minimum(np.maximum(wanted, 1), most))))
 
-    def program(self, setting: Setting) -> Program:
-        geometry, memory, (cycles, brick) = self.geometry, Memory(setting), self._cheapest
-        splits = int(self._splits(brick))
+    def _blocks_for(self, threads: int) -> Blocks:
+        """The best blocks. A small problem tries smaller ones only to fill the threads."""
+        _, brick, splits = self._cheapest
+        if self.is_small and splits * self.blocks.total % threads == 0:
+            return self.blocks
 
         def time(blocks: Blocks) -> Any:
-            task_cycles = self._task_cycles(brick, blocks.step, splits)
-            return elapsed(task_cycles, splits * blocks.total, setting.threads)
+            bricks = ceil_div(self.bricks(brick).total, splits)
+            task = bricks * self.brick_cycles(brick, blocks.step) + self._split_cycles(blocks.step)
+            return elapsed(task, splits * blocks.total, threads)
 
-        blocks = min(self.blocks.ever_smaller(self.block_multiples), key=time)
-        accumulator, sums, short_sums = self.build(memory, brick, blocks.step)
+        return min([self.blocks, *self.blocks.ever_smaller(self.block_multiples)], key=time)
+
+    def program(self, setting: Setting) -> Program:
+        geometry, memory, (cycles, brick, splits) = self.geometry, Memory(setting), self._cheapest
+        blocks = self._blocks_for(setting.threads)
+        accumulator, sums, short_sums, steps, objection = self.build(memory, brick, blocks.step)
         bricks, size = self.bricks(brick), geometry.filter.size
         split_stride, dw = round_up(size, 16), memory.array("dw")
         partial = memory.shared(splits * split_stride) if splits > 1 else dw
@@ -180,10 +204,11 @@ class Summation(Design):
             blocks,
             Filter.of(geometry, partial),
             split_stride,
+            objection,
         )
-        steps = [Step(kernel, splits * blocks.total, cycles)]
         if geometry.taps * math.prod(geometry.channels) < size:  # Some taps meet only padding.
-            steps.insert(0, clearing_step(partial, (splits - 1) * split_stride + size))
+            steps.append(clearing_step(partial, (splits - 1) * split_stride + size))
+        steps.append(Step(kernel, splits * blocks.total, cycles))
         if splits > 1:
             steps.append(adding_step(splits, split_stride, size, (partial, dw)))
         tiling = f"{self.describe(bricks, blocks)}, summed in {splits} splits"

@@ -1,12 +1,15 @@
 """How a convolution is cut up: its positions into bricks, and its channels into blocks."""
 
+import bisect
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradkernels._core.arguments import Shape
+from gradkernels._core.arrays import NumpyArray
 from gradkernels._cpu.indexing import ceil_div, even_step, unravel
 from gradkernels._cpu.jit import minimum
 from gradkernels._ops.conv3d.cpu.geometry import PerChannelAxis
@@ -35,12 +38,25 @@ class Bricks(NamedTuple):
         return tuple(i * side for i, side in zip(index, self.shape, strict=True))
 
 
-def cheapest_brick(sizes: Shape, cycles: Callable[[Brick], Any]) -> tuple[float, Shape]:
-    """The least `cycles` among the shapes that cut `sizes` about evenly, and that shape."""
-    sides = [sorted({even_step(size, most) for most in _SIDES}) for size in sizes]
-    costs = cycles(np.ix_(*(np.array(along, float) for along in sides)))
-    best = np.unravel_index(np.argmin(costs), costs.shape)
-    return float(costs[best]), tuple(along[i] for along, i in zip(sides, best, strict=True))
+@functools.lru_cache(maxsize=1024)
+def _sides(size: int, axis: int, exactly: bool) -> NumpyArray:
+    sides = sorted({even_step(size, most) for most in _SIDES})
+    if exactly:
+        divisors = [side for side in range(1, min(size, _SIDES[-1]) + 1) if size % side == 0]
+        sides = sorted({divisors[bisect.bisect(divisors, most) - 1] for most in _SIDES})
+    return np.array(sides, float).reshape(-1, *[1] * (3 - axis))
+
+
+def candidate_bricks(sizes: Shape, exactly: bool = False) -> Brick:
+    """The shapes that cut `sizes` about evenly, or `exactly`, as four arrays that broadcast."""
+    return [_sides(size, axis, exactly) for axis, size in enumerate(sizes)]
+
+
+def cheapest_brick(candidates: Brick, cycles: NumpyArray) -> tuple[float, Shape]:
+    """The least of the candidates' `cycles`, and the shape that has it."""
+    best = np.unravel_index(cycles.argmin(), cycles.shape)
+    brick = tuple([int(sides.flat[i]) for sides, i in zip(candidates, best, strict=True)])
+    return float(cycles[best]), brick
 
 
 class Block(NamedTuple):
@@ -84,8 +100,7 @@ class Blocks(NamedTuple):
         return Block(PerChannelAxis(*first), PerChannelAxis(*size), self.whole)
 
     def ever_smaller(self, multiples: PerChannelAxis) -> Iterator["Blocks"]:
-        """These blocks, then with the groups or else the longer side halved, again and again."""
-        yield self
+        """These blocks with the groups or else the longer side halved, again and again."""
         halves = {
             axis: half
             for axis, whole, step, multiple in zip(
@@ -96,6 +111,7 @@ class Blocks(NamedTuple):
         if halves:
             axis = "groups" if "groups" in halves else max(halves, key=halves.__getitem__)
             step = self.step._replace(**{axis: halves[axis]})
+            yield Blocks(self.whole, step)
             yield from Blocks(self.whole, step).ever_smaller(multiples)
 
 

@@ -15,7 +15,13 @@ import numpy as np
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu.ahead import Wishlist
 from gradkernels._cpu.clear import clearing_step
-from gradkernels._cpu.indexing import ceil_div, covering_vectors, even_step
+from gradkernels._cpu.indexing import (
+    ceil_div,
+    covering_vectors,
+    dense_strides,
+    even_step,
+    outer_sum,
+)
 from gradkernels._cpu.jit import Pointer, loop
 from gradkernels._cpu.move import CHANNEL, WIDTH
 from gradkernels._cpu.product import (
@@ -29,12 +35,14 @@ from gradkernels._cpu.product import (
 )
 from gradkernels._cpu.program import Memory, Step, table
 from gradkernels._ops.conv3d.cpu.correlation import Correlation, Correlator, Work
+from gradkernels._ops.conv3d.cpu.direct.canvas import Canvas, add_phase, canvas_sides
 from gradkernels._ops.conv3d.cpu.direct.layout import Layout, source_channels
 from gradkernels._ops.conv3d.cpu.filters import packing_step
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.conv3d.cpu.patches import (
     Patch,
     add_bias,
+    moving_cycles,
     overflow,
     pack,
     unpack,
@@ -45,6 +53,9 @@ from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
 _WIDE_OUTPUTS = 256
 _THIN_CHANNELS = 32
 """Of a block."""
+
+_CANVAS_ELEMENTS = 1 << 15
+"""Of the smallest canvas of a block, if a panel allows: it stays in the second-level cache."""
 
 
 @dataclass(frozen=True)
@@ -82,15 +93,27 @@ class DirectCorrelator:
     """Where each phase starts along the product's depth, and where the last ends."""
     weights: Weights
     wishes: Wishlist
+    canvas: Canvas | None
+    """If the phases overlap, they are added up here and unpacked together."""
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
         source, result, weights, (origin, block) = self.source, self.result, self.weights, work
         pack(source, origin, *source_channels(block, self.product.lanes))
         self.wishes.clear()
-        wish_for_patch(self.wishes, result, origin, *block.result)
+        written = self.canvas.patch if self.canvas else result
+        wish_for_patch(self.wishes, written, origin, *block.result)
         next_channels = source_channels(following.block, self.product.lanes)
         wish_for_patch(self.wishes, source, following.origin, *next_channels)
         groups, inputs, outputs = block.size
+
+        def write(segment: int) -> None:
+            if bias:
+                add_bias(written.packed, written.storage, bias, block.result[1])
+            unpack(written, origin, segment, *block.result)
+
+        if self.canvas:
+            written.clear()
+            result.clear()  # What the spare lanes hold could be subnormal, and slow.
         for phase in loop(result.segments):
             first, end = self.phase_edges[phase], self.phase_edges[phase + 1]
             left = self.product.left._replace(
@@ -106,9 +129,12 @@ class DirectCorrelator:
                 )
                 ahead = self.wishes.ahead().share(phase * groups + group, result.segments * groups)
                 multiply(product, True, ahead)
-            if bias:
-                add_bias(result.packed, result.storage, bias, block.result[1])
-            unpack(result, origin, phase, *block.result)
+            if self.canvas:
+                add_phase(self.canvas, phase, result.packed)
+            else:
+                write(phase)
+        if self.canvas:
+            write(0)
 
 
 class DirectCorrelation(Correlation):
@@ -116,40 +142,62 @@ class DirectCorrelation(Correlation):
 
     def __init__(self, geometry: Geometry, lanes: Lanes) -> None:
         self.geometry, self._lanes, self._layout = geometry, lanes, Layout(geometry, lanes)
-        self._phases = [np.unique(axis.phases, return_inverse=True) for axis in geometry.axes]
+        self._phases = math.prod(len(set(axis.phases)) for axis in geometry.axes)
+        self._scatters = any(axis.is_scattered for axis in geometry.axes)
+        self.units = 1, *(axis.positions if axis.is_scattered else 1 for axis in geometry.axes)
+        self.label = "scattered, " if self._scatters else ""
         whole, thin = geometry.channels, self._layout.thin
         self._width = panel_width(lanes, ceil_div(whole.outputs, self._layout.column))
         self._panel = self._width * self._layout.column
-        outputs = even_step(whole.outputs, _THIN_CHANNELS if thin else _WIDE_OUTPUTS, self._panel)
+        most = _THIN_CHANNELS if thin else _WIDE_OUTPUTS
+        if self._scatters:
+            most = min(most, _CANVAS_ELEMENTS // math.prod(canvas_sides(geometry, self.units)))
+        outputs = even_step(whole.outputs, most, self._panel)
         groups = even_step(whole.groups, _THIN_CHANNELS // max(whole[1:])) if thin else 1
         self.blocks = Blocks(whole, PerChannelAxis(groups, whole.inputs, outputs))
         self.block_multiples = PerChannelAxis(1, whole.inputs, self._panel)
         self.filter_cycles = 500 * whole.groups + geometry.taps * math.prod(whole) / 2
 
+    def _product_cycles(self, rows: Any, step: PerChannelAxis) -> Any:
+        """Of all phases, for so many rows and a block."""
+        columns = ceil_div(min(step.outputs, self.blocks.whole.outputs), self._layout.column)
+        depth = self.geometry.taps * step.inputs / self._phases
+        return self._phases * step.groups * product_cycles(self._lanes, rows, columns, depth)
+
+    def least_cycles(self) -> float:
+        rows = math.prod(self.geometry.positions) / (self._layout.lanes / self._layout.column)
+        products = self._product_cycles(rows, self.blocks.whole)
+        return float(self.filter_cycles + products + self.least_moving_cycles())
+
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        costs, outputs = (
-            self._layout.model(brick, step),
-            min(step.outputs, self.blocks.whole.outputs),
-        )
-        phases = math.prod(len(values) for values, _ in self._phases)
-        depth, columns = self.geometry.taps * step.inputs, ceil_div(outputs, self._layout.column)
-        product = product_cycles(self._lanes, costs.positions, columns, depth / phases)
-        weights = step.groups * depth * outputs
+        brick = [side * unit for side, unit in zip(brick, self.units, strict=True)]
+        costs = self._layout.model(brick, step)
+        outputs = min(step.outputs, self.blocks.whole.outputs)
+        weights = step.groups * self.geometry.taps * step.inputs * outputs
         fetching = weights * 0.1 * min(1 + overflow(weights), 3)
-        phase = costs.slowdown * step.groups * product + costs.result_cycles
-        return costs.source_cycles + fetching + phases * phase
+        if self._scatters:
+            sides = canvas_sides(self.geometry, brick)
+            vectors = ceil_div(outputs, self._layout.lanes)
+            per_vector = 2 + overflow(math.prod(sides) * vectors * self._layout.lanes)
+            adding = self._phases * (30 + costs.positions * (2 + vectors * per_vector))
+            writing = adding + moving_cycles(self.geometry.result, sides, outputs, False)
+        else:
+            writing = self._phases * costs.result_cycles
+        products = costs.slowdown * self._product_cycles(costs.positions, step)
+        return costs.source_cycles + fetching + products + writing
 
     def build(
         self, memory: Memory, brick: Shape, step: PerChannelAxis
     ) -> tuple[Correlator, list[Step]]:
         geometry, lanes, whole = self.geometry, self._layout.lanes, self.geometry.channels
+        brick = self.bricks(brick).shape
         source, result, positions, taps = self._layout.patches(memory, brick, step)
-        phase = np.ravel_multi_index(
-            np.ix_(*(of_tap for _, of_tap in self._phases)), [len(v) for v, _ in self._phases]
-        ).ravel()
+        phases = [sorted(set(axis.phases)) for axis in geometry.axes]
+        along = zip(geometry.axes, phases, dense_strides(list(map(len, phases))), strict=True)
+        phase = outer_sum([np.searchsorted(all_, axis.phases) * n for axis, all_, n in along])
         order = np.argsort(phase, kind="stable")
         left = Gathered.of(source.packed, positions, taps.reshape(len(order), -1)[order].ravel())
-        edges = table(np.r_[0, np.cumsum(np.bincount(phase))] * whole.inputs)
+        edges = table(np.cumsum(np.bincount(phase + 1)) * whole.inputs)
         panel_stride = left.depth * self._panel
         group_stride = ceil_div(whole.outputs, self._panel) * panel_stride
         packed, slots = memory.shared(whole.groups * group_stride), table(np.argsort(order))
@@ -158,11 +206,12 @@ class DirectCorrelation(Correlation):
         row, column = (lanes, strides[CHANNEL]) if self._layout.thin else (strides[WIDTH], lanes)
         products = Panels(result.packed, self._width * column, row, column)
         steps = [packing_step(geometry, memory, self._panel, weights, self.filter_cycles)]
+        canvas = Canvas.of(memory, geometry, brick, row) if self._scatters else None
         # Where a stride exceeds the filter, some phases of the input gradient have no taps.
-        if result.segments < math.prod(axis.result_stride for axis in geometry.axes):
+        if not canvas and result.segments < math.prod(axis.result_stride for axis in geometry.axes):
             size = math.prod(geometry.result.sizes) * geometry.result.channels
             steps.append(clearing_step(result.tensor.memory, size))
         right = Panels(packed, panel_stride, self._panel, self._layout.column)
         product = Product(self._lanes, left, right, products, self._width)
         wishes = Wishlist.of(memory, source.storage.size + result.segments * result.storage.size)
-        return DirectCorrelator(source, result, product, edges, weights, wishes), steps
+        return DirectCorrelator(source, result, product, edges, weights, wishes, canvas), steps

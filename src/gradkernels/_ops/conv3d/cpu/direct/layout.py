@@ -5,12 +5,14 @@ make the patch a matrix and nothing is copied for each tap.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.caching import cached_property
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum, round_up
 from gradkernels._cpu.move import CHANNEL
@@ -26,23 +28,25 @@ class Folding(NamedTuple):
 
     stride: int
     step: int
-    starts: NumpyArray
-    segment: NumpyArray
-    place: NumpyArray
+    starts: Shape
+    segment: Shape
+    place: Shape
     """For each tap, its segment and where in it the first position's element lies."""
 
     @staticmethod
-    def of(taps: Taps, step: int, classes: NumpyArray) -> "Folding":
+    def of(taps: Taps, step: int, classes: Sequence[int]) -> "Folding":
         """With a segment for each class of taps."""
-        _, segment = np.unique(classes, return_inverse=True)
-        starts = np.full(segment.max() + 1, taps.shifts.max())
-        np.minimum.at(starts, segment, taps.shifts)
-        place = (taps.shifts - starts[segment]) // step
-        return Folding(taps.source_stride, step, starts, segment, place)
+        members = list(zip(classes, taps.shifts, strict=True))
+        starts = dict(sorted(members, key=lambda member: (member[0], -member[1])))
+        numbers = {kind: number for number, kind in enumerate(starts)}
+        segment = tuple([numbers[kind] for kind in classes])
+        place = tuple([(shift - starts[kind]) // step for kind, shift in members])
+        return Folding(taps.source_stride, step, tuple(starts.values()), segment, place)
 
     def length(self, positions: Any) -> Any:
         """Of a segment."""
-        return (positions - 1) * (self.stride // self.step) + int(self.place.max()) + 1
+        spacing = self.stride // self.step
+        return positions * spacing + (max(self.place) + 1 - spacing)
 
     def size(self, positions: Any) -> Any:
         """Of all the segments."""
@@ -88,7 +92,10 @@ class Layout:
         self.thin, self._is_depthwise = not lanes.hold_columns, lanes is Lanes.DIAGONAL
         self.column = 1 if self.thin else self.lanes
         """The outputs in one column of the product."""
-        self._foldings = [self._candidates(taps) for taps in geometry.axes]
+
+    @cached_property
+    def _foldings(self) -> list[tuple[Folding, Folding]]:
+        return [self._candidates(taps) for taps in self.geometry.axes]
 
     def _candidates(self, taps: Taps) -> tuple[Folding, Folding]:
         """Taps share the source as it is, unless they are so far apart that a copy each is less.
@@ -97,7 +104,8 @@ class Layout:
         """
         stride = taps.source_stride
         step = stride if self.thin or (len(taps.shifts) == 1 and taps is not self._width) else 1
-        return Folding.of(taps, step, taps.shifts % step), Folding.of(taps, stride, taps.shifts)
+        remainders = [shift % step for shift in taps.shifts]
+        return Folding.of(taps, step, remainders), Folding.of(taps, stride, taps.shifts)
 
     @property
     def _width(self) -> Taps:
@@ -145,14 +153,14 @@ class Layout:
             for axis, (shared, apart) in enumerate(self._foldings)
         ]
         lattices = [Lattice(brick[0])] + [
-            Lattice(f.length(side), f.starts.tolist(), f.stride, f.step)
+            Lattice(f.length(side), f.starts, f.stride, f.step)
             for f, side in zip(foldings, brick[1:], strict=True)
         ]
         storage = self._source_storage(lattices, self._source_channels(step))
         strides = storage.strides
         segment_strides = dense_strides([len(f.starts) for f in foldings], storage.segment_stride)
         taps = [
-            f.segment * between + f.place * within
+            np.multiply(f.segment, between) + np.multiply(f.place, within)
             for f, between, within in zip(foldings, segment_strides, strides[1:4], strict=True)
         ]
         positions = [
@@ -182,7 +190,7 @@ class Layout:
     def _result_patch(self, memory: Memory, brick: Shape, channels: int, pitch: int) -> Patch:
         """Its segments are the phases. They take turns in the same scratch."""
         lattices = [Lattice(brick[0])] + [
-            Lattice(side, np.unique(taps.phases).tolist(), taps.result_stride, taps.result_stride)
+            Lattice(side, sorted(set(taps.phases)), taps.result_stride, taps.result_stride)
             for taps, side in zip(self.geometry.axes, brick[1:], strict=True)
         ]
         if self.thin:

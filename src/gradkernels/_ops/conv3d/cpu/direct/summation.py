@@ -6,12 +6,15 @@ The rows of the product are taps and inputs, and its depth is a brick's position
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gradkernels._core.arguments import Shape
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.plan import Caution
 from gradkernels._cpu import pairs
 from gradkernels._cpu.ahead import Wishlist
 from gradkernels._cpu.indexing import blocks, ceil_div, even_step
@@ -95,8 +98,12 @@ def _add_lanes(products: Pointer, sums: Pointer, size: int) -> None:
 class DirectSummation(Summation):
     """The design of "direct", "thin" or "depthwise"."""
 
-    def __init__(self, geometry: Geometry, lanes: Lanes) -> None:
+    def __init__(self, geometry: Geometry, lanes: Lanes, is_strict: bool) -> None:
+        if is_strict and lanes is Lanes.DEPTH:
+            raise DeclinedError("its vectors run on past the ends of rows, through zeros")
         self.geometry, self._lanes, self._layout = geometry, lanes, Layout(geometry, lanes)
+        self.is_strict = is_strict
+        self._pairs_pay = lanes is Lanes.COLUMNS and pairs.pays_for(geometry.source.dtype)
         self.blocks = Blocks(geometry.channels, self._largest_step())
         self.block_multiples = PerChannelAxis(1, self._layout.column, self._layout.column)
 
@@ -118,6 +125,14 @@ class DirectSummation(Summation):
         groups = even_step(whole.groups, min(most // max(inputs, outputs), most_inputs // inputs))
         return PerChannelAxis(groups, inputs, outputs)
 
+    def least_cycles(self) -> float:
+        (groups, inputs, outputs), layout = self.geometry.channels, self._layout
+        depth = math.prod(self.geometry.positions) / (layout.lanes if layout.thin else 1)
+        depth /= 2 if self._pairs_pay else 1
+        rows, columns = self.geometry.taps * inputs, ceil_div(outputs, layout.column)
+        products = groups * product_cycles(self._lanes, rows, columns, depth)
+        return float(products + self.least_moving_cycles())
+
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         costs, in_pairs = self._layout.model(brick, step), self._in_pairs(brick)
         rows, columns = self.geometry.taps * step.inputs, step.outputs // self._layout.column
@@ -128,9 +143,9 @@ class DirectSummation(Summation):
 
     def _in_pairs(self, brick: Brick) -> Any:
         """Each position goes with one in the brick's other half, if its outermost side is even."""
-        outermost = functools.reduce(lambda side, inner: np.where(side > 1, side, inner), brick)
-        pays = self._lanes is Lanes.COLUMNS and pairs.pays_for(self.geometry.source.dtype)
-        return pays & (outermost % 2 == 0)
+        if not self._pairs_pay:
+            return False
+        return functools.reduce(lambda side, inner: np.where(side > 1, side, inner), brick) % 2 == 0
 
     def collect_cycles(self, step: PerChannelAxis) -> float:
         sums = self.geometry.taps * step.groups * step.inputs * step.outputs
@@ -162,4 +177,6 @@ class DirectSummation(Summation):
         product = Product(self._lanes, left, right, result, width, in_pairs=bool(halves))
         wishes = Wishlist.of(memory, x.storage.size + dy.storage.size)
         accumulator = DirectAccumulator(x, dy, product, group_strides, sums, wishes, halves)
-        return Built(accumulator, sums, ceil_div(left.depth, SHORT_SUM))
+        overhangs = any(size % side for size, side in zip(self.sizes, brick, strict=True))
+        objection = memory.objection(Caution.STRICT) if overhangs or self._layout.thin else None
+        return Built(accumulator, sums, ceil_div(left.depth, SHORT_SUM), [], objection)

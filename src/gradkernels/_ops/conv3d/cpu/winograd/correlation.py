@@ -3,6 +3,7 @@
 At each point, the rows of the product are a brick's tiles and its depth is the inputs.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.errors import DeclinedError
+from gradkernels._core.plan import Caution
 from gradkernels._cpu import target
 from gradkernels._cpu.ahead import Ahead
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, odd_lines
@@ -28,9 +30,11 @@ from gradkernels._cpu.program import Memory, Step
 from gradkernels._ops.conv3d.cpu.correlation import Correlation, Correlator, Work
 from gradkernels._ops.conv3d.cpu.filters import packing_step, staged_inputs
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.conv3d.cpu.patches import Patch
 from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
-from gradkernels._ops.conv3d.cpu.winograd import costs
+from gradkernels._ops.conv3d.cpu.winograd import blanks, costs
 from gradkernels._ops.conv3d.cpu.winograd.levels import Levels, Staircase, tile_counts
+from gradkernels._ops.conv3d.cpu.winograd.survey import filter_survey
 from gradkernels._ops.conv3d.cpu.winograd.tiles import Role, Tiling
 from gradkernels._ops.conv3d.cpu.winograd.transforms import Pass, Side, to_points
 
@@ -85,13 +89,21 @@ class WinogradCorrelator:
     product: Product
     weights: Weights
     ahead: Ahead
+    occupancy: blanks.Occupancy
+    objection: Pointer | None
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
+        # After an objection the call starts anew, so the remaining tasks have nothing to do.
+        with when(self.objection[0] == 0 if self.objection else True):
+            self._compute(work, bias)
+
+    def _compute(self, work: Work, bias: Pointer | None) -> None:
         source, result, weights, (origin, block) = self.source, self.result, self.weights, work
         depth, height, width = self.points
         with when(block.size.inputs % vector_lanes() > 0):
             source.slab.clear()  # What the spare lanes hold could be subnormal, and slow.
-        source.load(origin, *block.source)
+        source.load(origin, block.source, functools.partial(blanks.note, self.occupancy))
+        blanks.add_windows(self.occupancy)
         for d in loop(depth):
             source.descend(0, d)
             for h in loop(height):
@@ -104,7 +116,11 @@ class WinogradCorrelator:
                     multiply(product, True, self.ahead.at(right + weights.point_stride))
                 result.ascend(1, h)
             result.ascend(0, d)
-        result.store(origin, *block.result, bias)
+
+        def finish(corner: Shape, slab: Patch) -> None:
+            blanks.finish(self.occupancy, corner, slab, block.size.outputs, bias, self.objection)
+
+        result.store(origin, block.result, finish)
 
 
 class WinogradCorrelation(Correlation):
@@ -139,6 +155,16 @@ class WinogradCorrelation(Correlation):
             Staircase(self.geometry.result, Role.RESULT, self._tilings, brick, outputs),
         )
 
+    def least_cycles(self) -> float:
+        groups, inputs, outputs = self.geometry.channels
+        tiles = costs.total_tiles(self.geometry, self._tilings)
+        columns = ceil_div(outputs, self._lanes)
+        product = product_cycles(Lanes.COLUMNS, tiles, columns, inputs)
+        vectors = tiles * (ceil_div(inputs, self._lanes) + columns)
+        at_a_point = product + vectors * costs.LEAST_CYCLES_PER_VECTOR
+        arithmetic = groups * math.prod(self._points) * at_a_point
+        return float(self.filter_cycles + arithmetic + self.least_moving_cycles())
+
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         source, result = self._staircases(brick, step)
         tiles, columns = math.prod(tile_counts(self._tilings, brick)), result.pitch // self._lanes
@@ -151,7 +177,8 @@ class WinogradCorrelation(Correlation):
         self, memory: Memory, brick: Shape, step: PerChannelAxis
     ) -> tuple[Correlator, list[Step]]:
         groups, inputs, _ = self.geometry.channels
-        source, result = (staircase.levels(memory) for staircase in self._staircases(brick, step))
+        staircases = self._staircases(brick, step)
+        source, result = (staircase.levels(memory) for staircase in staircases)
         tiles = math.prod(tile_counts(self._tilings, brick))
         left = Gathered.of(source.buffers[2], np.arange(tiles) * source.pitch, np.arange(inputs))
         panel_stride = inputs * self._panel
@@ -164,7 +191,11 @@ class WinogradCorrelation(Correlation):
         products = Panels(result.buffers[2], self._panel, result.pitch, self._lanes)
         width, ahead = self._panel // self._lanes, Ahead.contiguous(inputs * step.outputs)
         product = Product(Lanes.COLUMNS, left, right, products, width)
-        return WinogradCorrelator(source, result, self._points, product, weights, ahead), [packing]
+        occupancy = blanks.Occupancy.of(memory, tuple(staircases[0].sides), self._tilings)
+        objection = None if memory.setting.forced else memory.objection(Caution.DIRECT)
+        survey = [filter_survey(self.geometry, memory, objection)] if objection else []
+        parts = source, result, self._points, product, weights, ahead, occupancy, objection
+        return WinogradCorrelator(*parts), [*survey, packing]
 
     def _filter_transform(self, memory: Memory, weights: Weights) -> FilterTransform:
         run = staged_inputs(self.geometry, self._panel) * self._panel

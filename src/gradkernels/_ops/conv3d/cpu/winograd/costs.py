@@ -1,10 +1,12 @@
 """What the cost models of the Winograd kernels share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from gradkernels._ops.conv3d.cpu.geometry import Geometry
 from gradkernels._ops.conv3d.cpu.patches import overflow
 from gradkernels._ops.conv3d.cpu.winograd.levels import Staircase
 from gradkernels._ops.conv3d.cpu.winograd.tiles import Tiling
@@ -19,10 +21,14 @@ def refusal(source: Staircase, result: Staircase, other_floats: int = 0) -> Any:
     return np.where(4 * floats > _MOST_SCRATCH_BYTES, np.inf, 0)
 
 
+LEAST_CYCLES_PER_VECTOR = 2.5
+"""What `cycles_per_vector` comes to in cache."""
+
+
 def cycles_per_vector(floats: Any) -> Any:
     """Of writing a buffer and reading it again, with `floats` elements in use between the two."""
     halvings = overflow(floats)
-    return 2.5 + 1.7 * halvings + 1.5 * np.maximum(halvings - 3, 0)
+    return LEAST_CYCLES_PER_VECTOR + 1.7 * halvings + 1.5 * np.maximum(halvings - 3, 0)
 
 
 def fetching_cycles(floats: Any) -> Any:
@@ -35,6 +41,12 @@ def transform_cycles(source: Staircase, result: Staircase) -> Any:
     both = [a + b for a, b in zip(source.sizes, result.sizes, strict=True)]
     costs = [cycles_per_vector(sum(both[level:])) for level in range(3)]
     return source.cycles(costs) + result.cycles(costs)
+
+
+def total_tiles(geometry: Geometry, tilings: Sequence[Tiling]) -> int:
+    """Of all samples."""
+    samples, *sizes = geometry.positions
+    return samples * math.prod(map(Tiling.tiles, tilings, sizes))
 
 
 def label(tilings: Sequence[Tiling]) -> str:

@@ -7,9 +7,9 @@ for one height point (level 2), and the products find their operands in cache. E
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import target
@@ -22,7 +22,6 @@ from gradkernels._ops.conv3d.cpu.patches import (
     Lattice,
     Patch,
     Storage,
-    add_bias,
     moving_cycles,
     pack,
     unpack,
@@ -30,6 +29,9 @@ from gradkernels._ops.conv3d.cpu.patches import (
 from gradkernels._ops.conv3d.cpu.tasks import Brick
 from gradkernels._ops.conv3d.cpu.winograd.tiles import Role, Tiling, phases
 from gradkernels._ops.conv3d.cpu.winograd.transforms import Pass, Side, from_points, to_points
+
+SlabAction: TypeAlias = Callable[[Shape, Patch], None]
+"""Takes a slab's corner in the brick, and the slab."""
 
 
 @dataclass(frozen=True)
@@ -53,18 +55,23 @@ class Levels:
         """One point's part of a level."""
         return self.buffers[level] + point * self.passes[level].points.step
 
-    def _slabs(self, origin: Shape) -> Iterator[tuple[Shape, Pointer]]:
-        """Each slab's origin, and its place in level 0."""
+    def _slabs(self, origin: Shape) -> Iterator[tuple[Shape, Shape, Pointer]]:
+        """Each slab's corner in the brick and in the tensor, and its place in level 0."""
         first_sample, plane, first_row, column = origin
         for sample in loop(self.samples):
             for row in overlapping(self.rows, self.slab.lengths[2]):
                 place = sample * self.sample_stride + row * self.slab.storage.strides[2]
-                yield (first_sample + sample, plane, first_row + row, column), self.at(0, 0) + place
+                start = first_sample + sample, plane, first_row + row, column
+                yield (sample, 0, row, 0), start, self.at(0, 0) + place
 
-    def load(self, origin: Shape, first_channel: int, channels: int) -> None:
-        """Fill level 0 from the tensor."""
-        for corner, points in self._slabs(origin):
-            pack(self.slab, corner, first_channel, channels)
+    def load(
+        self, origin: Shape, channels: tuple[int, int], inspect: SlabAction | None = None
+    ) -> None:
+        """Fill level 0 from the tensor's `channels`: the first, and how many."""
+        for corner, start, points in self._slabs(origin):
+            pack(self.slab, start, *channels)
+            if inspect:
+                inspect(corner, self.slab)
             to_points(self.passes[0], self.slab.packed, points)
 
     def descend(self, level: int, point: int) -> None:
@@ -75,13 +82,12 @@ class Levels:
         """Fill one point of `level` from the next level."""
         from_points(self.passes[level + 1], self.buffers[level + 1], self.at(level, point))
 
-    def store(self, origin: Shape, first_channel: int, channels: int, bias: Pointer | None) -> None:
+    def store(self, origin: Shape, channels: tuple[int, int], finish: SlabAction) -> None:
         """Write level 0 to the tensor."""
-        for corner, points in self._slabs(origin):
+        for corner, start, points in self._slabs(origin):
             from_points(self.passes[0], points, self.slab.packed)
-            if bias:
-                add_bias(self.slab.packed, self.slab.storage, bias, channels)
-            unpack(self.slab, corner, 0, first_channel, channels)
+            finish(corner, self.slab)
+            unpack(self.slab, start, 0, *channels)
 
 
 def tile_counts(tilings: Sequence[Tiling], brick: Brick) -> list[Any]:
@@ -100,12 +106,12 @@ class Staircase:
         self._phases = phases(tilings) if role is Role.SOURCE else 1
         self.pitch = round_up(self._phases * channels, target.current().lanes)
         self._tiles = tile_counts(tilings, brick)
-        self._sides = [brick[0]] + [
+        self.sides = [brick[0]] + [
             (side - 1) * t.stretch + t.tile.columns(role) * t.dilation
             for t, side in zip(tilings, brick[1:], strict=True)
         ]
         self._point_sizes = [
-            math.prod(self._tiles[: level + 2]) * math.prod(self._sides[level + 2 :]) * self.pitch
+            math.prod(self._tiles[: level + 2]) * math.prod(self.sides[level + 2 :]) * self.pitch
             for level in range(3)
         ]
         self.sizes = [t.tile.points * n for t, n in zip(tilings, self._point_sizes, strict=True)]
@@ -114,7 +120,7 @@ class Staircase:
     def cycles(self, cycles_per_vector: Sequence[Any]) -> Any:
         """Of moving the brick and taking it through the levels, given the cost of each."""
         picks = self._role is Role.SOURCE and self._tilings[-1].stride > 1
-        moving = moving_cycles(self._tensor, self._sides, self._channels, False, picks)
+        moving = moving_cycles(self._tensor, self.sides, self._channels, False, picks)
         total, repeats = self._phases * moving, 1
         for tiling, size, cost in zip(self._tilings, self.sizes, cycles_per_vector, strict=True):
             total = total + repeats * (60 + size / target.current().lanes * cost)
@@ -123,7 +129,7 @@ class Staircase:
 
     def levels(self, memory: Memory) -> Levels:
         """The levels in a plan's scratch."""
-        samples, depth, height, width = self._sides
+        samples, depth, height, width = self.sides
         row = width * self.pitch
         rows = even_step(height, target.cache_bytes() // 16 // (depth * row))
         lattices = [Lattice(1)] + [
@@ -149,15 +155,15 @@ class Staircase:
         tile, dilation, *_ = tiling = self._tilings[0]
         counts = self._brick[1], dilation
         elements = Side(dilation * slab_plane, (tiling.stretch * slab_plane, slab_plane))
-        stretch, plane = dense_strides(counts, math.prod(self._sides[2:]) * self.pitch)
+        stretch, plane = dense_strides(counts, math.prod(self.sides[2:]) * self.pitch)
         return Pass.of(tile, self._role, counts, run, elements, Side(point_step, (stretch, plane)))
 
     def _pass(self, level: int, point_step: int) -> Pass:
         """Interleaved tiles lie side by side, so a dilation only makes the runs longer."""
         tile, dilation, *_ = self._tilings[level]
-        inner = math.prod(self._sides[level + 2 :]) * self.pitch
+        inner = math.prod(self.sides[level + 2 :]) * self.pitch
         run, stretches = dilation * inner, self._brick[level + 1]
         counts = math.prod(self._tiles[: level + 1]), stretches
-        elements = Side(run, (self._sides[level + 1] * inner, tile.results * run))
+        elements = Side(run, (self.sides[level + 1] * inner, tile.results * run))
         points = Side(point_step, (stretches * run, run))
         return Pass.of(tile, self._role, counts, run, elements, points)

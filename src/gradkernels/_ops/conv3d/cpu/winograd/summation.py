@@ -12,6 +12,7 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.plan import Caution
 from gradkernels._cpu import target
 from gradkernels._cpu.ahead import Ahead
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, odd_lines, outer_sum
@@ -32,6 +33,7 @@ from gradkernels._ops.conv3d.cpu.summation import Built, Summation, Sums
 from gradkernels._ops.conv3d.cpu.tasks import Block, Blocks, Brick
 from gradkernels._ops.conv3d.cpu.winograd import costs
 from gradkernels._ops.conv3d.cpu.winograd.levels import Levels, Staircase, tile_counts
+from gradkernels._ops.conv3d.cpu.winograd.survey import terms_survey
 from gradkernels._ops.conv3d.cpu.winograd.tiles import Role, Tiling, phases
 from gradkernels._ops.conv3d.cpu.winograd.transforms import Pass, Side, from_points
 
@@ -61,8 +63,8 @@ class WinogradAccumulator:
 
     def add(self, origin: Shape, following: Shape, block: Block, fresh: bool) -> None:
         x, dy, (depth, height, width) = self.x, self.dy, self.points
-        x.load(origin, *block.source)
-        dy.load(origin, *block.result)
+        x.load(origin, block.source)
+        dy.load(origin, block.result)
         for d in loop(depth):
             x.descend(0, d)
             dy.descend(0, d)
@@ -111,6 +113,15 @@ class WinogradSummation(Summation):
     def _sum_vectors(self, step: PerChannelAxis) -> int:
         return math.prod(self._points) * self._phases * step.inputs * step.outputs // self._lanes
 
+    def least_cycles(self) -> float:
+        (groups, inputs, outputs), lanes = self.geometry.channels, self._lanes
+        tiles, rows = costs.total_tiles(self.geometry, self._tilings), self._phases * inputs
+        columns = ceil_div(outputs, lanes)
+        product = product_cycles(Lanes.COLUMNS, rows, columns, tiles)
+        vectors = tiles * (ceil_div(rows, lanes) + columns) + rows * columns
+        at_a_point = product + vectors * costs.LEAST_CYCLES_PER_VECTOR
+        return float(groups * math.prod(self._points) * at_a_point + self.least_moving_cycles())
+
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         tiles, vectors = math.prod(tile_counts(self._tilings, brick)), self._sum_vectors(step)
         rows, columns = self._phases * step.inputs, step.outputs // self._lanes
@@ -148,7 +159,9 @@ class WinogradSummation(Summation):
             table(self._tap_offsets(point_stride, inputs * outputs)),
             sums,
         )
-        return Built(accumulator, sums, ceil_div(tiles, SHORT_SUM))
+        objection = None if memory.setting.forced else memory.objection(Caution.DIRECT)
+        survey = [terms_survey(self.geometry, memory, objection)] if objection else []
+        return Built(accumulator, sums, ceil_div(tiles, SHORT_SUM), survey, objection)
 
     def _back(self, point_stride: int, run: int) -> tuple[Pass, ...]:
         """Gᵀ along each axis in turn, in place."""

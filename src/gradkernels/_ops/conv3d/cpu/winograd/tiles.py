@@ -13,8 +13,6 @@ from enum import Enum, auto
 from fractions import Fraction
 from typing import NamedTuple
 
-import numpy as np
-
 from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu.indexing import ceil_div
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, Taps
@@ -27,9 +25,7 @@ times along an axis. Six points on each of three axes use a third of the 1e-5 th
 
 _MOST_PHASES = 64
 
-
-_MODELLED = 5
-"""Each takes half a millisecond, on the first call with a new shape."""
+_CANDIDATES = 5
 
 
 class Role(Enum):
@@ -104,18 +100,22 @@ class Tiling(NamedTuple):
         """The results of one set of interleaved tiles."""
         return self.tile.results * self.dilation
 
+    def tiles(self, positions: int) -> int:
+        """How many cover an axis."""
+        return ceil_div(positions, self.stretch) * self.dilation
+
 
 def _axis_tilings(taps: Taps) -> list[Tiling]:
     count, stride = len(taps.shifts), taps.source_stride
     if taps.result_stride > 1:
         raise DeclinedError("the convolution is strided")
-    gap = int(np.diff(taps.shifts)[0]) if count > 1 else 1
+    gap = taps.shifts[1] - taps.shifts[0] if count > 1 else 1
     if stride > 1 and gap > 1:
         raise DeclinedError("an axis is both strided and dilated")
     tiles = [tile for tile in TILES if tile.taps == ceil_div(count, stride)]
     if not tiles:
         raise DeclinedError("an axis has more than 5 taps for each step of its stride")
-    shifts = tuple(np.sort(taps.shifts)[:stride].tolist())
+    shifts = tuple(sorted(taps.shifts)[:stride])
     return [Tiling(tile, abs(gap), stride, shifts, gap < 0) for tile in tiles]
 
 
@@ -126,17 +126,22 @@ def phases(tilings: Sequence[Tiling]) -> int:
 
 def tilings(geometry: Geometry) -> list[tuple[Tiling, ...]]:
     """The tiles for the three axes that are worth modelling. Declines if there are none."""
-    choices = list(itertools.product(*map(_axis_tilings, geometry.axes)))
+    along = list(map(_axis_tilings, geometry.axes))
+    choices = list(itertools.product(*along))
     if all(tiling.tile.taps == 1 for tiling in choices[0]):
         raise DeclinedError("neighbouring windows share nothing")
     if phases(choices[0]) > _MOST_PHASES:
         raise DeclinedError("the strides are too large")
-
-    def products(choice: tuple[Tiling, ...]) -> int:
-        """For each pair of channels. Transforming the filter costs about as much as 16 tiles."""
-        along = zip(choice, geometry.positions[1:], strict=True)
-        tiles = math.prod(ceil_div(size, t.stretch) * t.dilation for t, size in along)
-        return math.prod(t.tile.points for t in choice) * (geometry.positions[0] * tiles + 16)
-
+    samples, *sizes = geometry.positions
+    counts = (
+        [(tiling.tile.points, tiling.tiles(size)) for tiling in axis]
+        for axis, size in zip(along, sizes, strict=True)
+    )
+    # For each pair of channels. Transforming the filter costs about as much as 16 tiles.
+    products = [
+        p * q * r * (samples * a * b * c + 16)
+        for (p, a), (q, b), (r, c) in itertools.product(*counts)
+    ]
+    fewest = sorted(range(len(choices)), key=products.__getitem__)[:_CANDIDATES]
     # The first has the smallest tiles, which need the least memory.
-    return list(dict.fromkeys([*sorted(choices, key=products)[:_MODELLED], choices[0]]))
+    return [choices[number] for number in dict.fromkeys([*fewest, 0])]

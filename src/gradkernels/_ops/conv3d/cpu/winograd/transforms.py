@@ -39,12 +39,17 @@ class Pass(NamedTuple):
     def of(
         tile: Tile, role: Role, counts: tuple[int, int], run: int, elements: Side, points: Side
     ) -> "Pass":
-        return Pass(role, _matrices(role).index(matrix(tile, role)), counts, run, elements, points)
+        return Pass(role, _number(tile, role), counts, run, elements, points)
 
 
 @functools.cache
 def _matrices(role: Role) -> list[Matrix]:
     return list(dict.fromkeys(matrix(tile, role) for tile in TILES))
+
+
+@functools.cache
+def _number(tile: Tile, role: Role) -> int:
+    return _matrices(role).index(matrix(tile, role))
 
 
 def to_points(along: Pass, elements: Pointer, points: Pointer) -> None:

@@ -1,0 +1,111 @@
+"""The choice among the CPU implementations of a convolution operator.
+
+An implementation offers some designs, and each design models its cycles on one thread. Unless it is
+forced, an implementation declines a problem on which another is cheaper. A model's search for the
+best brick takes as long as a small convolution does, so it is left out wherever a design's lower
+estimate shows that it cannot win.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.plan import Buffer, Caution, Implementation, Plan, Setting
+from gradkernels._cpu import target
+from gradkernels._cpu.product import Lanes
+from gradkernels._ops.conv3d.cpu.design import Design
+from gradkernels._ops.conv3d.cpu.direct.correlation import DirectCorrelation
+from gradkernels._ops.conv3d.cpu.direct.summation import DirectSummation
+from gradkernels._ops.conv3d.cpu.geometry import Geometry
+from gradkernels._ops.conv3d.cpu.winograd.correlation import WinogradCorrelation
+from gradkernels._ops.conv3d.cpu.winograd.summation import WinogradSummation
+from gradkernels._ops.conv3d.cpu.winograd.tiles import tilings
+from gradkernels._ops.conv3d.problem import Convolution, FilterGradient
+
+_NAMES = "winograd", "depthwise", "thin", "direct"
+
+
+def _designs(name: str, geometry: Geometry, of_filter: bool, caution: Caution) -> list[Design]:
+    """What an implementation offers for the filter gradient, or else for the other two."""
+    if name == "winograd":
+        if caution >= Caution.DIRECT:
+            raise DeclinedError("it is switched off")
+        winograd = WinogradSummation if of_filter else WinogradCorrelation
+        return [winograd(geometry, choice) for choice in tilings(geometry)]
+    lanes = Lanes.COLUMNS
+    if name == "depthwise":
+        geometry, lanes = geometry.groups_as_outputs(), Lanes.DIAGONAL
+    elif name == "thin":
+        lanes = Lanes.DEPTH if of_filter else Lanes.ROWS
+    if of_filter:
+        return [DirectSummation(geometry, lanes, caution is Caution.STRICT)]
+    scattered = geometry.scattered() if lanes.hold_columns else None
+    return [DirectCorrelation(each, lanes) for each in (geometry, scattered) if each]
+
+
+_Offer: TypeAlias = list[tuple[float, Design]]
+"""Designs with their lower estimates, the lowest first."""
+
+
+def _offer(designs: Sequence[Design]) -> _Offer:
+    return sorted([(design.least_cycles(), design) for design in designs], key=itemgetter(0))
+
+
+def _cheapest(offer: _Offer) -> Design:
+    (_, best), *others = offer
+    for least, design in others:
+        if not best.is_small and least < best.cycles and design.cycles < best.cycles:
+            best = design
+    return best
+
+
+@functools.lru_cache(maxsize=1)  # The implementations ask in turn.
+def _contest(
+    problem: Convolution,
+    buffers: tuple[tuple[str, Buffer], ...],
+    names: tuple[str, ...],
+    caution: Caution,
+    cpu: target.Target,
+) -> dict[str, Design | str]:
+    """The winner's design, and why each of the other `names` lost."""
+    geometry, of_filter = Geometry.of(problem, dict(buffers)), isinstance(problem, FilterGradient)
+    outcomes: dict[str, Design | str] = {}
+    offers, costs = {}, {}
+    for name in names:
+        try:
+            offers[name] = _offer(_designs(name, geometry, of_filter, caution))
+        except DeclinedError as reason:
+            outcomes[name] = str(reason)
+    winner, lowest = None, math.inf
+    for name in sorted(offers, key=lambda name: offers[name][0][0]):
+        if (least := offers[name][0][0]) >= lowest:
+            costs[name] = f"at least {least:.3g}"
+            continue
+        outcomes[name] = design = _cheapest(offers[name])
+        costs[name] = f"{design.cycles:.3g}"
+        if design.cycles < lowest:
+            winner, lowest = name, design.cycles
+    for name in offers.keys() - {winner}:
+        outcomes[name] = (
+            "it would take too much memory"
+            if costs[name].endswith("inf")
+            else f"modelled at {costs[name]} cycles against {lowest:.3g} for {winner!r}"
+        )
+    return outcomes
+
+
+def _plan(name: str, problem: Convolution, setting: Setting) -> Plan:
+    names, caution = ((name,), Caution.NONE) if setting.forced else (_NAMES, setting.caution)
+    buffers = tuple(setting.buffers.items())
+    outcome = _contest(problem, buffers, names, caution, target.current())[name]
+    if isinstance(outcome, str):
+        raise DeclinedError(outcome)
+    return outcome.program(setting)
+
+
+IMPLEMENTATIONS: tuple[Implementation[Any], ...] = tuple(
+    Implementation(name, functools.partial(_plan, name)) for name in _NAMES
+)
