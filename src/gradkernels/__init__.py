@@ -1,5 +1,7 @@
 """Fast, reproducible training kernels with the interfaces of Ascend CANN's gradient operators."""
 
+import typing as _typing
+
 from gradkernels import hifloat8, reference
 from gradkernels._core.errors import InvalidArgumentError
 from gradkernels._core.explain import explain
@@ -36,3 +38,16 @@ __all__ = [
     "same_pads",
     "set_num_threads",
 ]
+
+if not _typing.TYPE_CHECKING:  # A type checker would take every misspelt name for valid.
+
+    def __getattr__(name: str) -> object:
+        """Say what to import, for the names that need an import of their own."""
+        advice = ""
+        if name in ("torch", "aclnn"):
+            advice = f": run `import gradkernels.{name}` first"
+        elif name in ("enable", "disable", "fuse", "report", "GroupNormSwish"):
+            advice = f": run `import gradkernels.torch`, and use `gradkernels.torch.{name}`"
+        elif name.startswith("aclnn"):
+            advice = f": run `import gradkernels.aclnn`, and use `gradkernels.aclnn.{name}`"
+        raise AttributeError(f"module 'gradkernels' has no attribute {name!r}{advice}")

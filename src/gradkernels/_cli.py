@@ -12,6 +12,7 @@ from gradkernels._bench.cases import DTYPES, LAYOUTS, Selection
 from gradkernels._bench.layers import DIRECTIONS, GRAD, text
 from gradkernels._bench.peers import PEERS
 from gradkernels._bench.usage import UsageError
+from gradkernels._core.errors import UnavailableError
 
 _WRONG_RESULT, _BAD_USAGE, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
@@ -130,7 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As in `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    except (UsageError, InvalidArgumentError, MemoryError, OSError) as error:
+    except (UsageError, InvalidArgumentError, UnavailableError, MemoryError, OSError) as error:
         print(
             f"gradkernels {given.command}: error: {str(error) or 'out of memory'}", file=sys.stderr
         )

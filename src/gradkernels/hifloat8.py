@@ -137,7 +137,8 @@ def _floats(values: Any) -> arrays.Array:
     except (TypeError, ValueError):
         raise invalid("values", values, "be an array of real numbers") from None
     if array.dtype.kind not in "biu" and array.dtype.name not in FLOAT_TYPES:
-        raise invalid("values", str(array.dtype), "hold real numbers of at most 64 bits")
+        advice = arrays.BFLOAT16_ADVICE if array.dtype.name == "void16" else ""
+        raise invalid("values", str(array.dtype), "hold real numbers of at most 64 bits", advice)
     _check_convertible("values", array)
     with np.errstate(invalid="ignore"):  # Widening a signalling NaN warns.
         return array.astype(np.float64 if array.itemsize == 8 else np.float32, copy=False)

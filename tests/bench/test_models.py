@@ -1,5 +1,6 @@
 """The whole-model suites."""
 
+import itertools
 import json
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 import gradkernels.torch as gkt
-from gradkernels._bench.networks import NETWORKS, Network
+from gradkernels._bench.networks import NETWORK_SUITES, Network
 
 SAMPLE = 8, 16, 16, 16
 
@@ -25,7 +26,8 @@ def test_a_step_is_checked_timed_and_weighed(command, monkeypatch, tmp_path):
         inputs.append((len(x), x.is_contiguous(), torch.is_autocast_enabled("cpu")))
         return model(x)
 
-    monkeypatch.setitem(NETWORKS, "small", Network((), SAMPLE, small_model, predict))
+    small = Network((2, *SAMPLE), small_model, predict, is_inner=False)
+    monkeypatch.setitem(NETWORK_SUITES["models"].networks, "small", small)
     status, out, _ = command("bench models --layer small --json", tmp_path / "report.json")
     results = json.loads((tmp_path / "report.json").read_text())["results"]
     assert status == 0
@@ -46,11 +48,21 @@ def test_a_step_is_checked_timed_and_weighed(command, monkeypatch, tmp_path):
     assert gkt.report().count("avg_pool3d") == ran, "the overrides stayed in place"
 
 
-@pytest.mark.parametrize("name", NETWORKS)
-def test_each_network_takes_its_sample(name):
-    network = NETWORKS[name]
+@pytest.mark.parametrize("name", NETWORK_SUITES["models"].networks)
+def test_each_model_takes_its_input(name):
+    network = NETWORK_SUITES["models"].networks[name]
     for package in network.packages:
         pytest.importorskip(package)
     with torch.device("meta"):
-        y = network.predict(network.build(), torch.empty(2, *network.sample))
-    assert (len(y), *y.shape[2:]) == (2, *network.sample[1:])
+        y = network.predict(network.build(), torch.empty(network.x))
+    assert (len(y), *y.shape[2:]) == (2, *network.x[2:])
+
+
+@pytest.mark.parametrize("name", NETWORK_SUITES["awkward"].networks)
+def test_each_awkward_layer_takes_its_inputs(name):
+    network = NETWORK_SUITES["awkward"].networks[name]
+    first, second = itertools.islice(network.steps(), 2)
+    assert len(set(first + second)) == network.shapes_per_step * (1 if network.recur else 2)
+    with torch.device("meta"):
+        for shape in first[:5]:
+            assert len(network.build()(torch.empty(shape))) == shape[0]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gradkernels.torch as gkt
+from gradkernels._core import dispatch
 from gradkernels.torch import _report, _rules
 
 
@@ -11,6 +12,7 @@ from gradkernels.torch import _report, _rules
 def _clean_state():
     torch.manual_seed(0)
     _report.clear()
+    dispatch.prepared.clear()  # Tests change the rules.
     yield
     gkt.disable()
 
@@ -20,3 +22,4 @@ def no_rules(monkeypatch):
     """Under `enable`, the kernels take every call that they can, however small."""
     monkeypatch.setattr(_rules, "convolution", lambda *_: None)
     monkeypatch.setattr(_rules, "memory_bound", lambda *_: None)
+    monkeypatch.setattr(_rules, "long_axes", lambda *_: None)

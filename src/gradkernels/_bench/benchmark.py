@@ -13,10 +13,10 @@ from gradkernels._bench import info, operators, peers, table, timing
 from gradkernels._bench.cases import Selection
 from gradkernels._bench.device import Cpu, Device
 from gradkernels._bench.layers import text
-from gradkernels._bench.networks import NETWORKS
+from gradkernels._bench.networks import NETWORK_SUITES
 from gradkernels._bench.progress import Progress
 from gradkernels._bench.results import Result, summarise
-from gradkernels._bench.suites import MODEL_SUITES, SUITES
+from gradkernels._bench.suites import SUITES
 from gradkernels._bench.usage import UsageError, installed, require
 from gradkernels._core.dtypes import DType
 
@@ -46,10 +46,10 @@ def listing() -> str:
     for name, suite in SUITES.items():
         lines.append(f"{name}: {suite.summary}{'' if suite.by_default else ' (only when named)'}")
         lines += [f"  {entry.name:20}{text.spell(entry.layer)}" for entry in suite.entries]
-    for name, batch in MODEL_SUITES.items():
-        lines.append(f"{name}: training steps at batch {batch} (only when named)")
-        for model, network in NETWORKS.items():
-            lines.append(f"  {model:20}x={','.join(map(str, (batch, *network.sample)))}")
+    for name, (summary, networks) in NETWORK_SUITES.items():
+        lines.append(f"{name}: {summary} (only when named)")
+        for model, network in networks.items():
+            lines.append(f"  {model:20}x={','.join(map(str, network.x))}")
     return "\n".join(lines)
 
 
@@ -119,10 +119,10 @@ def _peers(options: Options, device: Device) -> Sequence[str]:
 
 def _model_cases(selection: Selection, device: Device) -> list[_ModelCase]:
     cases = []
-    for suite in dict.fromkeys(word for word in selection.words if word in MODEL_SUITES):
+    for suite in dict.fromkeys(word for word in selection.words if word in NETWORK_SUITES):
         if not isinstance(device, Cpu):
             raise UsageError(f"{suite} runs on the CPU only: enable() leaves GPUs to PyTorch")
-        for name, network in selection.among(NETWORKS).items():
+        for name, network in selection.among(NETWORK_SUITES[suite].networks).items():
             require(f"the suite {suite}", "models", "torch", *network.packages)
             dtypes = selection.types([DType.FLOAT32, DType.BFLOAT16])
             cases += [_ModelCase(suite, name, t) for t in dtypes if t is not DType.HIFLOAT8]
@@ -133,7 +133,7 @@ def _steps(cases: Sequence[_ModelCase], race: operators.Race) -> Iterator[Result
     for (suite, name), group in itertools.groupby(cases, lambda case: (case.suite, case.name)):
         from gradkernels._bench.models import ModelRace
 
-        model = ModelRace(suite, name, NETWORKS[name], MODEL_SUITES[suite])
+        model = ModelRace(suite, name, NETWORK_SUITES[suite].networks[name])
         for case in group:
             yield from model.run(case.dtype, race.layouts, race.peers, race.progress)
 

@@ -10,7 +10,8 @@ import numpy as np
 from gradkernels import hifloat8
 from gradkernels._bench.layers import Arrays, Layer, text
 from gradkernels._bench.layers.base import Invocation
-from gradkernels._bench.suites import MODEL_SUITES, SUITES, Entry
+from gradkernels._bench.networks import NETWORK_SUITES
+from gradkernels._bench.suites import SUITES, Entry
 from gradkernels._bench.usage import UsageError
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
@@ -106,7 +107,7 @@ class Selection(NamedTuple):
             return {"custom": [Entry(layer.operator, layer, layer.x)]}
         names = self.words or [name for name, suite in SUITES.items() if suite.by_default]
         for name in names:
-            if name not in SUITES and name not in MODEL_SUITES:
-                known = ", ".join([*SUITES, *MODEL_SUITES])
+            if name not in SUITES and name not in NETWORK_SUITES:
+                known = ", ".join([*SUITES, *NETWORK_SUITES])
                 raise UsageError(f"there is no suite {name!r}; choose from {known}")
         return {name: SUITES[name].entries for name in names if name in SUITES}

@@ -51,6 +51,13 @@ def cached_kernels() -> list[Path]:
         return []
 
 
+def _cache() -> str:
+    try:
+        return f"{cache.prepare(cache.folder())} ({len(cached_kernels())} kernels)"
+    except OSError as error:
+        return cache.trouble(error)
+
+
 def _gpu() -> str:
     if not (installed("torch") and installed("triton")):
         return 'not installed: run `pip install ".[gpu]"` in a checkout of gradkernels'
@@ -62,7 +69,7 @@ def _gpu() -> str:
 
 def report() -> str:
     """The text that `gradkernels info` prints."""
-    cpu, gpu, folder = target.current(), _gpu(), cache.folder()
+    cpu, gpu = target.current(), _gpu()
     count = gradkernels.get_num_threads()
     features = [feature for feature in _NOTABLE_FEATURES if feature in cpu.features]
     lines = {
@@ -72,7 +79,7 @@ def report() -> str:
         "threads": f"{count} ({cpu_threads.backend(count)})",
         "CPU back end": "LLVM, compiling on first use",
         "GPU back end": gpu,
-        "cache folder": f"{folder} ({len(cached_kernels())} kernels)" if folder else "none",
+        "cache folder": _cache(),
         "versions": ", ".join(f"{name} {version}" for name, version in versions().items()),
     }
     return "\n".join(f"{label:14}{text}" for label, text in lines.items())

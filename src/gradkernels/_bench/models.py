@@ -38,31 +38,43 @@ def _in_layout(tensor: torch.Tensor, layout: str) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class _Step:
-    """A forward and backward pass with a mean squared loss, under autocast for a half type."""
+    """A forward and backward pass of each input, with a mean squared loss; autocast if half."""
 
     network: Network
     model: Any
-    x: torch.Tensor
     dtype: DType
+    layout: str = "first"
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Entered outside the timed region, as a training script does once."""
 
-    def _run(self) -> None:
+    @functools.cached_property
+    def _inputs(self) -> Iterator[list[torch.Tensor]]:
+        """Those of each step."""
+        wide, generator = self.dtype is DType.FLOAT64, torch.Generator().manual_seed(0)
+        for shapes in self.network.steps():
+            drawn = (torch.randn(shape, generator=generator) for shape in shapes)
+            inputs = (_in_layout(x.double() if wide else x, self.layout) for x in drawn)
+            yield [x.requires_grad_(self.network.is_inner) for x in inputs]
+
+    def _run(self, inputs: list[torch.Tensor]) -> None:
         self.model.zero_grad()
         is_half = self.dtype.size == 2
-        with torch.autocast("cpu", torch_type(self.dtype) if is_half else None, enabled=is_half):
-            y = self.network.predict(self.model, self.x)
-        y.to(self.x.dtype).square().mean().backward()
+        for x in inputs:
+            with torch.autocast("cpu", torch_type(self.dtype) if is_half else None, is_half):
+                y = self.network.predict(self.model, x)
+            y.to(x.dtype).square().mean().backward()
 
     def time(self, count: int) -> list[float]:
         with self.context():
-            return timing.wall_clock(self._run)(count)
+            steps = (functools.partial(self._run, next(self._inputs)) for _ in range(count))
+            return [timing.wall_clock(step)(1)[0] for step in steps]
 
     def gradients(self) -> NumpyArray:
-        """Those of all parameters, end to end."""
-        self.time(1)
-        found = [p.grad.flatten() for p in self.model.parameters() if p.grad is not None]
-        return torch.cat(found).double().numpy()
+        """Those of all parameters and inputs, end to end."""
+        with self.context():
+            self._run(inputs := next(self._inputs))
+        leaves = *self.model.parameters(), *inputs
+        return torch.cat([t.grad.flatten() for t in leaves if t.grad is not None]).double().numpy()
 
     def peak_bytes(self) -> int:
         """The most that the step holds in torch's allocator at once, plus our largest workspace."""
@@ -70,21 +82,21 @@ class _Step:
         workspace.borrow(0)  # Never given back, so that the step must allocate its own.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces each start and stop.
         profiler: Any = torch.autograd.profiler.profile
+        inputs = next(self._inputs)[:1]
         with self.context(), profiler(profile_memory=True) as profile:
-            self._run()
+            self._run(inputs)
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
         return int(max(itertools.accumulate(changes))) + workspace.borrow(0)[0].nbytes
 
 
 class ModelRace:
-    """One model at one batch size."""
+    """One network, in any type and layout."""
 
-    def __init__(self, suite: str, name: str, network: Network, batch: int) -> None:
+    def __init__(self, suite: str, name: str, network: Network) -> None:
         self._suite, self._name, self._network = suite, name, network
         torch.manual_seed(0)
         self._model = network.build()
-        self._x = torch.randn(batch, *network.sample)
         for parameter in self._model.parameters():
             if not parameter.any():  # A layer of zeros would hide every gradient before it.
                 torch.nn.init.normal_(parameter, std=0.02)
@@ -92,17 +104,17 @@ class ModelRace:
     @functools.cached_property
     def _expected(self) -> NumpyArray:
         wide = copy.deepcopy(self._model).double()
-        return _Step(self._network, wide, self._x.double(), DType.FLOAT64).gradients()
+        return _Step(self._network, wide, DType.FLOAT64).gradients()
 
     def _step(self, who: str, layout: str, dtype: DType) -> _Step:
-        model, x = copy.deepcopy(self._model), _in_layout(self._x, layout)
+        model = copy.deepcopy(self._model)
         for parameter in model.parameters():
             parameter.data = _in_layout(parameter.data, layout)
         if who == "ours":
-            return _Step(self._network, ours.fuse(model), x, dtype, ours.enable)
+            return _Step(self._network, ours.fuse(model), dtype, layout, ours.enable)
         if who == "compile":
             model.compile(dynamic=False)
-        return _Step(self._network, model, x, dtype)
+        return _Step(self._network, model, dtype, layout)
 
     def run(
         self, dtype: DType, layouts: Sequence[str], rivals: Sequence[str], progress: Progress

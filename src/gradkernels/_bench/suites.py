@@ -124,6 +124,3 @@ SUITES = {
     "group-norm": Suite("GroupNorm followed by Swish", _GROUP_NORM),
     "conv-large": Suite("a video VAE's convolution, not cropped", _CONV_LARGE, by_default=False),
 }
-
-MODEL_SUITES = {"models": 2, "models-batch-1": 1}
-"""Whole models, by batch size. At 1, PyTorch takes a slow path on inputs this small."""

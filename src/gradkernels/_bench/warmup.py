@@ -15,6 +15,9 @@ from gradkernels._bench.progress import Progress
 from gradkernels._bench.usage import UsageError
 from gradkernels._cpu.jit import cache
 
+_PATTERN = 4099
+"""Values that repeat throughout each array. A prime, so that no channel gets a single one."""
+
 
 def run(selection: Selection) -> None:
     """Call each chosen layer, and its relatives, once in every type and layout."""
@@ -36,18 +39,18 @@ def run(selection: Selection) -> None:
 
 
 def _call(case: Case, last: bool) -> None:
-    zeros = case.layer.arrays(partial(np.zeros, dtype=case.stored.numpy))
-    case.ours(arranged(zeros, last), last)()
+    """With fractions of both signs, and with ones, which Winograd leaves to a direct kernel."""
+    fractions = np.random.default_rng(0).standard_normal(_PATTERN) / 16
+    for pattern in fractions, np.ones(_PATTERN):
+        arrays = case.layer.arrays(partial(np.resize, pattern.astype(case.stored.numpy)))
+        case.ours(arranged(arrays, last), last)()
 
 
 def _writable_cache() -> Path:
     """The library itself ignores a cache that it cannot write, which would waste this run."""
-    folder, advice = cache.folder(), "set GRADKERNELS_CACHE_DIR to a folder that you can write"
-    if folder is None:
-        raise UsageError(f"there is no home folder for the kernel cache: {advice}")
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = cache.prepare(cache.folder())
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise UsageError(f"cannot write to {folder} ({error.strerror}): {advice}") from error
+        raise UsageError(cache.trouble(error)) from error
     return folder

@@ -14,7 +14,7 @@ from gradkernels._core import hifloat8
 from gradkernels._core.arguments import Shape, integers
 from gradkernels._core.caching import KEPT_CALLS, remembered
 from gradkernels._core.dtypes import FLOAT_TYPES, DType
-from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.errors import InvalidArgumentError, invalid, named
 
 Array: TypeAlias = Any
 """A NumPy array or a torch tensor; torch is optional, so its type cannot be named."""
@@ -57,7 +57,8 @@ class Operand:
         except (RuntimeError, NotImplementedError):
             address, backed = 0, False
         if not (address and backed) and 0 not in self.form.shape:
-            raise InvalidArgumentError(f"{name} must have memory of its own, got a tensor without")
+            message = f"{named(name)} must have memory of its own, got a tensor without"
+            raise InvalidArgumentError(message)
         return address
 
 
@@ -78,11 +79,22 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _element_type(name: str, label: str, encoded: bool) -> DType:
+def conversion_advice(device: str | None) -> str:
+    """How to make a float32 of a NumPy array, whose `device` is None, or of a tensor."""
+    return f"convert it with {'.float()' if device else '.astype(np.float32)'}"
+
+
+BFLOAT16_ADVICE = (
+    "bfloat16 loads from a .npy file as this, and .view(ml_dtypes.bfloat16) restores it"
+)
+"""For the type void16."""
+
+
+def _element_type(name: str, label: str, device: str | None, encoded: bool) -> DType:
     dtype = DType.HIFLOAT8 if encoded else FLOAT_TYPES.get(label)
     if dtype is None:
-        hint = " (hifloat8.from_bits wraps HiFloat8 codes)" if label == "uint8" else ""
-        raise invalid(name, label, f"be float32, float16 or bfloat16{hint}")
+        advice = BFLOAT16_ADVICE if label == "void16" else conversion_advice(device)
+        raise invalid(name, label, "be float32, float16 or bfloat16", advice)
     return dtype
 
 
@@ -90,7 +102,7 @@ def _element_type(name: str, label: str, encoded: bool) -> DType:
 def _array_form(
     name: str, shape: Shape, strides: Shape, dtype: np.dtype[Any], aligned: bool, encoded: bool
 ) -> Form:
-    element = _element_type(name, dtype.name, encoded)
+    element = _element_type(name, dtype.name, None, encoded)
     return Form(shape, strides, element, None, aligned, not dtype.isnative)
 
 
@@ -98,7 +110,7 @@ def _array_form(
 def _tensor_form(
     name: str, shape: Shape, steps: Shape, dtype: Any, device: str, encoded: bool
 ) -> Form:
-    element = _element_type(name, str(dtype).removeprefix("torch."), encoded)
+    element = _element_type(name, str(dtype).removeprefix("torch."), device, encoded)
     return Form(tuple(shape), tuple([step * element.size for step in steps]), element, device)
 
 
@@ -119,11 +131,23 @@ def operand(name: str, value: Any) -> Operand:
     if array.layout is not torch.strided or array.is_nested:
         raise invalid(name, array.layout, "be a strided tensor, neither sparse nor nested")
     if array.is_neg():
-        raise InvalidArgumentError(f"{name} must not be a lazily negated view: use resolve_neg()")
+        message = f"{named(name)} must not be a lazily negated view: use resolve_neg()"
+        raise InvalidArgumentError(message)
     device = "cpu" if array.is_cpu else str(array.device)
     return Operand(
         array, _tensor_form(name, array.shape, array.stride(), array.dtype, device, encoded)
     )
+
+
+def encodable_operand(name: str, value: Any) -> Operand:
+    """Describe an argument that may be HiFloat8, and so may have been given as bare codes."""
+    try:
+        return operand(name, value)
+    except InvalidArgumentError:
+        if str(getattr(value, "dtype", "")) not in ("uint8", "torch.uint8"):
+            raise
+    advice = "if it holds HiFloat8 codes, wrap it with hifloat8.from_bits"
+    raise invalid(name, "uint8", "be float32, float16, bfloat16 or HiFloat8", advice)
 
 
 def optional_operand(name: str, value: Any) -> Operand | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradkernels._core import dispatch, layouts, signature
 from gradkernels._core.arrays import Operand, operand, raw_view
-from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.errors import InvalidArgumentError, invalid, named
 from gradkernels._core.plan import Caution
 from gradkernels._core.problem import Problem
 from gradkernels._core.settings import default_caution, get_num_threads
@@ -68,7 +68,8 @@ class Call(Generic[R]):
             names[:-1], self.inputs + self.outs, addresses, strict=False
         ):
             if other and _overlap(out, addresses[-1], other, address):
-                raise InvalidArgumentError(f"{names[-1]} must not overlap {name}, but it does")
+                message = f"{named(names[-1])} must not overlap {named(name)}, but it does"
+                raise InvalidArgumentError(message)
 
     def mark_written(self) -> None:
         """Let autograd know that the `out` tensors changed, so that it refuses stale saved ones."""
@@ -76,17 +77,22 @@ class Call(Generic[R]):
             if out and out.form.device is not None:
                 sys.modules["torch"].autograd.graph.increment_version(out.array)
 
-    def run(self) -> R:
-        """Compute the results in the library's own workspace."""
+    def prepare(self) -> tuple[dispatch.Binding, list[int], R]:
+        """The plan, each slot's address, and the results, which are not yet filled."""
         binding = self.bind()
         addresses = self.addresses()
         results = [out and out.array for out in self.outs]
         for index, allocate in enumerate(binding.allocators):
             if allocate:
                 results[index], addresses[len(self.inputs) + index] = allocate()
+        return binding, addresses, cast("R", results[0] if len(results) == 1 else tuple(results))
+
+    def run(self) -> R:
+        """Compute the results in the library's own workspace."""
+        binding, addresses, results = self.prepare()
         binding.run(addresses)
         self.mark_written()
-        return cast("R", results[0] if len(results) == 1 else tuple(results))
+        return results
 
 
 def _outs(problem: Problem, out: Any) -> tuple[Operand | None, ...]:
@@ -105,9 +111,9 @@ def _writable(name: str, array: Any) -> Operand:
     out = operand(name, array)
     if out.form.device is None:
         if not out.array.flags.writeable:
-            raise InvalidArgumentError(f"{name} must be writable, got a read-only array")
+            raise InvalidArgumentError(f"{named(name)} must be writable, got a read-only array")
     elif out.array.requires_grad and sys.modules["torch"].is_grad_enabled():
-        raise InvalidArgumentError(f"{name} must not require grad: no history is recorded")
+        raise InvalidArgumentError(f"{named(name)} must not require grad: no history is recorded")
     return out
 
 
@@ -124,12 +130,40 @@ def _overlap(a: Operand, a_address: int, b: Operand, b_address: int) -> bool:
     return np.may_share_memory(*views, max_work=cast("Any", _OVERLAP_WORK))
 
 
+def suggest_other_format(
+    error: InvalidArgumentError, describe: Callable[..., Call[Any]], args: Any, kwargs: Any
+) -> None:
+    """Add to the error of a call whose shapes would fit with the channels at the other end."""
+    bound = inspect.signature(describe).bind(*args, **kwargs)
+    bound.apply_defaults()
+
+    def fits(data_format: Any) -> bool:
+        try:
+            call = describe(**bound.arguments | {"data_format": data_format})
+            signature.check_shapes(call.problem, *call.forms())
+        except InvalidArgumentError:
+            return False
+        return True
+
+    given = bound.arguments.get("data_format")
+    if isinstance(given, str) and not fits(given):
+        is_last, spatial = given.upper().endswith("C"), given.upper().strip("NC")
+        other = f"NC{spatial}" if is_last else f"N{spatial}C"
+        if fits(other):
+            place = "first" if is_last else "last"
+            error.args = (f'{error}. The shapes fit channels {place}: pass data_format="{other}"',)
+
+
 def runs(describe: Callable[P, Call[R]]) -> Callable[P, R]:
     """Make a public function from one that describes a call: it runs that call."""
 
     @functools.wraps(describe)
     def function(*args: P.args, **kwargs: P.kwargs) -> R:
-        return describe(*args, **kwargs).run()
+        try:
+            return describe(*args, **kwargs).run()
+        except InvalidArgumentError as error:
+            suggest_other_format(error, describe, args, kwargs)
+            raise
 
     described = inspect.signature(describe)
     (returned,) = get_args(described.return_annotation)

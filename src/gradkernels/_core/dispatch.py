@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gradkernels._core import layouts, signature, workspace
 from gradkernels._core.arrays import Allocator, Form
 from gradkernels._core.caching import KEPT_CALLS, cached_property
-from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid
+from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid, named
 from gradkernels._core.plan import BackEnd, Buffer, Caution, Plan, Setting, Stage
 from gradkernels._core.problem import Port, Problem
 from gradkernels._core.signature import Forms
@@ -17,6 +18,9 @@ from gradkernels._core.staging import Host
 
 _MOST_TABLE_BYTES = 256 << 20
 _table_bytes = 0
+
+prepared: dict[Hashable, Any] = {}
+"""For front ends to keep what they build on plans, so that it is dropped when those are."""
 
 _triton_devices = {"cuda"}
 """torch's names for the kinds of device that go to Triton. ROCm's GPUs are "cuda" too."""
@@ -76,12 +80,18 @@ class Binding:
 def triton_on_cpu() -> Iterator[None]:
     """For tests: send CPU tensors to the GPU's kernels, which Triton's interpreter can run."""
     _triton_devices.add("cpu")
-    bind.cache_clear()
+    forget_plans()
     try:
         yield
     finally:
         _triton_devices.discard("cpu")
-        bind.cache_clear()
+        forget_plans()
+
+
+def forget_plans() -> None:
+    """Drop every cached plan, and all that was prepared from one."""
+    bind.cache_clear()
+    prepared.clear()
 
 
 def count_table(size: int) -> None:
@@ -90,7 +100,7 @@ def count_table(size: int) -> None:
     _table_bytes += size
     if _table_bytes > _MOST_TABLE_BYTES:
         _table_bytes = 0
-        bind.cache_clear()
+        forget_plans()
 
 
 def _byte_size(form: Form) -> int:
@@ -124,7 +134,7 @@ def bind(
     allocators = []
     for port, form, out in zip(problem.results, fresh, outs, strict=True):
         if port and form and not out and not gpu:
-            workspace.check_fits(f"{port.name} of shape {form.shape}", _byte_size(form))
+            workspace.check_fits(f"{named(port.name)} of shape {form.shape}", _byte_size(form))
         allocators.append(Allocator(form) if form and not out else None)
 
     rebind = functools.partial(bind, problem, inputs, outs, None, threads)
@@ -146,7 +156,7 @@ def bind(
     if stages:
         plan = back_end.staged(plan, stages, offset)
     if not gpu:
-        workspace.check_fits(f"the workspace for {first_port.name}", plan.workspace_bytes)
+        workspace.check_fits(f"the workspace for {named(first_port.name)}", plan.workspace_bytes)
     return Binding(chosen, plan, declined, stages, tuple(allocators), gpu, rebind)
 
 
@@ -163,8 +173,8 @@ def _triton(problem: Problem, first: Port, device: str) -> BackEnd:
         ) from error
     if back_end is None:
         raise InvalidArgumentError(
-            f"{first.name} must be on the CPU, got {device!r}: this operator has no GPU kernel. "
-            "On a GPU, PyTorch computes a convolution and its input gradient"
+            f"{named(first.name)} must be on the CPU, got {device!r}: this operator has no GPU "
+            "kernel. On a GPU, PyTorch computes a convolution and its input gradient"
         )
     return back_end
 

@@ -1,22 +1,65 @@
 """The library's exceptions."""
 
+from collections.abc import Mapping
+
+_MARK = "\0"
+"""Stands on both sides of an argument's name. Python's `repr` of a string escapes it."""
+
+
+def named(argument: str) -> str:
+    """An argument's name for the text of an `InvalidArgumentError`, such that it can be renamed."""
+    return argument if _MARK in argument else f"{_MARK}{argument}{_MARK}"
+
 
 class InvalidArgumentError(ValueError):
     """An argument was refused. The message names it, its value and what is allowed."""
 
     __module__ = "gradkernels"
 
+    def __init__(self, *args: object) -> None:
+        self._pieces = str(args[0]).split(_MARK) if args else [""]
+        """Prose and arguments' names, in turn."""
+        super().__init__(*(["".join(self._pieces)] if len(self._pieces) > 1 else args))
+
+
+class renaming:
+    """Within the block, errors call the operators' arguments by a front end's `names` for them."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._names = names
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InvalidArgumentError):
+            error._pieces[1::2] = map(self._renamed, error._pieces[1::2])
+            error.args = ("".join(error._pieces),)
+
+    def _renamed(self, name: str) -> str:
+        array, bracket, index = name.partition("[")
+        return self._names.get(name) or self._names.get(array, array) + bracket + index
+
 
 class DeclinedError(Exception):
     """An implementation does not take a problem, or a plan its values; the message says why."""
 
 
-def invalid(name: str, given: object, allowed: str) -> InvalidArgumentError:
+class UnavailableError(RuntimeError):
+    """This process cannot compile or load a kernel. The arguments say why, and what to do."""
+
+    def __str__(self) -> str:
+        return f"gradkernels cannot load a kernel: {'. '.join(self.args)}"
+
+
+def invalid(name: str, given: object, allowed: str, advice: str = "") -> InvalidArgumentError:
     """The error for argument `name`, where `allowed` completes "`name` must ..."."""
     try:
-        shown = repr(given)
+        shown = repr(given).replace(_MARK, "")
     except ValueError:  # Python refuses to print integers of thousands of digits.
         shown = "a number too long to print"
     if len(shown) > 120:
         shown = f"{shown[:120]}..."
-    return InvalidArgumentError(f"{name} must {allowed}, got {shown}")
+    return InvalidArgumentError(
+        f"{named(name)} must {allowed}, got {shown}{advice and ': '}{advice}"
+    )

@@ -1,5 +1,6 @@
 """A problem: what to compute, validated once, apart from where and how the data is stored."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,11 +37,16 @@ class Port:
 
     def order(self, channels_last: bool) -> Shape:
         """The axes from outermost to innermost in the given layout."""
-        axes = list(range(len(self.shape)))
-        if self.channel_axis is not None:
-            channel = axes.pop(self.channel_axis)
-            axes.insert(len(axes) if channels_last else self.batch_axes, channel)
-        return tuple(axes)
+        return _order(len(self.shape), self.channel_axis, self.batch_axes, channels_last)
+
+
+@functools.cache
+def _order(rank: int, channel_axis: int | None, batch_axes: int, channels_last: bool) -> Shape:
+    axes = list(range(rank))
+    if channel_axis is not None:
+        axes.remove(channel_axis)
+        axes.insert(len(axes) if channels_last else batch_axes, channel_axis)
+    return tuple(axes)
 
 
 class Problem(ABC):

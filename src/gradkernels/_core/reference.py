@@ -10,9 +10,9 @@ import numpy as np
 
 from gradkernels._core import hifloat8, signature, workspace
 from gradkernels._core.arrays import Array, NumpyArray, Operand
-from gradkernels._core.call import Call, describer
+from gradkernels._core.call import Call, describer, suggest_other_format
 from gradkernels._core.dtypes import DType
-from gradkernels._core.errors import invalid
+from gradkernels._core.errors import InvalidArgumentError, invalid
 from gradkernels._core.problem import Port
 
 P = ParamSpec("P")
@@ -43,7 +43,11 @@ def in_float64(
     describe_call = describe or describer(function)
 
     def reference(*args: P.args, **kwargs: P.kwargs) -> R:
-        return _evaluate(describe_call(*args, **kwargs), formula)
+        try:
+            return _evaluate(describe_call(*args, **kwargs), formula)
+        except InvalidArgumentError as error:
+            suggest_other_format(error, describe_call, args, kwargs)
+            raise
 
     reference.__module__ = "gradkernels.reference"
     reference.__name__ = reference.__qualname__ = function.__name__

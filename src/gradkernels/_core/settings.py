@@ -10,6 +10,9 @@ from gradkernels._core.plan import Caution
 
 LOG = logging.getLogger("gradkernels")
 
+CPUS_AT_IMPORT = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+"""Those that the process could use before any of its threads was pinned, as far as we know."""
+
 _MOST_THREADS = 1024
 _chosen: int | None = None
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from gradkernels._core import layouts
-from gradkernels._core.arrays import Form
+from gradkernels._core.arrays import Form, conversion_advice
 from gradkernels._core.dtypes import KERNEL_TYPES, DType
-from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.errors import invalid, named
 from gradkernels._core.problem import Port, Problem
 
 Forms: TypeAlias = tuple[Form | None, ...]
@@ -28,7 +28,7 @@ def _kind(form: Form) -> str:
 
 def check_shapes(problem: Problem, inputs: Forms, outs: Forms) -> None:
     """Refuse arrays of the wrong shape, or not of the first input's kind and device."""
-    named = [(port.name, port, form) for port, form in given(problem.inputs, inputs)]
+    arrays = [(port.name, port, form) for port, form in given(problem.inputs, inputs)]
     for index, (port, form) in enumerate(zip(problem.results, outs, strict=True)):
         if form is None:
             continue
@@ -36,12 +36,12 @@ def check_shapes(problem: Problem, inputs: Forms, outs: Forms) -> None:
         if port is None:
             raise invalid(name, _kind(form), "be None, since that result was not asked for")
         if layouts.may_overlap_itself(form):
-            raise invalid(f"{name}'s strides", form.strides, "keep its elements apart")
-        named.append((name, port, form))
-    first_name, _, first = named[0]
-    for name, port, form in named:
+            raise invalid(f"{named(name)}'s strides", form.strides, "keep its elements apart")
+        arrays.append((name, port, form))
+    first_name, _, first = arrays[0]
+    for name, port, form in arrays:
         if form.device != first.device:
-            raise invalid(name, _kind(form), f"be {_kind(first)}, like {first_name}")
+            raise invalid(name, _kind(form), f"be {_kind(first)}, like {named(first_name)}")
         if form.shape != port.shape:
             why = f" ({port.why})" if port.why else ""
             raise invalid(name, form.shape, f"have shape {port.shape}{why}")
@@ -53,25 +53,24 @@ def check_types(problem: Problem, inputs: Forms, outs: Forms) -> None:
     first_port, first = arrays[0]
     for port, form in arrays:
         if form.dtype is not DType.HIFLOAT8 or not problem.takes_hifloat8:
-            _check_kernel_type(port.name, form.dtype)
+            _check_kernel_type(port.name, form)
         if form.dtype not in (first.dtype, port.other_type):
             other = f", or {port.other_type}" if port.other_type not in (None, first.dtype) else ""
-            raise invalid(port.name, form.dtype, f"be {first.dtype}, like {first_port.name}{other}")
+            allowed = f"be {first.dtype}, like {named(first_port.name)}{other}"
+            raise invalid(port.name, form.dtype, allowed)
     for index, out in enumerate(outs):
         if out is not None:
-            _check_kernel_type(out_name(problem, index), out.dtype)
+            _check_kernel_type(out_name(problem, index), out)
 
 
-def _check_kernel_type(name: str, dtype: DType) -> None:
-    if dtype not in KERNEL_TYPES:
-        hint = (
-            "gradkernels.reference computes in float64"
-            if dtype is DType.FLOAT64
+def _check_kernel_type(name: str, form: Form) -> None:
+    if form.dtype not in KERNEL_TYPES:
+        advice = (
+            f"{conversion_advice(form.device)}, or use gradkernels.reference for float64"
+            if form.dtype is DType.FLOAT64
             else "HiFloat8 is for the inputs of conv3d_backprop_filter with groups=1"
         )
-        raise InvalidArgumentError(
-            f"{name} must be float32, float16 or bfloat16, got {dtype}: {hint}"
-        )
+        raise invalid(name, form.dtype, "be float32, float16 or bfloat16", advice)
 
 
 def is_channels_last(problem: Problem, inputs: Forms) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradkernels._core.arrays import CACHE_LINE, address_of
 from gradkernels._core.dtypes import DType
-from gradkernels._cpu import threads
+from gradkernels._cpu import llvm, threads
 from gradkernels._cpu.jit import Pointer, Var, compiler, convert, loop, module, select, trees, when
 from gradkernels._cpu.jit.control import repeat_while
 from gradkernels._cpu.jit.memory import ADDRESS
@@ -72,6 +72,7 @@ class Launch:
         key = target, structure, *[type(leaf) is int or _compiled_in(leaf) for leaf in leaves]
         with threads.compiling():
             if (function := _compiled.get(key)) is None:
+                llvm.check_available()  # Before tracing, which would take long to be refused.
                 address = compiler.load(trace(kernel, target))
                 function = _compiled[key] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         self._function = function

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-import llvmlite.binding as llvm
+from typing import Any
 
 from gradkernels._core import dispatch
 from gradkernels._core.errors import invalid
-from gradkernels._cpu import threads
+from gradkernels._cpu import llvm
 
 _ISAS = ("native", "avx2", "generic")
 _WIDTHS = (4, 8, 16)
@@ -44,17 +43,17 @@ class Target:
         return bool({"f16c", "neon"} & self.features)
 
 
-def _ask_llvm() -> tuple[str, str, dict[str, bool]]:
+def _ask_llvm(binding: Any) -> tuple[str, str, dict[str, bool]]:
     try:
-        listed = dict(llvm.get_host_cpu_features())
+        listed = dict(binding.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot list them on every operating system.
         listed = {}
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), listed
+    return binding.get_process_triple(), binding.get_host_cpu_name(), listed
 
 
 @functools.cache
 def _describe(isa: str, lanes: int | None) -> Target:
-    triple, cpu, listed = threads.in_llvm(_ask_llvm)
+    triple, cpu, listed = llvm.call(_ask_llvm)
     features = frozenset(name for name, on in listed.items() if on)
     absent = frozenset(listed) - features
     if isa == "generic":
@@ -89,12 +88,12 @@ def use(isa: str = "native", lanes: int | None = None) -> Iterator[None]:
     """Plan for another target, so that one machine can test them all. Not thread-safe."""
     global _forced
     previous, _forced = _forced, _describe(isa, lanes)
-    dispatch.bind.cache_clear()
+    dispatch.forget_plans()
     try:
         yield
     finally:
         _forced = previous
-        dispatch.bind.cache_clear()
+        dispatch.forget_plans()
 
 
 @functools.cache

@@ -1,17 +1,16 @@
 """The threads that run kernels and compile them, and how they survive `fork` and Ctrl-C."""
 
 import contextlib
-import ctypes
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from gradkernels._core.settings import torch_threads
+from gradkernels._core.settings import CPUS_AT_IMPORT, torch_threads
+from gradkernels._cpu import openmp
 
 T = TypeVar("T")
 
@@ -58,6 +57,17 @@ def _started(thread: threading.Thread) -> bool:
     return True
 
 
+def _cpus_for(threads: int) -> set[int]:
+    """Where a helper should run; empty to leave it on the CPUs that it inherits from the caller.
+
+    A caller that is pinned to too few would have its helpers take turns with it. They get all the
+    CPUs that the process is known to have, which keeps them within what `taskset` allows.
+    """
+    if not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) >= threads:
+        return set()
+    return CPUS_AT_IMPORT | os.sched_getaffinity(os.getpid()) | openmp.places()
+
+
 class _Pool:
     """Helper threads for all callers, as many as the widest call has needed.
 
@@ -72,7 +82,8 @@ class _Pool:
     def grow(self, wanted: int) -> int:
         """How many of the `wanted` helpers there are, after starting those that can be."""
         for place in range(wanted if len(self._helpers) < wanted else 0):
-            helper = threading.Thread(target=self._serve, name="gradkernels", daemon=True)
+            serve = functools.partial(self._serve, _cpus_for(wanted + 1))
+            helper = threading.Thread(target=serve, name="gradkernels", daemon=True)
             has_started = False
             try:
                 # `setdefault` lets one caller fill each place, with no lock to be left held.
@@ -82,7 +93,10 @@ class _Pool:
                     del self._helpers[place]
         return min(len(self._helpers), wanted)
 
-    def _serve(self) -> None:
+    def _serve(self, cpus: set[int]) -> None:
+        if cpus:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, cpus)
         while True:
             self.jobs.get().run()
 
@@ -118,7 +132,7 @@ def compiling() -> contextlib.AbstractContextManager[Any]:
     return _process.compiling
 
 
-def in_llvm(action: Callable[[], T]) -> T:
+def sheltered(action: Callable[[], T]) -> T:
     """`action()`, safe from `fork` and from signal handlers, which run on the main thread only.
 
     An exception at the wrong line of llvmlite leaves its lock held, or frees an object twice.
@@ -148,24 +162,12 @@ def in_llvm(action: Callable[[], T]) -> T:
     return results[0]
 
 
-@functools.cache
-def _torch_openmp() -> Any:
-    """`GOMP_parallel` of the OpenMP runtime that torch's extension module is linked to, or None."""
-    try:
-        parallel = ctypes.CDLL(sys.modules["torch._C"].__file__).GOMP_parallel
-    except (OSError, AttributeError, KeyError):
-        return None
-    parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-    parallel.restype = None
-    return parallel
-
-
 def _borrowable(threads: int) -> Any:
     """torch's threads spin after each of its operators and would compete with a pool of ours.
 
     A team of another size would make OpenMP stop and start threads; after `fork` it would hang.
     """
-    return None if _process.forked or torch_threads() != threads else _torch_openmp()
+    return None if _process.forked or torch_threads() != threads else openmp.parallel()
 
 
 def backend(threads: int) -> str:

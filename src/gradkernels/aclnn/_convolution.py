@@ -8,18 +8,18 @@ from typing import Any
 
 from gradkernels._core import hifloat8, signature
 from gradkernels._core.arguments import Integers, Shape, flag, integers, listed
-from gradkernels._core.arrays import Array, operand
+from gradkernels._core.arrays import Array, encodable_operand, operand
 from gradkernels._core.call import describer
-from gradkernels._core.errors import invalid
+from gradkernels._core.errors import invalid, renaming
+from gradkernels._core.plan import Caution
 from gradkernels._ops.channel_sum.api import channel_sum
 from gradkernels._ops.conv3d import api
 from gradkernels.aclnn._executor import (
     Executor,
     Part,
-    check_cube_math_type,
+    cube_math_caution,
     first_phase,
     part,
-    renaming,
     second_phase,
 )
 
@@ -44,7 +44,7 @@ def _viewed(array: Array, index: tuple[Any, ...]) -> Array:
 
 def _on_three_axes(name: str, array: Array, rank: int) -> Array:
     """A view with a depth, and a height, of 1 where the convolution has none."""
-    shape = operand(name, array).form.shape
+    shape = (encodable_operand if name == "gradOutput" else operand)(name, array).form.shape
     if len(shape) != rank:
         raise invalid(name, shape, f"have {rank} axes, like input")
     return _viewed(array, (slice(None), slice(None), *[None] * (5 - rank)))
@@ -69,8 +69,9 @@ def _parts(
     output_padding: Integers,
     groups: int,
     outputs: tuple[Array | None, ...],
+    caution: Caution,
 ) -> list[Part]:
-    rank = len(shape := operand("input", input).form.shape)
+    rank = len(shape := encodable_operand("input", input).form.shape)
     if not 3 <= rank <= 5:
         raise invalid("input", shape, "have 3 to 5 axes")
     x, w = _on_three_axes("input", input, rank), _on_three_axes("weight", weight, rank)
@@ -104,7 +105,7 @@ def _parts(
     if outputs[2] is not None:
         bias_names = {"dy": "gradOutput", "out": "gradBias"}
         parts.append(part(bias_names, describer(channel_sum), grad_output, out=outputs[2]))
-    return parts
+    return [each._replace(caution=caution) for each in parts]
 
 
 def _asked_for(mask: Any, outputs: tuple[Array | None, ...]) -> tuple[Array | None, ...]:
@@ -150,7 +151,7 @@ def aclnnConvolutionBackwardGetWorkspaceSize(
         outputPadding: Like `stride`. Ignored unless `transposed`.
         groups: Divides Cin and Cout.
         outputMask: Three booleans: which of the outputs to fill. The others may be None.
-        cubeMathType: 0 to 4. It does not change the result.
+        cubeMathType: 0 keeps full precision, with direct sums. 1 to 4 allow Winograd's algorithm.
         gradInput: With the shape of `input`.
         gradWeight: With the shape of `weight`.
         gradBias: (Cout,).
@@ -167,13 +168,13 @@ def aclnnConvolutionBackwardGetWorkspaceSize(
         ...     dy, x, w, [1], [1], [0], [1], False, [0], 1, [True, False, True], 0, dx, None, db
         ... )
         >>> aclnnConvolutionBackward(np.empty(size, np.uint8), size, executor)
-        >>> dx.round(3).tolist(), db.tolist()
+        >>> dx.tolist(), db.tolist()
         ([[[1.0, 2.0, 2.0, 1.0]]], [2.0])
     """
-    check_cube_math_type(cubeMathType)
+    caution = cube_math_caution(cubeMathType)
     outputs = _asked_for(outputMask, (gradInput, gradWeight, gradBias))
     attributes = stride, padding, dilation, flag("transposed", transposed), outputPadding, groups
-    arguments = gradOutput, input, weight, *attributes, outputs
+    arguments = gradOutput, input, weight, *attributes, outputs, caution
     planned = first_phase("ConvolutionBackward", _parts, *arguments)
     if outputs[2] is not None and biasSizes is not None:
         channels = gradOutput.shape[1]

@@ -1,9 +1,8 @@
 """What the two phases of every call share: planning, and running in the caller's workspace."""
 
 import contextlib
-import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,7 +12,8 @@ from gradkernels._core.arguments import integer
 from gradkernels._core.arrays import CACHE_LINE, Array, Form, Operand, is_tensor
 from gradkernels._core.call import Call, _overlap
 from gradkernels._core.dtypes import DType
-from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.errors import InvalidArgumentError, invalid, renaming
+from gradkernels._core.plan import Caution
 
 
 class Part(NamedTuple):
@@ -21,6 +21,7 @@ class Part(NamedTuple):
 
     call: Call[Any]
     names: dict[str, str]
+    caution: Caution = Caution.NONE
 
 
 class _Placed(NamedTuple):
@@ -28,18 +29,6 @@ class _Placed(NamedTuple):
     operand: Operand
     address: int
     written: bool
-
-
-@contextlib.contextmanager
-def renaming(names: dict[str, str]) -> Iterator[None]:
-    """Make the errors of the library's own validation speak of aclnn's arguments."""
-    try:
-        yield
-    except InvalidArgumentError as error:
-        text = re.sub(
-            r"(?:out|scales)\[\d\]|\w+", lambda word: names.get(word[0], word[0]), str(error)
-        )
-        raise InvalidArgumentError(text) from None
 
 
 def part(names: dict[str, str], describe: Callable[..., Call[Any]], *args: Any, **kw: Any) -> Part:
@@ -61,9 +50,9 @@ class Executor:
         parts = describe(*arguments)
         self._planned_for = _signatures(parts)
         self._bindings = []
-        for call, names in parts:
+        for call, names, caution in parts:
             with renaming(names):
-                self._bindings.append(call.bind())
+                self._bindings.append(call.bind(caution))
                 for index, missing in enumerate(self._bindings[-1].allocators):
                     if missing:
                         output = signature.out_name(call.problem, index)
@@ -89,7 +78,7 @@ class Executor:
         device = arrays[0].operand.form.device if arrays else None
         memory = _workspace_address(workspace, size, device, arrays)
         with _on_stream(stream, device):
-            for (call, _), binding, slots in zip(parts, self._bindings, addresses, strict=True):
+            for (call, *_), binding, slots in zip(parts, self._bindings, addresses, strict=True):
                 binding.run_in(slots, memory + -memory % CACHE_LINE)
                 call.mark_written()
 
@@ -104,14 +93,14 @@ def _frozen(argument: Any) -> Any:
 
 
 def _signatures(parts: Sequence[Part]) -> list[object]:
-    return [(call.problem, call.forms()) for call, _ in parts]
+    return [(call.problem, call.forms()) for call, *_ in parts]
 
 
 def _place(parts: Sequence[Part]) -> tuple[list[list[int]], list[_Placed]]:
     """Each part's addresses, and every array. Refuses an output that overlaps any part's array."""
     addresses = []
     arrays: list[_Placed] = []
-    for call, names in parts:
+    for call, names, _ in parts:
         with renaming(names):
             addresses.append(call.addresses())
         labels = [port.name for port in call.problem.inputs]
@@ -223,6 +212,6 @@ def second_phase(name: str) -> SecondPhase:
     return run
 
 
-def check_cube_math_type(value: Any) -> None:
-    """Values above 0 permit less precision. The kernels keep all of it whatever the value."""
-    integer("cubeMathType", value, 0, 4)
+def cube_math_caution(value: Any) -> Caution:
+    """A `cubeMathType` of 0 asks for full precision, and so for direct sums. Others permit less."""
+    return Caution.NONE if integer("cubeMathType", value, 0, 4) else Caution.DIRECT

@@ -11,7 +11,7 @@ from gradkernels._ops.resize_bicubic.api import resize_bicubic_grad
 from gradkernels.aclnn._executor import (
     Executor,
     Part,
-    check_cube_math_type,
+    cube_math_caution,
     first_phase,
     part,
     second_phase,
@@ -107,7 +107,7 @@ def aclnnAvgPool2dBackwardGetWorkspaceSize(
         >>> dx.item(0)
         0.25
     """
-    check_cube_math_type(cubeMathType)
+    cube_math_caution(cubeMathType)
     window = kernelSize, stride, padding, ceilMode, countIncludePad, divisorOverride
     arguments = avg_pool2d_grad, gradInput, gradOutput, self, *window
     return first_phase("AvgPool2dBackward", _pooling, *arguments)

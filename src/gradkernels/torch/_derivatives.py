@@ -60,8 +60,11 @@ class Convolution(Function):
 
 
 class InputGradient(Function):
+    """With or without a bias after its two tensors."""
+
     @staticmethod
-    def forward(ctx: Any, filter: Tensor, dy: Tensor, step: Step) -> Any:
+    def forward(ctx: Any, filter: Tensor, dy: Tensor, *rest: Any) -> Any:
+        step = rest[-1]
         _keep_factors(ctx, filter, dy)
         ctx.filter_size, ctx.dy_strides = filter.shape, dy.stride()
         ctx.attributes = _without(step.attributes, "input_size")
@@ -75,7 +78,10 @@ class InputGradient(Function):
             dw = ops.conv3d_backprop_filter(ddx, ctx.filter_size, dy, **ctx.attributes)
         if filter is not None:
             ddy = _stored_like(ops.conv3d(ddx, filter, **ctx.attributes), ctx.dy_strides)
-        return dw, ddy, None
+        db = None
+        if ctx.needs_input_grad[2]:
+            db = ops._channel_sum(ddx, ctx.attributes["data_format"].upper())
+        return dw, ddy, db, None
 
 
 class FilterGradient(Function):

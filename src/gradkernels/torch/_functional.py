@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from gradkernels._core.arguments import Shape, flag, integer, per_axis, real
-from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.errors import InvalidArgumentError, UnavailableError, invalid, renaming
+from gradkernels._cpu import target
 from gradkernels._ops.conv3d.api import Window, same_pads, transposition, window
 from gradkernels.torch import _internals, _report
 from gradkernels.torch._convolution import as_filter
@@ -17,26 +18,67 @@ ops = torch.ops.gradkernels
 
 Sizes: TypeAlias = int | Sequence[int]
 
+_report.operators.update(["conv_transpose3d", "group_norm"])
 
-def _left_to_pytorch(name: str, input: Tensor, eps: float = 0) -> bool:
+_NAMES = {
+    **dict.fromkeys(["x", "image", "out_backprop", "input_size"], "input"),
+    **dict.fromkeys(["filter", "gamma"], "weight"),
+    "beta": "bias",
+    "strides": "stride",
+    "pads": "padding",
+    "dilations": "dilation",
+    "scales": "scale_factor",
+    "y": "the result",
+    "dx": "the result",
+}
+"""torch's names for the operators' arguments."""
+
+
+def _left_to_pytorch(name: str, input: Tensor, *parameters: Any, eps: float = 0) -> bool:
     """Whether this is a call that PyTorch takes and the kernels do not. `report` says why."""
     if not isinstance(input, Tensor):
         raise invalid("input", type(input).__name__, "be a torch tensor")
+    is_compiling = torch.compiler.is_compiling()
     if input.dtype == torch.float64:
         reason = "float64"
+    elif input.is_quantized:
+        reason = "quantised"
     elif not (input.is_cpu or input.is_cuda or input.is_meta):
         reason = "no kernel for the device"
     elif _internals.in_function_transform() or _internals.in_forward_mode():
         reason = "torch.func or forward-mode differentiation"
     elif _internals.in_jit_trace():
         reason = "torch.jit.trace"
+    elif is_compiling and _internals.in_onnx_export():
+        reason = "ONNX export"
+    elif any(map(_internals.is_expanded_weight, parameters)):
+        reason = "per-sample gradients"
     elif isinstance(eps, (int, float)) and eps < 0:
         reason = "a negative eps"
-    else:
+    elif is_compiling or not input.is_cpu or not (reason := _obstacle()):
         return False
-    if not torch.compiler.is_compiling():
+    if not is_compiling:
         _report.record(name, reason)
     return True
+
+
+def _obstacle() -> str:
+    """Why this process has never been able to load a kernel; empty if it has."""
+    try:
+        target.current()
+    except UnavailableError as error:
+        return str(error.args[0])
+    return ""
+
+
+def _in_its_format(input: Tensor) -> Tensor:
+    """A batch whose channels lie last is made contiguous unless PyTorch calls it channels-last.
+
+    PyTorch's result would be contiguous, and the layers that follow may count on that.
+    """
+    if input.ndim < 3 or input.layout != torch.strided or input.stride(1) >= input.stride(-1):
+        return input
+    return input if _internals.suggests_channels_last(input) else input.contiguous()
 
 
 def _autocast_type(input: Tensor) -> torch.dtype | None:
@@ -67,7 +109,7 @@ def _convolution_inputs(
         input, weight = input.to(dtype), weight.to(dtype)
         if bias is not None and bias.dtype != dtype:
             bias = bias.float()
-    return input if input.ndim == 5 else input.unsqueeze(0), weight, bias
+    return _in_its_format(input if input.ndim == 5 else input.unsqueeze(0)), weight, bias
 
 
 def _named_window(name: str, taps: Sequence[int], stride: Sizes, dilation: Sizes) -> Window:
@@ -105,7 +147,7 @@ def conv3d(
         >>> round(weight.grad.mean().item(), 3)
         8.0
     """
-    if _left_to_pytorch("conv3d", input):
+    if _left_to_pytorch("conv3d", input, weight, bias):
         return functional.conv3d(input, weight, bias, stride, padding, dilation, groups)
     x, weight, bias = _convolution_inputs(input, weight, bias)
     if isinstance(padding, str):
@@ -114,7 +156,10 @@ def conv3d(
         geometry = window(3, stride, padding, dilation)
     filter, order = as_filter(weight)
     groups = integer("groups", groups, 1)
-    y: Tensor = ops.conv3d(x, filter, *geometry, groups, "NCDHW", bias=bias, filter_format=order)
+    with renaming(_NAMES):
+        y: Tensor = ops.conv3d(
+            x, filter, *geometry, groups, "NCDHW", bias=bias, filter_format=order
+        )
     return y if input.ndim == 5 else y.squeeze(0)
 
 
@@ -140,7 +185,7 @@ def conv_transpose3d(
         >>> conv_transpose3d(torch.ones(1, 2, 4, 4, 4), torch.ones(2, 5, 2, 2, 2), stride=2).shape
         torch.Size([1, 5, 8, 8, 8])
     """
-    if _left_to_pytorch("conv_transpose3d", input):
+    if _left_to_pytorch("conv_transpose3d", input, weight, bias):
         attributes = stride, padding, output_padding, groups, dilation
         return functional.conv_transpose3d(input, weight, bias, *attributes)
     x, weight, bias = _convolution_inputs(input, weight, bias)
@@ -151,17 +196,16 @@ def conv_transpose3d(
     filter, order = as_filter(weight)
     groups = integer("groups", groups, 1)
     shape = x.shape[0], weight.shape[1] * groups, *covered
-    y: Tensor = ops.conv3d_backprop_input(
-        shape, filter, x, *geometry, groups, "NCDHW", filter_format=order
-    )
-    if covered != size:
+    with renaming(_NAMES):
+        y: Tensor = ops._conv_transpose3d(
+            shape, filter, x, *geometry, groups, "NCDHW", bias=bias, filter_format=order
+        )
+    if covered != size:  # Beyond what the input reaches, the result is only the bias.
         y = functional.pad(y, [pad for i in (2, 1, 0) for pad in (0, size[i] - covered[i])])
-    if bias is not None:
-        if bias.shape != (shape[1],):
-            raise invalid("bias", tuple(bias.shape), f"have shape ({shape[1]},)")
-        if bias.device != y.device:
-            raise invalid("bias", bias.device, f"be on {y.device}, like input")
-        y.add_(ops._broadcast(bias, y.shape, y.dtype))
+        if bias is not None:
+            reached = torch.zeros(size, dtype=torch.bool, device=y.device)
+            reached[: covered[0], : covered[1], : covered[2]] = True
+            y = y.add_(ops._broadcast(bias, y.shape, y.dtype).masked_fill(reached, 0))
     return y if input.ndim == 5 else y.squeeze(0)
 
 
@@ -185,6 +229,13 @@ def _divisor(
     return flag("ceil_mode", ceil_mode), flag("count_include_pad", count_pad), override
 
 
+def _pool(pool: Any, input: Tensor, kernel: Shape, *attributes: Any) -> Tensor:
+    is_batch = input.ndim == len(kernel) + 2
+    with renaming(_NAMES):
+        y: Tensor = pool(_in_its_format(input) if is_batch else input, kernel, *attributes)
+    return y
+
+
 def avg_pool2d(
     input: Tensor,
     kernel_size: Sizes,
@@ -205,8 +256,7 @@ def avg_pool2d(
     """
     pool = functional.avg_pool2d if _left_to_pytorch("avg_pool2d", input) else ops.avg_pool2d
     geometry = _pooling_window(2, kernel_size, stride, padding)
-    y: Tensor = pool(input, *geometry, *_divisor(ceil_mode, count_include_pad, divisor_override))
-    return y
+    return _pool(pool, input, *geometry, *_divisor(ceil_mode, count_include_pad, divisor_override))
 
 
 def avg_pool3d(
@@ -236,8 +286,7 @@ def avg_pool3d(
         if input.is_cpu and input.is_floating_point() and _autocast_type(input) is not None:
             input = input.float()
     geometry = _pooling_window(3, kernel_size, stride, padding)
-    y: Tensor = pool(input, *geometry, *_divisor(ceil_mode, count_include_pad, divisor_override))
-    return y
+    return _pool(pool, input, *geometry, *_divisor(ceil_mode, count_include_pad, divisor_override))
 
 
 def _scale_factors(scale_factor: Any) -> list[float]:
@@ -285,25 +334,37 @@ def interpolate_bicubic(
         scales = None if recompute_scale_factor else factors
     elif recompute_scale_factor:
         raise invalid("recompute_scale_factor", True, "be None or False when size is given")
-    y: Tensor = ops.resize_bicubic(
-        input, per_axis("size", size, 2, 1), aligned, scales, antialias=flag("antialias", antialias)
-    )
+    arguments = _in_its_format(input), per_axis("size", size, 2, 1), aligned, scales
+    with renaming(_NAMES):
+        y: Tensor = ops.resize_bicubic(*arguments, antialias=flag("antialias", antialias))
     return y
 
 
-def _norm_arguments(
-    input: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Any, ...]:
+def _normalised(
+    input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, **swish: Any
+) -> Tensor:
     _check_parameter("weight", weight)
     _check_parameter("bias", bias)
     if _autocast_type(input) is not None:  # A half-precision model then meets other types too.
         weight, bias = (
             p if p is None or p.dtype == input.dtype else p.float() for p in (weight, bias)
         )
-    return weight, bias, integer("num_groups", num_groups, 1), "NCHW", real("eps", eps, 0)
+    attributes = integer("num_groups", groups, 1), "NCHW", real("eps", eps, 0)
+    with renaming(_NAMES):
+        results = ops.group_norm_swish(_in_its_format(input), weight, bias, *attributes, **swish)
+    y: Tensor = results[0]
+    return y
+
+
+def _quantised_like(input: Tensor, y: Tensor) -> Tensor:
+    """Between quantised layers, the result takes its own range, in the 7 bits that x86's need."""
+    if not input.is_quantized:
+        return y
+    return torch.quantize_per_tensor_dynamic(y.detach(), input.dtype, reduce_range=True)
 
 
 def _stock_group_norm(input: Tensor, *arguments: Any) -> Tensor:
+    input = input.dequantize() if input.is_quantized else input
     # PyTorch's channels-last gradient crashes the process if the input needs none.
     is_safe = input.requires_grad and not _internals.in_jit_trace()  # A trace meets other inputs.
     return functional.group_norm(input if is_safe else input.contiguous(), *arguments)
@@ -327,11 +388,9 @@ def group_norm(
         >>> group_norm(torch.tensor([[1.0, 3.0]]), 1, eps=0).tolist()
         [[-1.0, 1.0]]
     """
-    if _left_to_pytorch("group_norm", input, eps):
-        return _stock_group_norm(input, num_groups, weight, bias, eps)
-    arguments = _norm_arguments(input, num_groups, weight, bias, eps)
-    y: Tensor = ops.group_norm_swish(input, *arguments, activate=False)[0]
-    return y
+    if _left_to_pytorch("group_norm", input, weight, bias, eps=eps):
+        return _quantised_like(input, _stock_group_norm(input, num_groups, weight, bias, eps))
+    return _normalised(input, num_groups, weight, bias, eps, activate=False)
 
 
 def group_norm_swish(
@@ -353,9 +412,9 @@ def group_norm_swish(
         >>> group_norm_swish(torch.tensor([[1.0, 3.0]]), 1).round(decimals=3)
         tensor([[-0.2690,  0.7310]])
     """
-    if _left_to_pytorch("group_norm_swish", input, eps):
+    if _left_to_pytorch("group_norm_swish", input, weight, bias, eps=eps):
         z = _stock_group_norm(input, num_groups, weight, bias, eps)
-        return functional.silu(z) if swish_scale == 1 else z * torch.sigmoid(swish_scale * z)
-    arguments = _norm_arguments(input, num_groups, weight, bias, eps)
-    y: Tensor = ops.group_norm_swish(input, *arguments, real("swish_scale", swish_scale))[0]
-    return y
+        y = functional.silu(z) if swish_scale == 1 else z * torch.sigmoid(swish_scale * z)
+        return _quantised_like(input, y)
+    scale = real("swish_scale", swish_scale)
+    return _normalised(input, num_groups, weight, bias, eps, swish_scale=scale)

@@ -53,9 +53,10 @@ def convolution(call: Call[Any]) -> Tensor:
 
 
 def input_gradient(call: Call[Any]) -> Tensor:
-    """`conv3d_backprop_input`."""
+    """`conv3d_backprop_input`, with a transposed convolution's bias."""
     problem: Any = call.problem
-    dy, filter = (given.array for given in call.inputs if given)
+    tensors: list[Any] = [given and given.array for given in call.inputs]
+    dy, filter, bias = tensors
     even, further = _padding(problem.axes)
     added = [further[4 - 2 * i] + further[5 - 2 * i] for i in range(3)]
     sizes = [axis.input + more for axis, more in zip(problem.axes, added, strict=True)]
@@ -67,6 +68,8 @@ def input_gradient(call: Call[Any]) -> Tensor:
     )
     if any(further):
         dx = functional.pad(dx, [-pad for pad in further])
+    if bias is not None:
+        dx = dx.add_(bias.reshape(-1, 1, 1, 1))
     return _arranged(dx, "NCDHW", problem.data_format)
 
 

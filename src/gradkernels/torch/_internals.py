@@ -1,5 +1,6 @@
 """Every private part of PyTorch that this package uses: the one place to check on an upgrade."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
@@ -42,6 +43,27 @@ def in_forward_mode() -> bool:
 def in_jit_trace() -> bool:
     """Whether `torch.jit.trace` is recording. Sizes are tensors then."""
     return cast("bool", torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
+def in_onnx_export() -> bool:
+    """Whether `torch.onnx.export` is recording. Importing that module to ask would take long."""
+    onnx = sys.modules.get("torch.onnx")
+    return hasattr(onnx, "is_in_onnx_export") and bool(torch.onnx.is_in_onnx_export())
+
+
+def is_expanded_weight(value: object) -> bool:
+    """Whether `value` stands in for a parameter to collect per-sample gradients, as in Opacus."""
+    return type(value).__name__ == "ExpandedWeight"
+
+
+def convolution_state() -> tuple[object, ...]:
+    """What decides besides the arguments how PyTorch would convolve, and so its result's layout."""
+    return _C._get_mkldnn_enabled(), _C.get_num_threads(), _C._is_tracing()
+
+
+def in_context(context: Callable[[], AbstractContextManager[Any]], function: F) -> F:
+    """`function` within a new `context()` on each call, or on each resumption of a generator."""
+    return cast("F", torch.utils._contextlib.context_decorator(context, function))  # type: ignore[no-untyped-call]
 
 
 def arguments_of(operator: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from gradkernels._core import signature
 from gradkernels._core.arrays import Form
@@ -34,6 +35,8 @@ class Operator(NamedTuple):
     derivative: type[torch.autograd.Function]
     on_gpu: Callable[[Call[Any]], Tensor] | None = None
     """PyTorch's way to the result, where the library has no GPU kernel."""
+    counted_as: str | None = None
+    """Its name in `report`, if that is not its own."""
 
 
 _OPERATORS = {
@@ -50,6 +53,14 @@ _OPERATORS = {
         describer(convolution.conv3d_backprop_input),
         _derivatives.InputGradient,
         _gpu.input_gradient,
+    ),
+    "_conv_transpose3d": Operator(
+        f"""(SymInt[] input_size, Tensor filter, Tensor out_backprop, {_CONVOLUTION},
+        Tensor? bias=None, str? filter_format=None) -> Tensor""",
+        convolution.transposed_convolution,
+        _derivatives.InputGradient,
+        _gpu.input_gradient,
+        counted_as="conv3d_backprop_input",
     ),
     "conv3d_backprop_filter": Operator(
         f"""(Tensor x, SymInt[] filter_size, Tensor out_backprop, {_CONVOLUTION},
@@ -140,21 +151,29 @@ def borrowed(operator: Operator, call: Call[Any]) -> Tensor:
 
 
 def _register(name: str, operator: Operator) -> None:
+    counted_as = operator.counted_as or name
+    _report.operators.add(counted_as)
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         results = operator.describe(*args, **kwargs).run()
-        _report.record(name)
+        _report.record(counted_as)
         return _returned(results)
 
     def gpu_kernel(*args: Any, **kwargs: Any) -> Tensor:
         result = borrowed(operator, operator.describe(*args, **kwargs))
-        _report.record(name, "no GPU kernel")
+        _report.record(counted_as, "no GPU kernel")
         return result
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         return _inferred(operator.describe(*args, **kwargs))
 
+    def flops(*args: Any, out_val: Any, **kwargs: Any) -> int:
+        return operator.describe(*args, **kwargs).problem.flops
+
     on_devices = {"CUDA": gpu_kernel} if operator.on_gpu else {}
     _define(name, operator.schema, operator.derivative, kernel, fake, **on_devices)
+    if "conv" in name:  # PyTorch counts only matrix products and convolutions.
+        register_flop_formula(getattr(torch.ops.gradkernels, name), get_raw=True)(flops)
 
 
 def _broadcast(bias: Tensor, size: list[int], dtype: torch.dtype) -> Tensor:
@@ -170,8 +189,6 @@ def _define(
     fake: Callable[..., Any],
     **on_devices: Callable[..., Any],
 ) -> None:
-    if hasattr(torch.ops.gradkernels, name):
-        return
     qualified, tags = f"gradkernels::{name}", (torch.Tag.pt2_compliant_tag,)
     torch.library.define(qualified, " ".join(schema.split()), lib=_library, tags=tags)
     autograd = _autograd.kernel(getattr(torch.ops.gradkernels, name).default, derivative)
@@ -183,6 +200,8 @@ def _define(
 
 def register() -> None:
     """Define the operators, unless that has been done."""
+    if hasattr(torch.ops.gradkernels, "_broadcast"):
+        return
     for name, operator in _OPERATORS.items():
         _register(name, operator)
     schema = "(Tensor bias, SymInt[] size, ScalarType dtype) -> Tensor"

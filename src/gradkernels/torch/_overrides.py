@@ -9,16 +9,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gradkernels._core import layouts, signature
-from gradkernels._core.arrays import Allocator
 from gradkernels._core.call import Call, describer
-from gradkernels._core.dtypes import FLOAT_TYPES
 from gradkernels._core.errors import DeclinedError
-from gradkernels._core.problem import Problem
-from gradkernels._core.signature import Forms
 from gradkernels._ops.avg_pool import api as pooling
 from gradkernels._ops.channel_sum.api import channel_sum
 from gradkernels._ops.conv3d import api as convolution
@@ -26,6 +20,7 @@ from gradkernels._ops.group_norm_swish.api import group_norm_swish, group_norm_s
 from gradkernels._ops.resize_bicubic.api import resize_bicubic, resize_bicubic_grad
 from gradkernels.torch import _internals, _rules
 from gradkernels.torch._convolution import as_filter
+from gradkernels.torch._replay import Recorder
 
 Sizes = Sequence[int]
 
@@ -33,31 +28,6 @@ Sizes = Sequence[int]
 def _decline_for(reason: str | None) -> None:
     if reason:
         raise DeclinedError(reason)
-
-
-@functools.lru_cache(maxsize=512)
-def _allocators(
-    problem: Problem, inputs: Forms, channels_last: bool, dtypes: tuple[torch.dtype, ...]
-) -> list[Allocator | None] | None:
-    """What makes PyTorch's results; None where the library's own have those forms anyway."""
-    types = [FLOAT_TYPES[str(dtype).removeprefix("torch.")] for dtype in dtypes]
-    wanted = tuple(
-        layouts.dense_form(port.shape, port.order(channels_last), dtype, "cpu") if port else None
-        for port, dtype in zip(problem.results, types, strict=True)
-    )
-    signature.check_shapes(problem, inputs, wanted)
-    if wanted == signature.result_forms(problem, inputs):
-        return None
-    return [Allocator(form) if form else None for form in wanted]
-
-
-def _run(call: Call[Any], channels_last: bool, *dtypes: torch.dtype) -> Any:
-    """Run `call` with results of the given layout and types."""
-    allocators = _allocators(call.problem, call.forms()[0], channels_last, dtypes)
-    if allocators is None:
-        return call.run()
-    out = [allocate and allocate()[0] for allocate in allocators]
-    return Call(call.problem, call.inputs, out if len(out) > 1 else out[0], None).run()
 
 
 def _as_volumes(input: Tensor, *others: Tensor) -> list[Tensor]:
@@ -98,28 +68,30 @@ def _window(
     return (*window, groups, "NCDHW"), (input.shape[0], weight.shape[1] * groups, *size)
 
 
-def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+def _convolution(
+    recorder: Recorder, input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
+) -> Tensor:
     attributes, transposed_shape = _window(input, weight, *geometry)
     x, w = _as_volumes(input, weight)
     filter, order = as_filter(w)
+    describe: Callable[..., Call[Any]] = describer(convolution.conv3d)
+    inputs: tuple[Any, ...] = x, filter
     if transposed_shape:
-        describe = describer(convolution.conv3d_backprop_input)
-        call = describe(transposed_shape, filter, x, *attributes, filter_format=order)
-        if bias is not None and (bias.shape, bias.dtype) != (transposed_shape[1:2], input.dtype):
-            raise DeclinedError("a bias of another shape or type")
-    else:
-        describe_plain = describer(convolution.conv3d)
-        call = describe_plain(x, filter, *attributes, bias=bias, filter_format=order)
+        describe, inputs = convolution.transposed_convolution, (transposed_shape, filter, x)
+    call = describe(*inputs, *attributes, bias=bias, filter_format=order)
     _decline_for(_rules.convolution(input, call.problem.flops))
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
-    y: Tensor = _run(call, channels_last, input.dtype)
-    if transposed_shape and bias is not None:
-        y.add_(bias.reshape(-1, 1, 1, 1))
+    y: Tensor = recorder.run(call, channels_last, input.dtype)
     return _with_rank(input.ndim, y)
 
 
 def _convolution_backward(
-    dy: Tensor, input: Tensor, weight: Tensor, bias_sizes: Sizes | None, *rest: Any
+    recorder: Recorder,
+    dy: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    bias_sizes: Sizes | None,
+    *rest: Any,
 ) -> tuple[Tensor | None, ...]:
     *geometry, (needs_dx, needs_dw, needs_db) = rest
     attributes, transposed = _window(input, weight, *geometry)
@@ -135,10 +107,10 @@ def _convolution_backward(
         size = [w.shape["NCDHW".index(axis)] for axis in order]
         inputs = (dy, size, x) if transposed else (x, size, dy)
         call = convolution.unlimited_filter_gradient(*inputs, *attributes, filter_format=order)
-        dw = _run(call, False, weight.dtype)
+        dw = recorder.run(call, False, weight.dtype)
         dw = _with_rank(input.ndim, dw.permute(0, 4, 1, 2, 3) if channels_last else dw)
     if needs_db:
-        db = _run(describer(channel_sum)(dy), False, weight.dtype)
+        db = recorder.run(describer(channel_sum)(dy), False, weight.dtype)
     if needs_dx:
         filter, order = as_filter(w)
         if transposed:
@@ -146,7 +118,7 @@ def _convolution_backward(
         else:
             describe = describer(convolution.conv3d_backprop_input)
             call = describe(x.shape, filter, dy, *attributes, filter_format=order)
-        dx = _with_rank(input.ndim, _run(call, channels_last, input.dtype))
+        dx = _with_rank(input.ndim, recorder.run(call, channels_last, input.dtype))
     return dx, dw, db
 
 
@@ -154,14 +126,16 @@ def _pooling(axes: int, function: Callable[..., Any]) -> Callable[..., Tensor]:
     """A forward or a gradient: ATen's arguments are the library's."""
     tensors = 2 if function.__name__.endswith("_grad") else 1
 
-    def override(*arguments: Any) -> Tensor:
+    def override(recorder: Recorder, *arguments: Any) -> Tensor:
         first, input = arguments[0], arguments[tensors - 1]
         _decline_for(_rules.memory_bound(f"{axes}D pooling", first, input.numel()))
         if arguments[tensors + 5 :] == (0,):
             raise DeclinedError("a divisor of 0")
         # PyTorch's 3D results are contiguous whatever the input.
         last = axes == 2 and _internals.suggests_channels_last(input)
-        result: Tensor = _run(describer(function)(*arguments), last, first.dtype)
+        call = describer(function)(*arguments)
+        _decline_for(_rules.long_axes(first, input.numel(), call.problem.results[0]))
+        result: Tensor = recorder.run(call, last, first.dtype)
         return result
 
     return override
@@ -176,6 +150,7 @@ def _resizing_rule(first: Tensor, shape: Sizes, size: Sizes, scales: Sequence[An
 
 def _resize(
     antialias: bool,
+    recorder: Recorder,
     input: Tensor,
     size: Sizes,
     align_corners: bool,
@@ -185,12 +160,13 @@ def _resize(
     scales = scales_h, scales_w
     _resizing_rule(input, input.shape, size, scales)
     call = describer(resize_bicubic)(input, size, align_corners, scales, antialias=antialias)
-    y: Tensor = _run(call, _internals.suggests_channels_last(input), input.dtype)
+    y: Tensor = recorder.run(call, _internals.suggests_channels_last(input), input.dtype)
     return y
 
 
 def _resize_backward(
     antialias: bool,
+    recorder: Recorder,
     dy: Tensor,
     size: Sizes,
     shape: Sizes,
@@ -203,7 +179,7 @@ def _resize_backward(
     if dy.shape[2:] != tuple(size):
         raise DeclinedError("a gradient of another size")
     call = describer(resize_bicubic_grad)(dy, shape, align_corners, scales, antialias=antialias)
-    dx: Tensor = _run(call, False, dy.dtype)
+    dx: Tensor = recorder.run(call, False, dy.dtype)
     return dx
 
 
@@ -213,7 +189,7 @@ def _check_dimensions(input: Tensor, batch: int, channels: int, positions: int) 
 
 
 def _group_norm(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, *attributes: Any
+    recorder: Recorder, input: Tensor, weight: Tensor | None, bias: Tensor | None, *attributes: Any
 ) -> tuple[Tensor, ...]:
     *dimensions, groups, eps = attributes
     _decline_for(_rules.memory_bound("normalisation", input, input.numel()))
@@ -221,26 +197,32 @@ def _group_norm(
     call = describer(group_norm_swish)(input, weight, bias, groups, eps=eps, activate=False)
     statistics = next(tensor.dtype for tensor in (weight, bias, input) if tensor is not None)
     last = _internals.suggests_channels_last(input)
-    results: tuple[Tensor, ...] = _run(call, last, input.dtype, statistics, statistics)
+    results: tuple[Tensor, ...] = recorder.run(call, last, input.dtype, statistics, statistics)
     return results
 
 
 def _group_norm_backward(
-    dy: Tensor, input: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *attributes: Any
+    recorder: Recorder,
+    dy: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    *attributes: Any,
 ) -> tuple[Tensor | None, ...]:
     *dimensions, groups, (needs_dx, needs_dgamma, needs_dbeta) = attributes
     last = _internals.suggests_channels_last(input)
     if needs_dx or not last:  # PyTorch's kernel crashes the process on the remaining case.
         _decline_for(_rules.memory_bound("normalisation", input, input.numel()))
     _check_dimensions(input, *dimensions)
-    if needs_dgamma and weight is None:
+    if (needs_dgamma or needs_dbeta) and weight is None:
         weight = mean.new_ones(input.shape[1])
-    bias = mean.new_zeros(input.shape[1]) if needs_dbeta else None  # No gradient depends on it.
+    bias = weight if needs_dbeta else None  # Without an activation, its values are not read.
     call = describer(group_norm_swish_grad)(
         dy, mean, rstd, input, weight, bias, groups, dgamma_is_require=needs_dgamma, activate=False
     )
     parameters = mean.dtype if weight is None else weight.dtype
-    dx, dgamma, dbeta = _run(call, last, input.dtype, parameters, parameters)
+    dx, dgamma, dbeta = recorder.run(call, last, input.dtype, parameters, parameters)
     return dx if needs_dx else None, dgamma, dbeta
 
 
@@ -258,4 +240,4 @@ OVERRIDES: dict[str, Callable[..., Any]] = {
     "native_group_norm": _group_norm,
     "native_group_norm_backward": _group_norm_backward,
 }
-"""By ATen's name. Each takes ATen's arguments, the first being a tensor of a kernel type."""
+"""By ATen's name. Each takes a recorder, then ATen's arguments. The first has a kernel type."""

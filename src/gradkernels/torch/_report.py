@@ -4,9 +4,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gradkernels._core.errors import invalid
+
 # Keyed by operator and the reason why PyTorch ran it, None if the kernels did. Reasons are fixed
 # texts, so the table stays small however long a job runs.
 _calls: Counter[tuple[str, str | None]] = Counter()
+
+operators: set[str] = set()
+"""The names that calls are counted under."""
 
 
 def record(operator: str, reason: str | None = None) -> None:
@@ -34,7 +39,15 @@ class Report:
     rows: tuple[Row, ...]
 
     def count(self, operator: str | None = None, ran_on: str = "gradkernels") -> int:
-        """The calls of one operator, or of all, that ran on "gradkernels" or on "PyTorch"."""
+        """The calls of one operator, or of all, that ran on "gradkernels" or on "PyTorch".
+
+        Raises:
+            InvalidArgumentError: No operator, or no side, has that name.
+        """
+        if operator is not None and operator not in sorted(operators):
+            raise invalid("operator", operator, f"be one of {', '.join(sorted(operators))}")
+        if ran_on not in ("gradkernels", "PyTorch"):
+            raise invalid("ran_on", ran_on, 'be "gradkernels" or "PyTorch"')
         rows = [row for row in self.rows if operator in (None, row.operator)]
         return sum(row.calls for row in rows if row.ran_on == ran_on)
 

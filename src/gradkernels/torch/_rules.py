@@ -10,6 +10,7 @@ precision.
 import torch
 from torch import Tensor
 
+from gradkernels._core.problem import Port
 from gradkernels._cpu import target
 from gradkernels.torch import _internals
 
@@ -24,6 +25,10 @@ FEWEST_ELEMENTS = {
 }
 """Of the larger activation, channels-first and channels-last. Around these sizes, a forward and
 backward pass stops losing more to the way through Python than it gains."""
+
+FEWEST_ROWS = 8
+"""Elements for each one along the result's longest axis. With fewer, as in the gradient of one
+sound wave, a pooling's tables are larger than its data, and take longer than PyTorch does."""
 
 MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16"}}
 """Processor features, as LLVM names them, with which PyTorch convolves faster in each type."""
@@ -52,3 +57,10 @@ def memory_bound(family: str, input: Tensor, elements: int) -> str | None:
     channels_last = input.ndim > 3 and input.stride(1) < input.stride(-1)
     small = input.dtype == torch.float32 and elements < FEWEST_ELEMENTS[family][channels_last]
     return _TOO_SMALL if small else None
+
+
+def long_axes(input: Tensor, elements: int, result: Port | None) -> str | None:
+    """For a pooling whose larger activation has so many elements."""
+    assert result is not None
+    few = input.dtype == torch.float32 and elements < FEWEST_ROWS * max(result.spatial)
+    return "too few rows to gain" if few else None

@@ -1,91 +1,93 @@
 """Putting the overrides in front of PyTorch's CPU kernels, and taking them away again."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from gradkernels._core.errors import DeclinedError, InvalidArgumentError
-from gradkernels.torch import _internals, _report
-from gradkernels.torch._overrides import OVERRIDES
+from gradkernels._core import settings
+from gradkernels._core.arguments import flag
+from gradkernels.torch import _internals, _kernels, _report
 
-_KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-_lock = threading.Lock()
-_library: Any = None
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _kernel(name: str, override: Callable[..., Any]) -> Callable[..., Any]:
-    """`override`, with the kernel that is registered now for whatever it declines."""
-    stock = torch.library.get_kernel(f"aten::{name}", "CPU")
+class _Installation:
+    """The overrides in place. They stay until `disable`, or until every holder has let go."""
 
-    def kernel(keys: Any, first: Tensor, *rest: Any) -> Any:
-        if first.dtype not in _KERNEL_TYPES:
-            reason = str(first.dtype).removeprefix("torch.")
-        elif first.numel() == 0:
-            reason = "empty"
-        else:
-            try:
-                results = override(first, *rest)
-            except DeclinedError as declined:
-                reason = str(declined)
-            except InvalidArgumentError:  # PyTorch takes them, or refuses them in its own words.
-                reason = "arguments that the kernels refuse"
-            else:
-                _report.record(name)
-                return results
-        _report.record(name, reason)
-        return stock.call_boxed(keys, first, *rest)
+    def __init__(self) -> None:
+        self.holders = 0
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            kernels = _kernels.kernels()
+            self.library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+            for name, kernel in kernels.items():
+                self.library.impl(name, kernel, "CPU", with_keyset=True)
+        _report.clear()
 
-    return _internals.untraced(kernel)
+
+_lock = threading.RLock()
+_current: _Installation | None = None
 
 
 class Enabled:
     """What `enable` returns. Leaving a `with` block undoes that call, and only that one."""
 
-    def __init__(self, switched_on: bool) -> None:
-        self._switched_on = switched_on
+    def __init__(self, winograd: bool | None) -> None:
+        self._winograd = winograd
+        self._held: _Installation | None = None
+        self.__enter__()
 
     def __enter__(self) -> None:
-        self._switched_on |= _switch_on()
+        global _current
+        with _lock:
+            if self._held is None or self._held is not _current:
+                self._held = _current = _current or _Installation()
+                self._held.holders += 1
+                self._winograd_before = settings.winograd
+                if self._winograd is not None:
+                    settings.winograd = self._winograd
 
     def __exit__(self, *exception: object) -> None:
-        if self._switched_on:
-            self._switched_on = False
-            disable()
+        with _lock:
+            held, self._held = self._held, None
+            if held is not None and held is _current:
+                held.holders -= 1
+                if held.holders == 0:
+                    disable()
+                elif self._winograd is not None:
+                    settings.winograd = self._winograd_before
+
+    def __call__(self, function: F) -> F:
+        """As a decorator: the kernels are on while `function` runs, and not from here on."""
+        self.__exit__()
+        return _internals.in_context(functools.partial(Enabled, self._winograd), function)
 
     def __repr__(self) -> str:
         return "<gradkernels under PyTorch's CPU operators>"
 
 
-def _switch_on() -> bool:
-    """False if the overrides are in place already."""
-    global _library
-    with _lock, warnings.catch_warnings():
-        if _library is not None:
-            return False
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        kernels = {name: _kernel(name, override) for name, override in OVERRIDES.items()}
-        _library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-        for name, kernel in kernels.items():
-            _library.impl(name, kernel, "CPU", with_keyset=True)
-        _report.clear()
-        return True
-
-
-def enable() -> Enabled:
+def enable(*, winograd: bool | None = None) -> Enabled:
     """Put the kernels under PyTorch's 3D convolution, average pooling, bicubic and GroupNorm.
 
     This holds for CPU tensors in every thread, forward and backward, until `disable`; or, as a
-    context manager, to the end of the block. A call that the kernels do not take, or would run
-    more slowly, goes to PyTorch: `report` says which and why. Calling it again changes nothing.
-    2D convolutions are taken only in a half type for which oneDNN has no kernel on this CPU.
+    context manager or a decorator, to the end of the block or function. A call that the kernels do
+    not take, or would run more slowly, goes to PyTorch: `report` says which and why. 2D
+    convolutions are taken only in a half type for which oneDNN has no kernel on this CPU.
 
     PyTorch's dispatcher must not change under a running operator, so call `enable` and `disable`
     while no other thread computes.
+
+    Args:
+        winograd: False makes every convolution of this library a direct sum for as long, so that no
+            bit of a result depends on values outside its window. None keeps the choice of an
+            earlier `enable`, or else of `GRADKERNELS_WINOGRAD`.
+
+    Raises:
+        InvalidArgumentError: `winograd`, or a `GRADKERNELS_` variable, has a value that it may not.
 
     Example:
         >>> import torch, gradkernels.torch as gkt
@@ -94,7 +96,8 @@ def enable() -> Enabled:
         >>> gkt.report().count("avg_pool3d")
         1
     """
-    return Enabled(_switch_on())
+    settings.get_num_threads(), settings.default_caution()  # Refuse a bad variable here, not later.
+    return Enabled(None if winograd is None else flag("winograd", winograd))
 
 
 def disable() -> None:
@@ -110,8 +113,8 @@ def disable() -> None:
         >>> gkt.report()
         no calls yet
     """
-    global _library
+    global _current
     with _lock:
-        if _library is not None:
-            _internals.unregister(_library)
-            _library = None
+        if _current is not None:
+            _internals.unregister(_current.library)
+            _current = settings.winograd = None

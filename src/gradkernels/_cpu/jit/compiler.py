@@ -5,10 +5,8 @@ import functools
 import time
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
-
 from gradkernels._core.settings import LOG
-from gradkernels._cpu import threads
+from gradkernels._cpu import llvm
 from gradkernels._cpu.jit import cache
 from gradkernels._cpu.jit.module import Module
 from gradkernels._cpu.target import Target
@@ -37,8 +35,8 @@ _seconds_compiling = 0.0
 
 @functools.cache
 def _initialise() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    llvm.binding().initialize_native_target()
+    llvm.binding().initialize_native_asmprinter()
 
 
 def _features(target: Target) -> str:
@@ -48,22 +46,21 @@ def _features(target: Target) -> str:
 
 def _machine(target: Target) -> Any:
     _initialise()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, _features(target), **_OPTIONS
-    )
+    kind = llvm.binding().Target.from_triple(target.triple)
+    return kind.create_target_machine(target.cpu, _features(target), **_OPTIONS)
 
 
 def object_code(source: str, target: Target) -> bytes:
     """Optimise and assemble. Kernels vectorise and unroll themselves, so LLVM does neither."""
-    machine = _machine(target)
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    binding, machine = llvm.binding(), _machine(target)
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = False
     tuning.loop_unrolling = tuning.loop_interleaving = False
     # After an error, the garbage collector would free the context before its module, and crash.
-    with llvm.create_context() as context, llvm.parse_assembly(source, context) as parsed:
+    with binding.create_context() as context, binding.parse_assembly(source, context) as parsed:
         parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
         parsed.verify()
-        with llvm.create_pass_builder(machine, tuning) as passes:
+        with binding.create_pass_builder(machine, tuning) as passes:
             passes.getModulePassManager().run(parsed, passes)
         return bytes(machine.emit_object(parsed))
 
@@ -72,32 +69,34 @@ def _compile(written: Module, source: str, entry: cache.Entry) -> bytes:
     global _seconds_compiling
     start = time.perf_counter()
     code = object_code(source, written.target)
-    seconds, is_kept = time.perf_counter() - start, entry.write(code)
+    seconds = time.perf_counter() - start
+    try:
+        entry.write(code)
+        outlook = f"They are kept in {cache.folder()}, so only their first use waits."
+    except OSError as error:
+        outlook = f"Every process will, since {cache.trouble(error)}"
     LOG.debug("compiled %s in %.2f s", written.function, seconds)
     before, _seconds_compiling = _seconds_compiling, _seconds_compiling + seconds
     if before <= _QUIET_SECONDS < _seconds_compiling:
-        outlook = (
-            f"They are kept in {cache.folder()}, so only their first use waits."
-            if is_kept
-            else "Every process will, until GRADKERNELS_CACHE_DIR names a folder it can write."
-        )
         LOG.warning("gradkernels is compiling kernels for this CPU. %s", outlook)
     return code
 
 
 def load(written: Module) -> int:
     """The address of a module's function, which is compiled unless the cache has it."""
-    return threads.in_llvm(lambda: _load(written))
+    return llvm.call(lambda binding: _load(binding, written))
 
 
-def _load(written: Module) -> int:
+def _load(binding: Any, written: Module) -> int:
     source, target = str(written), written.target
-    compiler = f"{llvm.llvm_version_info} {target.triple} {target.cpu} {_OPTIONS}"
+    compiler = f"{binding.llvm_version_info} {target.triple} {target.cpu} {_OPTIONS}"
     entry = cache.Entry(written.function, f"{compiler} {_features(target)}\n{source}")
     code = entry.read() or _compile(written, source, entry)
     # llvmlite's memory manager keeps code and constants together, as the small code model needs.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine = binding.create_mcjit_compiler(
+        binding.parse_assembly(""), _machine(target), use_lmm=True
+    )
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     for address, name in written.callees.items():
         ctypes.c_void_p.from_address(engine.get_global_value_address(name)).value = address

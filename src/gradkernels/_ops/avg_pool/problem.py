@@ -6,7 +6,7 @@ from typing import Any
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import cached_property, remembered
-from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.errors import invalid, named
 from gradkernels._core.plan import BackEnd, Implementation
 from gradkernels._core.problem import Port, Problem
 
@@ -37,7 +37,8 @@ class Pooling(Problem):
     def inputs(self) -> Sequence[Port]:
         if not self.backward:
             return (self._port("x", self.input),)
-        why = "that of pooling x with this kernel_size, stride, padding and ceil_mode"
+        x, kernel, ceil_mode = map(named, ("x", "kernel_size", "ceil_mode"))
+        why = f"that of pooling {x} with this {kernel}, stride, padding and {ceil_mode}"
         return self._port("grad_output", self.output, why=why), self._port(
             "x", self.input, read=False
         )
@@ -84,14 +85,12 @@ def pooling(
     if any(size == 0 for size in spatial):
         raise invalid("x", shape, "have no empty spatial axis")
     if any(pad > size // 2 for pad, size in zip(padding, kernel, strict=True)):
-        raise invalid("padding", padding, f"be at most half of kernel_size {kernel}")
+        raise invalid("padding", padding, f"be at most half of {named('kernel_size')} {kernel}")
     geometry = zip(spatial, kernel, stride, padding, strict=True)
     output = tuple(_windows(*axis, ceil_mode) for axis in geometry)
     if any(count < 1 for count in output):
-        raise InvalidArgumentError(
-            f"kernel_size must leave at least one window in x's {spatial} "
-            f"with padding {padding}, got {kernel}"
-        )
+        allowed = f"leave at least one window in {named('x')}'s {spatial} with padding {padding}"
+        raise invalid("kernel_size", kernel, allowed)
     return Pooling(
         backward, batch, channels, last, spatial, output, kernel, stride, padding,
         count_include_pad, divisor,

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple, TypeAlias
 
 from gradkernels._core.arguments import Integers, Shape, choice, integer, integers, per_axis
-from gradkernels._core.arrays import Array, operand, optional_operand
-from gradkernels._core.call import Call, runs
+from gradkernels._core.arrays import Array, encodable_operand, operand, optional_operand
+from gradkernels._core.call import Call, describer, runs
 from gradkernels._core.errors import invalid
 from gradkernels._ops.conv3d.problem import FilterGradient, Forward, InputGradient, convolution
 
@@ -23,6 +23,9 @@ def _attributes(
     filter_format: str | None,
 ) -> _Attributes:
     data_format = choice("data_format", data_format, _DATA_FORMATS)
+    if isinstance(pads, str):
+        advice = 'gradkernels.same_pads gives those of "SAME", and "VALID" is six zeros'
+        raise invalid("pads", pads, "be a list of 6 integers", advice)
     return (
         integers("strides", strides, (5,), 1),
         integers("pads", pads, (6,), 0),
@@ -80,7 +83,7 @@ def _filter_gradient(
     out: Array,
     implementation: str | None,
 ) -> Call[Array]:
-    inputs = operand("x", x), operand("out_backprop", dy)
+    inputs = encodable_operand("x", x), encodable_operand("out_backprop", dy)
     problem = convolution(FilterGradient, inputs[0].form.shape, size, *attributes)
     return Call(problem, inputs, out, implementation)
 
@@ -201,11 +204,18 @@ def conv3d_backprop_input(
         >>> gk.conv3d_backprop_input((1, 4, 4, 4, 2), w, dy, (1,) * 5, (0,) * 6).shape
         (1, 4, 4, 4, 2)
     """
-    inputs = operand("out_backprop", out_backprop), operand("filter", filter)
+    inputs = operand("out_backprop", out_backprop), operand("filter", filter), None
     attributes = _attributes(strides, pads, dilations, groups, data_format, filter_format)
     size = integers("input_size", input_size, (5,), 0)
     problem = convolution(InputGradient, size, inputs[1].form.shape, *attributes)
     return Call(problem, inputs, out, implementation)
+
+
+def transposed_convolution(*args: Any, bias: Array | None = None, **kwargs: Any) -> Call[Array]:
+    """`conv3d_backprop_input`'s call, with a bias that is added before the result is rounded."""
+    call = describer(conv3d_backprop_input)(*args, **kwargs)
+    call.inputs = *call.inputs[:2], optional_operand("bias", bias)
+    return call
 
 
 def same_pads(

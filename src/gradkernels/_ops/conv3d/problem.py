@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.dtypes import DType
-from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.errors import InvalidArgumentError, invalid, named
 from gradkernels._core.plan import BackEnd, Implementation
 from gradkernels._core.problem import Port, Problem
 
@@ -72,7 +72,8 @@ class Convolution(Problem):
 
     def _output(self, name: str) -> Port:
         sizes = (self.batch, self.out_channels, *(axis.output for axis in self.axes))
-        why = "that of the convolution with this filter, strides, pads and dilations"
+        filter, strides, pads, dilations = map(named, ("filter", "strides", "pads", "dilations"))
+        why = f"that of the convolution with this {filter}, {strides}, {pads} and {dilations}"
         return Port(name, _arranged(sizes, self.data_format), self.data_format.index("C"), why=why)
 
     def _filter(self, name: str, other_type: DType | None = None) -> Port:
@@ -108,9 +109,7 @@ class Forward(Convolution):
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        why = "one for each output channel"
-        bias = Port("bias", (self.out_channels,), other_type=DType.FLOAT32, why=why)
-        return self._input("x"), self._filter("filter"), bias
+        return self._input("x"), self._filter("filter"), _bias(self.out_channels)
 
     @cached_property
     def results(self) -> Sequence[Port]:
@@ -119,15 +118,19 @@ class Forward(Convolution):
 
 @dataclass(frozen=True)
 class InputGradient(Convolution):
-    """dx from dy and the filter."""
+    """dx from dy and the filter. As a transposed convolution, it may have a bias too."""
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        return self._output("out_backprop"), self._filter("filter")
+        return self._output("out_backprop"), self._filter("filter"), _bias(self.in_channels)
 
     @cached_property
     def results(self) -> Sequence[Port]:
         return (self._input("dx"),)
+
+
+def _bias(channels: int) -> Port:
+    return Port("bias", (channels,), other_type=DType.FLOAT32, why="one for each output channel")
 
 
 def _arranged(sizes: Shape, axes: str) -> Shape:
@@ -162,8 +165,8 @@ def convolution(
     filter_format: str,
 ) -> Convolution:
     """Validate a convolution's geometry, given as the public functions take it."""
-    input_name = "input_size" if kind is InputGradient else "x"
-    filter_name = "filter_size" if kind is FilterGradient else "filter"
+    input_name = named("input_size" if kind is InputGradient else "x")
+    filter_name = named("filter_size" if kind is FilterGradient else "filter")
     batch, in_channels, *sizes = _canonical(input_name, input_shape, data_format)
     out_channels, group_inputs, *taps = _canonical(filter_name, filter_shape, filter_format)
     if any(size < 1 for size in filter_shape):
@@ -185,8 +188,9 @@ def convolution(
         reach = gaps[i] * (taps[i] - 1) + 1
         if reach > padded:
             raise InvalidArgumentError(
-                f"{filter_name} {filter_shape} with dilations {dilations} must fit in "
-                f"{input_name} with its pads, but spans {reach} of {padded} along {letter}"
+                f"{filter_name} {filter_shape} with {named('dilations')} {gaps} must fit in "
+                f"{input_name} with its {named('pads')}, but spans {reach} of {padded} "
+                f"along {letter}"
             )
         output = (padded - reach) // steps[i] + 1
         axes.append(Axis(sizes[i], output, taps[i], steps[i], gaps[i], pads[2 * i]))

@@ -83,7 +83,9 @@ def filter_gradient(problem: Convolution, x: NumpyArray, dy: NumpyArray) -> tupl
     return (np.einsum(f"NCDHW->{problem.filter_format}", dw),)
 
 
-def input_gradient(problem: Convolution, dy: NumpyArray, filter: NumpyArray) -> tuple[NumpyArray]:
+def input_gradient(
+    problem: Convolution, dy: NumpyArray, filter: NumpyArray, bias: NumpyArray | None
+) -> tuple[NumpyArray]:
     """dx[n, c, p·stride + k·dilation − before] += filter[o, c, k] · dy[n, o, p]."""
     weights = _weights(problem, filter)
     dx = np.zeros((problem.batch, problem.in_channels, *(axis.input for axis in problem.axes)))
@@ -92,4 +94,4 @@ def input_gradient(problem: Convolution, dy: NumpyArray, filter: NumpyArray) -> 
         for tap in _taps(problem):
             products = weights[tap.weights].mT.copy() @ gradient
             sums[tap.inputs] += products.reshape(*sums.shape[:2], *dy.shape[2:])[tap.outputs]
-    return (dx,)
+    return (dx if bias is None else dx + bias.reshape(-1, 1, 1, 1),)

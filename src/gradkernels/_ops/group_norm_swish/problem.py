@@ -8,7 +8,7 @@ from typing import Any
 from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.dtypes import DType
-from gradkernels._core.errors import invalid
+from gradkernels._core.errors import invalid, named
 from gradkernels._core.plan import BackEnd, Implementation
 from gradkernels._core.problem import Port, Problem
 
@@ -27,7 +27,8 @@ class Normalisation(Problem):
         if not 2 <= len(self.shape) <= 8:
             raise invalid("x", self.shape, "have 2 to 8 axes")
         if self.channels % self.groups != 0:
-            raise invalid("num_groups", self.groups, f"divide x's {self.channels} channels")
+            allowed = f"divide {named('x')}'s {self.channels} channels"
+            raise invalid("num_groups", self.groups, allowed)
 
     @property
     def batch(self) -> int:
@@ -53,7 +54,7 @@ class Normalisation(Problem):
         return BACK_END
 
     def _activation(self, name: str) -> Port:
-        return Port(name, self.shape, self.channel_axis, why="that of x")
+        return Port(name, self.shape, self.channel_axis, why=f"that of {named('x')}")
 
     def _parameter(self, name: str) -> Port:
         return Port(name, (self.channels,), other_type=DType.FLOAT32, why="one for each channel")

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import cached_property, remembered
-from gradkernels._core.errors import invalid
+from gradkernels._core.errors import invalid, named
 from gradkernels._core.plan import BackEnd, Implementation
 from gradkernels._core.problem import Port, Problem
 
@@ -35,8 +35,9 @@ class Resizing(Problem):
     def inputs(self) -> Sequence[Port]:
         if not self.backward:
             return (self._port("image", self.input),)
+        why = f"with {named('original_image')}'s batch and channels"
         return (
-            self._port("grads", self.output, why="with original_image's batch and channels"),
+            self._port("grads", self.output, why=why),
             self._port("original_image", self.input, read=False),
         )
 

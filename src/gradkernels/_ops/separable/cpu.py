@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradkernels._core import workspace
+from gradkernels._core.errors import named
 from gradkernels._core.plan import Implementation, Plan, Setting
 from gradkernels._core.problem import Problem
 from gradkernels._ops.separable import spread, tiling
@@ -25,7 +26,7 @@ def implementations(
             source, result = problem.inputs[0], problem.results[0]
             assert result is not None
             lengths = sum(sum(port.spatial) for port in (source, result))
-            workspace.check_fits(f"the tables for {source.name}", _TABLE_BYTES * lengths)
+            workspace.check_fits(f"the tables for {named(source.name)}", _TABLE_BYTES * lengths)
             channels_last = setting.buffers[source.name].channels_last
             return PLANNERS[name](mapping(problem, channels_last), setting)
 

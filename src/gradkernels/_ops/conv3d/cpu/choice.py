@@ -8,9 +8,8 @@ estimate shows that it cannot win.
 
 import functools
 import math
-from collections.abc import Sequence
-from operator import itemgetter
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer, Caution, Implementation, Plan, Setting
@@ -28,38 +27,45 @@ from gradkernels._ops.conv3d.problem import Convolution, FilterGradient
 _NAMES = "winograd", "depthwise", "thin", "direct"
 
 
-def _designs(name: str, geometry: Geometry, of_filter: bool, caution: Caution) -> list[Design]:
-    """What an implementation offers for the filter gradient, or else for the other two."""
+def _designs(name: str, geometry: Geometry, of_filter: bool, caution: Caution) -> Iterator[Design]:
+    """What an implementation offers, the most promising first."""
     if name == "winograd":
         if caution >= Caution.DIRECT:
             raise DeclinedError("it is switched off")
         winograd = WinogradSummation if of_filter else WinogradCorrelation
-        return [winograd(geometry, choice) for choice in tilings(geometry)]
+        return (winograd(geometry, choice) for choice in tilings(geometry))
     lanes = Lanes.COLUMNS
     if name == "depthwise":
         geometry, lanes = geometry.groups_as_outputs(), Lanes.DIAGONAL
     elif name == "thin":
         lanes = Lanes.DEPTH if of_filter else Lanes.ROWS
     if of_filter:
-        return [DirectSummation(geometry, lanes, caution is Caution.STRICT)]
-    scattered = geometry.scattered() if lanes.hold_columns else None
-    return [DirectCorrelation(each, lanes) for each in (geometry, scattered) if each]
+        return iter([DirectSummation(geometry, lanes, caution is Caution.STRICT)])
+    designs = [DirectCorrelation(geometry, lanes)]
+    if lanes.hold_columns and (scattered := geometry.scattered()):
+        designs.append(DirectCorrelation(scattered, lanes))
+        designs.sort(key=DirectCorrelation.least_cycles)
+    return iter(designs)
 
 
-_Offer: TypeAlias = list[tuple[float, Design]]
-"""Designs with their lower estimates, the lowest first."""
+class _Offer(NamedTuple):
+    """An implementation's most promising design with its lower estimate, and its others."""
 
+    least_cycles: float
+    first: Design
+    others: Iterator[Design]
 
-def _offer(designs: Sequence[Design]) -> _Offer:
-    return sorted([(design.least_cycles(), design) for design in designs], key=itemgetter(0))
+    @staticmethod
+    def of(designs: Iterator[Design]) -> "_Offer":
+        first = next(designs)
+        return _Offer(first.least_cycles(), first, designs)
 
-
-def _cheapest(offer: _Offer) -> Design:
-    (_, best), *others = offer
-    for least, design in others:
-        if not best.is_small and least < best.cycles and design.cycles < best.cycles:
-            best = design
-    return best
+    def cheapest(self) -> Design:
+        best = self.first
+        for design in () if best.is_small else self.others:
+            if design.least_cycles() < best.cycles and design.cycles < best.cycles:
+                best = design
+        return best
 
 
 @functools.lru_cache(maxsize=1)  # The implementations ask in turn.
@@ -76,15 +82,15 @@ def _contest(
     offers, costs = {}, {}
     for name in names:
         try:
-            offers[name] = _offer(_designs(name, geometry, of_filter, caution))
+            offers[name] = _Offer.of(_designs(name, geometry, of_filter, caution))
         except DeclinedError as reason:
             outcomes[name] = str(reason)
     winner, lowest = None, math.inf
-    for name in sorted(offers, key=lambda name: offers[name][0][0]):
-        if (least := offers[name][0][0]) >= lowest:
+    for name in sorted(offers, key=lambda name: offers[name].least_cycles):
+        if (least := offers[name].least_cycles) >= lowest:
             costs[name] = f"at least {least:.3g}"
             continue
-        outcomes[name] = design = _cheapest(offers[name])
+        outcomes[name] = design = offers[name].cheapest()
         costs[name] = f"{design.cycles:.3g}"
         if design.cycles < lowest:
             winner, lowest = name, design.cycles

@@ -21,9 +21,11 @@ from gradkernels._cpu.indexing import (
     dense_strides,
     even_step,
     outer_sum,
+    unravel,
 )
 from gradkernels._cpu.jit import Pointer, loop
-from gradkernels._cpu.move import CHANNEL, WIDTH
+from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.move import CHANNEL, WIDTH, View, move
 from gradkernels._cpu.product import (
     Gathered,
     Lanes,
@@ -38,7 +40,7 @@ from gradkernels._ops.conv3d.cpu.correlation import Correlation, Correlator, Wor
 from gradkernels._ops.conv3d.cpu.direct.canvas import Canvas, add_phase, canvas_sides
 from gradkernels._ops.conv3d.cpu.direct.layout import Layout, source_channels
 from gradkernels._ops.conv3d.cpu.filters import packing_step
-from gradkernels._ops.conv3d.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.conv3d.cpu.geometry import Activation, Geometry, PerChannelAxis
 from gradkernels._ops.conv3d.cpu.patches import (
     Patch,
     add_bias,
@@ -137,6 +139,29 @@ class DirectCorrelator:
             write(0)
 
 
+@dataclass(frozen=True)
+class FillWithBias(Kernel):
+    """A task is a row of the result."""
+
+    result: View
+    sizes: Shape
+    channels: int
+    bias: Pointer
+
+    def run(self, task: int) -> None:
+        row = self.result.at(unravel(task, self.sizes[1:WIDTH]))
+        move(View(self.bias, (0, 0, 0, 0, 1)), row, (1, 1, 1, self.sizes[WIDTH], self.channels))
+
+
+def _background_step(result: Activation, view: View, memory: Memory) -> Step:
+    """The step that gives every element of the result the value that a sum of no terms has."""
+    size, bias = math.prod(result.sizes) * result.channels, memory.optional_array("bias")
+    if bias is None:
+        return clearing_step(view.memory, size)
+    kernel = FillWithBias(view, result.sizes, result.channels, bias)
+    return Step(kernel, math.prod(result.sizes[:WIDTH]), size / 2)
+
+
 class DirectCorrelation(Correlation):
     """The design of "direct", "thin" or "depthwise"."""
 
@@ -209,8 +234,7 @@ class DirectCorrelation(Correlation):
         canvas = Canvas.of(memory, geometry, brick, row) if self._scatters else None
         # Where a stride exceeds the filter, some phases of the input gradient have no taps.
         if not canvas and result.segments < math.prod(axis.result_stride for axis in geometry.axes):
-            size = math.prod(geometry.result.sizes) * geometry.result.channels
-            steps.append(clearing_step(result.tensor.memory, size))
+            steps.append(_background_step(geometry.result, result.tensor, memory))
         right = Panels(packed, panel_stride, self._panel, self._layout.column)
         product = Product(self._lanes, left, right, products, self._width)
         wishes = Wishlist.of(memory, source.storage.size + result.segments * result.storage.size)

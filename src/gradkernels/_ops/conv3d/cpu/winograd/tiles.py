@@ -125,7 +125,7 @@ def phases(tilings: Sequence[Tiling]) -> int:
 
 
 def tilings(geometry: Geometry) -> list[tuple[Tiling, ...]]:
-    """The tiles for the three axes that are worth modelling. Declines if there are none."""
+    """The tiles for the three axes that are worth modelling, those with fewest products first."""
     along = list(map(_axis_tilings, geometry.axes))
     choices = list(itertools.product(*along))
     if all(tiling.tile.taps == 1 for tiling in choices[0]):

@@ -1,0 +1,83 @@
+"""Running an override again without its Python: only the addresses differ from last time.
+
+After a kernel has swept the caches, validating and looking up a call takes 0.1 ms or more, which is
+all that PyTorch needs for a layer of moderate size.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradkernels._core import layouts, signature
+from gradkernels._core.arrays import Allocator, operand
+from gradkernels._core.call import Call
+from gradkernels._core.dispatch import Binding
+from gradkernels._core.dtypes import FLOAT_TYPES
+
+
+class Replay(NamedTuple):
+    """The kernels that an override ran for arguments of some shapes, strides and types."""
+
+    allocators: list[Allocator | None]
+    """For each of its results."""
+    is_tuple: bool
+    steps: list[tuple[Binding, list[int]]]
+    """Each slot's array, as a place among: no array, the tensor arguments, the results."""
+
+    def __call__(self, addresses: list[int]) -> Any:
+        """The results, given the address of each tensor argument."""
+        known, results = [0, *addresses], []
+        for allocate in self.allocators:
+            result, address = allocate() if allocate else (None, 0)
+            results.append(result)
+            known.append(address)
+        for binding, places in self.steps:
+            binding.run([known[place] for place in places])
+        return tuple(results) if self.is_tuple else results[0]
+
+
+class Recorder:
+    """Runs an override's calls. The override must change its results through these alone."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[Binding, list[int]]] = []
+        self._alive: list[object] = []
+        """Every array that was used, so that no two can have had the same address."""
+
+    def run(self, call: Call[Any], channels_last: bool, *dtypes: Any) -> Any:
+        """Run `call`, with results of the given layout and torch types."""
+        types = [FLOAT_TYPES[str(dtype).removeprefix("torch.")] for dtype in dtypes]
+        forms = tuple(
+            layouts.dense_form(port.shape, port.order(channels_last), dtype, "cpu")
+            if port
+            else None
+            for port, dtype in zip(call.problem.results, types, strict=True)
+        )
+        signature.check_shapes(call.problem, call.forms()[0], forms)
+        out = [form and Allocator(form)()[0] for form in forms]
+        call = Call(call.problem, call.inputs, out if len(out) > 1 else out[0], None)
+        binding, addresses, results = call.prepare()
+        binding.run(addresses)
+        self._steps.append((binding, addresses))
+        self._alive.append(call)
+        return results
+
+    def replay(self, arguments: Sequence[int], returned: Any) -> Replay | None:
+        """For an override that took tensors at the addresses `arguments`.
+
+        None unless the addresses tell which array went where: two may be the same, or a call may
+        have used a temporary tensor.
+        """
+        results = returned if isinstance(returned, tuple) else (returned,)
+        known = [0, *arguments, *(0 if result is None else result.data_ptr() for result in results)]
+        arrays = [address for address in known if address]
+        used = {address for _, addresses in self._steps for address in addresses}
+        if len(set(arrays)) < len(arrays) or not used <= set(known):
+            return None
+        steps = [(binding, list(map(known.index, addresses))) for binding, addresses in self._steps]
+        return Replay(list(map(_allocator, results)), isinstance(returned, tuple), steps)
+
+
+def _allocator(like: Tensor | None) -> Allocator | None:
+    return None if like is None else Allocator(operand("result", like).form)

@@ -1,0 +1,53 @@
+"""A repeated call under `enable` skips its Python, and must still do what a first call would."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import gradkernels.torch as gkt
+from gradkernels._core import dispatch
+from gradkernels.torch._replay import Replay
+from tests.support.checks import assert_accurate, same_bits
+from tests.torch.helpers import LAYERS, assert_matches_float64, both_formats, every_layer, step
+
+pytestmark = pytest.mark.usefixtures("no_rules")
+
+
+@every_layer
+@both_formats
+def test_new_tensors_of_the_same_form(layer, channels_last):
+    first, second = (layer.tensors(channels_last=channels_last) for _ in range(2))
+    with gkt.enable():
+        step(layer.stock, first)
+        assert any(isinstance(route, Replay) for route in dispatch.prepared.values())
+        replayed = step(layer.stock, second)
+        dispatch.forget_plans()
+        fresh = step(layer.stock, second)
+    assert gkt.report().count() == 6
+    assert same_bits(replayed, fresh)
+    assert [tensor.stride() for tensor in replayed] == [tensor.stride() for tensor in fresh]
+    assert_matches_float64(replayed, layer, second)
+
+
+def test_a_first_call_that_passes_one_tensor_twice():
+    x, w = torch.randn(2, 4, 4, 3, 3, 3)
+    with gkt.enable():
+        results = [functional.conv3d(x, weight, padding=1) for weight in (x, w, x)]
+    for result, weight in zip(results, (x, w, x), strict=True):
+        assert_accurate(result, functional.conv3d(x.double(), weight.double(), padding=1))
+
+
+def test_values_that_need_another_kernel_than_the_first_calls():
+    x, w = torch.randn(2, 32, 12, 12, 12), torch.randn(32, 32, 3, 3, 3)
+    with gkt.enable():
+        functional.conv3d(x, w)
+        y = functional.conv3d(x.round(), w.round())
+    assert torch.equal(y, functional.conv3d(x.round(), w.round()))
+
+
+def test_an_input_that_starts_anywhere_in_its_storage():
+    layer, flat = LAYERS["avg_pool2d"], torch.randn(500)
+    with gkt.enable():
+        for start in range(4):
+            x = flat[start : start + 432].view(2, 3, 8, 9)
+            assert_accurate(layer.stock(x), layer.stock(x.double()))
