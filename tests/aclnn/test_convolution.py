@@ -146,3 +146,22 @@ def plan(layer="2d", **changes):
 def test_the_first_phase_names_a_bad_argument(name, changes):
     with refuses(name):
         plan(**changes)
+
+
+@pytest.mark.parametrize("cube_math_type", [0, 1])
+def test_ones_give_whole_numbers(guarded, cube_math_type):
+    layer = Layer((2, 32, 12, 12, 12), (32, 32, 3, 3, 3), padding=(1,))
+    arrays = [np.ones_like(array) for array in layer.arrays()]
+    outputs = [guarded.output(shape, FLOAT32) for shape in (*layer[:2], (32,))]
+    guarded.run("ConvolutionBackward", *arrays, [32], *layer[2:], ALL, cube_math_type, *outputs)
+    assert all(map(np.array_equal, outputs, layer.expected(*arrays)))
+
+
+def test_cube_math_type_0_is_a_direct_sum(guarded):
+    layer = Layer((2, 48, 12, 12, 12), (48, 48, 3, 3, 3), padding=(1,))
+    arrays, errors = layer.arrays(), []
+    for kind in 0, 1:
+        outputs = [guarded.output(shape, FLOAT32) for shape in (*layer[:2], (48,))]
+        guarded.run("ConvolutionBackward", *arrays, [48], *layer[2:], ALL, kind, *outputs)
+        errors.append(np.linalg.norm(outputs[0] - layer.expected(*arrays)[0].numpy()))
+    assert 2 * errors[0] < errors[1]

@@ -48,4 +48,4 @@ def test_warmup_refuses_a_cache_that_it_cannot_write(command, monkeypatch, tmp_p
     monkeypatch.setenv("GRADKERNELS_CACHE_DIR", str(tmp_path / "file" / "cache"))
     status, _, err = command("warmup")
     assert status == 2
-    assert "set GRADKERNELS_CACHE_DIR" in err
+    assert "Set GRADKERNELS_CACHE_DIR" in err

@@ -31,7 +31,7 @@ def retune(monkeypatch):
     def change(planner, **constants):
         for name, value in constants.items():
             monkeypatch.setattr(planner, name, value)
-        dispatch.bind.cache_clear()
+        dispatch.forget_plans()
 
     yield change
-    dispatch.bind.cache_clear()
+    dispatch.forget_plans()

@@ -138,7 +138,7 @@ def staged(case):
 def test_the_host_never_waits_even_for_a_new_plan(make):
     case = staged(make())
     moved = device.on_device(case)
-    dispatch.bind.cache_clear()
+    dispatch.forget_plans()
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = moved.run()
@@ -170,7 +170,7 @@ def test_a_graph_replays_on_new_values_after_its_plan_is_evicted(make):
     moved.run()
     with torch.cuda.graph(graph):
         results = moved.run()
-    dispatch.bind.cache_clear()
+    dispatch.forget_plans()
     gc.collect()
     litter = [torch.full((512,), 255, dtype=torch.uint8, device="cuda") for _ in range(256)]
     next(iter(moved.arrays.values())).mul_(2)

@@ -91,10 +91,6 @@ _FUNCTIONS = {
 }
 
 
-_OPERATORS_NAMES = "x", "image", "out_backprop", "input_size", "filter", "gamma", "beta", "size"
-"""What the operators call these functions' arguments."""
-
-
 def _plain(value):
     """As PyTorch's own functions take it, and in float64."""
     if isinstance(value, torch.Tensor) and value.is_floating_point():
@@ -113,7 +109,7 @@ def torch_function(rng, name, log):
     eps, dtype = arguments.get("eps"), getattr(arguments["input"], "dtype", None)
     if dtype is torch.float64 or (isinstance(eps, (int, float)) and eps < 0):
         arguments, is_invalid = valid, False
-    result = outcome(getattr(gkt, name), arguments, is_invalid, _OPERATORS_NAMES)
+    result = outcome(getattr(gkt, name), arguments, is_invalid, ["size"])
     if isinstance(result, Exception):
         return REFUSED
     if result.is_meta or max(result.numel(), *result.shape) > MOST_ELEMENTS:

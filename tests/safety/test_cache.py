@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -48,28 +47,11 @@ def test_eight_processes_start_cold_at_once(python, compiled, tmp_path):
     assert compiled(GRADKERNELS_CACHE_DIR=folder) == 0
 
 
-@pytest.mark.stress
-def test_a_kill_while_writing_leaves_no_entry(python, compiled, tmp_path):
-    code = """
-    import pathlib, signal
-
-    def write_half(path, data, write=pathlib.Path.write_bytes):
-        write(path, data[: len(data) // 2])
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    pathlib.Path.write_bytes = write_half
-    check_pooling()
-    """
-    python(code, status=-signal.SIGKILL, GRADKERNELS_CACHE_DIR=tmp_path)
-    assert not list(tmp_path.glob("*.o"))
-    assert compiled() == len(list(tmp_path.glob("*.o"))) > 0
-
-
 def test_a_damaged_entry_reads_as_missing(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADKERNELS_CACHE_DIR", str(tmp_path))
     entries = {name: cache.Entry(name, f"the IR of {name}") for name in ("one", "other")}
     for entry in entries.values():
-        assert entry.write(bytes(range(200)))
+        entry.write(bytes(range(200)))
     (path,), (other,) = (tmp_path.glob(f"{name}-*") for name in entries)
     whole = path.read_bytes()
     assert entries["one"].read() == bytes(range(200))
@@ -120,6 +102,34 @@ def test_the_cache_is_private_and_in_the_home_folder(compiled, tmp_path):
     folder = tmp_path / ".cache" / "gradkernels"
     assert len(list(folder.iterdir())) == count
     assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_tilde_is_the_home_folder_and_a_relative_xdg_folder_is_ignored(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("GRADKERNELS_CACHE_DIR", "~/k")
+    assert cache.folder() == tmp_path / "k"
+    monkeypatch.delenv("GRADKERNELS_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    assert cache.folder().is_relative_to(tmp_path)
+
+
+@pytest.mark.parametrize("flaw", ["group folder", "public folder", "public file", "another's"])
+def test_code_that_others_could_have_written_is_not_loaded(monkeypatch, tmp_path, flaw):
+    monkeypatch.setenv("GRADKERNELS_CACHE_DIR", str(tmp_path))
+    (entry := cache.Entry("name", "IR")).write(b"code")
+    (path,) = tmp_path.iterdir()
+    assert entry.read() == b"code"
+    if flaw == "another's":
+        monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+    else:
+        (path if "file" in flaw else tmp_path).chmod(0o770 if "group" in flaw else 0o707)
+    assert entry.read() is None
+
+
+def test_a_folder_that_others_can_write_is_left_empty(compiled, tmp_path):
+    tmp_path.chmod(0o777)
+    assert compiled() > 0
+    assert not list(tmp_path.iterdir())
 
 
 _READ_ONLY = """

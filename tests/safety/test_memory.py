@@ -23,7 +23,7 @@ def cgroups(tmp_path, monkeypatch):
         for name, text in {"membership": membership, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        dispatch.bind.cache_clear()
+        dispatch.forget_plans()
 
     monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(limits, "_CGROUPS", tmp_path)

@@ -17,7 +17,7 @@ ATTEMPTS = attempts.ATTEMPTS | attempts_aclnn.ATTEMPTS | attempts_torch.ATTEMPTS
 def small_machine(monkeypatch):
     """So that an attempt which is valid but enormous is refused, whatever this machine has."""
     monkeypatch.setattr(limits, "memory", lambda: limits.Limit(32 << 20, "this test allows"))
-    dispatch.bind.cache_clear()
+    dispatch.forget_plans()
     with threads(1):
         yield
 

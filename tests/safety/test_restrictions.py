@@ -1,4 +1,4 @@
-"""In a process that may not compile, or whose threads are another's, the library adapts or says so."""
+"""In a process that may not compile, or has other threads, the library adapts or says so."""
 
 import os
 import sys
@@ -38,7 +38,7 @@ _MODEL = """
 import torch, gradkernels.torch as gkt
 from torch import nn
 model = nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.AvgPool3d(2))
-expected = model(x := torch.randn(2, 8, 16, 16, 16))
+expected = model(x := torch.randn(2, 8, 32, 32, 32))
 gkt.fuse(model)
 """
 
@@ -60,7 +60,8 @@ def test_so_is_too_little_address_space(python):
 
 
 @pytest.mark.parametrize(
-    "mebibytes", [300, 380, *(pytest.param(m, marks=pytest.mark.stress) for m in range(30, 600, 15))]
+    "mebibytes",
+    [300, 380, *(pytest.param(m, marks=pytest.mark.stress) for m in range(30, 600, 15))],
 )
 def test_no_amount_of_address_space_kills_the_process(python, tmp_path, mebibytes):
     said = python(f"{_SPARE}spare({mebibytes}){_ATTEMPT}", GRADKERNELS_CACHE_DIR=tmp_path).stdout

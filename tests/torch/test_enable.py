@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradkernels.torch as gkt
 from gradkernels.torch import _internals, _rules
-from tests.support.checks import assert_accurate, assert_adjoint, same_bits
+from tests.support.checks import assert_accurate, assert_adjoint, refuses, same_bits
 from tests.support.data import to_numpy
 from tests.torch.helpers import (
     LAYERS,
@@ -205,6 +205,9 @@ def test_the_report_says_why_a_call_went_to_pytorch(monkeypatch):
         "float64": lambda: functional.conv3d(x.double(), w.double()),
         "not three-dimensional": lambda: functional.conv2d(x[0], torch.ones(2, 4, 3, 3)),
         "too small to gain": lambda: functional.conv3d(x, w),
+        "too few rows to gain": lambda: torch.ops.aten.avg_pool2d_backward(
+            torch.ones(1, 1, 500), torch.ones(1, 1, 50_000), (1, 100), (), 0, False, True, None
+        ),
         "empty": lambda: functional.avg_pool3d(x[:0], 2),
         "output padding beyond the stride": lambda: functional.conv_transpose3d(
             x, w, output_padding=1, dilation=2
@@ -274,6 +277,26 @@ def test_enable_nests_and_disable_undoes_every_call():
     with pytest.raises(KeyError), gkt.enable():
         raise KeyError
     assert not is_enabled()
+
+
+def test_enable_as_a_decorator():
+    @gkt.enable()
+    def function(argument):
+        """Its docstring."""
+        return argument, is_enabled()
+
+    assert not is_enabled()
+    assert function(1) == function(argument=1) == (1, True)
+    assert not is_enabled()
+    assert function.__doc__ == "Its docstring."
+
+
+def test_the_report_refuses_a_misspelt_name():
+    assert gkt.report().count("convolution") == gkt.report().count("group_norm", "PyTorch") == 0
+    with refuses("operator", "'conv'", "convolution_backward"):
+        gkt.report().count("conv")
+    with refuses("ran_on", "'pytorch'"):
+        gkt.report().count(ran_on="pytorch")
 
 
 def test_disable_restores_the_dispatcher():

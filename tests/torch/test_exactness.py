@@ -72,10 +72,11 @@ def test_pooling_a_mask_gives_exactly_one_inside_it(no_rules, kernel):
 
 def test_winograd_false_holds_for_its_block(monkeypatch):
     x, w = torch.randn(2, 32, 12, 12, 12), torch.randn(32, 32, 3, 3, 3)
-    changed = torch.cat([x[:, :, :5], 1000 * x[:, :, 5:]], 2)
 
     def is_causal():
-        return torch.equal(*(functional.conv3d(frames, w)[:, :, :3] for frames in (x, changed)))
+        y, frames = functional.conv3d(x, w), torch.arange(12).reshape(-1, 1, 1)
+        changed = {n: functional.conv3d(x * (1 + 999 * (frames >= n)), w) for n in range(3, 7)}
+        return all(torch.equal(y[:, :, : n - 2], z[:, :, : n - 2]) for n, z in changed.items())
 
     with gkt.enable():
         assert not is_causal()

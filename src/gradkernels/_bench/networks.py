@@ -83,9 +83,15 @@ def _models(batch: int) -> dict[str, Network]:
             is_inner=False,
         ),
         "CogVideoX VAE": Network(
-            (batch, 3, 9, 64, 64), _video_vae, lambda net, x: net(x).sample, ("diffusers",), is_inner=False
+            (batch, 3, 9, 64, 64),
+            _video_vae,
+            lambda net, x: net(x).sample,
+            ("diffusers",),
+            is_inner=False,
         ),
-        "SegResNet": Network((batch, 4, 48, 48, 32), _segresnet, packages=("monai",), is_inner=False),
+        "SegResNet": Network(
+            (batch, 4, 48, 48, 32), _segresnet, packages=("monai",), is_inner=False
+        ),
     }
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gradkernels._core.call import describer
+from gradkernels._core.call import describer, suggest_other_format
+from gradkernels._core.errors import InvalidArgumentError
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,12 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         >>> gk.explain(gk.avg_pool3d_grad, dy, (1, 4, 4, 4, 4), 2).implementation
         'spread'
     """
-    call = describer(function)(*args, **kwargs)
-    binding = call.bind()
+    describe = describer(function)
+    try:
+        binding = (call := describe(*args, **kwargs)).bind()
+    except InvalidArgumentError as error:
+        suggest_other_format(error, describe, args, kwargs)
+        raise
     call.addresses()
     return Explanation(
         binding.implementation,

@@ -23,9 +23,10 @@ class _Installation:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             kernels = _kernels.kernels()
-            self.library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+            library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
             for name, kernel in kernels.items():
-                self.library.impl(name, kernel, "CPU", with_keyset=True)
+                library.impl(name, kernel, "CPU", with_keyset=True)
+        self.library = library
         _report.clear()
 
 

@@ -3,8 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.support.checks import assert_adjoint, check
-from tests.support.data import EDGES, LAYOUTS, TYPES, constant, rectified, with_value
+from tests.support.checks import assert_adjoint, assert_equal_values, check
+from tests.support.data import (
+    EDGES,
+    LAYOUTS,
+    TYPES,
+    constant,
+    rectified,
+    small_integers,
+    with_value,
+)
 from tests.support.layers import Pool
 
 LAYERS = {
@@ -25,6 +33,8 @@ LAYERS = {
     "kernel past the input": Pool((2, 9, 2, 3, 4), (5, 4, 9), (1, 2, 1), (2, 2, 4)),
     "unbatched": Pool((9, 5, 6, 17), (2, 3, 2), (1, 2, 2)),
     "unbatched 2D": Pool((3, 6, 17), (3, 3), (2, 2), 1),
+    "long windows": Pool((1, 1, 1, 3001), (1, 160), (1, 100), (0, 7)),
+    "long runs": Pool((1, 2, 1, 3001), (1, 160)),
     "one channel": Pool((2, 1, 9, 35), (3, 3), (2, 2)),
 }
 
@@ -58,6 +68,13 @@ def test_more_than_one_tile(x, direction, layout):
 @pytest.mark.parametrize("seed", range(90))
 def test_random_layers(seed, direction):
     check(direction(Pool.random(seed), TYPES[seed % 3], LAYOUTS[seed % 2]))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_whole_numbers_are_added_exactly_and_then_divided(seed):
+    case = Pool.random(seed).forward(layout=LAYOUTS[seed % 2], all=small_integers)
+    for planned in case.plans():
+        assert_equal_values(*planned.run(), case.reference()[0].astype(np.float32))
 
 
 @pytest.mark.parametrize("seed", range(100, 140))

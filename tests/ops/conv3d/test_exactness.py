@@ -16,7 +16,6 @@ from tests.support.data import (
     normal,
     rectified,
     small_integers,
-    widened,
     with_value,
 )
 from tests.support.layers import Conv
@@ -148,12 +147,14 @@ def test_learned_values_stay_with_winograd(direction, layout):
 @pytest.mark.parametrize("switch", ["variable", "setting"])
 def test_without_winograd_no_bit_depends_on_later_frames(monkeypatch, switch):
     case = winograd_case(Conv.forward, 0, FLOAT32)
-    changed = case.but(x=case["x"].copy())
-    changed["x"][:, :, 5:] *= 1000
-    earlier = np.s_[:, :, : 3 + case["pads"][0]]
 
     def leak():
-        return np.abs(widened(case.run()[0][earlier]) - changed.run()[0][earlier]).max()
+        changes = []
+        for frame in range(3, 7):
+            x, earlier = case["x"].copy(), np.s_[:, :, : frame - 2 + case["pads"][0]]
+            x[:, :, frame:] *= 1000
+            changes.append(np.abs(case.run()[0] - case.but(x=x).run()[0])[earlier].max())
+        return max(changes)
 
     assert leak() > 0
     if switch == "variable":

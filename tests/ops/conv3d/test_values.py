@@ -46,16 +46,18 @@ LAYERS = {
     "narrow groups": Conv((1, 24, 4, 5, 10), 24, pads=SAME, groups=6),
     "wide groups": Conv((1, 34, 4, 5, 6), 38, pads=SAME, groups=2),
     "one position": Conv((3, 9, 3, 3, 3), 10),
+    "filter as large as the input": Conv((3, 20, 5, 6, 7), 18, (5, 6, 7)),
+    "filter nearly as large": Conv((2, 35, 8, 9, 12), 40, (7, 6, 3), (1, 2, 1), (0, 1, 1, 0, 1, 1)),
     "one voxel": Conv((3, 9, 1, 1, 1), 10, pads=SAME),
 }
 
 
 def check_exact(case):
-    """On small integers only Winograd's fractions may round before the result does."""
+    """On small integers only a forced Winograd may round before the result does."""
     (expected,) = case.reference()
     for planned in case.plans():
         (result,) = planned.run_guarded()
-        if planned.explain().implementation == "winograd":
+        if planned.arguments.get("implementation") == "winograd":
             assert_accurate(result, expected, context=summary(planned))
         elif not np.array_equal(result, expected.astype(result.dtype)):
             assert_equal_values(result, expected.astype(result.dtype), summary(planned))
@@ -64,6 +66,11 @@ def check_exact(case):
 @pytest.mark.parametrize("name", LAYERS)
 def test_matches_float64(name, direction, dtype, layout):
     check(direction(LAYERS[name], dtype, layout))
+
+
+def test_the_input_gradient_of_a_filter_as_large_as_its_input_is_scattered(layout):
+    case = LAYERS["filter as large as the input"].input_gradient(layout=layout)
+    assert "scattered" in case.but(implementation="direct").explain().tiling
 
 
 def test_exact_on_small_integers_at_every_vector_width(direction, variant):

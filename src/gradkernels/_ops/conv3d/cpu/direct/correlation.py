@@ -203,7 +203,7 @@ class DirectCorrelation(Correlation):
         if self._scatters:
             sides = canvas_sides(self.geometry, brick)
             vectors = ceil_div(outputs, self._layout.lanes)
-            per_vector = 2 + overflow(math.prod(sides) * vectors * self._layout.lanes)
+            per_vector = 3 + 2 * overflow(math.prod(sides) * vectors * self._layout.lanes)
             adding = self._phases * (30 + costs.positions * (2 + vectors * per_vector))
             writing = adding + moving_cycles(self.geometry.result, sides, outputs, False)
         else:

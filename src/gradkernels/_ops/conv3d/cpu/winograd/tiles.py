@@ -16,6 +16,7 @@ from typing import NamedTuple
 from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu.indexing import ceil_div
 from gradkernels._ops.conv3d.cpu.geometry import Geometry, Taps
+from gradkernels._ops.conv3d.cpu.patches import overflow
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 
@@ -137,9 +138,10 @@ def tilings(geometry: Geometry) -> list[tuple[Tiling, ...]]:
         [(tiling.tile.points, tiling.tiles(size)) for tiling in axis]
         for axis, size in zip(along, sizes, strict=True)
     )
-    # For each pair of channels. Transforming the filter costs about as much as 16 tiles.
+    # For each pair of channels. Transforming the filter costs as much as some tiles do.
+    filter = 10 + 5 * float(overflow(125 * math.prod(geometry.channels)))
     products = [
-        p * q * r * (samples * a * b * c + 16)
+        p * q * r * (samples * a * b * c + filter)
         for (p, a), (q, b), (r, c) in itertools.product(*counts)
     ]
     fewest = sorted(range(len(choices)), key=products.__getitem__)[:_CANDIDATES]
