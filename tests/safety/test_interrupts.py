@@ -43,7 +43,7 @@ def work(caller):
 files = "threads.py", "threading.py", "concurrent"
 for moment in itertools.count():
     def launch():
-        threads.run_together(work, threading.get_ident(), 2 + moment // 4, 64)
+        threads.run_together(work, threading.get_ident(), 2 + moment // 4)
 
     was_interrupted = interrupted(launch, moment, files)
     for _ in range(5):

@@ -5,17 +5,28 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from gradkernels._core.arrays import CACHE_LINE, address_of
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import llvm, threads
-from gradkernels._cpu.jit import Pointer, Var, compiler, convert, loop, module, select, trees, when
+from gradkernels._cpu.jit import (
+    Pointer,
+    Var,
+    branch,
+    compiler,
+    convert,
+    loop,
+    module,
+    select,
+    trees,
+    when,
+)
 from gradkernels._cpu.jit.control import repeat_while
 from gradkernels._cpu.jit.memory import ADDRESS
-from gradkernels._cpu.jit.values import Value
+from gradkernels._cpu.jit.values import Type, Value, emit
 from gradkernels._cpu.target import Target
 
 
@@ -26,6 +37,9 @@ class Kernel(ABC):
     shape compiles nothing. Everything else, and `Const` fields, are compiled in.
     """
 
+    backwards: ClassVar[bool] = False
+    """Each thread starts at the end of its share, which the step before left in its caches."""
+
     @abstractmethod
     def run(self, task: int) -> None:
         """Do one task. Tasks run in any order, on any thread."""
@@ -34,18 +48,20 @@ class Kernel(ABC):
 class Frame(IntEnum):
     """The int64 words that the threads of one launch share."""
 
-    ARRIVED = 0
-    WORKERS = 1
-    TASKS = 2
-    PARAMETERS = 3
-    TICKETS = 4
+    THREAD_NUMBER = 0
+    """The address of a function that numbers the threads, or 0 to number them as they arrive."""
+    ARRIVED = 1
+    WORKERS = 2
+    TASKS = 3
+    PARAMETERS = 4
+    TICKETS = 5
     """Where in the frame the workers' task counters start, a cache line apart."""
-    OBJECTION = 5
+    OBJECTION = 6
     """A task sets it if the values do not suit the plan. Its `Place` is the word itself."""
-    SCRATCH_BYTES = 6
-    SCRATCH = 7
-    WORKSPACE = 8
-    SLOTS = 9
+    SCRATCH_BYTES = 7
+    SCRATCH = 8
+    WORKSPACE = 9
+    SLOTS = 10
     """The call's arrays follow."""
 
 
@@ -87,12 +103,17 @@ class Launch:
 
     def __call__(self, memory: Sequence[int], thread_count: int) -> bool:
         """Run every task, and say if one objected. `memory` fills the frame after `OBJECTION`."""
-        frame = self._new_frame()
-        self._fill(frame, 0, *self._head, *memory)
-        if self._workers == 1:
-            self._function(frame)
+        frame, team = (
+            self._new_frame(),
+            threads.torch_team(thread_count) if self._workers > 1 else None,
+        )
+        self._fill(frame, 0, team.thread_number if team else 0, *self._head, *memory)
+        if team:
+            team.run(self._function, frame, thread_count, 0)
+        elif self._workers > 1:
+            threads.run_together(self._function, frame, self._workers)
         else:
-            threads.run_together(self._function, frame, self._workers, thread_count)
+            self._function(frame)
         return bool(frame[_OBJECTION])
 
 
@@ -137,6 +158,19 @@ def _unpack(kernel: Kernel, frame: Pointer, worker: int) -> Kernel:
     return trees.replace_leaves(kernel, read)
 
 
+def _worker(frame: Pointer) -> int:
+    """This thread's number. On torch's threads it is torch's own, so that each core meets the part
+    of a tensor that the operator before left in its caches."""
+    ask, number = frame[int(Frame.THREAD_NUMBER)], Var(0)
+    for is_numbered in branch(ask != 0):
+        if is_numbered:
+            function = Pointer.to(DType.INT32, ask).address
+            number.value = convert(emit(Type("i32"), f"call i32 {function.name}()"), "i64")
+        else:
+            number.value = frame.take_ticket(int(Frame.ARRIVED))
+    return number.value
+
+
 def trace(kernel: Kernel, target: Target) -> module.Module:
     """The function that each thread runs.
 
@@ -147,7 +181,7 @@ def trace(kernel: Kernel, target: Target) -> module.Module:
         frame = Pointer(DType.INT64, Value("%frame", ADDRESS))
         workers, tasks = frame[int(Frame.WORKERS)], frame[int(Frame.TASKS)]
         tickets = frame + frame[int(Frame.TICKETS)]
-        worker = frame.take_ticket(int(Frame.ARRIVED))
+        worker = _worker(frame)
         with when(worker < workers):
             traced = _unpack(kernel, frame, worker)
             for turn in loop(worker, worker + workers):
@@ -155,7 +189,7 @@ def trace(kernel: Kernel, target: Target) -> module.Module:
                 first, end = owner * tasks // workers, (owner + 1) * tasks // workers
                 task = Var(first + tickets.take_ticket(owner * _TICKET_WORDS))
                 with repeat_while(lambda: task.value < end):  # noqa: B023
-                    traced.run(task.value)
+                    traced.run(first + end - 1 - task.value if kernel.backwards else task.value)
                     task.value = first + tickets.take_ticket(owner * _TICKET_WORDS)
         writing.write("fence seq_cst")  # Streamed stores are not ordered like others.
     return writing

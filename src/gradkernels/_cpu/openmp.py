@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @functools.cache
@@ -21,14 +21,24 @@ def _runtime() -> Any:
     return None
 
 
+class Team(NamedTuple):
+    """torch's threads."""
+
+    run: Any
+    """`GOMP_parallel(function, argument, threads, 0)`."""
+    thread_number: int
+    """The address of `omp_get_thread_num`."""
+
+
 @functools.cache
-def parallel() -> Any:
-    """`GOMP_parallel(function, argument, threads, 0)` on torch's threads, or None."""
-    function = _runtime() and _runtime().GOMP_parallel
-    if function:
-        function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-        function.restype = None
-    return function
+def team() -> Team | None:
+    """None if torch does not compute on an OpenMP runtime that we can reach."""
+    if not (runtime := _runtime()):
+        return None
+    run = runtime.GOMP_parallel
+    run.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+    run.restype = None
+    return Team(run, ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p).value or 0)
 
 
 def places() -> set[int]:

@@ -162,27 +162,21 @@ def sheltered(action: Callable[[], T]) -> T:
     return results[0]
 
 
-def _borrowable(threads: int) -> Any:
-    """torch's threads spin after each of its operators and would compete with a pool of ours.
+def torch_team(threads: int) -> openmp.Team | None:
+    """torch's threads, if usable. They spin after each operator, and would compete with our pool.
 
     A team of another size would make OpenMP stop and start threads; after `fork` it would hang.
     """
-    return None if _process.forked or torch_threads() != threads else openmp.parallel()
+    return None if _process.forked or torch_threads() != threads else openmp.team()
 
 
 def backend(threads: int) -> str:
     """Whose threads a call would run on."""
-    return "PyTorch's OpenMP threads" if _borrowable(threads) else "own pool"
+    return "PyTorch's OpenMP threads" if torch_team(threads) else "own pool"
 
 
-def run_together(function: Any, argument: Any, workers: int, threads: int) -> None:
-    """Call `function(argument)` on this thread and others, and return when all calls have.
-
-    Any number of calls up to `threads` may happen; `workers` of them find work.
-    """
-    if parallel := _borrowable(threads):
-        parallel(function, argument, threads, 0)
-        return
+def run_together(function: Any, argument: Any, workers: int) -> None:
+    """Call `function(argument)` on this thread and the pool's, up to `workers` times in all."""
     pool = _process.pool
     jobs = [_Job(function, argument) for _ in range(pool.grow(workers - 1))]
     try:

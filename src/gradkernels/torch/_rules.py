@@ -21,7 +21,7 @@ FEWEST_ELEMENTS = {
     "2D pooling": (32_768, 1_048_576),
     "3D pooling": (32_768, 32_768),
     "resizing": (4_096, 4_096),
-    "normalisation": (524_288, 131_072),
+    "normalisation": (524_288, 262_144),
 }
 """Of the larger activation, channels-first and channels-last. Around these sizes, a forward and
 backward pass stops losing more to the way through Python than it gains."""

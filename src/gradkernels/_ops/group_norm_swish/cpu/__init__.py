@@ -134,7 +134,7 @@ def _streaming(problem: Normalisation, memory: Memory, least_channels: int) -> P
     steps = [
         Step(kernels.AddUpPieces(*stage, *cuts), tasks, _cycles(problem)),
         Step(kernels.ReducePieces(*stage, *cuts), problem.batch * problem.groups, sum_count),
-        Step(kernels.WritePieces(*stage, *cuts, tasks - 1), tasks, _cycles(problem)),
+        Step(kernels.WritePieces(*stage, *cuts), tasks, _cycles(problem)),
     ]
     tiling = f"streaming: {tasks} tasks of {channel_step} channels × {position_step} positions"
     return Program(tiling, memory, [*steps, *finish])

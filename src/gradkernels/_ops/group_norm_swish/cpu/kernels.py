@@ -106,10 +106,10 @@ class ReducePieces(Streaming):
 
 @dataclass(frozen=True)
 class WritePieces(Streaming):
-    """The second pass over one piece, the last first: those may still be in cache."""
+    """The second pass over one piece."""
 
-    last_task: int
+    backwards = True
 
     def run(self, task: int) -> None:
-        region, _ = self._piece(self.last_task - task)
+        region, _ = self._piece(task)
         _second_pass(self.sweep, self.formula, region)

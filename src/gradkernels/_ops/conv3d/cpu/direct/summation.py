@@ -44,6 +44,10 @@ _MOST_SUMS = 1 << 16
 _PAIRING = 1.15
 """What pairing up bfloat16 multiplies the cost of packing by."""
 
+_SHORT_RUN_TERMS = 4096
+"""With fewer terms behind each run of a block in the filter, writing that run costs more than its
+sums do. A block then takes a whole vector of inputs, if they are the filter's innermost axis."""
+
 _WIDE_OUTPUTS = 128
 _THIN_CHANNELS = 32
 """Of a block. Fewer would use only parts of the cache lines of a channels-last tensor."""
@@ -118,6 +122,10 @@ class DirectSummation(Summation):
         if not layout.thin:
             in_vectors = 2 * most_inputs >= layout.lanes and whole.inputs > layout.lanes
             inputs = even_step(whole.inputs, most_inputs, layout.lanes if in_vectors else 1)
+            is_short = inputs * math.prod(self.geometry.positions) < _SHORT_RUN_TERMS
+            if is_short and inputs < layout.lanes and self.geometry.filter.strides.inputs == 1:
+                inputs = min(layout.lanes, whole.inputs)
+                outputs = even_step(whole.outputs, pairs_of_channels // inputs, layout.lanes)
             return PerChannelAxis(1, inputs, outputs)
         inputs = even_step(whole.inputs, min(most_inputs, most))
         if (inputs, outputs) != whole[1:]:
