@@ -1,5 +1,6 @@
 """PyTorch's own functions on the kernels."""
 
+import asyncio
 import threading
 import warnings
 from types import SimpleNamespace
@@ -289,6 +290,9 @@ def test_enable_as_a_decorator():
     assert function(1) == function(argument=1) == (1, True)
     assert not is_enabled()
     assert function.__doc__ == "Its docstring."
+    with refuses("function", "async"):
+        gkt.enable()(asyncio.sleep)
+    assert not is_enabled()
 
 
 def test_the_report_refuses_a_misspelt_name():

@@ -1,5 +1,7 @@
 """Programs whose answers stock PyTorch gets exactly, under `enable`."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -83,6 +85,11 @@ def test_winograd_false_holds_for_its_block(monkeypatch):
         with gkt.enable(winograd=False), gkt.enable():
             assert is_causal()
         assert not is_causal()
+        first, second = gkt.enable(winograd=False), gkt.enable(winograd=False)
+        first.__exit__()  # As two threads may.
+        assert is_causal()
+        second.__exit__()
+        assert not is_causal()
     monkeypatch.setenv("GRADKERNELS_WINOGRAD", "0")
     with gkt.enable():
         assert is_causal()
@@ -90,3 +97,12 @@ def test_winograd_false_holds_for_its_block(monkeypatch):
         assert not is_causal()
     with refuses("winograd", "True or False"):
         gkt.enable(winograd="no")
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+def test_resizing_to_the_same_size_copies(no_rules, antialias):
+    x = torch.randn(1, 2, 9, 9)
+    x[0, 1, 4, 4] = torch.inf
+    resize = functools.partial(functional.interpolate, mode="bicubic", antialias=antialias)
+    y = on_the_kernels(resize, x.requires_grad_(), 9)
+    assert same_bits([y, *on_the_kernels(torch.autograd.grad, y, x, x)], [x, x])

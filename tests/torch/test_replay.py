@@ -1,11 +1,14 @@
 """A repeated call under `enable` skips its Python, and must still do what a first call would."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.nn import functional
 
 import gradkernels.torch as gkt
 from gradkernels._core import dispatch
+from gradkernels._core.errors import UnavailableError
 from gradkernels.torch._replay import Replay
 from tests.support.checks import assert_accurate, same_bits
 from tests.torch.helpers import LAYERS, assert_matches_float64, both_formats, every_layer, step
@@ -51,3 +54,25 @@ def test_an_input_that_starts_anywhere_in_its_storage():
         for start in range(4):
             x = flat[start : start + 432].view(2, 3, 8, 9)
             assert_accurate(layer.stock(x), layer.stock(x.double()))
+
+
+def test_a_view_of_freed_storage_gets_pytorchs_error():
+    x, flat = torch.randn(2, 4, 5, 5, 5), torch.randn(64 + 432)
+    w = flat[64:].view(4, 4, 3, 3, 3)
+    with gkt.enable():
+        functional.conv3d(x, w)
+        flat.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="not allocated"):
+            functional.conv3d(x, w)
+
+
+@pytest.mark.parametrize("error", [UnavailableError("no compiler"), MemoryError()], ids=repr)
+def test_a_replay_that_cannot_run_goes_to_pytorch(monkeypatch, error):
+    layer = LAYERS["conv3d"]
+    tensors = layer.tensors()
+    with gkt.enable():
+        step(layer.stock, tensors)
+        monkeypatch.setattr(dispatch.Binding, "run", Mock(side_effect=error))
+        results = step(layer.stock, tensors)
+    assert gkt.report().count(ran_on="PyTorch") == 2
+    assert_matches_float64(results, layer, tensors)

@@ -16,6 +16,13 @@ from gradkernels.torch._replay import Recorder, Replay
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+_OUT_OVERLOADS = [
+    overload
+    for name in ("avg_pool2d", "avg_pool3d", "upsample_bicubic2d", "_upsample_bicubic2d_aa")
+    for overload in (f"{name}.out", f"{name}_backward.grad_input")
+]
+"""Those of the other operators go through the plain overload."""
+
 _report.operators.update(OVERRIDES)
 
 
@@ -25,7 +32,7 @@ def _remember(key: Hashable, route: Replay | str | None) -> None:
     dispatch.prepared[key] = route
 
 
-def _attempt(name: str, key: Hashable, arguments: tuple[Any, ...], addresses: list[int]) -> Any:
+def _record(name: str, key: Hashable, arguments: tuple[Any, ...], addresses: list[int]) -> Any:
     """An override's results, or the reason to leave the call to PyTorch."""
     first, recorder = arguments[0], Recorder()
     try:
@@ -37,14 +44,23 @@ def _attempt(name: str, key: Hashable, arguments: tuple[Any, ...], addresses: li
     except DeclinedError as declined:
         _remember(key, str(declined))
         return str(declined)
+    _remember(key, recorder.replay(addresses, results))
+    return results
+
+
+def _attempt(name: str, key: Hashable, arguments: tuple[Any, ...], addresses: list[int]) -> Any:
+    """As `_record`, by the route of the last call with this key if there is one."""
+    route = dispatch.prepared.get(key)
+    try:
+        if type(route) is Replay and all(addresses):
+            return route(addresses)
+        return route if type(route) is str else _record(name, key, arguments, addresses)
     except InvalidArgumentError:  # PyTorch takes them, or refuses them in its own words.
         return "arguments that the kernels refuse"
     except UnavailableError as error:
         return error.args[0]
     except MemoryError:
         return "too little memory for the workspace"
-    _remember(key, recorder.replay(addresses, results))
-    return results
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -57,14 +73,11 @@ def _kernel(name: str) -> Callable[..., Any]:
         for argument in arguments:
             if isinstance(argument, Tensor):
                 described += argument.shape, argument.stride(), argument.dtype, argument.is_cpu
-                addresses.append(argument.data_ptr())
+                is_freed = argument.storage_offset() and not argument.untyped_storage().nbytes()
+                addresses.append(0 if is_freed else argument.data_ptr())
             else:
                 described.append(tuple(argument) if type(argument) is list else argument)
-        outcome = dispatch.prepared.get(key := tuple(described))
-        if type(outcome) is Replay and all(addresses):
-            outcome = outcome(addresses)
-        elif type(outcome) is not str:
-            outcome = _attempt(name, key, arguments, addresses)
+        outcome = _attempt(name, tuple(described), arguments, addresses)
         if type(outcome) is str:
             _report.record(name, outcome)
             return stock.call_boxed(keys, *arguments)
@@ -94,8 +107,6 @@ def _out_kernel(name: str, functional: Callable[..., Tensor]) -> Callable[..., T
 def kernels() -> dict[str, Callable[..., Any]]:
     """By ATen's name and overload. Call it while PyTorch's own are in place."""
     made = {name: _kernel(name) for name in OVERRIDES}
-    for name, functional in list(made.items()):
-        if "pool" in name or "bicubic" in name:  # The others' go through the plain overload.
-            overload = f"{name}.{'grad_input' if name.endswith('backward') else 'out'}"
-            made[overload] = _out_kernel(overload, functional)
+    for overload in _OUT_OVERLOADS:
+        made[overload] = _out_kernel(overload, made[overload.partition(".")[0]])
     return made

@@ -1,6 +1,7 @@
 """Putting the overrides in front of PyTorch's CPU kernels, and taking them away again."""
 
 import functools
+import inspect
 import threading
 import warnings
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 
 from gradkernels._core import settings
 from gradkernels._core.arguments import flag
+from gradkernels._core.errors import invalid
 from gradkernels.torch import _internals, _kernels, _report
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,7 +21,8 @@ class _Installation:
     """The overrides in place. They stay until `disable`, or until every holder has let go."""
 
     def __init__(self) -> None:
-        self.holders = 0
+        self.holders: dict[Enabled, None] = {}
+        """In the order in which they came."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             kernels = _kernels.kernels()
@@ -28,6 +31,11 @@ class _Installation:
                 library.impl(name, kernel, "CPU", with_keyset=True)
         self.library = library
         _report.clear()
+
+    def apply_choices(self) -> None:
+        """The latest holder that has a choice of Winograd decides."""
+        chosen = (holder.winograd for holder in reversed(self.holders))
+        settings.winograd = next((choice for choice in chosen if choice is not None), None)
 
 
 _lock = threading.RLock()
@@ -38,34 +46,30 @@ class Enabled:
     """What `enable` returns. Leaving a `with` block undoes that call, and only that one."""
 
     def __init__(self, winograd: bool | None) -> None:
-        self._winograd = winograd
-        self._held: _Installation | None = None
+        self.winograd = winograd
         self.__enter__()
 
     def __enter__(self) -> None:
         global _current
         with _lock:
-            if self._held is None or self._held is not _current:
-                self._held = _current = _current or _Installation()
-                self._held.holders += 1
-                self._winograd_before = settings.winograd
-                if self._winograd is not None:
-                    settings.winograd = self._winograd
+            _current = _current or _Installation()
+            _current.holders[self] = None
+            _current.apply_choices()
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
-            held, self._held = self._held, None
-            if held is not None and held is _current:
-                held.holders -= 1
-                if held.holders == 0:
+            if _current is not None and self in _current.holders:
+                del _current.holders[self]
+                _current.apply_choices()
+                if not _current.holders:
                     disable()
-                elif self._winograd is not None:
-                    settings.winograd = self._winograd_before
 
     def __call__(self, function: F) -> F:
         """As a decorator: the kernels are on while `function` runs, and not from here on."""
         self.__exit__()
-        return _internals.in_context(functools.partial(Enabled, self._winograd), function)
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise invalid("function", function, "not be async", "use `with enable():` inside it")
+        return _internals.in_context(functools.partial(Enabled, self.winograd), function)
 
     def __repr__(self) -> str:
         return "<gradkernels under PyTorch's CPU operators>"

@@ -174,8 +174,7 @@ def convolution(
     if any(size < 1 for size in sizes):
         raise invalid(input_name, input_shape, "have no empty spatial axis")
     if in_channels % groups != 0 or out_channels % groups != 0:
-        channels = f"the {in_channels} input and {out_channels} output channels"
-        raise invalid("groups", groups, f"divide {channels}")
+        raise invalid("groups", groups, f"divide both {in_channels} and {out_channels} channels")
     if group_inputs * groups != in_channels:
         why = f"{input_name}'s {in_channels} channels / groups"
         allowed = f"have C = {in_channels // groups} ({why}) in {filter_format}"

@@ -4,7 +4,7 @@ import numpy as np
 
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._ops.resize_bicubic.problem import Resizing
-from gradkernels._ops.separable.bands import Band, Separable, enumerate_taps, separable
+from gradkernels._ops.separable.bands import Band, Separable, enumerate_taps, identity, separable
 
 
 def _cubic(distance: NumpyArray, a: float) -> NumpyArray:
@@ -57,7 +57,12 @@ def _antialiasing_band(problem: Resizing, axis: int) -> Band:
 def mapping(problem: Resizing, channels_last: bool) -> Separable:
     """The problem as a separable map."""
     forward_band = _antialiasing_band if problem.antialias else _sampling_band
-    bands = [forward_band(problem, axis) for axis in range(2)]
+    bands = [
+        identity(size)
+        if (size, _ratio(problem, axis)) == (resized, 1)
+        else forward_band(problem, axis)
+        for axis, (size, resized) in enumerate(zip(problem.input, problem.output, strict=True))
+    ]
     if problem.backward:
         bands = [band.transposed() for band in bands]
     names = problem.inputs[0].name, problem.results[0].name

@@ -1,6 +1,7 @@
 """Bicubic resizing and its transpose in float64, one axis and one tap at a time.
 
 Every tap of a window is multiplied, even one whose weight happens to be zero, and nothing else is.
+An axis that is not resized is copied.
 """
 
 import math
@@ -48,7 +49,9 @@ def _terms(problem: Resizing, axis: int) -> Iterator[tuple[int, int, float]]:
     else:
         ratio = 1 / scale if scale else size / count
     for j in range(count):
-        if problem.antialias:
+        if (size, ratio) == (count, 1):
+            window = [(j, 1.0)]
+        elif problem.antialias:
             window = _antialiased_window(ratio * (j + 0.5), max(ratio, 1), size)
         elif problem.align_corners:
             window = _clamped_window(j * (size - 1) / max(count - 1, 1), size)
