@@ -13,7 +13,8 @@ import torch
 
 import gradkernels as gk
 import gradkernels.torch as gkt
-from gradkernels import _cli, aclnn
+from gradkernels import aclnn
+from gradkernels._cli.main import _parser
 
 MODULES = gk, gk.hifloat8, gk.reference, aclnn, gkt
 
@@ -46,7 +47,7 @@ def interface():
         yield name + (_signature(value) if name in FUNCTIONS else "")
     schemas = map(str, torch._C._jit_get_all_schemas())
     yield from sorted(s for s in schemas if s.startswith("gradkernels::") and "::_" not in s)
-    yield from _flags(_cli._parser())
+    yield from _flags(_parser())
 
 
 def test_the_interface_is_the_pinned_one():

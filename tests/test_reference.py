@@ -11,12 +11,15 @@ import gradkernels as gk
 from tests.support import storage
 from tests.support.checks import assert_all_accurate, assert_equal_values, refuses, same_bits
 from tests.support.data import BFLOAT16, FLOAT16, FLOAT64, to_numpy, to_torch, widened
-from tests.support.examples import SMALL, every_operator, small
+from tests.support.examples import DECLARED, SMALL, every_operator, small, with_a_format
 
 
 def test_every_operator_has_a_reference():
-    operators = {name for name in gk.__all__ if hasattr(getattr(gk, name), "_describe")}
-    assert operators == set(SMALL) == set(gk.reference.__all__) - {"same_pads"}
+    assert (
+        {name for name in DECLARED if not name.startswith("_")}
+        == set(SMALL)
+        == set(gk.reference.__all__) - {"same_pads"}
+    )
 
 
 @every_operator
@@ -50,7 +53,7 @@ def test_tensors_give_float64_tensors_without_history(operator):
     assert same_bits(results, case.reference())
 
 
-@every_operator
+@with_a_format
 def test_both_formats_give_the_same_values(operator):
     first, last = (SMALL[operator](FLOAT64, layout).reference() for layout in ("first", "last"))
     assert all(result.flags.c_contiguous for result in first + last)

@@ -21,7 +21,7 @@ from triton.compiler.compiler import ASTSource, make_backend
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from gradkernels._gpu.program import Launch, Region
+from gradkernels._gpu.program import Extent, TritonLaunch
 from gradkernels._gpu.tables import Table
 from tests.gpu.catalogue import configurations
 
@@ -40,14 +40,14 @@ ELEMENT_TYPES = {
 
 def type_of(argument: Any) -> str:
     """In the notation of Triton's signatures."""
-    if isinstance(argument, (Region, Table)):
+    if isinstance(argument, (Extent, Table)):
         return f"*{ELEMENT_TYPES[argument.dtype.label]}"
     if isinstance(argument, float):
         return "fp32"
     return "i32" if -(2**31) <= argument < 2**31 else "i64"
 
 
-def lower(launch: Launch) -> str:
+def lower(launch: TritonLaunch) -> str:
     """The launch's kernel as Linalg IR."""
     keywords = launch.keywords(TARGET.backend, lambda place: place)
     arguments = {name: keywords.pop(name) for name in launch.kernel.arg_names}

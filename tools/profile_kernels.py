@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gradkernels import _cli
+from gradkernels._cli.main import main as run_command
 from gradkernels._cpu.jit import compiler
 
 FOLDER = Path("profile")
@@ -17,7 +17,7 @@ FOLDER = Path("profile")
 
 def run_benchmark(arguments: list[str]) -> None:
     """Under perf: run the layers, then leave the names of the code where perf looks for them."""
-    status = _cli.main(["bench", "--peers", "none", *arguments])
+    status = run_command(["bench", "--peers", "none", *arguments])
     with Path(f"/tmp/perf-{os.getpid()}.map").open("w") as names:
         for number, function in enumerate(compiler.loaded):
             path = FOLDER / f"{function.name}.{number}.o"

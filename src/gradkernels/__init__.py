@@ -6,15 +6,20 @@ from gradkernels import hifloat8, reference
 from gradkernels._core.errors import InvalidArgumentError
 from gradkernels._core.explain import explain
 from gradkernels._core.settings import get_num_threads, set_num_threads
-from gradkernels._ops.avg_pool.api import avg_pool2d, avg_pool2d_grad, avg_pool3d, avg_pool3d_grad
-from gradkernels._ops.conv3d.api import (
+from gradkernels._ops.convolution.operators import (
     conv3d,
     conv3d_backprop_filter,
     conv3d_backprop_input,
-    same_pads,
 )
-from gradkernels._ops.group_norm_swish.api import group_norm_swish, group_norm_swish_grad
-from gradkernels._ops.resize_bicubic.api import resize_bicubic, resize_bicubic_grad
+from gradkernels._ops.convolution.windows import same_pads
+from gradkernels._ops.normalisation.operators import group_norm_swish, group_norm_swish_grad
+from gradkernels._ops.resampling.pooling import (
+    avg_pool2d,
+    avg_pool2d_grad,
+    avg_pool3d,
+    avg_pool3d_grad,
+)
+from gradkernels._ops.resampling.resizing import resize_bicubic, resize_bicubic_grad
 
 __version__ = "0.1.0"
 
@@ -40,14 +45,4 @@ __all__ = [
 ]
 
 if not _typing.TYPE_CHECKING:  # A type checker would take every misspelt name for valid.
-
-    def __getattr__(name: str) -> object:
-        """Say what to import, for the names that need an import of their own."""
-        advice = ""
-        if name in ("torch", "aclnn"):
-            advice = f": run `import gradkernels.{name}` first"
-        elif name in ("enable", "disable", "fuse", "report", "GroupNormSwish"):
-            advice = f": run `import gradkernels.torch`, and use `gradkernels.torch.{name}`"
-        elif name.startswith("aclnn"):
-            advice = f": run `import gradkernels.aclnn`, and use `gradkernels.aclnn.{name}`"
-        raise AttributeError(f"module 'gradkernels' has no attribute {name!r}{advice}")
+    from gradkernels._core.errors import missing_attribute as __getattr__  # noqa: F401

@@ -17,6 +17,7 @@ from gradkernels._core.arguments import flag
 from gradkernels._core.dtypes import FLOAT_TYPES, DType
 from gradkernels._core.errors import invalid
 from gradkernels._core.hifloat8 import INFINITY_CODE, NAN_CODE, SIGN_BIT, VALUES, Array
+from gradkernels._core.optional import is_tensor, loaded_torch
 
 __all__ = ["Array", "decode", "encode", "from_bits", "to_bits"]
 
@@ -111,7 +112,7 @@ def _is_encoded(value: object) -> bool:
 
 
 def _check_convertible(name: str, array: arrays.Array) -> None:
-    if arrays.is_tensor(array):
+    if is_tensor(array):
         if str(array.layout) != "torch.strided" or array.is_nested or array.is_quantized:
             raise invalid(name, array.layout, "be a strided tensor, not nested or quantized")
         if array.is_meta:
@@ -124,7 +125,7 @@ def _floats(values: Any) -> arrays.Array:
     """`values` in float32 or float64, with no rounding that could change a code."""
     if _is_encoded(values):
         return decode(values)
-    if arrays.is_tensor(values):
+    if is_tensor(values):
         if values.is_complex():
             raise invalid("values", values.dtype, "hold real numbers")
         _check_convertible("values", values)
@@ -146,11 +147,9 @@ def _floats(values: Any) -> arrays.Array:
 
 def _through_numpy(convert: Callable[[Any], arrays.NumpyArray], array: Any) -> arrays.Array:
     """Apply a NumPy function to either kind of array, and return the same kind."""
-    if not arrays.is_tensor(array):
+    if not is_tensor(array):
         return convert(array)
-    import torch
-
-    return torch.from_numpy(convert(array.cpu().numpy())).to(array.device)
+    return loaded_torch().from_numpy(convert(array.cpu().numpy())).to(array.device)
 
 
 def _look_up(table: arrays.NumpyArray, indices: arrays.NumpyArray) -> arrays.NumpyArray:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pytest
 
-from gradkernels import _cli
 from gradkernels._bench import device, timing
+from gradkernels._cli.main import main as run_command
 from gradkernels._core import settings
 
 
@@ -30,7 +30,7 @@ def command(capsys, monkeypatch):
 
     def run(line, *paths):
         try:
-            status = _cli.main([*line.split(), *map(str, paths)])
+            status = run_command([*line.split(), *map(str, paths)])
         except SystemExit as refusal:
             status = refusal.code
         return Outcome(status, *capsys.readouterr())

@@ -10,7 +10,7 @@ import gradkernels as gk
 from tests.support import storage
 from tests.support.checks import assert_refused, refuses, same_bits
 from tests.support.data import BFLOAT16, FLOAT16, FLOAT32, to_torch, widened
-from tests.support.examples import SMALL, every_operator, small
+from tests.support.examples import SMALL, every_operator, small, with_a_format
 
 _CONV = "strides, pads, dilations=(1, 1, 1, 1, 1), groups=1, data_format='NDHWC', *"
 _POOL = (
@@ -39,7 +39,7 @@ SIGNATURES = {
 }
 
 
-@every_operator
+@pytest.mark.parametrize("operator", SIGNATURES)
 def test_signature(operator):
     parameters = inspect.signature(getattr(gk, operator)).parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
@@ -124,14 +124,14 @@ def test_tensors_without_plain_cpu_memory_are_refused(operator):
     assert_refused(case.map(torch.Tensor.to_sparse, [first]), first)
 
 
-@every_operator
+@with_a_format
 def test_format_names_are_case_insensitive(operator, layout):
     case = SMALL[operator](layout=layout)
     assert same_bits(case.but(data_format=case["data_format"].lower()).run(), case.run())
 
 
 @pytest.mark.parametrize("value", ["CHWN", "", 3])
-@every_operator
+@with_a_format
 def test_an_unknown_format_is_refused_with_the_known_ones(operator, value):
     case = SMALL[operator]()
     assert_refused(case.but(data_format=value), "data_format", repr(value), case["data_format"])

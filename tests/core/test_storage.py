@@ -8,7 +8,7 @@ import gradkernels as gk
 from tests.support import storage
 from tests.support.checks import assert_accurate, assert_all_accurate, check, same_bits
 from tests.support.data import BFLOAT16, FLOAT16, FLOAT32, LAYOUTS, to_numpy, to_torch
-from tests.support.examples import SMALL, every_operator
+from tests.support.examples import SMALL, every_operator, with_a_format
 from tests.support.layers import Pool
 
 
@@ -64,7 +64,7 @@ def test_the_first_activation_sets_the_results_layout(operator, layout, memory):
     assert_result_layout(case, case.run(), memory)
 
 
-@every_operator
+@with_a_format
 def test_a_slice_keeps_its_layout(operator, layout):
     case = SMALL[operator](layout=layout).map(storage.cropped)
     assert_result_layout(case, case.run(), layout)

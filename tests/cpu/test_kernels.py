@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gradkernels._cpu import target
-from gradkernels._cpu.jit import Const, Pointer, compiler, module
+from gradkernels._cpu.jit import Const, Pointer, compiler, module, trees
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.partials import adding_step
 
@@ -69,3 +69,13 @@ def test_faulty_code_raises_in_the_calling_thread():
         written.write("no such instruction")
     with pytest.raises(RuntimeError, match="no such instruction"):
         compiler.load(written)
+
+
+def test_const_is_seen_in_a_postponed_annotation():
+    @dataclass(frozen=True)
+    class Postponed:
+        passed: "int"
+        compiled_in: "Const[int]"
+
+    key, leaves = trees.flatten(Postponed(5, 7))
+    assert (leaves, key[-1]) == ([5], 7)

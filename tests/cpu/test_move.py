@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from gradkernels._cpu.move import View, move
+from gradkernels._cpu.move import move
+from gradkernels._cpu.view import View
 from tests.support.data import BFLOAT16, FLOAT16, FLOAT32
 from tests.support.storage import in_order
 

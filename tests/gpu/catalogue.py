@@ -12,10 +12,10 @@ from gradkernels._bench.layers import FORWARD, GRAD, Conv3d, GroupNorm
 from gradkernels._bench.layers.base import described
 from gradkernels._bench.suites import SUITES
 from gradkernels._core import dispatch, signature
-from gradkernels._core.call import describer
 from gradkernels._core.dtypes import KERNEL_TYPES, DType
+from gradkernels._core.operator import describer
 from gradkernels._gpu import chips
-from gradkernels._gpu.program import Launch
+from gradkernels._gpu.program import TritonLaunch
 
 CHIPS = {
     "sm_80": chips.Chip("cuda", is_hopper=False),
@@ -28,7 +28,7 @@ class Configuration(NamedTuple):
     """One compilation of one kernel, named for the first call that needs it."""
 
     name: str
-    launch: Launch
+    launch: TritonLaunch
 
     @property
     def kernel(self):
@@ -48,13 +48,18 @@ def _blank(shape, dtype, last=False):
     return np.empty(shape, dtype.numpy)
 
 
-def _call(layer, direction, dtype, last):
+def invocation(layer, direction, dtype, last):
+    """A benchmark layer's call, on arrays whose memory is never touched."""
     shapes = layer.operands | {"dy": layer.y}
     arrays = {name: _blank(shape, dtype, last) for name, shape in shapes.items()}
     if isinstance(layer, GroupNorm):
         statistic = _blank((layer.x[0], layer.groups), DType.FLOAT32)
         arrays |= {"mean": statistic, "rstd": statistic}
-    return described(layer.ours(direction, arrays, last))
+    return layer.ours(direction, arrays, last)
+
+
+def _call(*case):
+    return described(invocation(*case))
 
 
 def launches(call, chip="sm_90"):
@@ -64,7 +69,9 @@ def launches(call, chip="sm_90"):
     fresh = signature.result_forms(call.problem, inputs)
     outs = tuple(out or form for out, form in zip(outs, fresh, strict=True))
     with mock.patch.object(chips, "of", return_value=CHIPS[chip]):
-        return dispatch.bind(call.problem, inputs, outs, call.implementation, 1).plan.launches
+        return dispatch.bind(
+            call.back_ends, call.problem, inputs, outs, call.implementation, 1
+        ).plan.launches
 
 
 def _benchmark_calls():

@@ -15,11 +15,11 @@ import tempfile
 import zlib
 from typing import NamedTuple
 
-import torch  # noqa: F401 (`Pointer` finds it among the loaded modules.)
+import torch  # noqa: F401 (`RawPointer` finds it among the loaded modules.)
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gradkernels._gpu.program import Pointer
+from gradkernels._gpu.program import RawPointer
 from gradkernels._gpu.tables import Table
 from tests.gpu.catalogue import configurations
 
@@ -47,8 +47,8 @@ class _AbsentDriver(NamedTuple):
 
 def _pointer(place):
     if isinstance(place, Table):
-        return Pointer(0x10000, len(place.bytes), place.dtype)
-    return Pointer(0x10000 + place.offset, place.size, place.dtype)
+        return RawPointer(0x10000, len(place.bytes), place.dtype)
+    return RawPointer(0x10000 + place.offset, place.size, place.dtype)
 
 
 def compiled(launch, chip):

@@ -85,7 +85,7 @@ def explain(case):
 
 
 def implementation_names(case):
-    return [candidate.name for candidate in case.describe().problem.gpu().implementations]
+    return list(case.describe().back_ends.gpu().implementations)
 
 
 def _contents(case):

@@ -14,7 +14,7 @@ import torch
 from gradkernels._core import dispatch
 from gradkernels._core.dtypes import DType
 from gradkernels._gpu import chips, program, tables
-from gradkernels._gpu.program import Launch, Program, Region
+from gradkernels._gpu.program import Extent, TritonLaunch, TritonProgram
 from gradkernels._gpu.tables import Table
 from tests.gpu import device
 from tests.gpu.test_calls import every_kernel
@@ -54,11 +54,9 @@ def cuda(monkeypatch):
         ),
         from_numpy=from_numpy,
         version=SimpleNamespace(hip=None),
-        float32=torch.float32,
-        int32=torch.int32,
     )
     for module in (chips, tables, program):
-        monkeypatch.setattr(module, "sys", SimpleNamespace(modules={"torch": fake}))
+        monkeypatch.setattr(module, "loaded_torch", lambda: fake)
     monkeypatch.setattr(tables, "_captured", set())
     monkeypatch.setattr(chips, "_of_gpu", chips._of_gpu.__wrapped__)
     state.version = fake.version
@@ -114,11 +112,11 @@ def test_a_program_launches_on_its_own_device_with_the_addresses_it_is_given(cud
     kernel = mock.MagicMock(arg_names=[])
     kernel.__getitem__.return_value = lambda **keywords: seen.append((cuda.device, keywords))
     arguments = {
-        "array_ptr": Region(DType.FLOAT32, 64, slot=1),
-        "scratch_ptr": Region(DType.FLOAT32, 64, slot=None, offset=128),
+        "array_ptr": Extent(DType.FLOAT32, 64, slot=1),
+        "scratch_ptr": Extent(DType.FLOAT32, 64, slot=None, offset=128),
         "table_ptr": Table([1], DType.INT32),
     }
-    Program("", "cuda:1", [Launch(kernel, 5, arguments)]).run([0x1000, 0x2000], 0x3000)
+    TritonProgram("", "cuda:1", [TritonLaunch(kernel, 5, arguments)]).run([0x1000, 0x2000], 0x3000)
     ((name, keywords),) = seen
     kernel.__getitem__.assert_called_once_with((5,))
     assert name == "cuda:1"

@@ -4,19 +4,19 @@ import tracemalloc
 
 import pytest
 
-from gradkernels._core.call import runs
-from gradkernels._ops.conv3d.api import unlimited_filter_gradient
+from gradkernels._core.call import Call
 from tests.safety.tiny import positive
-from tests.support.case import Case
 from tests.support.checks import assert_all_accurate, summary, threads
 from tests.support.layers import Conv, Pool, Resize
 
 MOST = 2**31 - 1
 X = (2, 3, 4, 5, 6)
 
-_filter_gradient = runs(unlimited_filter_gradient)
-"""As the front ends call it, without the top-level function's upper limits."""
-_filter_gradient.__name__ = "conv3d_backprop_filter"
+
+@pytest.fixture(autouse=True)
+def _without_upper_limits(monkeypatch):
+    """As the front ends call the filter gradient."""
+    monkeypatch.setattr(Call, "within_limits", lambda call: call)
 
 
 def along(axis, value, others):
@@ -79,7 +79,7 @@ def check_cheap_and_right(case, most_bytes=8 << 20):
 def convolution_cases(layer, layout):
     yield layer.forward(layout=layout, all=positive)
     yield layer.input_gradient(layout=layout, all=positive)
-    yield Case(_filter_gradient, layer.filter_gradient(layout=layout, all=positive).arguments)
+    yield layer.filter_gradient(layout=layout, all=positive)
 
 
 @pytest.mark.parametrize(

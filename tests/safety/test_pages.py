@@ -12,7 +12,7 @@ import pytest
 import gradkernels as gk
 from gradkernels._core import signature
 from gradkernels._cpu import target
-from gradkernels._ops.channel_sum.api import channel_sum
+from gradkernels._ops.convolution.operators import _channel_sum
 from tests.safety.walls import protect, walled
 from tests.support.case import Case
 from tests.support.checks import assert_accurate, assert_all_accurate, summary, threads
@@ -136,7 +136,7 @@ def test_channel_sum(name, dtype, layout):
     with target.use(**TARGETS[name]):
         for shape in (1, 1, 1), (2, 3, 5), (2, 17, 33), (1, 35, 1025):
             dy = make("dy", shape, dtype, {}, (0, axis, 3 - axis))
-            case = Case(channel_sum, {"dy": dy, "data_format": data_format})
+            case = Case(_channel_sum, {"dy": dy, "data_format": data_format})
             for at_end in False, True:
                 assert_accurate(*run_walled(case, at_end), widened(dy).sum(axis=(0, 3 - axis)))
 

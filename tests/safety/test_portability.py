@@ -1,11 +1,12 @@
 """Other processors and operating systems, as far as this machine can stand in for them."""
 
 import os
+import re
+from typing import NamedTuple
 
 import pytest
 
 _COMPILING_FOR = """
-import re
 import llvmlite.binding as llvm
 from gradkernels._cpu import kernel, target
 from gradkernels._cpu.jit import compiler
@@ -29,51 +30,94 @@ def call_unchecked(name, *arguments, **options):
     return results if isinstance(results, tuple) else [results]
 
 standalone.check = call_unchecked
-
-def report():
-    code = "".join(listings)
-    print(target.current().lanes, len(listings), len(re.findall(MULTIPLY, code)))
-    print(*set(re.findall(r"^\\s+(?:bl|b|callq?|jmp)\\s+(?!\\.?L|\\*)(\\S+)$", code, re.MULTILINE)))
 """
 
+_LIBRARY_CALL = r"^\s+(?:bl|b|callq?|jmp)\s+(?!\.?L|\*)(\S+)$"
+
+
+class Processor(NamedTuple):
+    triple: str
+    features: tuple[str, ...]
+    lanes: int
+    multiplication: str
+    """The pattern of one at the full width."""
+    special: tuple[str, ...] = ()
+    """Patterns of the instructions that the kernels have a path of their own for."""
+
+
+_ARM_MULTIPLY = r"fm(?:ul|la).*\.4s"
+_X86_MULTIPLY = r"v(?:mul|fmadd\d+)ps.*%"
+_X86 = "x86_64-unknown-linux-gnu"
+_AVX2 = "avx", "avx2", "fma", "f16c"
+_AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"
+
+_MASKED_FLOATS = r"vmaskmovps\s+\S*\(.*%ymm"
+_MASKED_PAIRS = r"vpmaskmovd\s+\S*\(.*%xmm"
+_MASKED_HALVES = r"vmovdqu16\s+\S*\(.*\{%k\d\}"
+_SIGMOID = r"vscalefps.*%zmm"
+_BFLOAT16_DOT = r"vdpbf16ps.*%zmm"
+_BFLOAT16_ROUNDING = r"vcvtneps2bf16\s+%zmm"
+_HIFLOAT8_TABLE = r"vperm[it]2b.*%zmm"
+
 PROCESSORS = {
-    "Arm Linux": ("aarch64-unknown-linux-gnu", ["neon", "fp-armv8"], r"fm(?:ul|la).*\.4s"),
-    "Apple silicon": ("arm64-apple-darwin23", [], r"fm(?:ul|la).*\.4s"),
-    "baseline x86": ("x86_64-unknown-linux-gnu", [], "mulps"),
+    "Arm Linux": Processor("aarch64-unknown-linux-gnu", ("neon", "fp-armv8"), 4, _ARM_MULTIPLY),
+    "Apple silicon": Processor("arm64-apple-darwin23", (), 4, _ARM_MULTIPLY),
+    "baseline x86": Processor(_X86, (), 4, "mulps"),
+    "AVX2": Processor(_X86, _AVX2, 8, f"{_X86_MULTIPLY}ymm", (_MASKED_FLOATS, _MASKED_PAIRS)),
+    "AVX-512": Processor(_X86, _AVX512, 16, f"{_X86_MULTIPLY}zmm", (_MASKED_HALVES, _SIGMOID)),
+    "AVX-512 with bfloat16": Processor(
+        _X86,
+        (*_AVX512, "avx512vbmi", "avx512bf16"),
+        16,
+        f"{_X86_MULTIPLY}zmm",
+        (_MASKED_HALVES, _SIGMOID, _BFLOAT16_DOT, _BFLOAT16_ROUNDING, _HIFLOAT8_TABLE),
+    ),
 }
 
 
-@pytest.mark.parametrize(
-    "calls",
-    [
-        pytest.param("gk.avg_pool2d(normal(1, 5, 6, 7, dtype=np.float16), 2)", id="pooling"),
-        pytest.param(
-            "for t in TYPES.values(): check_every_operator(t, t is np.float16)",
-            id="everything",
-            marks=pytest.mark.stress,
-        ),
-    ],
-)
+def assert_compiles(python, name, calls, instructions=()):
+    """The kernels of `calls` are vector code that has `instructions` and needs no library.
+
+    A call to a helper such as `__extendhfsf2` would kill a process that lacks it.
+    """
+    processor = PROCESSORS[name]
+    given = f"TRIPLE, FEATURES = {processor.triple!r}, {processor.features!r}"
+    report = "print(target.current().lanes, *listings, sep='\\n')"
+    settings = {"GRADKERNELS_ISA": "", "GRADKERNELS_VECTOR_WIDTH": ""}
+    done = python(f"{given}{_COMPILING_FOR}\n{calls}\n{report}", **settings)
+    lanes, _, code = done.stdout.partition("\n")
+    missing = [
+        text for text in (processor.multiplication, *instructions) if not re.search(text, code)
+    ]
+    called = set(re.findall(_LIBRARY_CALL, code, re.MULTILINE))
+    assert int(lanes) == processor.lanes
+    assert not missing
+    assert not called
+
+
 @pytest.mark.parametrize(
     "processor",
-    [
-        "Arm Linux",
-        *(
-            pytest.param(name, marks=pytest.mark.stress)
-            for name in ("Apple silicon", "baseline x86")
-        ),
-    ],
+    [pytest.param(n, marks=() if n == "Arm Linux" else pytest.mark.stress) for n in PROCESSORS],
 )
-def test_kernels_compile_to_vector_code_that_needs_no_library(python, processor, calls):
-    """A call to a helper such as `__extendhfsf2` would kill a process that lacks it."""
-    given = f"TRIPLE, FEATURES, MULTIPLY = {PROCESSORS[processor]!r}"
-    settings = {"GRADKERNELS_ISA": "", "GRADKERNELS_VECTOR_WIDTH": ""}
-    done = python(f"{given}{_COMPILING_FOR}\n{calls}\nreport()", **settings)
-    lanes, functions, multiplications, *called = done.stdout.split()
-    assert lanes == "4"
-    assert int(functions) > 0
-    assert int(multiplications) > 0
-    assert not called
+def test_pooling_compiles_to_vector_code_that_needs_no_library(python, processor):
+    assert_compiles(python, processor, "gk.avg_pool2d(normal(1, 5, 6, 7, dtype=np.float16), 2)")
+
+
+def test_the_sigmoid_and_the_bfloat16_dot_product_compile_for_avx512(python):
+    calls = """
+x = normal(1, 16, 2, 4, 4, dtype=TYPES["bfloat16"], last=True)
+gk.group_norm_swish(x, None, None, 2)
+window = (1,) * 5, (0,) * 6, (1,) * 5, 1, "NCDHW"
+gk.conv3d_backprop_filter(x, (16, 16, 1, 1, 1), x, *window, implementation="direct")
+"""
+    assert_compiles(python, "AVX-512 with bfloat16", calls, [_SIGMOID, _BFLOAT16_DOT])
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_every_operator_compiles_to_vector_code_that_needs_no_library(python, processor):
+    calls = "for t in TYPES.values(): check_every_operator(t, t is np.float16)"
+    assert_compiles(python, processor, calls, PROCESSORS[processor].special)
 
 
 @pytest.mark.stress
@@ -108,7 +152,7 @@ llvm.get_host_cpu_features = cannot_list
 """
     code = """
     from tests.safety.standalone import *
-    from gradkernels._cli import main
+    from gradkernels._cli.main import main
     check_pooling(400)
     check("avg_pool2d", normal(1, 5, 6, 7, dtype=np.float16), 2)
     sys.exit(main(["info"]))

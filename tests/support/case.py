@@ -8,7 +8,7 @@ import torch
 
 import gradkernels as gk
 from gradkernels._core import signature
-from gradkernels._core.call import describer
+from gradkernels._core.operator import describer
 from tests.support import storage
 
 NEVER_DECLINE = ("direct", "thin")
@@ -75,7 +75,7 @@ class Case:
         return self.but(**changes)
 
     def implementation_names(self):
-        return [candidate.name for candidate in self.describe().problem.implementations()]
+        return list(self.describe().back_ends.cpu())
 
     def implementations(self):
         """This case, forced onto each implementation that takes it."""

@@ -1,47 +1,73 @@
-"""One layer of each kind, for the rules that bind every operator."""
+"""Calls of every declared operator, for the rules that bind them all."""
+
+import functools
+import inspect
 
 import pytest
 
+import gradkernels as gk
+from gradkernels._core.arrays import Array
+from gradkernels._core.operator import OPERATORS
+from tests.support.case import Case
+from tests.support.data import FLOAT32, activation_axes, make
 from tests.support.layers import Conv, Norm, Pool, Resize
 
+DECLARED = {operator.name: function for function, operator in OPERATORS.items()}
+"""The private ones too."""
 
-def _operators(conv, pool2d, pool3d, resize, norm):
-    """A function that makes a case, by operator name."""
-    return {
-        "conv3d": conv.forward,
-        "conv3d_backprop_filter": conv.filter_gradient,
-        "conv3d_backprop_input": conv.input_gradient,
-        "avg_pool2d": pool2d.forward,
-        "avg_pool2d_grad": pool2d.gradient,
-        "avg_pool3d": pool3d.forward,
-        "avg_pool3d_grad": pool3d.gradient,
-        "resize_bicubic": resize.forward,
-        "resize_bicubic_grad": resize.gradient,
-        "group_norm_swish": norm.forward,
-        "group_norm_swish_grad": norm.gradient,
-    }
+
+def example(name, batch, dtype=FLOAT32, layout="first", **fills):
+    """The call in an operator's declaration. Without a `data_format`, only memory has a layout."""
+    function = DECLARED[name]
+    arguments, parameters = (
+        OPERATORS[function].example(batch),
+        inspect.signature(function).parameters,
+    )
+    arrays = [key for key in arguments if parameters[key].annotation in (Array, Array | None)]
+    rank = max(len(arguments[key]) for key in arrays)
+    axes = activation_axes(rank, layout if "data_format" in arguments else "first")
+    for key, value in arguments.items():
+        has_every_axis = isinstance(value, tuple) and len(value) == rank
+        if key in arrays:
+            arguments[key] = make(key, value, dtype, fills, axes if has_every_axis else None)
+        elif has_every_axis or key == "data_format":
+            arranged = [value[axis] for axis in axes]
+            arguments[key] = tuple(arranged) if has_every_axis else "".join(arranged)
+    case = Case(function, arguments)
+    return case if "data_format" in arguments else case.stored(layout)
 
 
 def small(batch=2):
-    """Layers whose axes all differ in size, so that a mix-up shows."""
-    return _operators(
-        Conv((batch, 6, 4, 5, 7), 10, pads=(1,) * 6),
-        Pool((batch, 6, 7, 9), (3, 2), (2, 2), (1, 0)),
-        Pool((batch, 6, 5, 7, 9), (2, 3, 3), (2, 2, 2), (0, 1, 1)),
-        Resize((batch, 6, 5, 7), (8, 11)),
-        Norm((batch, 6, 5, 7), 3),
-    )
+    """A function that makes a case, for each public operator's name."""
+    return {
+        name: functools.partial(example, name, batch) for name in DECLARED if name in gk.__all__
+    }
 
 
 SMALL = small()
 
-THREADED = _operators(
-    Conv((1, 24, 12, 22, 26), 40, pads=(1,) * 6),
-    Pool((1, 20, 150, 170), (3, 3), (1, 1), 1),
-    Pool((1, 20, 24, 40, 50), (3, 3, 3), (2, 2, 2), 1),
-    Resize((1, 20, 90, 110), (170, 190)),
-    Norm((1, 20, 150, 170), 2),
-)
-"""Single samples that are large enough to be split over threads."""
+_CONV = Conv((1, 24, 12, 22, 26), 40, pads=(1,) * 6)
+_POOL_2D = Pool((1, 20, 150, 170), (3, 3), (1, 1), 1)
+_POOL_3D = Pool((1, 20, 24, 40, 50), (3, 3, 3), (2, 2, 2), 1)
+_RESIZE = Resize((1, 20, 90, 110), (170, 190))
+_NORM = Norm((1, 20, 150, 170), 2)
+
+THREADED = small(batch=2000) | {
+    "conv3d": _CONV.forward,
+    "conv3d_backprop_filter": _CONV.filter_gradient,
+    "conv3d_backprop_input": _CONV.input_gradient,
+    "avg_pool2d": _POOL_2D.forward,
+    "avg_pool2d_grad": _POOL_2D.gradient,
+    "avg_pool3d": _POOL_3D.forward,
+    "avg_pool3d_grad": _POOL_3D.gradient,
+    "resize_bicubic": _RESIZE.forward,
+    "resize_bicubic_grad": _RESIZE.gradient,
+    "group_norm_swish": _NORM.forward,
+    "group_norm_swish_grad": _NORM.gradient,
+}
+"""Large enough to be split over threads: many samples, or better still a single one."""
 
 every_operator = pytest.mark.parametrize("operator", SMALL)
+with_a_format = pytest.mark.parametrize(
+    "operator", [name for name in SMALL if "data_format" in SMALL[name]().arguments]
+)

@@ -7,18 +7,27 @@ import torch
 from torch.autograd import forward_ad
 
 import gradkernels as gk
+from gradkernels._core.operator import describer
+from gradkernels._core.reference import in_float64
 from gradkernels.torch import _operators
 from tests.support.checks import assert_accurate, assert_all_accurate, refuses, same_bits
+from tests.support.data import to_torch
+from tests.support.examples import DECLARED, SMALL, example
 from tests.torch.helpers import last, run_python
 
 ops = torch.ops.gradkernels
 
 WINDOW = [1, 1, 2, 1, 1], [1, 0, 1, 1, 0, 2]
-NAMES = [
-    name
-    for name in gk.__all__
-    if hasattr(getattr(gk, name), "_describe")  # The operators, apart from the helpers.
-]
+NAMES = list(SMALL)
+
+
+def on_tensors(name):
+    """The arguments of a declared example. A schema takes a shape only as a tensor's."""
+    arguments = example(name, 2).map(to_torch).arguments
+    for argument in getattr(ops, name).default._schema.arguments:
+        if str(argument.type) == "Tensor" and isinstance(arguments[argument.name], tuple):
+            arguments[argument.name] = torch.zeros(arguments[argument.name])
+    return arguments
 
 
 def sample(name):
@@ -42,7 +51,7 @@ def sample(name):
             [r(2, 5, 4), r(2, 2), r(4).abs(), r(2, 5, 4), r(4), r(4), 2, "NLC", 1.5, False],
             {},
         ),
-    }[name]
+    }.get(name) or ([], on_tensors(name))
 
 
 def as_tuple(results):
@@ -73,7 +82,26 @@ def test_an_operator_gives_the_functions_bits(name):
     assert same_bits(as_tuple(getattr(ops, name)(*args, **kwargs)), expected)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", DECLARED)
+def test_the_derivative_is_that_of_the_reference(name):
+    """Each input moves in a random direction, and each result gets a random gradient."""
+    arguments, reference = on_tensors(name), in_float64(DECLARED[name])
+    inputs = {key: it.requires_grad_() for key, it in arguments.items() if torch.is_tensor(it)}
+    results = as_tuple(getattr(ops, name)(**arguments))
+    weights = [torch.randn_like(result) for result in results]
+    found = torch.autograd.grad(results, list(inputs.values()), weights, materialize_grads=True)
+
+    def loss(**changes):
+        pairs = zip(as_tuple(reference(**arguments | changes)), weights, strict=True)
+        return sum((result * weight).sum() for result, weight in pairs)
+
+    for (key, value), gradient in zip(inputs.items(), found, strict=True):
+        step = 1e-6 * torch.randn_like(value, dtype=torch.float64)
+        change = (loss(**{key: value + step}) - loss(**{key: value - step})) / 2
+        assert abs((gradient * step).sum() - change) <= 1e-4 * (gradient * step).norm(), key
+
+
+@pytest.mark.parametrize("name", DECLARED)
 def test_opcheck(name):
     args, kwargs = sample(name)
     for value in (*args, *kwargs.values()):
@@ -176,8 +204,7 @@ def test_pytorchs_stand_ins_for_a_gpu_compute_the_same(pads, formats):
     attributes = steps, pads, arranged((1, 1, 2, 1, 1), data_format), 2, data_format
 
     def check(name, *args, **kwargs):
-        operator = _operators._OPERATORS[name]
-        result = _operators.borrowed(operator, operator.describe(*args, **kwargs))
+        result = _operators.borrowed(describer(DECLARED[name])(*args, **kwargs))
         expected = getattr(ops, name)(*args, **kwargs)
         assert result.stride() == expected.stride()
         assert_accurate(result, expected)
@@ -185,6 +212,8 @@ def test_pytorchs_stand_ins_for_a_gpu_compute_the_same(pads, formats):
 
     y = check("conv3d", x, w, *attributes, bias=torch.randn(6), filter_format=filter_format)
     check("conv3d_backprop_input", x.shape, w, y, *attributes, filter_format=filter_format)
+    transposed = {"bias": torch.randn(4), "filter_format": filter_format}
+    check("_conv_transpose3d", x.shape, w, y, *attributes, **transposed)
     check("_channel_sum", y, data_format)
 
 

@@ -1,4 +1,4 @@
-"""`gradkernels bench`: from the user's choices to a table, JSON and a chart."""
+"""From the user's choices to a table, JSON and a chart."""
 
 import dataclasses
 import itertools
@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradkernels._bench import info, operators, peers, table, timing
-from gradkernels._bench.cases import Selection
+from gradkernels._bench import machine, operators, peers, table, timing
+from gradkernels._bench.cases import Case, Selection
 from gradkernels._bench.device import Cpu, Device
 from gradkernels._bench.layers import text
-from gradkernels._bench.networks import NETWORK_SUITES
+from gradkernels._bench.networks import NETWORK_SUITES, Network
 from gradkernels._bench.progress import Progress
 from gradkernels._bench.results import Result, summarise
 from gradkernels._bench.suites import SUITES
 from gradkernels._bench.usage import UsageError, installed, require
-from gradkernels._core.dtypes import DType
+from gradkernels._core.dtypes import KERNEL_TYPES, DType
 
 _CHART_SUFFIXES = ".png", ".svg", ".pdf"
 
@@ -32,12 +32,6 @@ class Options(NamedTuple):
     threads: int | None
     json: Path | None
     chart: Path | None
-
-
-class _ModelCase(NamedTuple):
-    suite: str
-    name: str
-    dtype: DType
 
 
 def listing() -> str:
@@ -59,27 +53,27 @@ def run(selection: Selection, options: Options) -> bool:
     device = _device(options.device)
     rivals = _peers(options, device)
     cases = [case for case in selection.cases(device.full_size) if device.runs(case)]
-    models = _model_cases(selection, device)
+    suites = _network_suites(selection, device)
+    dtypes = [t for t in selection.types([DType.FLOAT32, DType.BFLOAT16]) if t in KERNEL_TYPES]
+    models = sum(map(len, suites.values())) * len(dtypes)
     if not cases and not models:
         raise UsageError("no layer matches these options; `gradkernels bench --list` shows them")
 
-    progress = Progress((len(cases) + len(models)) * len(selection.layouts))
     peers.share_threads([*rivals, "eager"] if models else rivals, options.threads)
-    machine = _introduce(device, rivals, progress)
-    if options.peers is None and not rivals:
-        progress.warn('no peer is installed: `pip install ".[bench]"` in a checkout adds PyTorch')
-
-    race = operators.Race(device, rivals, selection.layouts, progress)
     results: list[Result] = []
-    for result in itertools.chain(*map(race.run, cases), _steps(models, race)):
-        previous = results and (results[-1].suite, results[-1].direction)
-        if previous != (result.suite, result.direction):
-            progress.say(table.heading(result, rivals))
-        progress.say(table.row(result, rivals))
-        results.append(result)
+    with Progress((len(cases) + models) * len(selection.layouts)) as progress:
+        conditions = _introduce(device, rivals, progress)
+        if options.peers is None and not rivals:
+            progress.warn(
+                'no peer is installed: `pip install ".[bench]"` in a checkout adds PyTorch'
+            )
+        race = operators.Race(device, rivals, selection.layouts, progress)
+        for group in itertools.chain(_layers(cases, race), _steps(suites, dtypes, race)):
+            progress.say(table.of_suite(group, rivals))
+            results += group
     if summaries := summarise(results):
-        progress.say(table.summary(summaries))
-    _write(results, machine, options)
+        print(table.summary(summaries))
+    _write(results, conditions, options)
     return all(result.is_right for result in results)
 
 
@@ -117,31 +111,36 @@ def _peers(options: Options, device: Device) -> Sequence[str]:
     return options.peers
 
 
-def _model_cases(selection: Selection, device: Device) -> list[_ModelCase]:
-    cases = []
-    for suite in dict.fromkeys(word for word in selection.words if word in NETWORK_SUITES):
+def _network_suites(selection: Selection, device: Device) -> dict[str, dict[str, Network]]:
+    suites = {}
+    for suite in filter(NETWORK_SUITES.__contains__, selection.words):
         if not isinstance(device, Cpu):
             raise UsageError(f"{suite} runs on the CPU only: enable() leaves GPUs to PyTorch")
-        for name, network in selection.among(NETWORK_SUITES[suite].networks).items():
+        suites[suite] = selection.among(NETWORK_SUITES[suite].networks)
+        for network in suites[suite].values():
             require(f"the suite {suite}", "models", "torch", *network.packages)
-            dtypes = selection.types([DType.FLOAT32, DType.BFLOAT16])
-            cases += [_ModelCase(suite, name, t) for t in dtypes if t is not DType.HIFLOAT8]
-    return cases
+    return suites
 
 
-def _steps(cases: Sequence[_ModelCase], race: operators.Race) -> Iterator[Result]:
-    for (suite, name), group in itertools.groupby(cases, lambda case: (case.suite, case.name)):
+def _layers(cases: Sequence[Case], race: operators.Race) -> Iterator[Sequence[Result]]:
+    for _, group in itertools.groupby(cases, lambda case: (case.suite, case.direction)):
+        yield [result for case in group for result in race.run(case)]
+
+
+def _steps(
+    suites: dict[str, dict[str, Network]], dtypes: Sequence[DType], race: operators.Race
+) -> Iterator[Sequence[Result]]:
+    for suite in filter(suites.get, suites) if dtypes else ():
         from gradkernels._bench.models import ModelRace
 
-        model = ModelRace(suite, name, NETWORK_SUITES[suite].networks[name])
-        for case in group:
-            yield from model.run(case.dtype, race.layouts, race.peers, race.progress)
+        models = (ModelRace(suite, *named) for named in suites[suite].items())
+        yield [result for model in models for dtype in dtypes for result in model.run(dtype, race)]
 
 
 def _introduce(device: Device, rivals: Sequence[str], progress: Progress) -> dict[str, Any]:
     """Measure the machine's limits, and say what the figures will depend on."""
     keeps_memory = timing.keep_freed_memory()
-    hardware, versions = device.describe(), info.versions()
+    hardware, versions = device.describe(), machine.versions()
     packages = dict.fromkeys(["gradkernels", *(peers.PEERS[name].package for name in rivals)])
     progress.say(f"{', '.join(f'{name} {versions.get(name)}' for name in packages)} on {hardware}")
     peak, bandwidth = device.peak(DType.FLOAT32), device.bandwidth()
@@ -160,16 +159,16 @@ def _introduce(device: Device, rivals: Sequence[str], progress: Progress) -> dic
     }
 
 
-def _write(results: Sequence[Result], machine: dict[str, Any], options: Options) -> None:
+def _write(results: Sequence[Result], conditions: dict[str, Any], options: Options) -> None:
     if options.json:
         records = [
             dataclasses.asdict(result) | ({} if math.isfinite(result.error) else {"error": None})
             for result in results
         ]
         summaries = [summary._asdict() for summary in summarise(results)]
-        document = {"machine": machine, "results": records, "summaries": summaries}
+        document = {"machine": conditions, "results": records, "summaries": summaries}
         options.json.write_text(json.dumps(document, indent=2) + "\n")
     if options.chart:
         from gradkernels._bench import chart
 
-        chart.draw(results, machine["hardware"], options.chart)
+        chart.draw(results, conditions["hardware"], options.chart)

@@ -11,7 +11,7 @@ from gradkernels import hifloat8
 from gradkernels._bench.layers import Arrays, Layer, text
 from gradkernels._bench.layers.base import Invocation
 from gradkernels._bench.networks import NETWORK_SUITES
-from gradkernels._bench.suites import SUITES, Entry
+from gradkernels._bench.suites import SUITES, Named
 from gradkernels._bench.usage import UsageError
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
@@ -101,10 +101,10 @@ class Selection(NamedTuple):
                 if direction in layer.directions and takes_type:
                     yield Case(suite, name, layer, direction, dtype)
 
-    def _suites(self) -> dict[str, Sequence[Entry]]:
+    def _suites(self) -> dict[str, Sequence[Named]]:
         if self.is_own_layer:
             layer = text.parse(self.words)
-            return {"custom": [Entry(layer.operator, layer, layer.x)]}
+            return {"custom": [Named(layer.operator, layer, layer.x)]}
         names = self.words or [name for name, suite in SUITES.items() if suite.by_default]
         for name in names:
             if name not in SUITES and name not in NETWORK_SUITES:

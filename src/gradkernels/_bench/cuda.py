@@ -80,7 +80,7 @@ class Cuda(Device):
         """That of the vendor's matrix product."""
         if dtype not in self._peaks:
             matrix = torch.randn(_MATRIX_SIDE, _MATRIX_SIDE, device=self._device)
-            matrix = matrix.to(tensors.torch_type(dtype))
+            matrix = matrix.to(dtype.torch)
             seconds = min(self.timer(partial(torch.mm, matrix, matrix))(10))
             self._peaks[dtype] = 2 * _MATRIX_SIDE**3 / seconds
         return self._peaks[dtype]

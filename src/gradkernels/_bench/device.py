@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from gradkernels import reference
-from gradkernels._bench import info, limits, timing
+from gradkernels._bench import limits, machine, timing
 from gradkernels._bench.cases import Case
 from gradkernels._bench.layers import Arrays
 from gradkernels._core.arrays import Array, NumpyArray
@@ -76,7 +76,7 @@ class Cpu(Device):
     default_peers = ("eager",)
 
     def describe(self) -> str:
-        return f"{info.cpu_name()}, {info.threads()}"
+        return f"{machine.cpu_name()}, {machine.threads()}"
 
     def place(self, array: NumpyArray) -> Array:
         return array

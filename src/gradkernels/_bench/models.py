@@ -5,7 +5,7 @@ import copy
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,8 @@ import torch
 import gradkernels.torch as ours
 from gradkernels._bench import peers, timing
 from gradkernels._bench.networks import Network
-from gradkernels._bench.progress import Progress
+from gradkernels._bench.operators import Race
 from gradkernels._bench.results import StepResult, relative_error
-from gradkernels._bench.tensors import torch_type
 from gradkernels._core import workspace
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
@@ -60,7 +59,7 @@ class _Step:
         self.model.zero_grad()
         is_half = self.dtype.size == 2
         for x in inputs:
-            with torch.autocast("cpu", torch_type(self.dtype) if is_half else None, is_half):
+            with torch.autocast("cpu", self.dtype.torch if is_half else None, is_half):
                 y = self.network.predict(self.model, x)
             y.to(x.dtype).square().mean().backward()
 
@@ -116,14 +115,13 @@ class ModelRace:
             model.compile(dynamic=False)
         return _Step(self._network, model, dtype, layout)
 
-    def run(
-        self, dtype: DType, layouts: Sequence[str], rivals: Sequence[str], progress: Progress
-    ) -> Iterator[StepResult]:
+    def run(self, dtype: DType, race: Race) -> Iterator[StepResult]:
         """All layouts race at once, so that ours in one compares fairly with stock in the other."""
+        layouts, rivals, progress = race.layouts, race.peers, race.progress
         peers.forget_compilations(rivals)
         steps, errors = {}, {}
         for layout in layouts:
-            progress.start(f"{self._name}, {dtype}, channels {layout}")
+            progress.begin(f"{self._name}, {dtype}, channels {layout}")
             steps["ours", layout] = self._step("ours", layout, dtype)
             errors[layout] = relative_error(steps["ours", layout].gradients(), self._expected)
             for peer in (peer for peer in rivals if peer in PEERS):

@@ -36,7 +36,7 @@ class Race:
         expected = None
         arrays = case.random()
         for layout in self.layouts:
-            self.progress.start(f"{case.name}, {case.direction}, {case.dtype}, channels {layout}")
+            self.progress.begin(f"{case.name}, {case.direction}, {case.dtype}, channels {layout}")
             if expected is None:
                 expected = self.device.expected(case, arrays)
             yield self._in_layout(case, layout, arrays, expected)

@@ -1,40 +1,45 @@
-"""A line on the terminal that says what is running."""
+"""A progress bar on standard error, if that is a terminal. Results go above it."""
 
-import shutil
 import sys
 
+import rich.console
+import rich.progress
 
-class Progress:
-    """Counts `total` steps on standard error, if that is a terminal. Results go above the line."""
+
+class Progress(rich.progress.Progress):
+    """Counts `total` steps within a `with` block."""
 
     def __init__(self, total: int) -> None:
-        self._total = total
-        self._started = 0
-        self._warned: set[str] = set()
+        console = rich.console.Console(stderr=True)
+        super().__init__(
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            auto_refresh=False,  # A thread of its own would disturb the timing.
+            transient=True,
+            redirect_stdout=False,
+            disable=not console.is_terminal,
+        )
+        self._task, self._warned = self.add_task("", total=total), set[str]()
 
-    def start(self, doing: str) -> None:
-        """Begin the next step."""
-        self._started += 1
-        self._show(f"[{self._started}/{self._total}] {doing}")
+    def begin(self, doing: str) -> None:
+        """Start the next step."""
+        self.update(self._task, advance=1, description=doing, refresh=True)
 
     def say(self, text: str) -> None:
         """Print on standard output."""
-        self._show("")
+        self.stop()
         print(text, flush=True)
+        self.start()
 
     def warn(self, text: str) -> None:
         """Print on standard error, once."""
         if text not in self._warned:
             self._warned.add(text)
-            self._show("")
-            print(text, file=sys.stderr, flush=True)
+            print(text, file=sys.stderr)
 
     def failed(self, peer: str, error: Exception) -> None:
         """Say why a peer is missing from a race."""
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         self.warn(f"{peer} is left out where it fails: {reason}")
-
-    def _show(self, text: str) -> None:
-        if sys.stderr.isatty():
-            width = shutil.get_terminal_size().columns - 1
-            print(f"\r{text[:width]:{width}}\r", end="", file=sys.stderr, flush=True)

@@ -11,7 +11,7 @@ from gradkernels._bench.layers import AvgPool, Bicubic, Conv3d, GroupNorm, Layer
 from gradkernels._core.arguments import Shape
 
 
-class Entry(NamedTuple):
+class Named(NamedTuple):
     """A named layer, and its input's shape at full size."""
 
     name: str
@@ -28,7 +28,7 @@ class Suite:
     """Layers whose speed-ups are averaged together. The first stands for all in a quick run."""
 
     summary: str
-    entries: tuple[Entry, ...]
+    entries: tuple[Named, ...]
     by_default: bool = True
 
 
@@ -40,67 +40,67 @@ _CAUSAL = 0, 1, 1
 """Video VAEs pad time themselves, with earlier frames."""
 
 _CONV_3X3X3 = (
-    Entry("nnU-Net 64", _cube((2, 64, 24, 24, 24), 64), (2, 64, 64, 64, 64)),
-    Entry("nnU-Net 32", _cube((1, 32, 48, 48, 48), 32), (2, 32, 128, 128, 128)),
-    Entry("SegResNet 16", _cube((1, 16, 48, 64, 64), 16), (1, 16, 144, 224, 224)),
-    Entry("Wan VAE 96", _cube((2, 96, 6, 34, 34), 96, (0,)), (2, 96, 6, 258, 258)),
-    Entry("CogVideoX 128", _cube((2, 128, 7, 32, 32), 128, _CAUSAL), (1, 128, 11, 256, 256)),
-    Entry("DenseNet 128>32", _cube((2, 128, 24, 24, 24), 32), (16, 128, 24, 24, 24)),
-    Entry("diffusion 256", _cube((2, 256, 10, 14, 10), 256), (4, 256, 20, 28, 20)),
+    Named("nnU-Net 64", _cube((2, 64, 24, 24, 24), 64), (2, 64, 64, 64, 64)),
+    Named("nnU-Net 32", _cube((1, 32, 48, 48, 48), 32), (2, 32, 128, 128, 128)),
+    Named("SegResNet 16", _cube((1, 16, 48, 64, 64), 16), (1, 16, 144, 224, 224)),
+    Named("Wan VAE 96", _cube((2, 96, 6, 34, 34), 96, (0,)), (2, 96, 6, 258, 258)),
+    Named("CogVideoX 128", _cube((2, 128, 7, 32, 32), 128, _CAUSAL), (1, 128, 11, 256, 256)),
+    Named("DenseNet 128>32", _cube((2, 128, 24, 24, 24), 32), (16, 128, 24, 24, 24)),
+    Named("diffusion 256", _cube((2, 256, 10, 14, 10), 256), (4, 256, 20, 28, 20)),
 )
 
 _CONV_GENERAL = (
-    Entry("stride 2", _cube((2, 32, 48, 48, 48), 64, stride=(2,)), (2, 32, 128, 128, 128)),
-    Entry(
+    Named("stride 2", _cube((2, 32, 48, 48, 48), 64, stride=(2,)), (2, 32, 128, 128, 128)),
+    Named(
         "R3D stem",
         Conv3d((2, 3, 8, 112, 112), 64, (3, 7, 7), stride=(1, 2, 2), padding=(1, 3, 3)),
         (24, 3, 16, 112, 112),
     ),
-    Entry("pointwise", Conv3d((2, 128, 24, 24, 24), 64, (1,)), (2, 128, 64, 64, 64)),
-    Entry(
+    Named("pointwise", Conv3d((2, 128, 24, 24, 24), 64, (1,)), (2, 128, 64, 64, 64)),
+    Named(
         "temporal",
         Conv3d((2, 320, 8, 16, 16), 320, (3, 1, 1), padding=(1, 0, 0)),
         (2, 320, 16, 64, 64),
     ),
-    Entry(
+    Named(
         "spatial",
         Conv3d((2, 64, 8, 56, 56), 64, (1, 3, 3), padding=(0, 1, 1)),
         (24, 64, 16, 56, 56),
     ),
-    Entry("dilated", _cube((2, 32, 32, 32, 32), 32, (2,), dilation=(2,)), (2, 32, 96, 96, 96)),
+    Named("dilated", _cube((2, 32, 32, 32, 32), 32, (2,), dilation=(2,)), (2, 32, 96, 96, 96)),
 )
 
 _CONV_THIN = (
-    Entry("X3D depthwise", _cube((2, 54, 8, 56, 56), 54, groups=54), (16, 54, 16, 56, 56)),
-    Entry("ResNeXt grouped", _cube((2, 128, 8, 28, 28), 128, groups=32), (32, 128, 8, 28, 28)),
-    Entry("1 input channel", _cube((2, 1, 64, 64, 64), 32), (2, 1, 128, 128, 128)),
-    Entry("RGB output", _cube((2, 128, 7, 48, 48), 3, _CAUSAL), (1, 128, 11, 256, 256)),
+    Named("X3D depthwise", _cube((2, 54, 8, 56, 56), 54, groups=54), (16, 54, 16, 56, 56)),
+    Named("ResNeXt grouped", _cube((2, 128, 8, 28, 28), 128, groups=32), (32, 128, 8, 28, 28)),
+    Named("1 input channel", _cube((2, 1, 64, 64, 64), 32), (2, 1, 128, 128, 128)),
+    Named("RGB output", _cube((2, 128, 7, 48, 48), 3, _CAUSAL), (1, 128, 11, 256, 256)),
 )
 
 _CONV_LARGE = (
-    Entry("CogVideoX full", _cube((1, 128, 11, 256, 256), 128, _CAUSAL), (1, 128, 11, 480, 720)),
+    Named("CogVideoX full", _cube((1, 128, 11, 256, 256), 128, _CAUSAL), (1, 128, 11, 480, 720)),
 )
 
 _AVG_POOL = (
-    Entry("DenseNet 2/2", AvgPool((2, 128, 24, 24, 24), (2,)), (16, 128, 24, 24, 24)),
-    Entry("large 2/2", AvgPool((2, 64, 32, 64, 64), (2,)), (2, 64, 64, 128, 128)),
-    Entry("video 1x2x2", AvgPool((1, 128, 9, 64, 64), (1, 2, 2)), (1, 128, 9, 256, 256)),
-    Entry("overlap 3/2", AvgPool((2, 32, 32, 56, 56), (3,), (2,), (1,)), (16, 32, 32, 56, 56)),
-    Entry(
+    Named("DenseNet 2/2", AvgPool((2, 128, 24, 24, 24), (2,)), (16, 128, 24, 24, 24)),
+    Named("large 2/2", AvgPool((2, 64, 32, 64, 64), (2,)), (2, 64, 64, 128, 128)),
+    Named("video 1x2x2", AvgPool((1, 128, 9, 64, 64), (1, 2, 2)), (1, 128, 9, 256, 256)),
+    Named("overlap 3/2", AvgPool((2, 32, 32, 56, 56), (3,), (2,), (1,)), (16, 32, 32, 56, 56)),
+    Named(
         "overlap 3/1",
         AvgPool((2, 32, 16, 56, 56), (3,), (1,), (1,), count_include_pad=False),
         (32, 32, 16, 56, 56),
     ),
-    Entry("global", AvgPool((8, 512, 4, 7, 7), (4, 7, 7), (1,)), (256, 512, 4, 7, 7)),
+    Named("global", AvgPool((8, 512, 4, 7, 7), (4, 7, 7), (1,)), (256, 512, 4, 7, 7)),
 )
 
 _BICUBIC = (
-    Entry("features x2", Bicubic((4, 64, 64, 64), (128,)), (64, 64, 64, 64)),
-    Entry("large x2", Bicubic((4, 64, 128, 128), (256,)), (32, 64, 128, 128)),
-    Entry("super-res x4", Bicubic((8, 3, 128, 128), (512,)), (64, 3, 128, 128)),
-    Entry("CLIP input", Bicubic((8, 3, 512, 512), (224,)), (64, 3, 512, 512)),
-    Entry("DINOv2 position", Bicubic((1, 768, 37, 37), (16,)), (1, 1536, 37, 37)),
-    Entry(
+    Named("features x2", Bicubic((4, 64, 64, 64), (128,)), (64, 64, 64, 64)),
+    Named("large x2", Bicubic((4, 64, 128, 128), (256,)), (32, 64, 128, 128)),
+    Named("super-res x4", Bicubic((8, 3, 128, 128), (512,)), (64, 3, 128, 128)),
+    Named("CLIP input", Bicubic((8, 3, 512, 512), (224,)), (64, 3, 512, 512)),
+    Named("DINOv2 position", Bicubic((1, 768, 37, 37), (16,)), (1, 1536, 37, 37)),
+    Named(
         "aligned corners",
         Bicubic((2, 128, 33, 33), (97, 129), align_corners=True),
         (32, 128, 33, 33),
@@ -108,11 +108,11 @@ _BICUBIC = (
 )
 
 _GROUP_NORM = (
-    Entry("SD UNet top", GroupNorm((2, 320, 64, 64), 32), (32, 320, 64, 64)),
-    Entry("SD UNet bottom", GroupNorm((8, 1280, 8, 8), 32), (64, 1280, 8, 8)),
-    Entry("SD VAE", GroupNorm((2, 128, 256, 256), 32), (4, 128, 512, 512)),
-    Entry("video VAE", GroupNorm((1, 128, 9, 64, 64), 32), (1, 128, 9, 256, 256)),
-    Entry("SegResNet", GroupNorm((1, 16, 96, 112, 96), 8), (1, 16, 144, 224, 224)),
+    Named("SD UNet top", GroupNorm((2, 320, 64, 64), 32), (32, 320, 64, 64)),
+    Named("SD UNet bottom", GroupNorm((8, 1280, 8, 8), 32), (64, 1280, 8, 8)),
+    Named("SD VAE", GroupNorm((2, 128, 256, 256), 32), (4, 128, 512, 512)),
+    Named("video VAE", GroupNorm((1, 128, 9, 64, 64), 32), (1, 128, 9, 256, 256)),
+    Named("SegResNet", GroupNorm((1, 16, 96, 112, 96), 8), (1, 16, 144, 224, 224)),
 )
 
 SUITES = {

@@ -1,15 +1,26 @@
-"""Results as text, a row at a time."""
+"""Results as text."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from rich.console import Console
+from rich.table import Column, Table
 
 from gradkernels._bench.results import LayerResult, Result, StepResult, Summary
 
+_Row = list[tuple[str, str]]
+"""Each cell, with its column's heading."""
 
-class _Cell(NamedTuple):
-    heading: str
-    text: str
-    alignment: str
+_WORDS = "", "type", "layout", "kernel", "suite", "direction", "over"
+"""The headings of the columns that hold no numbers."""
+
+
+def _drawn(rows: Sequence[_Row]) -> str:
+    columns = [Column(name, justify="left" if name in _WORDS else "right") for name, _ in rows[0]]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(text for _, text in row))
+    lines = Console(width=1000, markup=False).render_lines(table, pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 
 def _milliseconds(seconds: float) -> str:
@@ -20,51 +31,37 @@ def _bytes(size: int) -> str:
     return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{-(-size // 2**10)} KiB"
 
 
-def _cells(result: Result, peers: Sequence[str]) -> list[_Cell]:
-    cells = [
-        _Cell("", result.name, "<18"),
-        _Cell("type", result.dtype, "<8"),
-        _Cell("layout", result.layout, "<6"),
-        _Cell("ours ms", _milliseconds(result.seconds), ">8"),
-    ]
+def _row(result: Result, peers: Sequence[str]) -> _Row:
+    row = [("", result.name), ("type", result.dtype), ("layout", result.layout)]
+    row.append(("ours ms", _milliseconds(result.seconds)))
     for peer in peers:
-        ran, heading = peer in result.peer_seconds, f"{peer} ms"
-        time = _milliseconds(result.peer_seconds[peer]) if ran else "-"
-        cells.append(_Cell(heading, time, f">{len(heading)}"))
-        cells.append(_Cell("speed-up", f"{result.speedup(peer):.2f}x" if ran else "-", ">8"))
-    cells.append(_Cell("error", f"{result.error:.1e}", ">7"))
+        ran = peer in result.peer_seconds
+        row.append((f"{peer} ms", _milliseconds(result.peer_seconds[peer]) if ran else "-"))
+        row.append(("speed-up", f"{result.speedup(peer):.2f}x" if ran else "-"))
+    row.append(("error", f"{result.error:.1e}"))
     if isinstance(result, LayerResult):
         unit, work = ("GFLOP/s", result.flops) if result.flops else ("GB/s", result.traffic_bytes)
-        cells += [
-            _Cell(unit, f"{work / result.seconds / 1e9:.1f}", ">8"),
-            _Cell("of limit", f"{result.share_of_limit:.0%}", ">8"),
-            _Cell("workspace", _bytes(result.workspace_bytes), ">9"),
-            _Cell("kernel", result.implementation, "<"),
-        ]
+        row.append((unit, f"{work / result.seconds / 1e9:.1f}"))
+        row.append(("of limit", f"{result.share_of_limit:.0%}"))
+        row += ("workspace", _bytes(result.workspace_bytes)), ("kernel", result.implementation)
     elif isinstance(result, StepResult):
         peaks = {"our": result.peak_bytes, **result.peer_peak_bytes}
-        for who in "our", *peers:
-            cells.append(_Cell(f"{who} peak", _bytes(peaks[who]) if who in peaks else "-", ">12"))
-    return cells
+        row += [(f"{w} peak", _bytes(peaks[w]) if w in peaks else "-") for w in ("our", *peers)]
+    verdict = "" if result.is_right else f"WRONG: the error must be under {result.tolerance}"
+    return [*row, ("", verdict)]
 
 
-def heading(result: Result, peers: Sequence[str]) -> str:
-    """The title and column names of the table that starts with `result`."""
-    subject = result.function if isinstance(result, LayerResult) else "forward and backward"
-    columns = "  ".join(f"{cell.heading:{cell.alignment}}" for cell in _cells(result, peers))
-    return f"\n{result.suite}: {subject}\n{columns}"
-
-
-def row(result: Result, peers: Sequence[str]) -> str:
-    """One line of the table."""
-    line = "  ".join(f"{cell.text:{cell.alignment}}" for cell in _cells(result, peers))
-    return line if result.is_right else f"{line}  WRONG: the error must be under {result.tolerance}"
+def of_suite(results: Sequence[Result], peers: Sequence[str]) -> str:
+    """The table of one suite in one direction, with its title."""
+    first = results[0]
+    subject = first.function if isinstance(first, LayerResult) else "forward and backward"
+    return f"\n{first.suite}: {subject}\n{_drawn([_row(result, peers) for result in results])}"
 
 
 def summary(summaries: Sequence[Summary]) -> str:
     """Each suite's geometric mean and worst speed-up."""
-    lines = [f"\n{'speed-up':26}{'over':15}{'geometric mean':>14}{'worst':>9}"]
-    for s in summaries:
-        figures = f"{s.geometric_mean:13.2f}x{s.worst:8.2f}x"
-        lines.append(f"{s.suite:15}{s.direction:11}{s.peer:15}{figures}  {s.worst_case}")
-    return "\n".join(lines)
+    headings = "suite", "direction", "over", "geometric mean", "worst", ""
+    cells = [
+        (*s[:3], f"{s.geometric_mean:.2f}x", f"{s.worst:.2f}x", s.worst_case) for s in summaries
+    ]
+    return f"\nspeed-ups\n{_drawn([list(zip(headings, row, strict=True)) for row in cells])}"

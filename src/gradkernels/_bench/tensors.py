@@ -8,12 +8,6 @@ from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 
 
-def torch_type(dtype: DType) -> torch.dtype:
-    """torch's name for a type."""
-    found: torch.dtype = getattr(torch, dtype.label)
-    return found
-
-
 def tensor(array: NumpyArray) -> torch.Tensor:
     """A view of the same memory. torch does not know NumPy's bfloat16."""
     if array.dtype == DType.BFLOAT16.numpy:
@@ -25,6 +19,6 @@ def as_torch_takes_them(arrays: Arrays, last: bool, dtype: DType) -> Arrays:
     """Tensors of `dtype` in the same layout, with their axes channels-first."""
     tensors = {name: a if torch.is_tensor(a) else tensor(a) for name, a in arrays.items()}
     return {
-        name: (t.movedim(-1, 1) if last and t.ndim > 2 else t).to(torch_type(dtype))
+        name: (t.movedim(-1, 1) if last and t.ndim > 2 else t).to(dtype.torch)
         for name, t in tensors.items()
     }

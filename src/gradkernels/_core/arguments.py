@@ -3,13 +3,16 @@
 import math
 import numbers
 from collections.abc import Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
 from gradkernels._core.errors import invalid
 
 Integers: TypeAlias = Sequence[int] | np.ndarray[Any, Any]
+Sizes: TypeAlias = Annotated[Integers, "they may vary between the runs of a graph"]
+Pair: TypeAlias = Annotated[int | Integers, "one for both axes, or one for each"]
+Triple: TypeAlias = Annotated[int | Integers, "one for all three axes, or one for each"]
 Shape: TypeAlias = tuple[int, ...]
 
 LARGEST = 2**31 - 1

@@ -6,18 +6,21 @@ import math
 import mmap
 import sys
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradkernels._core import hifloat8
-from gradkernels._core.arguments import Shape, integers
+from gradkernels._core.arguments import Integers, Shape, integers
 from gradkernels._core.caching import KEPT_CALLS, remembered
 from gradkernels._core.dtypes import FLOAT_TYPES, DType
 from gradkernels._core.errors import InvalidArgumentError, invalid, named
+from gradkernels._core.optional import is_tensor, loaded_torch
 
 Array: TypeAlias = Any
 """A NumPy array or a torch tensor; torch is optional, so its type cannot be named."""
+
+ArrayOrShape: TypeAlias = Annotated[Array | Integers, "only its shape is read"]
 
 NumpyArray: TypeAlias = np.ndarray[Any, Any]
 
@@ -73,12 +76,6 @@ def address_of(array: NumpyArray) -> int:
     return ctypes.c_size_t.from_address(id(array) + _DATA_FIELD).value
 
 
-def is_tensor(value: object) -> bool:
-    """Whether `value` is a torch tensor."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
 def conversion_advice(device: str | None) -> str:
     """How to make a float32 of a NumPy array, whose `device` is None, or of a tensor."""
     return f"convert it with {'.float()' if device else '.astype(np.float32)'}"
@@ -125,10 +122,9 @@ def operand(name: str, value: Any) -> Operand:
         return Operand(
             array, _array_form(name, array.shape, array.strides, array.dtype, aligned, encoded)
         )
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(array, torch.Tensor):
+    if not is_tensor(array):
         raise invalid(name, type(value).__name__, "be a NumPy array or a torch tensor")
-    if array.layout is not torch.strided or array.is_nested:
+    if array.layout is not loaded_torch().strided or array.is_nested:
         raise invalid(name, array.layout, "be a strided tensor, neither sparse nor nested")
     if array.is_neg():
         message = f"{named(name)} must not be a lazily negated view: use resolve_neg()"
@@ -178,15 +174,14 @@ class Allocator:
         self._bytes = math.prod(form.shape) * form.dtype.size
         self._dtype = form.dtype.numpy
         if form.device is not None:
-            self._dtype = getattr(sys.modules["torch"], form.dtype.label)
+            self._dtype, self._empty = form.dtype.torch, loaded_torch().empty_strided
             self._steps = [stride // form.dtype.size for stride in form.strides]
 
     def __call__(self) -> tuple[Array, int]:
         """A new array and its address."""
         shape, strides, _, device, _, _ = self._form
         if device is not None:
-            torch = sys.modules["torch"]
-            tensor = torch.empty_strided(shape, self._steps, dtype=self._dtype, device=device)
+            tensor = self._empty(shape, self._steps, dtype=self._dtype, device=device)
             if self._bytes >= 2 * _HUGE_PAGE and device == "cpu":
                 prefer_huge_pages(tensor.data_ptr(), self._bytes)
             return tensor, tensor.data_ptr()

@@ -1,21 +1,18 @@
 """A call: a problem with its arrays. Every front end builds one, then runs or inspects it."""
 
 import functools
-import inspect
-import sys
-from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, cast, get_args
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
 from gradkernels._core import dispatch, layouts, signature
 from gradkernels._core.arrays import Operand, operand, raw_view
 from gradkernels._core.errors import InvalidArgumentError, invalid, named
-from gradkernels._core.plan import Caution
+from gradkernels._core.optional import loaded_torch
+from gradkernels._core.plan import BackEnds, Caution
 from gradkernels._core.problem import Problem
 from gradkernels._core.settings import default_caution, get_num_threads
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 _OVERLAP_WORK = 1_000_000
@@ -25,7 +22,10 @@ _OVERLAP_WORK = 1_000_000
 class Call(Generic[R]):
     """A problem, its inputs, and the caller's `out` and `implementation`. `R` is its result."""
 
-    __slots__ = ("implementation", "inputs", "outs", "problem")
+    back_ends: BackEnds
+    """Its operator's declaration sets them."""
+
+    __slots__ = ("back_ends", "implementation", "inputs", "outs", "problem")
 
     def __init__(
         self,
@@ -41,6 +41,12 @@ class Call(Generic[R]):
         self.outs = _outs(problem, out)
         self.implementation = implementation
 
+    def within_limits(self) -> "Call[R]":
+        """The call itself, unless it is past the limits that its top-level function has."""
+        if excess := self.problem.past_limit:
+            raise invalid(*excess)
+        return self
+
     def forms(self) -> tuple[signature.Forms, signature.Forms]:
         """The forms of the inputs and of the `out` arrays."""
         inputs = tuple([array.form if array else None for array in self.inputs])
@@ -48,8 +54,8 @@ class Call(Generic[R]):
 
     def bind(self, caution: Caution = Caution.NONE) -> dispatch.Binding:
         """Finish validating, and plan for the current settings, with at least `caution`."""
-        settings = get_num_threads(), caution or default_caution()
-        return dispatch.bind(self.problem, *self.forms(), self.implementation, *settings)
+        settings = self.implementation, get_num_threads(), caution or default_caution()
+        return dispatch.bind(self.back_ends, self.problem, *self.forms(), *settings)
 
     def addresses(self) -> list[int]:
         """Each slot's address, 0 where there is no array. Refuses an overlapping `out`."""
@@ -75,7 +81,7 @@ class Call(Generic[R]):
         """Let autograd know that the `out` tensors changed, so that it refuses stale saved ones."""
         for out in self.outs:
             if out and out.form.device is not None:
-                sys.modules["torch"].autograd.graph.increment_version(out.array)
+                loaded_torch().autograd.graph.increment_version(out.array)
 
     def prepare(self) -> tuple[dispatch.Binding, list[int], R]:
         """The plan, each slot's address, and the results, which are not yet filled."""
@@ -112,7 +118,7 @@ def _writable(name: str, array: Any) -> Operand:
     if out.form.device is None:
         if not out.array.flags.writeable:
             raise InvalidArgumentError(f"{named(name)} must be writable, got a read-only array")
-    elif out.array.requires_grad and sys.modules["torch"].is_grad_enabled():
+    elif out.array.requires_grad and loaded_torch().is_grad_enabled():
         raise InvalidArgumentError(f"{named(name)} must not require grad: no history is recorded")
     return out
 
@@ -128,54 +134,3 @@ def _overlap(a: Operand, a_address: int, b: Operand, b_address: int) -> bool:
         return False
     views = raw_view(a_address, a.form), raw_view(b_address, b.form)
     return np.may_share_memory(*views, max_work=cast("Any", _OVERLAP_WORK))
-
-
-def suggest_other_format(
-    error: InvalidArgumentError, describe: Callable[..., Call[Any]], args: Any, kwargs: Any
-) -> None:
-    """Add to the error of a call whose shapes would fit with the channels at the other end."""
-    bound = inspect.signature(describe).bind(*args, **kwargs)
-    bound.apply_defaults()
-
-    def fits(data_format: Any) -> bool:
-        try:
-            call = describe(**bound.arguments | {"data_format": data_format})
-            signature.check_shapes(call.problem, *call.forms())
-        except InvalidArgumentError:
-            return False
-        return True
-
-    given = bound.arguments.get("data_format")
-    if isinstance(given, str) and not fits(given):
-        is_last, spatial = given.upper().endswith("C"), given.upper().strip("NC")
-        other = f"NC{spatial}" if is_last else f"N{spatial}C"
-        if fits(other):
-            place = "first" if is_last else "last"
-            error.args = (f'{error}. The shapes fit channels {place}: pass data_format="{other}"',)
-
-
-def runs(describe: Callable[P, Call[R]]) -> Callable[P, R]:
-    """Make a public function from one that describes a call: it runs that call."""
-
-    @functools.wraps(describe)
-    def function(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return describe(*args, **kwargs).run()
-        except InvalidArgumentError as error:
-            suggest_other_format(error, describe, args, kwargs)
-            raise
-
-    described = inspect.signature(describe)
-    (returned,) = get_args(described.return_annotation)
-    vars(function).update(
-        __signature__=described.replace(return_annotation=returned), _describe=describe
-    )
-    return function
-
-
-def describer(function: Callable[P, R]) -> Callable[P, Call[R]]:
-    """The inverse of `runs`: the function that describes `function`'s call without running it."""
-    describe = getattr(function, "_describe", None)
-    if describe is None:
-        raise invalid("function", function, "be one of gradkernels' top-level operators")
-    return cast("Callable[P, Call[R]]", describe)

@@ -11,7 +11,7 @@ from gradkernels._core import layouts, signature, workspace
 from gradkernels._core.arrays import Allocator, Form
 from gradkernels._core.caching import KEPT_CALLS, cached_property
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid, named
-from gradkernels._core.plan import BackEnd, Buffer, Caution, Plan, Setting, Stage
+from gradkernels._core.plan import BackEnd, BackEnds, Buffer, Caution, Plan, Setting, Stage
 from gradkernels._core.problem import Port, Problem
 from gradkernels._core.signature import Forms
 from gradkernels._core.staging import Host
@@ -109,6 +109,7 @@ def _byte_size(form: Form) -> int:
 
 @functools.lru_cache(maxsize=KEPT_CALLS)
 def bind(
+    back_ends: BackEnds,
     problem: Problem,
     inputs: Forms,
     outs: Forms,
@@ -124,8 +125,8 @@ def bind(
     gpu = device if device and device.partition(":")[0] in _triton_devices else None
     if gpu is None and device not in (None, "cpu"):
         raise invalid(first_port.name, device, "be on the CPU or on a CUDA or ROCm GPU")
-    back_end = _triton(problem, first_port, gpu) if gpu else Host(problem.implementations())
-    names = [candidate.name for candidate in back_end.implementations]
+    back_end = _triton(back_ends, first_port, gpu) if gpu else Host(back_ends.cpu())
+    names = list(back_end.implementations)
     if name is not None and name not in names:
         raise invalid("implementation", name, f"be None or one of {', '.join(names)}")
 
@@ -137,7 +138,7 @@ def bind(
             workspace.check_fits(f"{named(port.name)} of shape {form.shape}", _byte_size(form))
         allocators.append(Allocator(form) if form and not out else None)
 
-    rebind = functools.partial(bind, problem, inputs, outs, None, threads)
+    rebind = functools.partial(bind, back_ends, problem, inputs, outs, None, threads)
     slots = zip((*problem.inputs, *problem.results), (*inputs, *results), strict=True)
     used = {slot: (port, form) for slot, (port, form) in enumerate(slots) if port and form}
     if any(0 in form.shape for _, form in used.values()):
@@ -160,9 +161,12 @@ def bind(
     return Binding(chosen, plan, declined, stages, tuple(allocators), gpu, rebind)
 
 
-def _triton(problem: Problem, first: Port, device: str) -> BackEnd:
+def _triton(back_ends: BackEnds, first: Port, device: str) -> BackEnd:
+    if back_ends.gpu is None:
+        advice = "this operator has no GPU kernel, and PyTorch has its own there"
+        raise invalid(first.name, device, "be on the CPU", advice)
     try:
-        back_end = problem.gpu()
+        return back_ends.gpu()
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "triton":
             raise
@@ -171,12 +175,6 @@ def _triton(problem: Problem, first: Port, device: str) -> BackEnd:
             'run `pip install ".[gpu]"` in a checkout of gradkernels',
             name="triton",
         ) from error
-    if back_end is None:
-        raise InvalidArgumentError(
-            f"{named(first.name)} must be on the CPU, got {device!r}: this operator has no GPU "
-            "kernel. On a GPU, PyTorch computes a convolution and its input gradient"
-        )
-    return back_end
 
 
 def _place(
@@ -202,11 +200,11 @@ def _choose(
 ) -> tuple[str, Plan, dict[str, str]]:
     """The first implementation that takes the problem, its plan, and the earlier ones' reasons."""
     declined: dict[str, str] = {}
-    for candidate in back_end.implementations:
-        if name in (None, candidate.name):
+    for candidate, plan in back_end.implementations.items():
+        if name in (None, candidate):
             try:
-                return candidate.name, candidate.plan(problem, setting), declined
+                return candidate, plan(problem, setting), declined
             except DeclinedError as reason:
-                declined[candidate.name] = str(reason)
+                declined[candidate] = str(reason)
     reasons = "; ".join(f"{key!r} declines: {reason}" for key, reason in declined.items())
     raise InvalidArgumentError(f"implementation must be one that takes this call, but {reasons}")

@@ -6,6 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from gradkernels._core.optional import loaded_torch
+
 
 class DType(Enum):
     """An element type: its name and its size in bytes."""
@@ -34,6 +36,11 @@ class DType(Enum):
         """The NumPy type that stores it."""
         stored: np.dtype[Any] = np.dtype(_STORED_AS.get(self.label, self.label))
         return stored
+
+    @property
+    def torch(self) -> Any:
+        """The torch type that stores it."""
+        return getattr(loaded_torch(), "uint8" if self is DType.HIFLOAT8 else self.label)
 
 
 _STORED_AS: dict[str, Any] = {"bfloat16": ml_dtypes.bfloat16, "hifloat8": np.uint8}

@@ -63,3 +63,15 @@ def invalid(name: str, given: object, allowed: str, advice: str = "") -> Invalid
     return InvalidArgumentError(
         f"{named(name)} must {allowed}, got {shown}{advice and ': '}{advice}"
     )
+
+
+def missing_attribute(name: str) -> object:
+    """The package's `__getattr__`, which says what to import for the names that need it."""
+    advice = ""
+    if name in ("torch", "aclnn"):
+        advice = f": run `import gradkernels.{name}` first"
+    elif name in ("enable", "disable", "fuse", "report", "GroupNormSwish"):
+        advice = f": run `import gradkernels.torch`, and use `gradkernels.torch.{name}`"
+    elif name.startswith("aclnn"):
+        advice = f": run `import gradkernels.aclnn`, and use `gradkernels.aclnn.{name}`"
+    raise AttributeError(f"module 'gradkernels' has no attribute {name!r}{advice}")

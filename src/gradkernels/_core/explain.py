@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gradkernels._core.call import describer, suggest_other_format
-from gradkernels._core.errors import InvalidArgumentError
+from gradkernels._core.call import Call
+from gradkernels._core.operator import operator_of
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,11 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         >>> gk.explain(gk.avg_pool3d_grad, dy, (1, 4, 4, 4, 4), 2).implementation
         'spread'
     """
-    describe = describer(function)
-    try:
-        binding = (call := describe(*args, **kwargs)).bind()
-    except InvalidArgumentError as error:
-        suggest_other_format(error, describe, args, kwargs)
-        raise
+    return operator_of(function).serve(_explained, args, kwargs)
+
+
+def _explained(call: Call[Any]) -> Explanation:
+    binding = call.within_limits().bind()
     call.addresses()
     return Explanation(
         binding.implementation,

@@ -1,13 +1,13 @@
 """The HiFloat8 format (arXiv 2409.16626): each code's value, and the array that holds codes."""
 
 import math
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gradkernels._core.errors import invalid
+from gradkernels._core.optional import is_tensor
 
 NAN_CODE = 0x80
 INFINITY_CODE = 0x6F
@@ -53,8 +53,7 @@ class Array:
     _bits: Any
 
     def __post_init__(self) -> None:
-        torch = sys.modules.get("torch")
-        if not isinstance(self._bits, (np.ndarray, torch.Tensor) if torch else np.ndarray):
+        if not (isinstance(self._bits, np.ndarray) or is_tensor(self._bits)):
             raise invalid("bits", type(self._bits).__name__, "be a NumPy array or a torch tensor")
         if str(self._bits.dtype).removeprefix("torch.") != "uint8":
             raise invalid("bits", str(self._bits.dtype), "be uint8")

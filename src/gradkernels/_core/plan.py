@@ -1,14 +1,12 @@
 """The contract between the dispatcher and a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gradkernels._core.arrays import Form
 from gradkernels._core.dtypes import DType
-
-ProblemT = TypeVar("ProblemT")
 
 
 class Buffer(NamedTuple):
@@ -63,12 +61,8 @@ class Plan(Protocol):
         """Compute the results. `workspace` is the address of scratch memory on a cache line."""
 
 
-@dataclass(frozen=True)
-class Implementation(Generic[ProblemT]):
-    """A named way to solve a kind of problem: `plan` returns a plan or raises `DeclinedError`."""
-
-    name: str
-    plan: Callable[[ProblemT, Setting], Plan]
+Implementations: TypeAlias = Mapping[str, Callable[[Any, Setting], Plan]]
+"""By name, in order of preference. Each plans a problem, or raises `DeclinedError`."""
 
 
 class Stage(NamedTuple):
@@ -86,11 +80,18 @@ class BackEnd(Protocol):
     """What one kind of device offers for one kind of problem."""
 
     @property
-    def implementations(self) -> Sequence[Implementation[Any]]:
-        """In order of preference."""
+    def implementations(self) -> Implementations:
+        """Its ways to solve the problem."""
 
     def staged(self, plan: Plan, stages: Sequence[Stage], plan_offset: int) -> Plan:
         """One of its plans with the copies around it. Its own scratch moves to `plan_offset`."""
 
     def zeros(self, results: dict[int, Form], device: str | None) -> Plan:
         """The plan that fills the arrays in these slots with zeros."""
+
+
+class BackEnds(NamedTuple):
+    """Where an operator's implementations are. Each function imports them, on first use."""
+
+    cpu: Callable[[], Implementations]
+    gpu: Callable[[], BackEnd] | None = None

@@ -4,11 +4,10 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
-from gradkernels._core.plan import BackEnd, Implementation
 
 
 @dataclass(frozen=True)
@@ -75,10 +74,7 @@ class Problem(ABC):
         """Whether the inputs may be HiFloat8."""
         return False
 
-    @abstractmethod
-    def implementations(self) -> Sequence[Implementation[Any]]:
-        """The CPU implementations, in order of preference. Imports them on first use."""
-
-    def gpu(self) -> BackEnd | None:
-        """The Triton back end, if this problem has kernels there. Imports it on first use."""
+    @property
+    def past_limit(self) -> tuple[str, object, str] | None:
+        """The error's parts, if the top-level function's interface rules out this problem."""
         return None

@@ -2,28 +2,22 @@
 
 import inspect
 import math
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from gradkernels._core import hifloat8, signature, workspace
 from gradkernels._core.arrays import Array, NumpyArray, Operand
-from gradkernels._core.call import Call, describer, suggest_other_format
+from gradkernels._core.call import Call
 from gradkernels._core.dtypes import DType
-from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.errors import invalid
+from gradkernels._core.operator import Formula, operator_of
+from gradkernels._core.optional import loaded_torch
 from gradkernels._core.problem import Port
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-Formula: TypeAlias = Callable[..., Sequence[NumpyArray]]
-"""From a problem and the inputs that it reads (None where absent) to all of its results.
-
-The arrays are float64 and never empty. Activations are channels-first with a batch axis, whatever
-the call's format; other arrays keep the caller's axes. A formula must not write to its inputs.
-"""
 
 _DOCSTRING = """`gradkernels.{name}` in float64, with the same arguments and shapes.
 
@@ -36,18 +30,13 @@ Raises:
 """
 
 
-def in_float64(
-    function: Callable[P, R], formula: Formula, describe: Callable[P, Call[R]] | None = None
-) -> Callable[P, R]:
-    """An operator's reference. `describe` validates the call, by default as `function` does."""
-    describe_call = describe or describer(function)
+def in_float64(function: Callable[P, R]) -> Callable[P, R]:
+    """The function that computes an operator by its formula. That never meets an empty array."""
+    operator = operator_of(function)
 
     def reference(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return _evaluate(describe_call(*args, **kwargs), formula)
-        except InvalidArgumentError as error:
-            suggest_other_format(error, describe_call, args, kwargs)
-            raise
+        results: R = operator.serve(lambda call: _evaluate(call, operator.reference), args, kwargs)
+        return results
 
     reference.__module__ = "gradkernels.reference"
     reference.__name__ = reference.__qualname__ = function.__name__
@@ -125,7 +114,7 @@ def _delivered(values: NumpyArray, out: Operand | None, device: str | None) -> A
     """`values` as the caller's kind of array, in `out` if there is one."""
     if out and out.form.dtype.size == 2:
         values = _rounded_to_odd(values)
-    result: Any = values if device is None else sys.modules["torch"].from_numpy(values).to(device)
+    result: Any = values if device is None else loaded_torch().from_numpy(values).to(device)
     if out is None:
         return result
     out.array[...] = result

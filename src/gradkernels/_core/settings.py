@@ -2,10 +2,10 @@
 
 import logging
 import os
-import sys
 
 from gradkernels._core.arguments import integer
 from gradkernels._core.errors import invalid
+from gradkernels._core.optional import loaded_torch
 from gradkernels._core.plan import Caution
 
 LOG = logging.getLogger("gradkernels")
@@ -76,7 +76,7 @@ def default_caution() -> Caution:
 
 def torch_threads() -> int | None:
     """torch's thread count; None if it is not loaded, or another thread has only begun to."""
-    ask = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    ask = getattr(loaded_torch(), "get_num_threads", None)
     return int(ask()) if ask else None
 
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from gradkernels._core.arrays import Form, raw_view
-from gradkernels._core.plan import Caution, Implementation, Plan, Stage
+from gradkernels._core.plan import Caution, Implementations, Plan, Stage
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class _Zeros:
 class Host:
     """The `BackEnd` of NumPy arrays and CPU tensors."""
 
-    implementations: Sequence[Implementation[Any]]
+    implementations: Implementations
 
     def staged(self, plan: Plan, stages: Sequence[Stage], plan_offset: int) -> Plan:
         return _Staged(plan, stages, plan_offset, plan.tiling, plan_offset + plan.workspace_bytes)

@@ -1,7 +1,6 @@
 """Scratch memory for calls that bring none."""
 
 import mmap
-import sys
 import threading
 
 import numpy as np
@@ -16,6 +15,7 @@ from gradkernels._core.arrays import (
     prefer_huge_pages,
 )
 from gradkernels._core.errors import InvalidArgumentError
+from gradkernels._core.optional import loaded_torch
 
 _KEPT_BYTES = 256 << 20
 """Each calling thread keeps one workspace up to this size, so that its pages stay mapped."""
@@ -70,8 +70,7 @@ def on_device(size: int, device: str) -> tuple[Array, int]:
     """
     if size == 0:
         return None, 0
-    torch = sys.modules["torch"]
-    block = torch.empty(size, dtype=torch.uint8, device=device)
+    block = loaded_torch().empty(size, dtype=loaded_torch().uint8, device=device)
     return block, block.data_ptr()
 
 

@@ -15,16 +15,16 @@ from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, dot, grid
 from gradkernels._cpu.jit import Pointer, Var, loop, minimum, outlined, select, splat
 from gradkernels._cpu.jit.values import constant
-from gradkernels._cpu.move import CHANNEL, View
 from gradkernels._cpu.program import Memory, table
+from gradkernels._cpu.view import CHANNEL, View
 
 _AT_ONCE = 8
 """Addresses in one store."""
 
 
 @functools.cache
-def _consecutive_lines() -> Pointer:
-    return table(np.arange(0, target.cache_bytes() // 4, CACHE_LINE))
+def _consecutive_lines(size: int) -> Pointer:
+    return table(np.arange(0, size, CACHE_LINE))
 
 
 class Ahead(NamedTuple):
@@ -37,8 +37,8 @@ class Ahead(NamedTuple):
     @staticmethod
     def contiguous(floats: int) -> "Ahead":
         """A plan's list for a run of float32, to be given a start with `at`."""
-        lines = ceil_div(min(4 * floats, target.cache_bytes() // 4), CACHE_LINE)
-        return Ahead(0, _consecutive_lines(), lines)
+        most = target.current().cache_bytes // 4
+        return Ahead(0, _consecutive_lines(most), ceil_div(min(4 * floats, most), CACHE_LINE))
 
     def at(self, start: Pointer) -> "Ahead":
         """The same lines, counted from `start`."""
@@ -62,7 +62,7 @@ class Wishlist:
     @staticmethod
     def of(memory: Memory, floats: int) -> "Wishlist":
         """With room for about so many elements."""
-        capacity = min(floats // 4, target.cache_bytes() // 2 // CACHE_LINE)
+        capacity = min(floats // 4, target.current().cache_bytes // 2 // CACHE_LINE)
         length, addresses = (memory.scratch(n, DType.INT64) for n in (1, capacity + _AT_ONCE))
         return Wishlist(length, addresses, capacity)
 
@@ -82,11 +82,9 @@ def wish_for(wishes: Wishlist, box: View, sizes: tuple[int, ...]) -> None:
         channels_first = values[0], values[CHANNEL], *values[1:CHANNEL]
         return [select(channels_last, *pair) for pair in zip(values, channels_first, strict=True)]
 
-    counts, strides, element = (
-        in_memory_order(sizes),
-        in_memory_order(box.strides),
-        box.memory.dtype,
-    )
+    counts = in_memory_order(sizes)
+    strides = in_memory_order(box.strides)
+    element = box.memory.dtype
     run, joins = 1, True
     for axis in reversed(range(len(counts))):
         joins &= (counts[axis] == 1) | (strides[axis] < run + CACHE_LINE // element.size)

@@ -103,10 +103,8 @@ class Launch:
 
     def __call__(self, memory: Sequence[int], thread_count: int) -> bool:
         """Run every task, and say if one objected. `memory` fills the frame after `OBJECTION`."""
-        frame, team = (
-            self._new_frame(),
-            threads.torch_team(thread_count) if self._workers > 1 else None,
-        )
+        frame = self._new_frame()
+        team = threads.torch_team(thread_count) if self._workers > 1 else None
         self._fill(frame, 0, team.thread_number if team else 0, *self._head, *memory)
         if team:
             team.run(self._function, frame, thread_count, 0)

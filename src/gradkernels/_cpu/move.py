@@ -1,6 +1,5 @@
 """Copying a box between two strided arrays, converting its type: all packing and unpacking."""
 
-from collections.abc import Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -20,23 +19,10 @@ from gradkernels._cpu.jit import (
     vector_lanes,
 )
 from gradkernels._cpu.lanes import transpose
-
-WIDTH, CHANNEL = 3, 4
-"""The last two of a box's five axes. An array is usually contiguous along one of them."""
+from gradkernels._cpu.view import CHANNEL, WIDTH, View
 
 _LONGEST_LINE = 512
 """Positions that one table of offsets covers."""
-
-
-class View(NamedTuple):
-    """An array of five axes."""
-
-    memory: Pointer
-    strides: tuple[int, ...]
-
-    def at(self, index: Sequence[int]) -> "View":
-        """The part that starts at `index`; missing coordinates are 0."""
-        return View(self.memory + dot(index, self.strides[: len(index)]), self.strides)
 
 
 class _Way(IntEnum):

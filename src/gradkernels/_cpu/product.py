@@ -6,7 +6,7 @@ one table for a brick's positions and one for the taps and channels, that is a c
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,7 +40,7 @@ SHORT_SUM = 128
 ROW_MULTIPLE = 2
 """A tile has an even number of rows, so a result needs room for one more."""
 
-_MOST_ROWS = 8
+MOST_ROWS = 8
 """Enough sums to hide the multiply-add's latency, and few enough to have a pointer each."""
 
 
@@ -101,18 +101,8 @@ def _most_columns(lanes: Lanes, registers: int) -> int:
 
 def _tile_rows(columns: int, registers: int) -> int:
     """Besides the sums, a row of the right matrix and one element of the left take registers."""
-    rows = min((registers - columns - 1) // columns, _MOST_ROWS)
+    rows = min((registers - columns - 1) // columns, MOST_ROWS)
     return rows - rows % ROW_MULTIPLE
-
-
-def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any) -> Any:
-    """Of `multiply`: two multiply-adds or loads a cycle, an unaligned load counting twice."""
-    width = panel_width(lanes, columns)
-    left_loads = 1 if lanes.hold_columns else 2
-    per_step = max(width, left_loads + width / _MOST_ROWS) / 2
-    per_step *= 1 if lanes is Lanes.COLUMNS else 1.5  # Those vectors come from the second level.
-    per_row = depth * per_step + ceil_div(depth, SHORT_SUM) * (2 * width + 4)
-    return 100 + round_up(rows, ROW_MULTIPLE) * per_row * columns / width
 
 
 class Product(NamedTuple):

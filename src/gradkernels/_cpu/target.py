@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ class Target:
     """Features to turn off: a virtual machine may lack some that its CPU's name implies."""
     lanes: int
     """float32 elements in a vector. LLVM takes any width on any processor."""
+    cache_bytes: int
+    """Of a core's second-level cache."""
 
     @property
     def is_x86(self) -> bool:
@@ -61,7 +63,7 @@ def _describe(isa: str, lanes: int | None) -> Target:
     elif isa == "avx2":
         cpu, features = "generic", features & {"avx", "avx2", "fma", "f16c"}
     native = 16 if "avx512f" in features else 8 if "avx" in features else 4
-    return Target(triple, cpu, features, absent, lanes or native)
+    return Target(triple, cpu, features, absent, lanes or native, _cache_bytes())
 
 
 @functools.cache
@@ -84,10 +86,10 @@ def current() -> Target:
 
 
 @contextmanager
-def use(isa: str = "native", lanes: int | None = None) -> Iterator[None]:
+def use(isa: str = "native", lanes: int | None = None, **changes: Any) -> Iterator[None]:
     """Plan for another target, so that one machine can test them all. Not thread-safe."""
     global _forced
-    previous, _forced = _forced, _describe(isa, lanes)
+    previous, _forced = _forced, replace(_describe(isa, lanes), **changes)
     dispatch.forget_plans()
     try:
         yield
@@ -96,9 +98,8 @@ def use(isa: str = "native", lanes: int | None = None) -> Iterator[None]:
         dispatch.forget_plans()
 
 
-@functools.cache
-def cache_bytes() -> int:
-    """The size of a core's second-level cache; 512 KiB where the system does not say."""
+def _cache_bytes() -> int:
+    """512 KiB where the system does not say."""
     try:
         size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
         return min(max(int(size.removesuffix("K")) << 10, 256 << 10), 2 << 20)

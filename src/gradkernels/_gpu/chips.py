@@ -1,8 +1,9 @@
 """The little that a plan asks about its GPU."""
 
 import functools
-import sys
 from typing import NamedTuple
+
+from gradkernels._core.optional import loaded_torch
 
 
 class Chip(NamedTuple):
@@ -24,7 +25,7 @@ def of(device: str) -> Chip:
 
 @functools.cache
 def _of_gpu(device: str) -> Chip:
-    torch = sys.modules["torch"]
+    torch = loaded_torch()
     if torch.version.hip:
         return Chip("hip", is_hopper=False)
     return Chip("cuda", is_hopper=torch.cuda.get_device_capability(device)[0] == 9)

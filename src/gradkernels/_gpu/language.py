@@ -11,6 +11,7 @@ product of sizes starts with an index, never with two parameters.
 """
 
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,17 @@ def kernel(function: Callable[..., None]) -> Any:
     names = inspect.signature(function).parameters
     numbers = [name for name in names if not (name.isupper() or name.endswith(("_ptr", "_loops")))]
     return triton.jit(function, do_not_specialize=numbers)
+
+
+def device_function(function: Callable[..., Any]) -> Any:
+    """`triton.jit` for plain arithmetic from a module that does not import Triton."""
+    return triton.jit(types.FunctionType(function.__code__, function.__globals__ | {"tl": tl}))
+
+
+@triton.jit
+def fma(a, b, c):
+    """`tl.fma` in a form that can be passed to a `device_function`."""
+    return tl.fma(a, b, c)
 
 
 @triton.jit

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from gradkernels._core.dtypes import DType
+from gradkernels._core.optional import loaded_torch
 from gradkernels._core.plan import Setting
 from gradkernels._core.problem import Problem
 from gradkernels._core.workspace import whole_lines
@@ -20,7 +20,7 @@ _INT32_ELEMENTS = 2**31 - 2**20
 """The most elements that int32 offsets serve: a masked tile may hang over an array's end."""
 
 
-class Region(NamedTuple):
+class Extent(NamedTuple):
     """A pointer argument: one of the call's arrays, or a part of the workspace."""
 
     dtype: DType
@@ -36,7 +36,7 @@ def index_type(*extents: int) -> Any:
     return tl.int32 if max(extents) <= _INT32_ELEMENTS else tl.int64
 
 
-class Memory:
+class TritonMemory:
     """Hands out the pointers of a plan, and adds up the workspace they need."""
 
     def __init__(self, problem: Problem, setting: Setting) -> None:
@@ -49,25 +49,25 @@ class Memory:
         self._elements = {port.name: math.prod(port.shape) for port in ports if port}
         self.most_elements = max(self._elements.values())
 
-    def array(self, name: str) -> Region:
+    def array(self, name: str) -> Extent:
         """One of the call's arrays."""
         buffer = self._buffers[name]
-        return Region(buffer.dtype, self._elements[name] * buffer.dtype.size, buffer.slot)
+        return Extent(buffer.dtype, self._elements[name] * buffer.dtype.size, buffer.slot)
 
-    def optional_array(self, name: str) -> Region | None:
+    def optional_array(self, name: str) -> Extent | None:
         """One of the call's arrays, or None if the call has no such."""
         return self.array(name) if name in self._buffers else None
 
-    def scratch(self, count: int, dtype: DType = DType.FLOAT32) -> Region:
+    def scratch(self, count: int, dtype: DType = DType.FLOAT32) -> Extent:
         """Uninitialised elements of the workspace."""
-        region = Region(dtype, count * dtype.size, None, self.workspace_bytes)
+        region = Extent(dtype, count * dtype.size, None, self.workspace_bytes)
         self.workspace_bytes += whole_lines(region.size)
         self.most_elements = max(self.most_elements, count)
         return region
 
 
 @dataclass(frozen=True)
-class Launch:
+class TritonLaunch:
     """A kernel, its number of programs, and its arguments by name."""
 
     kernel: Any
@@ -79,10 +79,10 @@ class Launch:
     registers: int | None = None
     """For each thread. Left to itself, ptxas may spill a few to fit in one more program."""
 
-    def keywords(self, vendor: str, pointer: Callable[[Region | Table], Any]) -> dict[str, Any]:
+    def keywords(self, vendor: str, pointer: Callable[[Extent | Table], Any]) -> dict[str, Any]:
         """The arguments and compiler options for Triton's back end `vendor`."""
         keywords = {
-            name: pointer(value) if isinstance(value, (Region, Table)) else value
+            name: pointer(value) if isinstance(value, (Extent, Table)) else value
             for name, value in self.arguments.items()
         }
         if "TF32" in self.kernel.arg_names:
@@ -98,13 +98,13 @@ class Launch:
         }
 
 
-class Pointer:
+class RawPointer:
     """An address in the guise of a tensor: all that Triton's launcher asks of one."""
 
     __slots__ = ("_address", "_size", "dtype")
 
     def __init__(self, address: int, size: int, dtype: DType) -> None:
-        self._address, self._size, self.dtype = address, size, _torch_type(dtype)
+        self._address, self._size, self.dtype = address, size, dtype.torch
 
     def data_ptr(self) -> int:
         return self._address
@@ -114,23 +114,19 @@ class Pointer:
         return self._size
 
 
-def _torch_type(dtype: DType) -> Any:
-    return getattr(sys.modules["torch"], "uint8" if dtype is DType.HIFLOAT8 else dtype.label)
-
-
 def _host_tensor(address: int, size: int, dtype: DType) -> Any:
     """The interpreter takes real tensors only."""
     memory = (ctypes.c_char * size).from_address(address)
-    return sys.modules["torch"].frombuffer(memory, dtype=_torch_type(dtype))
+    return loaded_torch().frombuffer(memory, dtype=dtype.torch)
 
 
 @dataclass(frozen=True)
-class Program:
+class TritonProgram:
     """The plan of every GPU implementation. Triton compiles each kernel when it first runs."""
 
     tiling: str
     device: str
-    launches: Sequence[Launch] = field(repr=False)
+    launches: Sequence[TritonLaunch] = field(repr=False)
     workspace_bytes: int = 0
     fallback: None = None
 
@@ -139,13 +135,13 @@ class Program:
         if self.device == "cpu":
             self._launch(addresses, workspace, _host_tensor)
         else:
-            with sys.modules["torch"].cuda.device(self.device):
-                self._launch(addresses, workspace, Pointer)
+            with loaded_torch().cuda.device(self.device):
+                self._launch(addresses, workspace, RawPointer)
 
     def _launch(
         self, addresses: Sequence[int], workspace: int, wrap: Callable[[int, int, DType], Any]
     ) -> None:
-        def pointer(place: Region | Table) -> Any:
+        def pointer(place: Extent | Table) -> Any:
             if isinstance(place, Table):
                 return wrap(place.address(self.device), len(place.bytes), place.dtype)
             base = workspace if place.slot is None else addresses[place.slot]

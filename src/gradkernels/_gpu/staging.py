@@ -11,9 +11,9 @@ import triton.language as tl
 from gradkernels._core import layouts
 from gradkernels._core.arrays import Form
 from gradkernels._core.dtypes import DType
-from gradkernels._core.plan import Implementation, Plan, Stage
+from gradkernels._core.plan import Implementations, Plan, Stage
 from gradkernels._gpu.language import kernel, program
-from gradkernels._gpu.program import Launch, Program, Region, index_type
+from gradkernels._gpu.program import Extent, TritonLaunch, TritonProgram, index_type
 from gradkernels._gpu.tables import Table
 from gradkernels._gpu.tiles import ceiling
 
@@ -59,10 +59,10 @@ def _axes(form: Form, dense: Form) -> list[int]:
     return axes
 
 
-def _copy(slot: int, form: Form, dense: Form, copy: Region | None, to_dense: bool) -> Launch:
+def _copy(slot: int, form: Form, dense: Form, copy: Extent | None, to_dense: bool) -> TritonLaunch:
     axes, elements, (_, reach) = _axes(form, dense), math.prod(form.shape), layouts.span(form)
     arguments = {
-        "strided_ptr": Region(form.dtype, reach, slot),
+        "strided_ptr": Extent(form.dtype, reach, slot),
         "dense_ptr": copy,
         "axes_ptr": Table(axes, DType.INT64),
         "elements": elements,
@@ -71,23 +71,23 @@ def _copy(slot: int, form: Form, dense: Form, copy: Region | None, to_dense: boo
         "BLOCK": _BLOCK,
         "INDEX": index_type(elements, reach // form.dtype.size),
     }
-    return Launch(copy_strided, ceiling(elements, _BLOCK), arguments)
+    return TritonLaunch(copy_strided, ceiling(elements, _BLOCK), arguments)
 
 
 @dataclass(frozen=True)
 class Triton:
     """The `BackEnd` of tensors on a GPU."""
 
-    implementations: Sequence[Implementation[Any]]
+    implementations: Implementations
 
     def staged(self, plan: Plan, stages: Sequence[Stage], plan_offset: int) -> Plan:
-        assert isinstance(plan, Program)
+        assert isinstance(plan, TritonProgram)
         copies = {
-            s.slot: Region(s.form.dtype, layouts.span(s.dense)[1], None, s.offset) for s in stages
+            s.slot: Extent(s.form.dtype, layouts.span(s.dense)[1], None, s.offset) for s in stages
         }
 
         def moved(argument: Any) -> Any:
-            if not isinstance(argument, Region):
+            if not isinstance(argument, Extent):
                 return argument
             if argument.slot is None:
                 return argument._replace(offset=plan_offset + argument.offset)
@@ -107,4 +107,4 @@ class Triton:
     def zeros(self, results: dict[int, Form], device: str | None) -> Plan:
         assert device is not None
         launches = [_copy(slot, form, form, None, False) for slot, form in results.items()]
-        return Program("nothing to compute", device, launches)
+        return TritonProgram("nothing to compute", device, launches)

@@ -1,6 +1,5 @@
 """Constants that a plan keeps on the device."""
 
-import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ import numpy as np
 
 from gradkernels._core.arrays import NumpyArray, address_of, empty_bytes
 from gradkernels._core.dtypes import DType
+from gradkernels._core.optional import loaded_torch
 
 _captured: set["Table"] = set()
 """Tables that a CUDA graph reads. Nothing tells us when a graph dies, so these are never freed."""
@@ -37,7 +37,7 @@ class Table:
         """Where the work that is queued next on the current stream will find the table."""
         if device == "cpu":
             return address_of(self.bytes)
-        cuda = sys.modules["torch"].cuda
+        cuda = loaded_torch().cuda
         if cuda.is_current_stream_capturing():
             if self._copy is None:
                 raise RuntimeError(
@@ -58,7 +58,7 @@ class Table:
         return int(self._copy.data_ptr())
 
     def _upload(self, device: str, stream: Any) -> None:
-        torch = sys.modules["torch"]
+        torch = loaded_torch()
         with torch.cuda.device(device), torch.cuda.stream(stream):
             copy = torch.from_numpy(self.bytes).pin_memory().to(device, non_blocking=True)
             self._uploaded = stream.record_event()

@@ -1,1 +1,1 @@
-"""The operators: a folder for each, with its API, problem, reference and kernels."""
+"""The operators, in three families. Each has declarations, problems, formulas and back ends."""

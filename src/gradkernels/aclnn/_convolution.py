@@ -9,11 +9,9 @@ from typing import Any
 from gradkernels._core import hifloat8, signature
 from gradkernels._core.arguments import Integers, Shape, flag, integers, listed
 from gradkernels._core.arrays import Array, encodable_operand, operand
-from gradkernels._core.call import describer
 from gradkernels._core.errors import invalid, renaming
 from gradkernels._core.plan import Caution
-from gradkernels._ops.channel_sum.api import channel_sum
-from gradkernels._ops.conv3d import api
+from gradkernels._ops.convolution import operators, windows
 from gradkernels.aclnn._executor import (
     Executor,
     Part,
@@ -80,22 +78,22 @@ def _parts(
         None if array is None else _on_three_axes(name, array, rank)
         for name, array in zip(_OUTPUTS[:2], outputs, strict=False)
     )
-    window = api.window(rank - 2, stride, padding, dilation)
+    window = windows.window(rank - 2, stride, padding, dilation)
     if transposed:
         with renaming(_NAMES):
-            window, *sizes = api.transposition(
+            window, *sizes = windows.transposition(
                 rank - 2, x.shape[2:], w.shape[2:], window, output_padding
             )
         dy = _covered(dy, *sizes)
         names, filter_inputs = _TRANSPOSED_NAMES, (dy, w.shape, x)
-        to_input: tuple[Any, ...] = describer(api.conv3d), dy, w
+        to_input: tuple[Any, ...] = operators.conv3d, dy, w
     else:
         names, filter_inputs = _PLAIN_NAMES, (x, w.shape, dy)
-        to_input = describer(api.conv3d_backprop_input), x.shape, w, dy
+        to_input = operators.conv3d_backprop_input, x.shape, w, dy
     attributes = *window, groups, "NCDHW"
 
     # The weight gradient meets all three shapes, so it checks them whatever is asked for.
-    to_weight = api.unlimited_filter_gradient, *filter_inputs
+    to_weight = operators.conv3d_backprop_filter, *filter_inputs
     weight_part = part(names | {"out": "gradWeight"}, *to_weight, *attributes, out=dw)
     with renaming(weight_part.names):
         signature.check_shapes(weight_part.call.problem, *weight_part.call.forms())
@@ -104,7 +102,7 @@ def _parts(
         parts.append(part(names | {"out": "gradInput"}, *to_input, *attributes, out=dx))
     if outputs[2] is not None:
         bias_names = {"dy": "gradOutput", "out": "gradBias"}
-        parts.append(part(bias_names, describer(channel_sum), grad_output, out=outputs[2]))
+        parts.append(part(bias_names, operators._channel_sum, grad_output, out=outputs[2]))
     return [each._replace(caution=caution) for each in parts]
 
 

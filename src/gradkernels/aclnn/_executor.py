@@ -1,7 +1,6 @@
 """What the two phases of every call share: planning, and running in the caller's workspace."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,10 +8,12 @@ import numpy as np
 
 from gradkernels._core import signature
 from gradkernels._core.arguments import integer
-from gradkernels._core.arrays import CACHE_LINE, Array, Form, Operand, is_tensor
+from gradkernels._core.arrays import CACHE_LINE, Array, Form, Operand
 from gradkernels._core.call import Call, _overlap
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import InvalidArgumentError, invalid, renaming
+from gradkernels._core.operator import describer
+from gradkernels._core.optional import is_tensor, loaded_torch
 from gradkernels._core.plan import Caution
 
 
@@ -31,10 +32,10 @@ class _Placed(NamedTuple):
     written: bool
 
 
-def part(names: dict[str, str], describe: Callable[..., Call[Any]], *args: Any, **kw: Any) -> Part:
-    """The call `describe(*args, **kw)`."""
+def part(names: dict[str, str], function: Callable[..., Any], *args: Any, **kw: Any) -> Part:
+    """The call `function(*args, **kw)` of an operator."""
     with renaming(names):
-        return Part(describe(*args, **kw), names)
+        return Part(describer(function)(*args, **kw), names)
 
 
 class Executor:
@@ -134,7 +135,7 @@ def _workspace_address(
     if isinstance(workspace, np.ndarray):
         usable, home = workspace.flags.c_contiguous and workspace.flags.writeable, None
     elif is_tensor(workspace) and workspace is not None:
-        usable = workspace.layout is sys.modules["torch"].strided and workspace.is_contiguous()
+        usable = workspace.layout is loaded_torch().strided and workspace.is_contiguous()
         home = str(workspace.device)
     else:
         raise invalid("workspace", type(workspace).__name__, "be a uint8 array or tensor")
@@ -157,7 +158,7 @@ def _on_stream(stream: Any, device: str | None) -> contextlib.AbstractContextMan
         return contextlib.nullcontext()
     if device in (None, "cpu"):
         raise invalid("stream", stream, "be None, since calls on the CPU are synchronous")
-    cuda = sys.modules["torch"].cuda
+    cuda = loaded_torch().cuda
     if not isinstance(stream, cuda.Stream) or str(stream.device) != device:
         raise invalid("stream", stream, f"be None or a torch.cuda.Stream on {device}")
     context: contextlib.AbstractContextManager[Any] = cuda.stream(stream)

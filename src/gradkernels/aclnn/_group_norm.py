@@ -4,8 +4,7 @@ from typing import Any
 
 from gradkernels._core.arguments import flag
 from gradkernels._core.arrays import Array
-from gradkernels._core.call import describer
-from gradkernels._ops.group_norm_swish.api import group_norm_swish, group_norm_swish_grad
+from gradkernels._ops.normalisation.operators import group_norm_swish, group_norm_swish_grad
 from gradkernels.aclnn._executor import Executor, Part, first_phase, part, second_phase
 
 _NAMES = {
@@ -19,12 +18,11 @@ _GRADIENT_NAMES = _NAMES | {"out[0]": "dx", "out[1]": "dgamma", "out[2]": "dbeta
 
 
 def _forward(outputs: tuple[Array, ...], activate: bool, *inputs: Any) -> list[Part]:
-    describe = describer(group_norm_swish)
-    return [part(_FORWARD_NAMES, describe, *inputs, activate=activate, out=outputs)]
+    return [part(_FORWARD_NAMES, group_norm_swish, *inputs, activate=activate, out=outputs)]
 
 
 def _gradient(outputs: tuple[Array, ...], *inputs: Any) -> list[Part]:
-    return [part(_GRADIENT_NAMES, describer(group_norm_swish_grad), *inputs, out=outputs)]
+    return [part(_GRADIENT_NAMES, group_norm_swish_grad, *inputs, out=outputs)]
 
 
 def aclnnGroupNormSwishGetWorkspaceSize(

@@ -4,10 +4,9 @@ from typing import Any
 
 from gradkernels._core.arguments import Integers, integers
 from gradkernels._core.arrays import Array
-from gradkernels._core.call import describer
 from gradkernels._core.errors import invalid
-from gradkernels._ops.avg_pool.api import avg_pool2d_grad, avg_pool3d_grad
-from gradkernels._ops.resize_bicubic.api import resize_bicubic_grad
+from gradkernels._ops.resampling.pooling import avg_pool2d_grad, avg_pool3d_grad
+from gradkernels._ops.resampling.resizing import resize_bicubic_grad
 from gradkernels.aclnn._executor import (
     Executor,
     Part,
@@ -38,7 +37,7 @@ _RESIZING_NAMES = {
 
 
 def _pooling(function: Any, grad_input: Array, *inputs: Any) -> list[Part]:
-    return [part(_POOLING_NAMES, describer(function), *inputs, out=grad_input)]
+    return [part(_POOLING_NAMES, function, *inputs, out=grad_input)]
 
 
 def aclnnAvgPool3dBackwardGetWorkspaceSize(
@@ -114,7 +113,7 @@ def aclnnAvgPool2dBackwardGetWorkspaceSize(
 
 
 def _resizing(grad_input: Array, output_size: Integers, *inputs: Any) -> list[Part]:
-    resizing = part(_RESIZING_NAMES, describer(resize_bicubic_grad), *inputs, out=grad_input)
+    resizing = part(_RESIZING_NAMES, resize_bicubic_grad, *inputs, out=grad_input)
     size = resizing.call.problem.inputs[0].spatial
     if integers("outputSize", output_size, (2,), 1) != size:
         raise invalid("outputSize", output_size, f"be gradOutput's height and width, {size}")

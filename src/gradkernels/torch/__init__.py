@@ -12,15 +12,7 @@ Example:
     1
 """
 
-import importlib.util
-
-if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError(
-        'gradkernels.torch needs PyTorch: run `pip install ".[torch]"` in a checkout',
-        name="torch",
-    )
-
-from gradkernels.torch import _operators
+from gradkernels.torch import _available, _operators  # noqa: F401
 from gradkernels.torch._functional import (
     avg_pool2d,
     avg_pool3d,
@@ -34,8 +26,6 @@ from gradkernels.torch._fuse import fuse
 from gradkernels.torch._modules import GroupNormSwish
 from gradkernels.torch._report import report
 from gradkernels.torch._switch import disable, enable
-
-_operators.register()
 
 __all__ = [
     "GroupNormSwish",

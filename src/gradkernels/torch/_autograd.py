@@ -1,58 +1,159 @@
-"""The autograd kernel of a registered operator.
+"""A declared derivative as the autograd kernel of a registered operator.
 
 `torch.library.register_autograd` does not take keyword-only tensors such as `conv3d`'s bias, and
 drops forward-mode tangents without a word.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
+from gradkernels._core.arguments import Shape
+from gradkernels._core.operator import Operator, operator_of
+from gradkernels._core.problem import Port
 from gradkernels.torch import _internals
 
 
-class Step(NamedTuple):
-    """One call of an operator. A derivative's `forward` takes the call's tensors, then this."""
-
-    run: Callable[[], Any]
-    attributes: dict[str, Any]
-    """The arguments other than tensors, by name and with their defaults."""
+def _registered(operator: Operator) -> Any:
+    return getattr(torch.ops.gradkernels, operator.name).default
 
 
-def _has_tangent(tensor: torch.Tensor) -> bool:
+class _Tape:
+    """The `Tape` of one call. `tensors` and `further_results` are there only during `backward`."""
+
+    def __init__(self, attributes: dict[str, Any], inputs: dict[str, Tensor]) -> None:
+        self.attributes = attributes
+        self.tensors: dict[str, Tensor] = {}
+        self.further_results: Sequence[Tensor] = ()
+        self.needed = [name for name, tensor in inputs.items() if tensor.requires_grad]
+        self._forms = {name: (tensor.shape, tensor.stride()) for name, tensor in inputs.items()}
+
+    def shape(self, name: str) -> Shape:
+        return self._forms[name][0]
+
+    def needs(self, name: str) -> bool:
+        return name in self.needed
+
+    def stored_like(self, name: str, array: Tensor) -> Tensor:
+        if array.stride() == (strides := self._forms[name][1]):
+            return array
+        order = sorted(range(array.ndim), key=lambda axis: -strides[axis])
+        return (
+            array.permute(order).contiguous().permute([order.index(i) for i in range(len(order))])
+        )
+
+    def apply(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
+        registered, known = _registered(operator_of(function)), self.attributes | self.tensors
+        some_tensor = next(value for value in arguments.values() if isinstance(value, Tensor))
+        for name, (is_tensor, default) in _internals.arguments_of(registered).items():
+            value = arguments.setdefault(name, known.get(name, default))
+            if is_tensor and isinstance(value, tuple):  # A schema takes a shape only as a tensor's.
+                arguments[name] = some_tensor.new_empty(()).expand(value)
+        return registered(**arguments)
+
+
+def _by_rules(operator: Operator, tape: _Tape, gradient: Tensor) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for gives, _, compute in operator.derivative:
+        if any(map(tape.needs, gives)):
+            computed = compute(tape, gradient)
+            found.update(zip(gives, computed if len(gives) > 1 else [computed], strict=True))
+    return found
+
+
+def _as_formulas_take_it(port: Port, tensor: Tensor) -> Tensor:
+    view = tensor.float().permute(port.order(channels_last=False))
+    return view if port.batch_axes else view.unsqueeze(0)
+
+
+def _by_formula(operator: Operator, tape: _Tape, gradients: Sequence[Any]) -> dict[str, Tensor]:
+    """Where there is no kernel, as for second derivatives, autograd differentiates the formula."""
+    goes_on = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases make these partial derivatives, though one input may depend on another.
+        aliases = {name: tensor.view_as(tensor) for name, tensor in tape.tensors.items()}
+        call = operator.describe(**tape.attributes, **aliases)
+        ports = zip(call.problem.inputs, call.inputs, strict=True)
+        inputs = [it and _as_formulas_take_it(port, it.array) for port, it in ports if port.read]
+        results = zip(call.problem.results, operator.reference(call.problem, *inputs), strict=True)
+        products = [
+            (result * _as_formulas_take_it(port, gradient).reshape(result.shape)).sum()
+            for (port, result), gradient in zip(results, gradients, strict=True)
+            if port and gradient is not None and result.requires_grad
+        ]
+    if not products:
+        return {}
+    leaves = [aliases[name] for name in tape.needed]
+    found = torch.autograd.grad(products, leaves, create_graph=goes_on, allow_unused=True)
+    return {name: it for name, it in zip(tape.needed, found, strict=True) if it is not None}
+
+
+class _Derivative(torch.autograd.Function):
+    """Saves only what the wanted gradients read, and gives each its input's memory format."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: Operator, arguments: dict[str, Any], *tensors: Tensor) -> Any:
+        with _internals.below_autograd():
+            results = _registered(operator)(**arguments)
+        inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        attributes = {name: value for name, value in arguments.items() if name not in inputs}
+        ctx.operator, ctx.tape, ctx.names = operator, _Tape(attributes, inputs), list(inputs)
+        further = () if isinstance(results, Tensor) else results[1:]
+        wanted = [rule for rule in operator.derivative if any(map(ctx.tape.needs, rule.gives))]
+        read = {name for rule in wanted for name in rule.reads}
+        ctx.kept = [name for name in inputs if name in read or further or not operator.derivative]
+        ctx.save_for_backward(*(inputs[name] for name in ctx.kept), *further)
+        ctx.set_materialize_grads(False)
+        ctx.dtype = tensors[0].dtype
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, first: Tensor | None, *further: Tensor | None) -> Any:
+        operator, tape, saved = ctx.operator, copy.copy(ctx.tape), ctx.saved_tensors
+        tape.tensors = dict(zip(ctx.kept, saved, strict=False))
+        tape.further_results = saved[len(ctx.kept) :]
+        found = {}
+        if operator.derivative and first is not None:
+            found, first = _by_rules(operator, tape, first.to(ctx.dtype)), None
+        if any(gradient is not None for gradient in (first, *further)):
+            for name, part in _by_formula(operator, tape, (first, *further)).items():
+                found[name] = found[name] + part if name in found else part
+        wanted = {
+            name: tape.stored_like(name, found[name]) for name in tape.needed if name in found
+        }
+        return None, None, *map(wanted.get, ctx.names)
+
+
+def _has_tangent(tensor: Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def _unsupported(operator: Any, what: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"torch.ops.{operator} does not support {what}. The functions of gradkernels.torch do, "
-        "by handing such calls to PyTorch"
-    )
+def kernel(operator: Operator) -> Callable[..., Any]:
+    """What the dispatcher calls to run `operator` and record its derivative as history."""
+    registered = _registered(operator)
+    defaults = {name: default for name, (_, default) in _internals.arguments_of(registered).items()}
+    derivative: Any = type(operator.name, (_Derivative,), {})  # Histories then show the name.
 
-
-def kernel(operator: Any, derivative: Any) -> Callable[..., Any]:
-    """What the dispatcher calls to run `operator` and record `derivative` as its history."""
-    schema = _internals.arguments_of(operator)
-    names = [argument.name for argument in schema]
-    defaults = {argument.name: argument.default_value for argument in schema}
-    tensor_names = [argument.name for argument in schema if "Tensor" in str(argument.type)]
+    def unsupported(what: str) -> NotImplementedError:
+        return NotImplementedError(
+            f"torch.ops.{registered} does not support {what}. The functions of gradkernels.torch "
+            "do, by handing such calls to PyTorch"
+        )
 
     def differentiate(*args: Any, **kwargs: Any) -> Any:
-        def run() -> Any:
+        arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
+        if _internals.in_forward_mode() and any(map(_has_tangent, tensors)):
+            raise unsupported("forward-mode differentiation")
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             with _internals.below_autograd():
-                return operator(*args, **kwargs)
-
-        attributes = defaults | dict(zip(names, args, strict=False)) | kwargs
-        tensors = [attributes.pop(name) for name in tensor_names]
-        given = [tensor for tensor in tensors if tensor is not None]
-        if _internals.in_forward_mode() and any(map(_has_tangent, given)):
-            raise _unsupported(operator, "forward-mode differentiation")
-        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)):
-            return run()
+                return registered(*args, **kwargs)
         if _internals.in_function_transform():
-            raise _unsupported(operator, "differentiation by torch.func")
-        return derivative.apply(*tensors, Step(run, attributes))
+            raise unsupported("differentiation by torch.func")
+        return derivative.apply(operator, arguments, *tensors)
 
     return differentiate

@@ -10,9 +10,9 @@ from torch.nn import functional
 from gradkernels._core.arguments import Shape, flag, integer, per_axis, real
 from gradkernels._core.errors import InvalidArgumentError, UnavailableError, invalid, renaming
 from gradkernels._cpu import target
-from gradkernels._ops.conv3d.api import Window, same_pads, transposition, window
+from gradkernels._ops.convolution.windows import Window, same_pads, transposition, window
 from gradkernels.torch import _internals, _report
-from gradkernels.torch._convolution import as_filter
+from gradkernels.torch._filters import as_filter
 
 ops = torch.ops.gradkernels
 

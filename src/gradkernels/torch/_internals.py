@@ -1,5 +1,6 @@
 """Every private part of PyTorch that this package uses: the one place to check on an upgrade."""
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -66,9 +67,11 @@ def in_context(context: Callable[[], AbstractContextManager[Any]], function: F) 
     return cast("F", torch.utils._contextlib.context_decorator(context, function))  # type: ignore[no-untyped-call]
 
 
-def arguments_of(operator: Any) -> list[Any]:
-    """The arguments of an operator's schema."""
-    return list(operator._schema.arguments)
+@functools.cache
+def arguments_of(operator: Any) -> dict[str, tuple[bool, Any]]:
+    """For each argument in an operator's schema, whether it is a tensor, and its default."""
+    arguments = operator._schema.arguments
+    return {it.name: ("Tensor" in str(it.type), it.default_value) for it in arguments}
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

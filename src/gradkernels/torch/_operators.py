@@ -1,121 +1,52 @@
-"""`torch.ops.gradkernels`: each operator's schema, kernel, and shape and type inference."""
+"""Importing this module registers every declared operator as `torch.ops.gradkernels.<name>`."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from gradkernels._core import signature
-from gradkernels._core.arrays import Form
-from gradkernels._core.call import Call, describer
-from gradkernels._ops.avg_pool import api as pooling
-from gradkernels._ops.channel_sum.api import channel_sum
-from gradkernels._ops.conv3d import api as convolution
-from gradkernels._ops.group_norm_swish import api as normalisation
-from gradkernels._ops.resize_bicubic import api as resizing
-from gradkernels.torch import _autograd, _derivatives, _gpu, _internals, _report
+from gradkernels._core.arguments import Integers, Pair, Sizes, Triple
+from gradkernels._core.arrays import Array, ArrayOrShape, Form
+from gradkernels._core.call import Call
+from gradkernels._core.operator import OPERATORS, Operator
+from gradkernels.torch import _autograd, _internals, _report
+from gradkernels.torch._gpu import STAND_INS
 
-_CONVOLUTION = """int[] strides, int[] pads, int[] dilations=[1, 1, 1, 1, 1], int groups=1,
-    str data_format="NDHWC", *"""
-_POOLING = """int[{0}] kernel_size, int[{0}]? stride=None, int[{0}] padding=0, bool ceil_mode=False,
-    bool count_include_pad=True, int? divisor_override=None, str data_format="{1}\""""
-_POOLING_2D, _POOLING_3D = _POOLING.format(2, "NCHW"), _POOLING.format(3, "NCDHW")
-_RESIZING = """bool align_corners=False, float[]? scales=None, str data_format="NCHW", *,
-    bool antialias=False"""
-_NORMALISATION = 'Tensor x, Tensor? gamma, Tensor? beta, int num_groups, str? data_format="NCHW"'
-
-
-class Operator(NamedTuple):
-    """`describe` has the schema's defaults, since the dispatcher leaves those arguments out."""
-
-    schema: str
-    describe: Callable[..., Call[Any]]
-    derivative: type[torch.autograd.Function]
-    on_gpu: Callable[[Call[Any]], Tensor] | None = None
-    """PyTorch's way to the result, where the library has no GPU kernel."""
-    counted_as: str | None = None
-    """Its name in `report`, if that is not its own."""
-
-
-_OPERATORS = {
-    "conv3d": Operator(
-        f"""(Tensor x, Tensor filter, {_CONVOLUTION}, Tensor? bias=None, str? filter_format=None)
-        -> Tensor""",
-        describer(convolution.conv3d),
-        _derivatives.Convolution,
-        _gpu.convolution,
-    ),
-    "conv3d_backprop_input": Operator(
-        f"""(SymInt[] input_size, Tensor filter, Tensor out_backprop, {_CONVOLUTION},
-        str? filter_format=None) -> Tensor""",
-        describer(convolution.conv3d_backprop_input),
-        _derivatives.InputGradient,
-        _gpu.input_gradient,
-    ),
-    "_conv_transpose3d": Operator(
-        f"""(SymInt[] input_size, Tensor filter, Tensor out_backprop, {_CONVOLUTION},
-        Tensor? bias=None, str? filter_format=None) -> Tensor""",
-        convolution.transposed_convolution,
-        _derivatives.InputGradient,
-        _gpu.input_gradient,
-        counted_as="conv3d_backprop_input",
-    ),
-    "conv3d_backprop_filter": Operator(
-        f"""(Tensor x, SymInt[] filter_size, Tensor out_backprop, {_CONVOLUTION},
-        str? filter_format=None) -> Tensor""",
-        convolution.unlimited_filter_gradient,
-        _derivatives.FilterGradient,
-    ),
-    "_channel_sum": Operator(
-        '(Tensor dy, str data_format="NCDHW") -> Tensor',
-        describer(channel_sum),
-        _derivatives.ChannelSum,
-        _gpu.channel_sum,
-    ),
-    "avg_pool2d": Operator(
-        f"(Tensor x, {_POOLING_2D}) -> Tensor", describer(pooling.avg_pool2d), _derivatives.Pooling
-    ),
-    "avg_pool3d": Operator(
-        f"(Tensor x, {_POOLING_3D}) -> Tensor", describer(pooling.avg_pool3d), _derivatives.Pooling
-    ),
-    "avg_pool2d_grad": Operator(
-        f"(Tensor grad_output, Tensor x, {_POOLING_2D}) -> Tensor",
-        describer(pooling.avg_pool2d_grad),
-        _derivatives.PoolingGradient,
-    ),
-    "avg_pool3d_grad": Operator(
-        f"(Tensor grad_output, Tensor x, {_POOLING_3D}) -> Tensor",
-        describer(pooling.avg_pool3d_grad),
-        _derivatives.PoolingGradient,
-    ),
-    "resize_bicubic": Operator(
-        f"(Tensor image, SymInt[] size, {_RESIZING}) -> Tensor",
-        describer(resizing.resize_bicubic),
-        _derivatives.Resizing,
-    ),
-    "resize_bicubic_grad": Operator(
-        f"(Tensor grads, Tensor original_image, {_RESIZING}) -> Tensor",
-        describer(resizing.resize_bicubic_grad),
-        _derivatives.ResizingGradient,
-    ),
-    "group_norm_swish": Operator(
-        f"""({_NORMALISATION}, float eps=1e-05, float swish_scale=1.0, *, bool activate=True)
-        -> (Tensor, Tensor, Tensor)""",
-        describer(normalisation.group_norm_swish),
-        _derivatives.Normalisation,
-    ),
-    "group_norm_swish_grad": Operator(
-        f"""(Tensor dy, Tensor mean, Tensor rstd, {_NORMALISATION}, float swish_scale=1.0,
-        bool dgamma_is_require=True, bool dbeta_is_require=True, *, bool activate=True)
-        -> (Tensor, Tensor, Tensor)""",
-        describer(normalisation.group_norm_swish_grad),
-        _derivatives.NormalisationGradient,
-    ),
+_TYPES: dict[object, str] = {
+    **{kind: kind.__name__ for kind in (bool, int, float, str)},
+    Array: "Tensor",
+    ArrayOrShape: "Tensor",
+    Integers: "int[]",
+    Sizes: "SymInt[]",
+    Pair: "int[2]",
+    Triple: "int[3]",
+    Sequence[float | None]: "float[]",
 }
+"""A schema's word for each annotation that a declaration may use."""
+_TYPES |= {kind | None: f"{word}?" for kind, word in _TYPES.items()}  # type: ignore[operator]
 
-_library = torch.library.Library("gradkernels", "DEF")  # type: ignore[no-untyped-call]
+_COUNTED_AS = {"_conv_transpose3d": "conv3d_backprop_input"}
+
+_library: Any = torch.library.Library("gradkernels", "DEF")  # type: ignore[no-untyped-call]
+
+
+def _schema(function: Callable[..., Any]) -> str:
+    declared, words = inspect.signature(function), []
+    for name, parameter in declared.parameters.items():
+        if name in ("out", "implementation"):
+            continue
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in words:
+            words.append("*")
+        words.append(f"{_TYPES[parameter.annotation]} {name}")
+        if (default := parameter.default) is not parameter.empty:
+            words[-1] += f"={json.dumps(default) if isinstance(default, (str, tuple)) else default}"
+    results = ["Tensor"] * max(len(get_args(declared.return_annotation)), 1)
+    return f"({', '.join(words)}) -> ({', '.join(results)})"
 
 
 def _returned(results: Any) -> Any:
@@ -128,8 +59,7 @@ def _returned(results: Any) -> Any:
 
 def _empty(form: Form) -> Tensor:
     strides = [stride // form.dtype.size for stride in form.strides]
-    dtype = getattr(torch, form.dtype.label)
-    return torch.empty_strided(form.shape, strides, dtype=dtype, device=form.device)
+    return torch.empty_strided(form.shape, strides, dtype=form.dtype.torch, device=form.device)
 
 
 def _inferred(call: Call[Any]) -> Any:
@@ -141,28 +71,32 @@ def _inferred(call: Call[Any]) -> Any:
     return _returned([form and _empty(form) for form in forms])
 
 
-def borrowed(operator: Operator, call: Call[Any]) -> Tensor:
-    """The result of `operator.on_gpu`, in the form that inference promises."""
-    assert operator.on_gpu is not None
+def borrowed(call: Call[Any]) -> Tensor:
+    """The result of PyTorch's stand-in for a GPU kernel, in the form that inference promises."""
     promised: Tensor = _inferred(call)
+    inputs = [given and given.array for given in call.inputs]
     with torch.autocast(promised.device.type, enabled=False):
-        result = operator.on_gpu(call)
+        result = STAND_INS[type(call.problem)](call.problem, *inputs)
     return result if result.stride() == promised.stride() else promised.copy_(result)
 
 
-def _register(name: str, operator: Operator) -> None:
-    counted_as = operator.counted_as or name
+def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, _internals.untraced(kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gradkernels::{name}", fake, lib=_library)
+
+
+def _register(function: Callable[..., Any], operator: Operator) -> None:
+    counted_as = _COUNTED_AS.get(operator.name, operator.name)
     _report.operators.add(counted_as)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        results = operator.describe(*args, **kwargs).run()
-        _report.record(counted_as)
-        return _returned(results)
-
-    def gpu_kernel(*args: Any, **kwargs: Any) -> Tensor:
-        result = borrowed(operator, operator.describe(*args, **kwargs))
-        _report.record(counted_as, "no GPU kernel")
-        return result
+        call = operator.describe(*args, **kwargs)
+        first = call.inputs[0]
+        borrows = type(call.problem) in STAND_INS and first and first.array.is_cuda
+        results = borrowed(call) if borrows else _returned(call.run())
+        _report.record(counted_as, "no GPU kernel" if borrows else None)
+        return results
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         return _inferred(operator.describe(*args, **kwargs))
@@ -170,39 +104,25 @@ def _register(name: str, operator: Operator) -> None:
     def flops(*args: Any, out_val: Any, **kwargs: Any) -> int:
         return operator.describe(*args, **kwargs).problem.flops
 
-    on_devices = {"CUDA": gpu_kernel} if operator.on_gpu else {}
-    _define(name, operator.schema, operator.derivative, kernel, fake, **on_devices)
-    if "conv" in name:  # PyTorch counts only matrix products and convolutions.
-        register_flop_formula(getattr(torch.ops.gradkernels, name), get_raw=True)(flops)
+    _define(operator.name, _schema(function), kernel, fake)
+    _library.impl(operator.name, _internals.untraced(_autograd.kernel(operator)), "Autograd")
+    register_flop_formula(getattr(torch.ops.gradkernels, operator.name), get_raw=True)(flops)
 
 
-def _broadcast(bias: Tensor, size: list[int], dtype: torch.dtype) -> Tensor:
-    """An operator, because a strict `torch.export` drops a plain autograd function's gradient."""
-    return bias.to(dtype, copy=True).reshape(-1, 1, 1, 1).expand(size)
+def _register_broadcast() -> None:
+    """A bias at every position, whose gradient is the kernels' sum. Exported graphs name it."""
 
+    def broadcast(bias: Tensor, size: list[int], dtype: torch.dtype) -> Tensor:
+        return bias.to(dtype, copy=True).reshape(-1, 1, 1, 1).expand(size)
 
-def _define(
-    name: str,
-    schema: str,
-    derivative: type[torch.autograd.Function],
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-    **on_devices: Callable[..., Any],
-) -> None:
-    qualified, tags = f"gradkernels::{name}", (torch.Tag.pt2_compliant_tag,)
-    torch.library.define(qualified, " ".join(schema.split()), lib=_library, tags=tags)
-    autograd = _autograd.kernel(getattr(torch.ops.gradkernels, name).default, derivative)
-    kernels = {"CompositeExplicitAutograd": kernel, "Autograd": autograd, **on_devices}
-    for key, function in kernels.items():
-        torch.library.impl(qualified, key, _internals.untraced(function), lib=_library)
-    torch.library.register_fake(qualified, fake, lib=_library)
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        return torch.ops.gradkernels._channel_sum(dy), None, None
 
-
-def register() -> None:
-    """Define the operators, unless that has been done."""
-    if hasattr(torch.ops.gradkernels, "_broadcast"):
-        return
-    for name, operator in _OPERATORS.items():
-        _register(name, operator)
     schema = "(Tensor bias, SymInt[] size, ScalarType dtype) -> Tensor"
-    _define("_broadcast", schema, _derivatives.Broadcast, _broadcast, _broadcast)
+    _define("_broadcast", schema, broadcast, broadcast)
+    torch.library.register_autograd("gradkernels::_broadcast", backward, lib=_library)
+
+
+for _declared in OPERATORS.items():
+    _register(*_declared)
+_register_broadcast()

@@ -11,15 +11,16 @@ from typing import Any
 
 from torch import Tensor
 
-from gradkernels._core.call import Call, describer
+from gradkernels._core.call import Call
 from gradkernels._core.errors import DeclinedError
-from gradkernels._ops.avg_pool import api as pooling
-from gradkernels._ops.channel_sum.api import channel_sum
-from gradkernels._ops.conv3d import api as convolution
-from gradkernels._ops.group_norm_swish.api import group_norm_swish, group_norm_swish_grad
-from gradkernels._ops.resize_bicubic.api import resize_bicubic, resize_bicubic_grad
+from gradkernels._core.operator import describer
+from gradkernels._ops.convolution import operators as convolution
+from gradkernels._ops.convolution import windows
+from gradkernels._ops.normalisation.operators import group_norm_swish, group_norm_swish_grad
+from gradkernels._ops.resampling import pooling
+from gradkernels._ops.resampling.resizing import resize_bicubic, resize_bicubic_grad
 from gradkernels.torch import _internals, _rules
-from gradkernels.torch._convolution import as_filter
+from gradkernels.torch._filters import as_filter
 from gradkernels.torch._replay import Recorder
 
 Sizes = Sequence[int]
@@ -56,11 +57,11 @@ def _window(
     if (weight.ndim, weight.dtype) != (input.ndim, input.dtype):
         raise DeclinedError("a weight of another rank or type")
     axes = input.ndim - 2
-    window = convolution.window(axes, stride, padding, dilation)
+    window = windows.window(axes, stride, padding, dilation)
     if not transposed:
         return (*window, groups, "NCDHW"), ()
     x, w = _as_volumes(input, weight)
-    window, size, covered = convolution.transposition(
+    window, size, covered = windows.transposition(
         axes, x.shape[2:], w.shape[2:], window, output_padding
     )
     if covered != size:
@@ -77,7 +78,7 @@ def _convolution(
     describe: Callable[..., Call[Any]] = describer(convolution.conv3d)
     inputs: tuple[Any, ...] = x, filter
     if transposed_shape:
-        describe, inputs = convolution.transposed_convolution, (transposed_shape, filter, x)
+        describe, inputs = describer(convolution._conv_transpose3d), (transposed_shape, filter, x)
     call = describe(*inputs, *attributes, bias=bias, filter_format=order)
     _decline_for(_rules.convolution(input, call.problem.flops))
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
@@ -106,11 +107,13 @@ def _convolution_backward(
         order = "NDHWC" if channels_last else "NCDHW"
         size = [w.shape["NCDHW".index(axis)] for axis in order]
         inputs = (dy, size, x) if transposed else (x, size, dy)
-        call = convolution.unlimited_filter_gradient(*inputs, *attributes, filter_format=order)
+        call = describer(convolution.conv3d_backprop_filter)(
+            *inputs, *attributes, filter_format=order
+        )
         dw = recorder.run(call, False, weight.dtype)
         dw = _with_rank(input.ndim, dw.permute(0, 4, 1, 2, 3) if channels_last else dw)
     if needs_db:
-        db = recorder.run(describer(channel_sum)(dy), False, weight.dtype)
+        db = recorder.run(describer(convolution._channel_sum)(dy), False, weight.dtype)
     if needs_dx:
         filter, order = as_filter(w)
         if transposed:

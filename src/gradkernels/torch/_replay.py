@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradkernels._core import layouts, signature
-from gradkernels._core.arrays import Allocator, operand
+from gradkernels._core.arrays import Allocator, Operand, operand
 from gradkernels._core.call import Call
 from gradkernels._core.dispatch import Binding
 from gradkernels._core.dtypes import FLOAT_TYPES
@@ -55,8 +55,7 @@ class Recorder:
             for port, dtype in zip(call.problem.results, types, strict=True)
         )
         signature.check_shapes(call.problem, call.forms()[0], forms)
-        out = [form and Allocator(form)()[0] for form in forms]
-        call = Call(call.problem, call.inputs, out if len(out) > 1 else out[0], None)
+        call.outs = tuple([form and Operand(Allocator(form)()[0], form) for form in forms])
         binding, addresses, results = call.prepare()
         binding.run(addresses)
         self._steps.append((binding, addresses))

@@ -5,16 +5,3 @@ from gradkernels._bench.layers.base import DIRECTIONS, FORWARD, GRAD, INPUT_GRAD
 from gradkernels._bench.layers.bicubic import Bicubic
 from gradkernels._bench.layers.conv3d import Conv3d
 from gradkernels._bench.layers.group_norm import GroupNorm
-
-__all__ = [
-    "DIRECTIONS",
-    "FORWARD",
-    "GRAD",
-    "INPUT_GRAD",
-    "Arrays",
-    "AvgPool",
-    "Bicubic",
-    "Conv3d",
-    "GroupNorm",
-    "Layer",
-]

@@ -10,7 +10,8 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array, NumpyArray
-from gradkernels._core.call import Call, describer
+from gradkernels._core.call import Call
+from gradkernels._core.operator import describer
 
 GRAD, FORWARD, INPUT_GRAD = DIRECTIONS = "grad", "forward", "input-grad"
 """`grad` is the operator that the library is named for: of a convolution, the filter's gradient."""

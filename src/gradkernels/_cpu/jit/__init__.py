@@ -21,25 +21,3 @@ from gradkernels._cpu.jit.values import (
     sqrt,
     vector_lanes,
 )
-
-__all__ = [
-    "Const",
-    "Pointer",
-    "Var",
-    "Vector",
-    "branch",
-    "cases",
-    "convert",
-    "fma",
-    "loop",
-    "maximum",
-    "minimum",
-    "on_stack",
-    "outlined",
-    "select",
-    "shuffle",
-    "splat",
-    "sqrt",
-    "vector_lanes",
-    "when",
-]

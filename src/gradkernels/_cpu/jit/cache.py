@@ -26,6 +26,11 @@ def folder() -> Path | None:
         return None
 
 
+def entries() -> list[Path]:
+    """The files in a folder that `prepare` has accepted."""
+    return list(prepare(folder()).glob("*.o"))
+
+
 def _check_private(status: os.stat_result) -> None:
     if hasattr(os, "geteuid"):  # Windows keeps such rights in lists, and a profile is private.
         if status.st_uid != os.geteuid():

@@ -1,0 +1,37 @@
+"""The machine and the packages that a figure depends on."""
+
+import contextlib
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import gradkernels
+from gradkernels._cpu import target
+
+_PACKAGES = "numpy", "ml_dtypes", "llvmlite", "torch", "triton", "jax", "monai", "diffusers"
+
+
+def cpu_name() -> str:
+    """The vendor's name for the processor, and LLVM's for the one that we compile for."""
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                name = line.partition(":")[2].strip()
+                break
+    return f"{name} ({target.current().cpu})"
+
+
+def threads() -> str:
+    """The thread count, in words."""
+    count = gradkernels.get_num_threads()
+    return f"{count} thread{'s' * (count > 1)}"
+
+
+def versions() -> dict[str, str]:
+    """Ours, Python's, and those of the installed packages that bear on speed."""
+    found = {"gradkernels": gradkernels.__version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

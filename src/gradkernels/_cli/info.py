@@ -1,0 +1,52 @@
+"""`gradkernels info`."""
+
+import argparse
+
+import gradkernels
+from gradkernels._bench.machine import cpu_name, versions
+from gradkernels._bench.usage import installed
+from gradkernels._cpu import target, threads
+from gradkernels._cpu.jit import cache
+
+SUMMARY = "show the CPU, vector width, threads, back ends and cache folder"
+
+_NOTABLE_FEATURES = "avx2", "fma", "f16c", "avx512f", "avx512bf16", "amx-bf16", "neon", "bf16"
+"""Those that change our speed or a peer's."""
+
+
+def _cache() -> str:
+    try:
+        return f"{cache.prepare(cache.folder())} ({len(cache.entries())} kernels)"
+    except OSError as error:
+        return cache.trouble(error)
+
+
+def _gpu() -> str:
+    if not (installed("torch") and installed("triton")):
+        return 'not installed: run `pip install ".[gpu]"` in a checkout of gradkernels'
+    import torch
+
+    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return f"Triton, on {', '.join(names)}" if names else "Triton, but torch finds no GPU"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(given: argparse.Namespace) -> int:
+    cpu, gpu = target.current(), _gpu()
+    count = gradkernels.get_num_threads()
+    features = [feature for feature in _NOTABLE_FEATURES if feature in cpu.features]
+    lines = {
+        "CPU": cpu_name(),
+        "instructions": " ".join(features) or "baseline",
+        "vector width": f"{cpu.lanes} × float32",
+        "threads": f"{count} ({threads.backend(count)})",
+        "CPU back end": "LLVM, compiling on first use",
+        "GPU back end": gpu,
+        "cache folder": _cache(),
+        "versions": ", ".join(f"{name} {version}" for name, version in versions().items()),
+    }
+    print(*(f"{label:14}{text}" for label, text in lines.items()), sep="\n")
+    return 0

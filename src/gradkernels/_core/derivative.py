@@ -1,0 +1,37 @@
+"""Derivatives in terms of other declared operators, for any framework that differentiates."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.arrays import Array
+
+
+class Tape(Protocol):
+    """What a framework has kept of one call. Its arguments go by their names."""
+
+    attributes: dict[str, Any]
+    """The arguments other than arrays."""
+    further_results: Sequence[Array]
+    """All but the first."""
+
+    def shape(self, name: str) -> Shape:
+        """Of an input."""
+
+    def needs(self, name: str) -> bool:
+        """Whether an input's gradient is wanted."""
+
+    def stored_like(self, name: str, array: Array) -> Array:
+        """`array` with its axes in the same order in memory as an input's."""
+
+    def apply(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
+        """Call an operator. It also gets those arguments of this call that it has the names of."""
+
+
+class Rule(NamedTuple):
+    """How some inputs' gradients follow from that of the first result, given in the call's type."""
+
+    gives: Sequence[str]
+    reads: Sequence[str]
+    """The inputs whose values are kept for it, if one of its gradients is wanted."""
+    compute: Callable[[Tape, Array], Any]

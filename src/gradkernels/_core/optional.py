@@ -1,0 +1,14 @@
+"""PyTorch is optional, and slow to import: the core uses it only if the program has loaded it."""
+
+import sys
+from typing import Any
+
+
+def loaded_torch() -> Any:
+    """The module `torch`; None if it is not loaded, in which case there are no tensors either."""
+    return sys.modules.get("torch")
+
+
+def is_tensor(value: object) -> bool:
+    """Whether `value` is a torch tensor."""
+    return isinstance(value, getattr(loaded_torch(), "Tensor", ()))

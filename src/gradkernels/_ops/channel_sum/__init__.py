@@ -1,1 +1,0 @@
-"""The sum of each channel over samples and positions: the gradient of a convolution's bias."""

@@ -1,1 +1,0 @@
-"""3D convolution and its gradients."""

@@ -1,1 +1,0 @@
-"""The CPU implementations of the three convolution operators."""

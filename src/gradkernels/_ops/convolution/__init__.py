@@ -1,0 +1,1 @@
+"""Convolution: its forward, input gradient and filter gradient."""

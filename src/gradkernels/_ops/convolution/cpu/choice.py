@@ -1,0 +1,128 @@
+"""The choice among the CPU implementations of a convolution operator.
+
+An implementation offers some designs, and each design models its cycles on one thread. Unless it is
+forced, an implementation declines a problem on which another is cheaper. A model's search for the
+best brick takes as long as a small convolution does, so it is left out wherever a design's lower
+estimate shows that it cannot win.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.plan import Buffer, Caution, Implementations, Plan, Setting
+from gradkernels._cpu import target
+from gradkernels._cpu.product import Lanes
+from gradkernels._ops.convolution.cpu.designs import Design
+from gradkernels._ops.convolution.cpu.direct import plans as direct
+from gradkernels._ops.convolution.cpu.direct.designs import (
+    DirectFilterGradientDesign,
+    DirectForwardDesign,
+)
+from gradkernels._ops.convolution.cpu.geometry import Geometry
+from gradkernels._ops.convolution.cpu.winograd import plans as winograd
+from gradkernels._ops.convolution.cpu.winograd.designs import (
+    WinogradFilterGradientDesign,
+    WinogradForwardDesign,
+)
+from gradkernels._ops.convolution.cpu.winograd.tiles import tilings
+from gradkernels._ops.convolution.problem import Convolution, FilterGradient
+
+_NAMES = "winograd", "depthwise", "thin", "direct"
+
+_PLANNERS: dict[type, Callable[[Any, Setting], Plan]] = {
+    DirectForwardDesign: direct.forward,
+    DirectFilterGradientDesign: direct.filter_gradient,
+    WinogradForwardDesign: winograd.forward,
+    WinogradFilterGradientDesign: winograd.filter_gradient,
+}
+
+
+def _designs(name: str, geometry: Geometry, of_filter: bool, caution: Caution) -> Iterator[Design]:
+    """What an implementation offers, the most promising first."""
+    if name == "winograd":
+        if caution >= Caution.DIRECT:
+            raise DeclinedError("it is switched off")
+        kind = WinogradFilterGradientDesign if of_filter else WinogradForwardDesign
+        return (kind(geometry, choice) for choice in tilings(geometry))
+    lanes = Lanes.COLUMNS
+    if name == "depthwise":
+        geometry, lanes = geometry.groups_as_outputs(), Lanes.DIAGONAL
+    elif name == "thin":
+        lanes = Lanes.DEPTH if of_filter else Lanes.ROWS
+    if of_filter:
+        return iter([DirectFilterGradientDesign(geometry, lanes, caution is Caution.STRICT)])
+    designs = [DirectForwardDesign(geometry, lanes)]
+    if lanes.hold_columns and (scattered := geometry.scattered()):
+        designs.append(DirectForwardDesign(scattered, lanes))
+        designs.sort(key=DirectForwardDesign.least_cycles)
+    return iter(designs)
+
+
+class _Offer(NamedTuple):
+    """An implementation's most promising design with its lower estimate, and its others."""
+
+    least_cycles: float
+    first: Design
+    others: Iterator[Design]
+
+    @staticmethod
+    def of(designs: Iterator[Design]) -> "_Offer":
+        first = next(designs)
+        return _Offer(first.least_cycles(), first, designs)
+
+    def cheapest(self) -> Design:
+        best = self.first
+        for design in () if best.is_small else self.others:
+            if design.least_cycles() < best.cycles and design.cycles < best.cycles:
+                best = design
+        return best
+
+
+@functools.lru_cache(maxsize=1)  # The implementations ask in turn.
+def _contest(
+    problem: Convolution,
+    buffers: tuple[tuple[str, Buffer], ...],
+    names: tuple[str, ...],
+    caution: Caution,
+    cpu: target.Target,
+) -> dict[str, Design | str]:
+    """The winner's design, and why each of the other `names` lost."""
+    geometry, of_filter = Geometry.of(problem, dict(buffers)), isinstance(problem, FilterGradient)
+    outcomes: dict[str, Design | str] = {}
+    offers, costs = {}, {}
+    for name in names:
+        try:
+            offers[name] = _Offer.of(_designs(name, geometry, of_filter, caution))
+        except DeclinedError as reason:
+            outcomes[name] = str(reason)
+    winner, lowest = None, math.inf
+    for name in sorted(offers, key=lambda name: offers[name].least_cycles):
+        if (least := offers[name].least_cycles) >= lowest:
+            costs[name] = f"at least {least:.3g}"
+            continue
+        outcomes[name] = design = offers[name].cheapest()
+        costs[name] = f"{design.cycles:.3g}"
+        if design.cycles < lowest:
+            winner, lowest = name, design.cycles
+    for name in offers.keys() - {winner}:
+        outcomes[name] = (
+            "it would take too much memory"
+            if costs[name].endswith("inf")
+            else f"modelled at {costs[name]} cycles against {lowest:.3g} for {winner!r}"
+        )
+    return outcomes
+
+
+def _plan(name: str, problem: Convolution, setting: Setting) -> Plan:
+    names, caution = ((name,), Caution.NONE) if setting.forced else (_NAMES, setting.caution)
+    buffers = tuple(setting.buffers.items())
+    outcome = _contest(problem, buffers, names, caution, target.current())[name]
+    if isinstance(outcome, str):
+        raise DeclinedError(outcome)
+    return _PLANNERS[type(outcome)](outcome, setting)
+
+
+IMPLEMENTATIONS: Implementations = {name: functools.partial(_plan, name) for name in _NAMES}

@@ -1,0 +1,97 @@
+"""The cost model's constants, and the terms that all designs share.
+
+A cycle is the time of two vector multiply-adds. Sizes may be arrays, one for each candidate brick.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradkernels._cpu import target
+from gradkernels._cpu.indexing import ceil_div, round_up
+from gradkernels._cpu.move import worth_turning
+from gradkernels._cpu.product import MOST_ROWS, ROW_MULTIPLE, SHORT_SUM, Lanes, panel_width
+from gradkernels._cpu.view import WIDTH
+from gradkernels._ops.convolution.cpu.geometry import Activation, Geometry
+from gradkernels._ops.convolution.cpu.tasks import Brick
+
+
+class Cycles:
+    """What each kind of work costs, on AMD Zen 5. tools/fit_costs.py fits them on another CPU."""
+
+    product_call = 100.0
+    tile_store = 2.0
+    """For each vector of a register tile, and twice more for each of its rows."""
+    distant_operands = 1.5
+    """A factor on products whose left matrix is vectors, which come from the second-level cache."""
+    crowding = 0.08
+    """The share by which a direct product slows down when its patches outgrow the cache."""
+    patch = 300.0
+    copied_vector = 2.0
+    transposed_vector = 4.0
+    single_element = 1.5
+    fetched_element = 0.25
+    """From beyond the second-level cache."""
+    jump = 60.0
+    """The latency that shows where a patch's part of the tensor stops being contiguous."""
+    packed_weight = 0.5
+    reread_weight = 0.1
+    """Every brick of a direct forward goes through the packed filter."""
+    scattered_vector = 3.0
+    transformed_vector = 2.5
+    """Written to a level of Winograd's scratch and read again, in cache."""
+    spilled_vector = 1.7
+    """The same, for each doubling of the scratch beyond half the second-level cache."""
+    prefetched_vector = 0.5
+    task = 2000.0
+    partial_vector = 12.0
+    """Of a filter gradient's partial sum: writing it, and adding it in later."""
+
+
+def overflow(floats: Any) -> Any:
+    """The halvings that would make `floats` elements fit half the second-level cache."""
+    return np.log2(np.maximum(8 * floats / target.current().cache_bytes, 1))
+
+
+def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any) -> Any:
+    """Of `multiply`: two multiply-adds or loads a cycle, an unaligned load counting twice."""
+    width = panel_width(lanes, columns)
+    left_loads = 1 if lanes.hold_columns else 2
+    per_step = max(width, left_loads + width / MOST_ROWS) / 2
+    per_step *= 1 if lanes is Lanes.COLUMNS else Cycles.distant_operands
+    per_row = depth * per_step + ceil_div(depth, SHORT_SUM) * (width + 2) * Cycles.tile_store
+    return Cycles.product_call + round_up(rows, ROW_MULTIPLE) * per_row * columns / width
+
+
+def moving_cycles(
+    tensor: Activation, sides: Brick, channels: int, planar: bool, picks: bool = False
+) -> Any:
+    """Of packing or unpacking a box: vectors moved, bytes fetched and jumps in memory.
+
+    A `planar` patch has a plane for each channel. `picks` says that it skips along the width.
+    """
+    lanes, rows = target.current().lanes, math.prod(sides[:WIDTH])
+    points, turns = rows * sides[WIDTH], planar == tensor.channels_last and tensor.channels > 1
+    per_vector = Cycles.transposed_vector if turns else Cycles.copied_vector
+    if (turns and not worth_turning(channels, lanes)) or (picks and not tensor.channels_last):
+        work = Cycles.single_element * points * channels
+    elif planar:
+        lines = round_up(channels, lanes) if turns else channels
+        work = rows * lines * (ceil_div(sides[WIDTH], lanes) * per_vector + 2)
+    else:
+        work = points * ceil_div(channels, lanes) * per_vector
+    # Some of a position's channels cost a cache line more than their share.
+    elements = points * (min(channels + 16, tensor.channels) if tensor.channels_last else channels)
+    jumps, is_whole = (1 if tensor.channels_last else channels) * sides[0], True
+    for axis in (3, 2):
+        is_whole = is_whole & (sides[axis] >= tensor.sizes[axis])
+        jumps = jumps * np.where(is_whole, 1, sides[axis - 1])
+    return Cycles.patch + work + Cycles.fetched_element * elements + Cycles.jump * jumps
+
+
+def least_moving_cycles(geometry: Geometry) -> float:
+    """Of packing each activation once, in the best case."""
+    groups, inputs, outputs = geometry.channels
+    elements = math.prod(geometry.positions) * groups * (inputs + outputs)
+    return elements * (Cycles.fetched_element + Cycles.copied_vector / target.current().lanes)

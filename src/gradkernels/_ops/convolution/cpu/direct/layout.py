@@ -1,0 +1,196 @@
+"""Where a brick's elements lie in its two patches.
+
+A source element's offset is that of its position plus those of its tap and channel, so two tables
+make the patch a matrix and nothing is copied for each tap.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.caching import cached_property
+from gradkernels._cpu import target
+from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum, round_up
+from gradkernels._cpu.product import ROW_MULTIPLE, Lanes
+from gradkernels._cpu.program import Memory
+from gradkernels._cpu.view import CHANNEL, WIDTH
+from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis, Taps
+from gradkernels._ops.convolution.cpu.patches import Patch, PatchAxis, Storage
+from gradkernels._ops.convolution.cpu.tasks import Block, Brick
+
+
+class Segments(NamedTuple):
+    """The copies of the source that a patch holds along one axis, and which tap reads which.
+
+    For 4 positions of 3 taps with a stride of 2, these are the source elements in each way:
+
+        one copy             [0 1 2 3 4 5 6 7 8]                 a tap reads every other one
+        one for each phase   [0 2 4 6 8] [1 3 5 7 9]             taps 0 and 2 share the first
+        one for each tap     [0 2 4 6] [1 3 5 7] [2 4 6 8]
+    """
+
+    stride: int
+    """In the source, between positions."""
+    step: int
+    """In the source, between a segment's elements."""
+    starts: Shape
+    """In the source, each segment's first element."""
+    segment: Shape
+    place: Shape
+    """For each tap, its segment, and where in it the first position's element lies."""
+
+    @staticmethod
+    def of(taps: Taps, step: int, classes: Sequence[int]) -> "Segments":
+        """Taps share a segment if they have the same number in `classes`."""
+        members = list(zip(classes, taps.shifts, strict=True))
+        starts = {kind: min(s for k, s in members if k == kind) for kind in sorted(set(classes))}
+        segment = tuple(map(list(starts).index, classes))
+        place = tuple([(shift - starts[kind]) // step for kind, shift in members])
+        return Segments(taps.source_stride, step, tuple(starts.values()), segment, place)
+
+    def length(self, positions: Any) -> Any:
+        """Of a segment."""
+        spacing = self.stride // self.step
+        return positions * spacing + (max(self.place) + 1 - spacing)
+
+    def size(self, positions: Any) -> Any:
+        """Of all the segments."""
+        return len(self.starts) * self.length(positions)
+
+
+class BrickPatches(NamedTuple):
+    """A brick's two patches, and the source's tables."""
+
+    source: Patch
+    result: Patch
+    positions: NumpyArray
+    """The offset of each position, or if the layer is thin, of each vector of positions."""
+    taps: NumpyArray
+    """The offset of each tap and input channel of one group: [tap][input]."""
+
+
+def source_channels(block: Block, lanes: Lanes) -> tuple[int, int]:
+    """`block.source`, but for a depthwise convolution whose groups pass for outputs."""
+    return block.result if lanes is Lanes.DIAGONAL else block.source
+
+
+class Layout:
+    """The patches of a convolution, for any brick.
+
+    Wide layers have the channels innermost. Thin ones have a plane for each channel, with one row
+    pitch in both patches, so that vectors run on across the ends of rows.
+    """
+
+    def __init__(self, geometry: Geometry, lanes: Lanes) -> None:
+        self.geometry, self.vector = geometry, target.current().lanes
+        self.thin, self._is_depthwise = not lanes.hold_columns, lanes is Lanes.DIAGONAL
+        self.column = 1 if self.thin else self.vector
+        """The outputs in one column of the product."""
+
+    @cached_property
+    def _options(self) -> list[tuple[Segments, Segments]]:
+        """For each axis, two ways to hold the source: shared among the taps, and a copy for each.
+
+        Shared, there is one copy, unless it has to be split into the stride's phases. A thin layer
+        needs that, since a vector's lanes are neighbouring positions. And a single tap reads just
+        one phase, so the others are left out; but not along the width, where whole rows copy best.
+        """
+        options = []
+        for axis, taps in enumerate(self.geometry.axes, 1):
+            by_phase = self.thin or (len(taps.shifts) == 1 and axis != WIDTH)
+            step = taps.source_stride if by_phase else 1
+            shared = Segments.of(taps, step, [shift % step for shift in taps.shifts])
+            options.append((shared, Segments.of(taps, taps.source_stride, taps.shifts)))
+        return options
+
+    def _shares(self, axis: int, positions: Any) -> Any:
+        """Whether sharing copies less. It does not if a dilation spreads the taps far apart."""
+        shared, apart = self._options[axis]
+        # Picking single elements out of a row costs several times what copying all of it does.
+        picks = axis == 2 and apart.step > shared.step and not self.geometry.source.channels_last
+        return shared.size(positions) <= apart.size(positions) * (4 if picks else 1)
+
+    def is_planar(self, channels: int) -> bool:
+        """Whether a source patch of so many channels has a plane for each."""
+        return self.thin or (channels < self.vector and not self._is_depthwise)
+
+    def block_sources(self, step: PerChannelAxis) -> int:
+        """The source's channels in a block."""
+        return step.outputs if self._is_depthwise else step.groups * step.inputs
+
+    def plane_vectors(self, brick: Brick, pitch: Any) -> Any:
+        """The vectors that cover a plane of a thin brick, whose rows are `pitch` apart."""
+        return ceil_div((brick[2] - 1) * pitch + brick[3], self.vector)
+
+    def source_extent(self, brick: Brick) -> tuple[Any, list[Any]]:
+        """How many segments the source's patch has, and the sides of one."""
+        segments: Any = 1
+        lengths = [brick[0]]
+        for axis, (shared, apart) in enumerate(self._options):
+            shares = self._shares(axis, side := brick[axis + 1])
+            lengths.append(np.where(shares, shared.length(side), apart.length(side)))
+            segments = segments * np.where(shares, len(shared.starts), len(apart.starts))
+        return segments, lengths
+
+    def patches(self, memory: Memory, brick: Shape, step: PerChannelAxis) -> BrickPatches:
+        """Lay out a brick's patches in scratch, for a block of so many channels."""
+        chosen = [
+            shared if self._shares(axis, brick[axis + 1]) else apart
+            for axis, (shared, apart) in enumerate(self._options)
+        ]
+        axes = [PatchAxis(brick[0])] + [
+            PatchAxis(held.length(side), held.starts, held.stride, held.step)
+            for held, side in zip(chosen, brick[1:], strict=True)
+        ]
+        storage = self._source_storage(axes, self.block_sources(step))
+        strides = storage.strides
+        segment_strides = dense_strides(
+            [len(held.starts) for held in chosen], storage.segment_stride
+        )
+        taps = [
+            np.multiply(held.segment, between) + np.multiply(held.place, within)
+            for held, between, within in zip(chosen, segment_strides, strides[1:4], strict=True)
+        ]
+        positions = [
+            np.arange(side) * (axis.stride // axis.step * stride)
+            for side, axis, stride in zip(brick, axes, strides[:CHANNEL], strict=True)
+        ]
+        if self.thin:
+            positions[2:] = [np.arange(self.plane_vectors(brick, strides[2])) * self.vector]
+        return BrickPatches(
+            Patch.of(memory, self.geometry.source, axes, storage),
+            self._result_patch(memory, brick, step.groups * step.outputs, strides[2]),
+            outer_sum(positions),
+            outer_sum([*taps, np.arange(step.inputs) * strides[CHANNEL]]),
+        )
+
+    def _source_storage(self, axes: list[PatchAxis], channels: int) -> Storage:
+        lengths = [axis.length for axis in axes]
+        segments, box = math.prod(len(axis.starts) for axis in axes), math.prod(lengths)
+        if self.is_planar(channels):
+            plane = odd_lines(segments * box + self.vector)  # Room for a last vector.
+            return Storage((*dense_strides(lengths), plane), box, channels * plane)
+        pitch = odd_lines(channels)
+        return Storage((*dense_strides(lengths, pitch), 1), box * pitch, segments * box * pitch)
+
+    def _result_patch(self, memory: Memory, brick: Shape, channels: int, pitch: int) -> Patch:
+        """Its segments are the phases. They take turns in the same scratch."""
+        axes = [PatchAxis(brick[0])] + [
+            PatchAxis(side, sorted(set(taps.phases)), taps.result_stride, taps.result_stride)
+            for taps, side in zip(self.geometry.axes, brick[1:], strict=True)
+        ]
+        if self.thin:
+            vectors = self.plane_vectors(brick, pitch)
+            volume = odd_lines(round_up(brick[0] * brick[1] * vectors, ROW_MULTIPLE) * self.vector)
+            strides = *dense_strides(brick[:2], vectors * self.vector), pitch, 1, volume
+            storage = Storage(strides, 0, channels * volume)
+        else:
+            pitch = round_up(channels, self.vector)
+            pitch = odd_lines(pitch) if pitch > 4 * self.vector else pitch
+            size = round_up(math.prod(brick), ROW_MULTIPLE) * pitch
+            storage = Storage((*dense_strides(brick, pitch), 1), 0, size)
+        return Patch.of(memory, self.geometry.result, axes, storage)

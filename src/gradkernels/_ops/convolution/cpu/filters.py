@@ -1,0 +1,99 @@
+"""Moving blocks of the filter, in any format, to and from [group][tap][input][output]."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from gradkernels._core.arguments import Shape
+from gradkernels._cpu.indexing import dot, even_step, fill_zeros
+from gradkernels._cpu.jit import Pointer, loop, select, when
+from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.move import move
+from gradkernels._cpu.program import Memory, Step, table
+from gradkernels._cpu.view import View
+from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.convolution.cpu.tasks import Block, Blocks
+
+_STAGED_ELEMENTS = 1 << 13
+"""A block of the filter that fits the first-level cache."""
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The filter, or its gradient."""
+
+    memory: Pointer
+    strides: PerChannelAxis
+    tap_stride: int
+    first_taps: Pointer
+    runs: int
+    run: int
+    """The live taps are `runs` runs of `run`."""
+
+    @staticmethod
+    def of(geometry: Geometry, memory: Pointer) -> "Filter":
+        _, strides, tap_stride, live = geometry.filter
+        return Filter(memory, strides, tap_stride, table(live[:, 0]), *live.shape)
+
+    @property
+    def taps(self) -> int:
+        """The live ones."""
+        return self.runs * self.run
+
+    def boxes(
+        self, block: Block, packed: Pointer, strides: Shape
+    ) -> Iterator[tuple[View, View, Shape]]:
+        """For `move`: a block's parts here and in `packed`, which has `strides`, and sizes."""
+        taps_inside = (self.tap_stride == 1) & (self.run > 1)
+
+        def axes(group: int, tap: int, input: int, output: int, unused: int = 0) -> Shape:
+            outer, inner = select(taps_inside, input, tap), select(taps_inside, tap, input)
+            return group, unused, outer, inner, output
+
+        groups, inputs, outputs = self.strides
+        sizes = axes(block.size.groups, self.run, block.size.inputs, block.size.outputs, unused=1)
+        for run in loop(self.runs):
+            first = dot(block.first, self.strides) + self.first_taps[run] * self.tap_stride
+            here = View(self.memory + first, axes(groups, self.tap_stride, inputs, outputs))
+            yield here, View(packed + run * self.run * strides[1], axes(*strides)), sizes
+
+
+class Arrangement(Protocol):
+    """The form in which a forward wants its filter."""
+
+    def place(self, staged: Pointer, tap_stride: int, block: Block) -> None:
+        """Put a staged block, [tap][input][panel's outputs], where the forward will read it."""
+
+
+@dataclass(frozen=True)
+class PackFilter(Kernel):
+    """A task is some inputs of one panel of outputs."""
+
+    filter: Filter
+    blocks: Blocks
+    staged: Pointer
+    arrangement: Arrangement
+
+    def run(self, task: int) -> None:
+        block, (_, inputs, outputs) = self.blocks.block(task), self.blocks.step
+        with when(block.size.outputs < outputs):
+            fill_zeros(self.staged, self.filter.taps * inputs * outputs)
+        for box in self.filter.boxes(block, self.staged, (0, inputs * outputs, outputs, 1)):
+            move(*box)
+        self.arrangement.place(self.staged, inputs * outputs, block)
+
+
+def staged_inputs(geometry: Geometry, panel: int) -> int:
+    """The inputs that a task of `PackFilter` takes, for panels of `panel` outputs."""
+    return even_step(geometry.channels.inputs, max(_STAGED_ELEMENTS // (geometry.taps * panel), 16))
+
+
+def packing_step(
+    geometry: Geometry, memory: Memory, panel: int, arrangement: Arrangement, cycles: float
+) -> Step:
+    """The step that packs the whole filter before a forward."""
+    inputs = staged_inputs(geometry, panel)
+    blocks = Blocks(geometry.channels, PerChannelAxis(1, inputs, panel))
+    staged = memory.scratch(geometry.taps * inputs * panel)
+    kernel = PackFilter(Filter.of(geometry, memory.array("filter")), blocks, staged, arrangement)
+    return Step(kernel, blocks.total, cycles)

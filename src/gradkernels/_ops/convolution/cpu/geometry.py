@@ -1,0 +1,203 @@
+"""One description of all three convolution operators, for the plans.
+
+The forward slides the filter over a *source*, x, for a *result*, y. The input gradient is a forward
+from the source dy to the result dx, so inputs and outputs change places. The filter gradient has
+the forward's geometry, and reads dy where that writes y.
+"""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.caching import cached_property
+from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.plan import Buffer
+from gradkernels._cpu.indexing import ceil_div, dense_strides, outer_sum
+from gradkernels._ops.convolution.problem import Axis, Convolution, InputGradient
+
+_WORTH_SCATTERING = 1.2
+"""The result's length over the source's, along an axis, from which scattering saves enough."""
+
+_MOST_SCATTERED = 1 << 16
+"""Positions of the result that the scattered axes span together. A task holds them all."""
+
+
+class Activation(NamedTuple):
+    """One of the call's dense tensors."""
+
+    name: str
+    sizes: Shape
+    """Samples, depth, height and width."""
+    channels: int
+    channels_last: bool
+    dtype: DType
+
+    @property
+    def strides(self) -> Shape:
+        """Along `sizes`, then along the channels."""
+        if self.channels_last:
+            return dense_strides((*self.sizes, self.channels))
+        sample, channel, *spatial = dense_strides((self.sizes[0], self.channels, *self.sizes[1:]))
+        return sample, *spatial, channel
+
+
+def _live_taps(axis: Axis) -> range:
+    """The taps but for those at either end that meet only padding; at least one."""
+    reach = (axis.output - 1) * axis.stride
+    first = min(ceil_div(max(axis.before - reach, 0), axis.dilation), axis.taps - 1)
+    end = min(ceil_div(axis.input + axis.before, axis.dilation), axis.taps)
+    return range(first, max(end, first + 1))
+
+
+class Taps(NamedTuple):
+    """The terms along one axis. A *live* tap is one that meets more than padding.
+
+    At each position p, live tap k takes source[p · source_stride + shifts[k]] to
+    result[p · result_stride + phases[k]].
+    """
+
+    positions: int
+    source_stride: int
+    shifts: Shape
+    result_stride: int
+    phases: Shape
+    is_scattered: bool = False
+    """The positions are the source's, so several of them add to each element of the result."""
+
+    @staticmethod
+    def forward(axis: Axis) -> "Taps":
+        shifts = tuple([tap * axis.dilation - axis.before for tap in _live_taps(axis)])
+        stride = axis.stride if axis.output > 1 else 1
+        return Taps(axis.output, stride, shifts, 1, (0,) * len(shifts))
+
+    @staticmethod
+    def backward(axis: Axis) -> "Taps":
+        steps, phases = zip(*[divmod(s, axis.stride) for s in Taps.forward(axis).shifts])  # noqa: B905
+        shifts = tuple([-step for step in steps])
+        return Taps(ceil_div(axis.input, axis.stride), 1, shifts, axis.stride, phases)
+
+    def scattered(self, source_size: int) -> "Taps":
+        """The same terms but for padding, counted by their source, whose stride must be 1."""
+        pairs = zip(self.phases, self.shifts, strict=True)
+        phases = tuple([phase - shift * self.result_stride for phase, shift in pairs])
+        return Taps(source_size, 1, (0,) * len(phases), self.result_stride, phases, True)
+
+    def reach(self, result_size: int) -> range:
+        """The result's elements, and any beyond its ends that a tap adds to."""
+        end = (self.positions - 1) * self.result_stride + max(self.phases) + 1
+        return range(min(0, *self.phases), max(end, result_size))
+
+
+class PerChannelAxis(NamedTuple):
+    """A number for the groups, and for the source's and the result's channels within a group."""
+
+    groups: int
+    inputs: int
+    outputs: int
+
+
+class FilterLayout(NamedTuple):
+    """Where the filter's live elements are."""
+
+    size: int
+    strides: PerChannelAxis
+    tap_stride: int
+    """In every filter format, the three axes of taps are one."""
+    live_taps: NumpyArray
+    """Their places along that axis, as rows of neighbours."""
+
+    @staticmethod
+    def of(problem: Convolution) -> "FilterLayout":
+        order = problem.filter_format.replace("DHW", "T")
+        sizes = {"N": problem.out_channels, "C": problem.group_inputs, "T": problem.taps}
+        strides = dict(zip(order, dense_strides([sizes[axis] for axis in order]), strict=True))
+        inputs, outputs = "NC" if isinstance(problem, InputGradient) else "CN"
+        group = problem.group_outputs * strides["N"]
+        return FilterLayout(
+            math.prod(sizes.values()),
+            PerChannelAxis(group, strides[inputs], strides[outputs]),
+            strides["T"],
+            _runs(tuple(map(_live_taps, problem.axes)), tuple(a.taps for a in problem.axes)),
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def _runs(live: tuple[range, ...], taps: Shape) -> NumpyArray:
+    """The places of the `live` taps in a filter of `taps`, as rows of neighbours."""
+    along = zip(live, dense_strides(taps), strict=True)
+    places = outer_sum([np.array(axis) * stride for axis, stride in along])
+    run = int(np.argmax(np.r_[np.diff(places) != 1, True])) + 1
+    return places.reshape(-1, run)
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """A convolution as its kernels see it."""
+
+    source: Activation
+    result: Activation
+    channels: PerChannelAxis
+    axes: tuple[Taps, ...]
+    filter: FilterLayout
+
+    @cached_property
+    def taps(self) -> int:
+        """The live ones."""
+        return math.prod(len(axis.shifts) for axis in self.axes)
+
+    @cached_property
+    def positions(self) -> Shape:
+        """Along the samples and each axis."""
+        return self.source.sizes[0], *(axis.positions for axis in self.axes)
+
+    def groups_as_outputs(self) -> "Geometry":
+        """A depthwise convolution as one group, whose outputs each have an input of their own."""
+        if self.channels[1:] != (1, 1):
+            raise DeclinedError("a group has several channels")
+        filter = self.filter._replace(strides=PerChannelAxis(0, 0, self.filter.strides.groups))
+        return replace(self, channels=PerChannelAxis(1, 1, self.channels.groups), filter=filter)
+
+    def scattered(self) -> "Geometry | None":
+        """With the axes scattered along which taps mostly meet padding; None if there are none.
+
+        That is so in the input gradient of a filter that is nearly as large as the input.
+        """
+        axes, held = list(self.axes), 1
+        sources, results = self.source.sizes[1:], self.result.sizes[1:]
+        for axis in sorted(range(3), key=lambda axis: sources[axis] / axes[axis].positions):
+            taps = axes[axis]
+            if taps.source_stride == 1 and taps.positions >= _WORTH_SCATTERING * sources[axis]:
+                taps = taps.scattered(sources[axis])
+                if held * len(taps.reach(results[axis])) <= _MOST_SCATTERED:
+                    axes[axis], held = taps, held * len(taps.reach(results[axis]))
+        return replace(self, axes=tuple(axes)) if held > 1 else None
+
+    @staticmethod
+    def of(problem: Convolution, buffers: dict[str, Buffer]) -> "Geometry":
+        """The geometry of any of the three problems, with its arrays' layouts."""
+        backward = isinstance(problem, InputGradient)
+        ports = [port for port in (*problem.inputs, *problem.results) if port and port.channel_axis]
+        source, result = (
+            Activation(
+                port.name,
+                (problem.batch, *port.spatial),
+                port.shape[problem.data_format.index("C")],
+                buffers[port.name].channels_last,
+                buffers[port.name].dtype,
+            )
+            for port in ports
+        )
+        groups = problem.groups
+        return Geometry(
+            source,
+            result,
+            PerChannelAxis(groups, source.channels // groups, result.channels // groups),
+            tuple(map(Taps.backward if backward else Taps.forward, problem.axes)),
+            FilterLayout.of(problem),
+        )

@@ -1,0 +1,170 @@
+"""A brick of an activation on its way to or from the points, one axis at a time.
+
+Transformed along all three axes, a brick is 3 to 8 times its size. So only the depth is done for
+the whole brick (level 0). The height is done for one depth point at a time (level 1), and the width
+for one height point (level 2), and the products find their operands in cache. Each level is
+[point][tiles so far][axes to come][phase][channel].
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from gradkernels._core.arguments import Shape
+from gradkernels._cpu import target
+from gradkernels._cpu.indexing import even_step, odd_lines, overlapping, round_up
+from gradkernels._cpu.jit import Pointer, loop
+from gradkernels._cpu.program import Memory
+from gradkernels._cpu.view import WIDTH
+from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.patches import Patch, PatchAxis, Storage, pack, unpack
+from gradkernels._ops.convolution.cpu.tasks import Brick
+from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases
+from gradkernels._ops.convolution.cpu.winograd.transforms import Pass, Steps, from_points, to_points
+
+SlabAction: TypeAlias = Callable[[Shape, Patch], None]
+"""Takes a slab's corner in the brick, and the slab."""
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The scratch and passes of one activation. It is packed a *slab*, some rows, at a time."""
+
+    slab: Patch
+    samples: int
+    rows: int
+    sample_stride: int
+    """In level 0."""
+    passes: tuple[Pass, ...]
+    buffers: tuple[Pointer, ...]
+
+    @property
+    def pitch(self) -> int:
+        """The channels, in whole vectors."""
+        return self.slab.storage.strides[WIDTH]
+
+    def at(self, level: int, point: int) -> Pointer:
+        """One point's part of a level."""
+        return self.buffers[level] + point * self.passes[level].points.within
+
+    def _slabs(self, origin: Shape) -> Iterator[tuple[Shape, Shape, Pointer]]:
+        """Each slab's corner in the brick and in the tensor, and its place in level 0."""
+        first_sample, plane, first_row, column = origin
+        for sample in loop(self.samples):
+            for row in overlapping(self.rows, self.slab.lengths[2]):
+                place = sample * self.sample_stride + row * self.slab.storage.strides[2]
+                start = first_sample + sample, plane, first_row + row, column
+                yield (sample, 0, row, 0), start, self.at(0, 0) + place
+
+    def load(
+        self, origin: Shape, channels: tuple[int, int], inspect: SlabAction | None = None
+    ) -> None:
+        """Fill level 0 from the tensor's `channels`: the first, and how many."""
+        for corner, start, points in self._slabs(origin):
+            pack(self.slab, start, *channels)
+            if inspect:
+                inspect(corner, self.slab)
+            to_points(self.passes[0], self.slab.packed, points)
+
+    def descend(self, level: int, point: int) -> None:
+        """Fill the next level from one point of `level`."""
+        to_points(self.passes[level + 1], self.at(level, point), self.buffers[level + 1])
+
+    def ascend(self, level: int, point: int) -> None:
+        """Fill one point of `level` from the next level."""
+        from_points(self.passes[level + 1], self.buffers[level + 1], self.at(level, point))
+
+    def store(self, origin: Shape, channels: tuple[int, int], finish: SlabAction) -> None:
+        """Write level 0 to the tensor."""
+        for corner, start, points in self._slabs(origin):
+            from_points(self.passes[0], points, self.slab.packed)
+            finish(corner, self.slab)
+            unpack(self.slab, start, 0, *channels)
+
+
+def tile_counts(tilings: Sequence[Tiling], brick: Brick) -> list[Any]:
+    """Along the samples and each axis, for a brick whose sides count stretches."""
+    return [brick[0], *(side * t.dilation for t, side in zip(tilings, brick[1:], strict=True))]
+
+
+class LevelSizes:
+    """The sizes of an activation's levels, for a brick and a block of channels."""
+
+    def __init__(
+        self, tensor: Activation, role: Role, tilings: Sequence[Tiling], brick: Brick, channels: int
+    ) -> None:
+        self.tensor, self.role, self.tilings, self.brick = tensor, role, tilings, brick
+        self.channels = channels
+        self.phases = phases(tilings) if role is Role.SOURCE else 1
+        self.pitch = round_up(self.phases * channels, target.current().lanes)
+        """The elements at one position."""
+        self.tiles = tile_counts(tilings, brick)
+        self.sides = [brick[0]] + [
+            (side - 1) * t.stretch + t.tile.columns(role) * t.dilation
+            for t, side in zip(tilings, brick[1:], strict=True)
+        ]
+        """Of the activation's part under the brick. The source's tiles overlap."""
+        self.point_sizes = [
+            math.prod(self.tiles[: level + 2]) * math.prod(self.sides[level + 2 :]) * self.pitch
+            for level in range(3)
+        ]
+        """In each level, the elements of one point."""
+        self.sizes = [t.tile.points * n for t, n in zip(tilings, self.point_sizes, strict=True)]
+
+    def allocate(self, memory: Memory) -> Levels:
+        """Lay out the slab and the three levels in scratch, with the passes that link them."""
+        slab, (samples, _, height, _) = self._slab(memory), self.sides
+        # A level has a spare row, since a product writes an even number of them.
+        point_steps = [odd_lines(size + self.pitch) for size in self.point_sizes]
+        passes = self._depth_pass(slab, point_steps[0]), *map(self._pass, (1, 2), point_steps[1:])
+        sizes = (t.tile.points * step for t, step in zip(self.tilings, point_steps, strict=True))
+        buffers = tuple(map(memory.scratch, sizes))
+        return Levels(slab, samples, height, self.point_sizes[0] // samples, passes, buffers)
+
+    def _slab(self, memory: Memory) -> Patch:
+        """The patch through which the tensor is packed: [depth][some rows][width][phase][channel].
+
+        It has as many rows as fill a quarter of the cache. A strided source has a segment for each
+        phase, and these interleave, so that they look like further channels.
+        """
+        _, depth, height, width = self.sides
+        row = width * self.pitch
+        rows = even_step(height, target.current().cache_bytes // 16 // (depth * row))
+        axes = [
+            PatchAxis(side, t.shifts, t.stride, t.stride)
+            if self.role is Role.SOURCE
+            else PatchAxis(side)
+            for t, side in zip(self.tilings, (depth, rows, width), strict=True)
+        ]
+        plane = (rows * width | 1) * self.pitch  # Odd, so that planes fall into different sets.
+        storage = Storage((0, plane, row, self.pitch, 1), self.channels, depth * plane)
+        return Patch.of(memory, self.tensor, [PatchAxis(1), *axes], storage)
+
+    def _depth_pass(self, slab: Patch, point_step: int) -> Pass:
+        """Between the slab and level 0. An element of a tile is one plane of the slab.
+
+        The pass loops over the stretches along the depth, and over the `dilation` tiles that are
+        interleaved in each. In level 0 a tile has room for all the brick's rows, not just a slab's.
+        """
+        tile, dilation, *_ = tiling = self.tilings[0]
+        _, plane, row, _, _ = slab.storage.strides
+        counts, whole_plane = (self.brick[1], dilation), math.prod(self.sides[2:]) * self.pitch
+        elements = Steps(within=dilation * plane, loops=(tiling.stretch * plane, plane))
+        points = Steps(within=point_step, loops=(dilation * whole_plane, whole_plane))
+        return Pass.of(tile, self.role, counts, slab.lengths[2] * row, elements, points)
+
+    def _pass(self, level: int, point_step: int) -> Pass:
+        """Between one point of the level before and `level`: along the height, or the width.
+
+        The pass loops over the tiles of the axes that are done, and over this axis's stretches. An
+        element is all that lies inside this axis, for `dilation` neighbours: interleaved tiles lie
+        side by side here, so they are transformed as one.
+        """
+        tile, dilation, *_ = self.tilings[level]
+        inner = math.prod(self.sides[level + 2 :]) * self.pitch
+        run, stretches = dilation * inner, self.brick[level + 1]
+        counts = math.prod(self.tiles[: level + 1]), stretches
+        elements = Steps(within=run, loops=(self.sides[level + 1] * inner, tile.results * run))
+        points = Steps(within=point_step, loops=(stretches * run, run))
+        return Pass.of(tile, self.role, counts, run, elements, points)

@@ -1,0 +1,107 @@
+"""One of a tile's matrices, or its transpose, applied along one axis of an array."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from gradkernels._cpu.indexing import dot, grid
+from gradkernels._cpu.jit import Pointer, Vector, cases, fma, loop, outlined, vector_lanes
+from gradkernels._ops.convolution.cpu.winograd.tiles import TILES, Matrix, Role, Tile, matrix
+
+
+class Steps(NamedTuple):
+    """The strides of one of a pass's two arrays."""
+
+    within: int
+    """Between the elements of a tile, or between points."""
+    loops: tuple[int, int]
+    """Between tiles, in each of the pass's two loops."""
+
+    @staticmethod
+    def along(axis: int, strides: Sequence[int]) -> "Steps":
+        """For an array of three axes, looping over the other two."""
+        first, second = (*strides[:axis], *strides[axis + 1 :])
+        return Steps(strides[axis], (first, second))
+
+
+class Pass(NamedTuple):
+    """A transform of all tiles along one axis. Each element of a tile is a run of whole vectors."""
+
+    role: Role
+    number: int
+    """Of the matrix, among those of its role."""
+    counts: tuple[int, int]
+    run: int
+    elements: Steps
+    points: Steps
+
+    @staticmethod
+    def of(
+        tile: Tile, role: Role, counts: tuple[int, int], run: int, elements: Steps, points: Steps
+    ) -> "Pass":
+        return Pass(role, _number(tile, role), counts, run, elements, points)
+
+
+@functools.cache
+def _matrices(role: Role) -> list[Matrix]:
+    return list(dict.fromkeys(matrix(tile, role) for tile in TILES))
+
+
+@functools.cache
+def _number(tile: Tile, role: Role) -> int:
+    return _matrices(role).index(matrix(tile, role))
+
+
+def to_points(along: Pass, elements: Pointer, points: Pointer) -> None:
+    """Apply the matrix."""
+    _transform(along, elements, points, False)
+
+
+def from_points(along: Pass, points: Pointer, elements: Pointer) -> None:
+    """Apply its transpose. With the same strides on both sides, this may be done in place."""
+    _transform(along, points, elements, True)
+
+
+@outlined
+def _transform(along: Pass, source: Pointer, result: Pointer, transposed: bool) -> None:
+    """The matrix is chosen at run time, so that a layer with other tiles compiles nothing."""
+    matrices = _matrices(along.role)
+    old, new = (along.points, along.elements) if transposed else (along.elements, along.points)
+    for number in cases(along.number, range(len(matrices))):
+        rows = tuple(zip(*matrices[number], strict=True)) if transposed else matrices[number]
+        for index in grid(*along.counts):
+            inputs, outputs = source + dot(index, old.loops), result + dot(index, new.loops)
+            for offset in loop(0, along.run, vector_lanes()):
+                values = [inputs.load(offset + i * old.within) for i in range(len(rows[0]))]
+                for i, row in enumerate(rows):
+                    value = _weighted(row, values) if transposed else _by_parity(row, values)
+                    outputs.store(offset + i * new.within, value)
+
+
+# The points come in pairs ±p. The two functions below write what a pair has in common in the same
+# words for both, and the compiler computes it once.
+
+
+def _by_parity(row: Sequence[Fraction], values: Sequence[Vector]) -> Vector:
+    """The rows of p and -p have the same even part and the same odd part, but for their signs."""
+    return _sum(_weighted(row[odd::2], values[odd::2]) for odd in (0, 1) if any(row[odd::2]))
+
+
+def _weighted(weights: Sequence[Fraction], values: Sequence[Vector]) -> Vector:
+    """Values whose weights differ only in sign are added first, and a weight of 0 has no term."""
+    if next(filter(None, weights)) < 0:
+        return -_weighted([-weight for weight in weights], values)
+    by_size: dict[Fraction, list[Vector]] = {}
+    for weight, value in zip(weights, values, strict=True):
+        if weight:
+            by_size.setdefault(abs(weight), []).append(value if weight > 0 else -value)
+    first, *others = sorted(by_size, key=lambda size: size != 1)
+    total = _sum(by_size[first]) * float(first)
+    for size in others:
+        total = fma(_sum(by_size[size]), float(size), total)
+    return total
+
+
+def _sum(values: Iterable[Vector]) -> Vector:
+    return functools.reduce(lambda a, b: a + b, values)

@@ -1,0 +1,1 @@
+"""The filter gradient in Triton."""

@@ -1,0 +1,225 @@
+"""The convolution's problems. The forward and its two large gradients have one geometry."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.caching import cached_property, remembered
+from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import InvalidArgumentError, invalid, named
+from gradkernels._core.problem import Port, Problem
+
+
+class Axis(NamedTuple):
+    """Along one spatial axis, output p and tap k meet input p * stride + k * dilation - before."""
+
+    input: int
+    output: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int = 0
+
+
+@dataclass(frozen=True)
+class Convolution(Problem):
+    """The forward convolution's geometry, which its gradients share."""
+
+    mixes_layouts = True
+
+    batch: int
+    in_channels: int
+    out_channels: int
+    groups: int
+    axes: tuple[Axis, ...]
+    """Depth, height and width."""
+    data_format: str
+    filter_format: str
+    """Its N is the output channel, its C the input channel within a group."""
+
+    @property
+    def group_inputs(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def positions(self) -> int:
+        """Output positions over the whole batch."""
+        return self.batch * math.prod(axis.output for axis in self.axes)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.positions * self.taps * self.group_inputs * self.out_channels
+
+    def _input(self, name: str) -> Port:
+        sizes = (self.batch, self.in_channels, *(axis.input for axis in self.axes))
+        return Port(name, _arranged(sizes, self.data_format), self.data_format.index("C"))
+
+    def _output(self, name: str) -> Port:
+        sizes = (self.batch, self.out_channels, *(axis.output for axis in self.axes))
+        filter, strides, pads, dilations = map(named, ("filter", "strides", "pads", "dilations"))
+        why = f"that of the convolution with this {filter}, {strides}, {pads} and {dilations}"
+        return Port(name, _arranged(sizes, self.data_format), self.data_format.index("C"), why=why)
+
+    def _filter(self, name: str, other_type: DType | None = None) -> Port:
+        sizes = (self.out_channels, self.group_inputs, *(axis.taps for axis in self.axes))
+        return Port(name, _arranged(sizes, self.filter_format), other_type=other_type)
+
+
+@dataclass(frozen=True)
+class FilterGradient(Convolution):
+    """dw from x and dy."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return self._input("x"), self._output("out_backprop")
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (self._filter("dw", DType.FLOAT32),)
+
+    @property
+    def takes_hifloat8(self) -> bool:
+        return self.groups == 1
+
+    @cached_property
+    def past_limit(self) -> tuple[str, object, str] | None:
+        """Conv3DBackpropFilterV2 has upper limits. They belong to it, not to the kernels."""
+        _, _, taps, strides, dilations, before, after = zip(*self.axes, strict=True)
+        if max(taps[1:]) > 511:
+            allowed = f"have H and W of {self.filter_format} in [1, 511]"
+            return "filter_size", self.results[0].shape, allowed
+        if strides[0] > 255 or max(strides[1:]) > 63:
+            allowed = f"have D in [1, 255] and H and W in [1, 63] of {self.data_format}"
+            return "strides", _arranged((1, 1, *strides), self.data_format), allowed
+        if max(before + after) > 255:
+            return "pads", sum(zip(before, after, strict=True), ()), "be in [0, 255]"
+        if max(dilations) > 255:
+            return "dilations", _arranged((1, 1, *dilations), self.data_format), "be in [1, 255]"
+        return ("groups", self.groups, "be in [1, 65535]") if self.groups > 65535 else None
+
+
+@dataclass(frozen=True)
+class Forward(Convolution):
+    """y from x, the filter and a bias."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return self._input("x"), self._filter("filter"), _bias(self.out_channels)
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (self._output("y"),)
+
+
+@dataclass(frozen=True)
+class InputGradient(Convolution):
+    """dx from dy and the filter. As a transposed convolution, it may have a bias too."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return self._output("out_backprop"), self._filter("filter"), _bias(self.in_channels)
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (self._input("dx"),)
+
+
+@dataclass(frozen=True)
+class BiasGradient(Problem):
+    """db[c] = Σ dy[n, c, ...]."""
+
+    shape: Shape
+    channel_axis: int
+
+    def __post_init__(self) -> None:
+        if not 2 <= len(self.shape) <= 8:
+            raise invalid("dy", self.shape, "have 2 to 8 axes")
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return (Port("dy", self.shape, self.channel_axis),)
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (Port("db", (self.shape[self.channel_axis],), other_type=DType.FLOAT32),)
+
+
+bias_gradient = remembered(BiasGradient)
+
+
+def _bias(channels: int) -> Port:
+    return Port("bias", (channels,), other_type=DType.FLOAT32, why="one for each output channel")
+
+
+def _arranged(sizes: Shape, axes: str) -> Shape:
+    """NCDHW sizes in the order `axes`."""
+    return tuple(sizes["NCDHW".index(axis)] for axis in axes)
+
+
+def _canonical(name: str, sizes: Shape, axes: str) -> Shape:
+    """Sizes given in the order `axes`, as NCDHW."""
+    if len(sizes) != 5:
+        raise invalid(name, sizes, f"have the 5 axes {axes}")
+    return tuple(sizes[axes.index(axis)] for axis in "NCDHW")
+
+
+def _spatial(name: str, steps: Shape, data_format: str) -> Shape:
+    batch, channel, *spatial = _canonical(name, steps, data_format)
+    if batch != 1 or channel != 1:
+        raise invalid(name, steps, f"be 1 along N and C of {data_format}")
+    return tuple(spatial)
+
+
+@remembered
+def convolution(
+    kind: type[Convolution],
+    input_shape: Shape,
+    filter_shape: Shape,
+    strides: Shape,
+    pads: Shape,
+    dilations: Shape,
+    groups: int,
+    data_format: str,
+    filter_format: str,
+) -> Convolution:
+    """Validate a convolution's geometry, given as the public functions take it."""
+    input_name = named("input_size" if kind is InputGradient else "x")
+    filter_name = named("filter_size" if kind is FilterGradient else "filter")
+    batch, in_channels, *sizes = _canonical(input_name, input_shape, data_format)
+    out_channels, group_inputs, *taps = _canonical(filter_name, filter_shape, filter_format)
+    if any(size < 1 for size in filter_shape):
+        raise invalid(filter_name, filter_shape, "have no empty axis")
+    if any(size < 1 for size in sizes):
+        raise invalid(input_name, input_shape, "have no empty spatial axis")
+    if in_channels % groups != 0 or out_channels % groups != 0:
+        raise invalid("groups", groups, f"divide both {in_channels} and {out_channels} channels")
+    if group_inputs * groups != in_channels:
+        why = f"{input_name}'s {in_channels} channels / groups"
+        allowed = f"have C = {in_channels // groups} ({why}) in {filter_format}"
+        raise invalid(filter_name, filter_shape, allowed)
+    steps = _spatial("strides", strides, data_format)
+    gaps = _spatial("dilations", dilations, data_format)
+    axes = []
+    for i, letter in enumerate("DHW"):
+        padded = sizes[i] + pads[2 * i] + pads[2 * i + 1]
+        reach = gaps[i] * (taps[i] - 1) + 1
+        if reach > padded:
+            raise InvalidArgumentError(
+                f"{filter_name} {filter_shape} with {named('dilations')} {gaps} must fit in "
+                f"{input_name} with its {named('pads')}, but spans {reach} of {padded} "
+                f"along {letter}"
+            )
+        output = (padded - reach) // steps[i] + 1
+        axes.append(Axis(sizes[i], output, taps[i], steps[i], gaps[i], *pads[2 * i : 2 * i + 2]))
+    return kind(batch, in_channels, out_channels, groups, tuple(axes), data_format, filter_format)

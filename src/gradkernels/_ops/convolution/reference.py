@@ -1,0 +1,102 @@
+"""Convolution and its gradients in float64: one matrix product for each tap and sample.
+
+Within a sample, activations are (group, channel, D, H, W). Padding is multiplied like any other
+zero, so a NaN that meets only padding still shows.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradkernels._core.arrays import Array, NumpyArray
+from gradkernels._ops.convolution.problem import Axis, BiasGradient, Convolution
+
+
+class _Tap(NamedTuple):
+    """Indices: of a tap in the filter, of the outputs where it meets x, and of those inputs."""
+
+    weights: tuple[Any, ...]
+    outputs: tuple[Any, ...]
+    inputs: tuple[Any, ...]
+
+
+def _meetings(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
+    for tap in range(axis.taps):
+        met = np.arange(axis.output) * axis.stride + tap * axis.dilation - axis.before
+        (inside,) = np.nonzero((met >= 0) & (met < axis.input))
+        if inside.size:
+            first, last = inside[0], inside[-1]
+            yield tap, slice(first, last + 1), slice(met[first], met[last] + 1, axis.stride)
+        else:
+            yield tap, slice(0), slice(0)
+
+
+def _taps(problem: Convolution) -> Iterator[_Tap]:
+    for along_axes in itertools.product(*map(_meetings, problem.axes)):
+        yield _Tap(*((..., *index) for index in zip(*along_axes, strict=True)))
+
+
+def _grouped(problem: Convolution, sample: NumpyArray) -> NumpyArray:
+    """An array whose first axis is channels, with that axis split into (group, channel)."""
+    return np.ascontiguousarray(sample).reshape(problem.groups, -1, *sample.shape[1:])
+
+
+def _weights(problem: Convolution, filter: NumpyArray) -> NumpyArray:
+    """The filter as (group, output channel, input channel, D, H, W)."""
+    return _grouped(problem, np.einsum(f"{problem.filter_format}->NCDHW", filter))
+
+
+def _as_matrices(grouped: NumpyArray) -> NumpyArray:
+    return grouped.reshape(*grouped.shape[:2], -1)
+
+
+def _seen_by(problem: Convolution, tap: _Tap, sample: NumpyArray) -> NumpyArray:
+    """What a tap sees from each output position: (group, input channel, position)."""
+    seen = np.zeros((*sample.shape[:2], *(axis.output for axis in problem.axes)))
+    seen[tap.outputs] = sample[tap.inputs]
+    return _as_matrices(seen)
+
+
+def forward(
+    problem: Convolution, x: NumpyArray, filter: NumpyArray, bias: NumpyArray | None
+) -> tuple[NumpyArray]:
+    """y[n, o, p] = bias[o] + Σ filter[o, c, k] · x[n, c, p·stride + k·dilation − before]."""
+    weights = _weights(problem, filter)
+    y = np.zeros((problem.batch, problem.out_channels, *(axis.output for axis in problem.axes)))
+    for n in range(problem.batch):
+        sample, sums = _grouped(problem, x[n]), _as_matrices(_grouped(problem, y[n]))
+        for tap in _taps(problem):
+            sums += weights[tap.weights].copy() @ _seen_by(problem, tap, sample)
+    return (y if bias is None else y + bias.reshape(-1, 1, 1, 1),)
+
+
+def filter_gradient(problem: Convolution, x: NumpyArray, dy: NumpyArray) -> tuple[NumpyArray]:
+    """dw[o, c, k] = Σ dy[n, o, p] · x[n, c, p·stride + k·dilation − before]."""
+    dw = np.zeros((problem.out_channels, problem.group_inputs, *(a.taps for a in problem.axes)))
+    sums = _grouped(problem, dw)
+    for n in range(problem.batch):
+        sample, gradient = _grouped(problem, x[n]), _as_matrices(_grouped(problem, dy[n]))
+        for tap in _taps(problem):
+            sums[tap.weights] += gradient @ _seen_by(problem, tap, sample).mT
+    return (np.einsum(f"NCDHW->{problem.filter_format}", dw),)
+
+
+def input_gradient(
+    problem: Convolution, dy: NumpyArray, filter: NumpyArray, bias: NumpyArray | None
+) -> tuple[NumpyArray]:
+    """dx[n, c, p·stride + k·dilation − before] += filter[o, c, k] · dy[n, o, p]."""
+    weights = _weights(problem, filter)
+    dx = np.zeros((problem.batch, problem.in_channels, *(axis.input for axis in problem.axes)))
+    for n in range(problem.batch):
+        sums, gradient = _grouped(problem, dx[n]), _as_matrices(_grouped(problem, dy[n]))
+        for tap in _taps(problem):
+            products = weights[tap.weights].mT.copy() @ gradient
+            sums[tap.inputs] += products.reshape(*sums.shape[:2], *dy.shape[2:])[tap.outputs]
+    return (dx if bias is None else dx + bias.reshape(-1, 1, 1, 1),)
+
+
+def bias_gradient(problem: BiasGradient, dy: Array) -> tuple[Array]:
+    """db[o] = Σ dy[n, o, p]."""
+    return (dy.sum(axis=(0, *range(2, dy.ndim))),)

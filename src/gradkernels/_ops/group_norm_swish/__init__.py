@@ -1,1 +1,0 @@
-"""GroupNorm fused with Swish."""

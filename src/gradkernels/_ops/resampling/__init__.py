@@ -1,0 +1,1 @@
+"""Pooling and resizing, forward and backward: one banded matrix for each axis."""

@@ -1,0 +1,245 @@
+"""The gradient of pooling whose windows do not overlap: kernel = stride, global pooling, and so on.
+
+Every result is one source element times a weight, or over a divisor, or zero. So there are no
+passes and no scratch, and the result is written from its first element to its last.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.plan import Setting
+from gradkernels._cpu import target
+from gradkernels._cpu.indexing import ceil_div, covering_vectors, even_step, fill_zeros, unravel
+from gradkernels._cpu.jit import (
+    Pointer,
+    branch,
+    loop,
+    maximum,
+    minimum,
+    outlined,
+    select,
+    vector_lanes,
+)
+from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.lanes import permute
+from gradkernels._cpu.program import Memory, Program, Step, table
+from gradkernels._ops.resampling.bands import Separable
+
+_TASK_ELEMENTS = 1 << 14
+
+_LONG_RUN_VECTORS = 3
+"""Results that fill so many vectors with one value are better written without permutations."""
+
+_LONGEST_JOINED_ROW = 2048
+"""Its tables, 8 bytes for each element, stay in the first-level cache."""
+
+_Weigh: TypeAlias = Callable[[Any, Any], Any]
+
+
+class _Picks(NamedTuple):
+    """Along one axis, each result's source element (-1 for none) and weight."""
+
+    source_size: int
+    source: NumpyArray
+    weight: NumpyArray
+
+    @staticmethod
+    def of(mapping: Separable, axis: int) -> "_Picks":
+        """If the map has a division, the weights are its divisors."""
+        band, division = mapping.bands[axis], mapping.division
+        used = band.count > 0
+        if division is None:
+            weights = band.weights[np.where(used, band.first, 0)] if len(band.weights) else 0.0
+        else:
+            places = np.where(used, band.start, 0) if division.of_source else slice(None)
+            weights = division.divisors[axis][places].astype(np.float64)
+        return _Picks(band.source_size, np.where(used, band.start, -1), np.where(used, weights, 1))
+
+    def times(self, inner: "_Picks") -> "_Picks":
+        """This axis and the one after it as one."""
+        both = np.add.outer(self.source * inner.source_size, inner.source)
+        source = np.where(np.minimum.outer(self.source, inner.source) < 0, -1, both).ravel()
+        weight = np.outer(self.weight, inner.weight).ravel()
+        return _Picks(self.source_size * inner.source_size, source, weight)
+
+
+def _unchanged(size: int) -> _Picks:
+    return _Picks(size, np.arange(size), np.ones(size))
+
+
+class PickTables(NamedTuple):
+    """`_Picks` in a kernel's memory."""
+
+    source_size: int
+    size: int
+    source: Pointer
+    weight: Pointer
+
+    @staticmethod
+    def of(picks: _Picks) -> "PickTables":
+        tables = table(picks.source), table(picks.weight, DType.FLOAT32)
+        return PickTables(picks.source_size, len(picks.source), *tables)
+
+
+@dataclass(frozen=True)
+class CopiedRow:
+    """With at least a vector of channels, a position's channels are scaled and copied."""
+
+    source_length: int
+    length: int
+    width: PickTables
+    inner: int
+
+    @staticmethod
+    def of(width: _Picks, inner: int) -> "CopiedRow":
+        return CopiedRow(
+            width.source_size * inner, len(width.source) * inner, PickTables.of(width), inner
+        )
+
+    def write(self, source: Pointer, scale: float, weigh: _Weigh, result: Pointer) -> None:
+        for column in loop(self.width.size):
+            position, channels = self.width.source[column], result + column * self.inner
+            for is_used in branch(position >= 0):
+                if is_used:
+                    weight = scale * self.width.weight[column]
+                    for offset, count in covering_vectors(self.inner):
+                        value = source.load(position * self.inner + offset, count)
+                        channels.store(offset, weigh(value, weight), count)
+                else:
+                    fill_zeros(channels, self.inner)
+
+
+@dataclass(frozen=True)
+class PermutedRow:
+    """With fewer, each vector of the row is a permutation of one vector of the source's."""
+
+    source_length: int
+    length: int
+    window: Pointer
+    picks: Pointer
+    weights: Pointer
+    """For each vector: where its source vector starts, a lane of that or -1, and the weights."""
+    is_short: bool
+    """Whether the row or the source's is shorter than a vector."""
+
+    @staticmethod
+    def of(row: _Picks, lanes: int) -> "PermutedRow | None":
+        """None if some vector of the row would read more than a vector of the source."""
+        length = len(row.source)
+        starts = np.maximum(np.minimum(np.arange(0, length, lanes), length - lanes), 0)
+        elements = np.minimum(starts[:, None] + np.arange(lanes), length - 1)
+        sources = row.source[elements]
+        window = np.where(sources < 0, row.source_size, sources).min(axis=1)
+        window = np.maximum(np.minimum(window, row.source_size - lanes), 0)
+        picks = np.where(sources < 0, -1, sources - window[:, None])
+        if picks.max() >= lanes:
+            return None
+        tables = (
+            table(window),
+            table(picks, DType.INT32),
+            table(row.weight[elements], DType.FLOAT32),
+        )
+        return PermutedRow(row.source_size, length, *tables, min(length, row.source_size) < lanes)
+
+    def write(self, source: Pointer, scale: float, weigh: _Weigh, result: Pointer) -> None:
+        lanes = vector_lanes()
+        readable = minimum(self.source_length, lanes) if self.is_short else None
+        for is_whole in branch(self.length >= lanes if self.is_short else True):
+            for offset in loop(0, self.length, lanes):
+                picks = self.picks.load(offset)
+                values = permute(source.load(self.window[offset // lanes], readable), picks)
+                values = select(picks >= 0, weigh(values, self.weights.load(offset) * scale), 0.0)
+                if is_whole:
+                    result.store(minimum(offset, self.length - lanes), values)
+                else:
+                    result.store(0, values, self.length)
+
+
+@dataclass(frozen=True)
+class Spread(Kernel):
+    """A task is a range of the result's rows."""
+
+    source: Pointer
+    result: Pointer
+    depth: PickTables
+    height: PickTables
+    row: CopiedRow | PermutedRow
+    rows: int
+    task_rows: int
+    divides: bool
+
+    def run(self, task: int) -> None:
+        first = task * self.task_rows
+        _spread_rows(self, first, minimum(first + self.task_rows, self.rows))
+
+
+@outlined
+def _spread_rows(kernel: Spread, first: int, end: int) -> None:
+    depth, height, row = kernel.depth, kernel.height, kernel.row
+    weigh = operator.truediv if kernel.divides else operator.mul
+    for plane in loop(first // height.size, ceil_div(end, height.size)):
+        (outer, d), top = unravel(plane, [depth.size]), plane * height.size
+        source_top = (outer * depth.source_size + depth.source[d]) * height.source_size
+        for h in loop(maximum(first - top, 0), minimum(end - top, height.size)):
+            result = kernel.result + (top + h) * row.length
+            for is_used in branch((depth.source[d] | height.source[h]) >= 0):
+                if is_used:
+                    source = kernel.source + (source_top + height.source[h]) * row.source_length
+                    row.write(source, depth.weight[d] * height.weight[h], weigh, result)
+                else:
+                    fill_zeros(result, row.length)
+
+
+def _longest_row(axes: list[_Picks], lanes: int) -> tuple[PermutedRow, int]:
+    """The last two of `axes` as a row, with all before them that fit; and how many are left."""
+    picks, left = axes[-2].times(axes[-1]), len(axes) - 2
+    row = PermutedRow.of(picks, lanes)
+    if row is None:
+        raise DeclinedError("a vector of the result reads more than a vector of the source")
+    while left and row.length * len(axes[left - 1].source) <= _LONGEST_JOINED_ROW:
+        picks = axes[left - 1].times(picks)
+        longer = PermutedRow.of(picks, lanes)
+        if longer is None:
+            break
+        row, left = longer, left - 1
+    return row, left
+
+
+def plan(mapping: Separable, setting: Setting) -> Program:
+    """Decline unless every result has at most one source."""
+    if any(band.count.max() > 1 for band in mapping.bands):
+        raise DeclinedError("some results have several sources")
+    lanes, memory = target.current().lanes, Memory(setting)
+    division, longest = mapping.division, mapping.bands[-1]
+    is_long = mapping.inner == 1 and longest.size >= _LONG_RUN_VECTORS * lanes * longest.source_size
+    if is_long and not setting.forced:
+        raise DeclinedError("its tables would be larger than the runs that they describe")
+    depth, height, width = (_Picks.of(mapping, axis) for axis in range(3))
+    volume = math.prod(band.size for band in mapping.bands) * mapping.inner
+    row: CopiedRow | PermutedRow
+    if mapping.inner >= lanes:
+        row, run = CopiedRow.of(width, mapping.inner), mapping.inner
+    else:
+        # Several small volumes make a row too, as in global pooling.
+        volumes = math.gcd(mapping.outer, 1 << (_LONGEST_JOINED_ROW // 2 // volume).bit_length())
+        axes = [_unchanged(volumes), depth, height, width, _unchanged(mapping.inner)]
+        row, left = _longest_row(axes, lanes)
+        depth, height = (axes[axis] if axis < left else _unchanged(1) for axis in (1, 2))
+        run = row.length
+    elements = mapping.outer * volume
+    rows = elements // row.length
+    task_rows = even_step(rows, _TASK_ELEMENTS // row.length)
+    arrays = memory.array(mapping.source), memory.written_once(mapping.result, elements, run)
+    tables = PickTables.of(depth), PickTables.of(height)
+    kernel = Spread(*arrays, *tables, row, rows, task_rows, division is not None)
+    tasks = ceil_div(rows, task_rows)
+    tiling = f"{tasks} tasks of {task_rows} rows of {row.length}"
+    return Program(tiling, memory, [Step(kernel, tasks, elements / 2)])

@@ -1,0 +1,205 @@
+"""The plan for `SeparableTiles`: the order of its passes, their ways, and the tile."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gradkernels._core.dtypes import DType
+from gradkernels._core.plan import Setting
+from gradkernels._cpu import target
+from gradkernels._cpu.indexing import ceil_div, dense_strides, round_up
+from gradkernels._cpu.program import Memory, Program, Step, table
+from gradkernels._cpu.view import WIDTH, View
+from gradkernels._ops.resampling.bands import Separable
+from gradkernels._ops.resampling.cpu.division import DivisorTables
+from gradkernels._ops.resampling.cpu.passes import INNER, ROW_VECTORS, BandTables
+from gradkernels._ops.resampling.cpu.tiles import SeparableTiles, sequence_of_passes
+from gradkernels._ops.resampling.cpu.width import LongRuns, LongWindows, Turntable
+
+
+def _order(mapping: Separable) -> tuple[int, ...]:
+    bands = {axis: band for axis, band in enumerate(mapping.bands, 1) if not band.is_identity}
+    shrinking = [axis for axis, band in bands.items() if band.size < band.source_size]
+    return (*shrinking, *[axis for axis in reversed(bands) if axis not in shrinking]) or (WIDTH,)
+
+
+class _Tiling(NamedTuple):
+    cycles: float
+    """Of all the tasks."""
+    tasks: int
+    stages: list[list[int]]
+    """The largest box before each pass, and after the last: the tile."""
+
+
+_TASK_CYCLES = 500
+_ROW_CYCLES = 6
+_DIVISION_CYCLES = 4
+"""For a vector."""
+_WINDOW_CYCLES = 20
+"""For each of `LongWindows` or `LongRuns`, besides its vectors."""
+_JUMP_CYCLES = 150
+"""Memory latency, where a tile's part of the source or the result stops being contiguous."""
+
+
+class _Planner:
+    """Chooses the tile by a model of halos, short rows, cache size and idle threads."""
+
+    def __init__(self, mapping: Separable, threads: int) -> None:
+        self.lanes, self.threads = target.current().lanes, threads
+        self.order = _order(mapping)
+        self.sequence = sequence_of_passes(self.order, mapping.division)
+        self.result = [mapping.outer, *(band.size for band in mapping.bands), mapping.inner]
+        self.source = [mapping.outer, *(band.source_size for band in mapping.bands), mapping.inner]
+        self._bands = dict(enumerate(mapping.bands, 1))
+        self._taps = {axis: float(band.count.mean()) for axis, band in self._bands.items()}
+        self._reaches: dict[tuple[int, int], int] = {}
+        self.narrow: type | None = None
+        if WIDTH in self.order and mapping.inner < self.lanes:
+            self.narrow = self._best_narrow_way()
+
+    def _best_narrow_way(self) -> type:
+        """Ways differ in the order of their sums, so the whole problem decides and not the tile."""
+        band, ways = self._bands[WIDTH], list[type]([Turntable])
+        if self.result[INNER] > 1:
+            return Turntable
+        if band.weight_step == 0:
+            ways.append(LongWindows)
+        elif band.size > 2 * band.source_size:
+            self._runs = np.count_nonzero(band.repeats() == 1)
+            ways.append(LongRuns)
+        done = self.order[: self.order.index(WIDTH)]
+        before = [(self.result if axis in done else self.source)[axis] for axis in range(5)]
+        after = [*before[:WIDTH], band.size, 1]
+        return min(ways, key=lambda way: self._narrow_cycles(way, before, after))
+
+    def best(self) -> _Tiling:
+        """Cut the axis that helps most in two, until the tile is one element; keep the best."""
+        tile, tilings = self.result, [self._tiling(self.result)]
+        while smaller := [self._tiling(half) for half in self._halves(tile)]:
+            tilings.append(min(smaller, key=self._time))
+            tile = tilings[-1].stages[-1]
+            if self._time(tilings[-1]) > 1.5 * min(map(self._time, tilings)):
+                break
+        return min(tilings, key=self._time)
+
+    def reads_rows(self, axis: int) -> bool:
+        """Whether the pass along `axis` takes its rows straight from the source."""
+        return axis == self.sequence[0] and not (axis == WIDTH and self.narrow)
+
+    def run_length(self, tile: list[int]) -> int:
+        """A length that divides every run of the result that is written at once."""
+        along_width = self.sequence[-1] == WIDTH
+        if self.sequence[-1] is None or (along_width and self.narrow in (LongWindows, LongRuns)):
+            return 1
+        by_position = tile[INNER] < self.result[INNER] or (along_width and not self.narrow)
+        axis = INNER if by_position else WIDTH
+        run = math.gcd(math.prod(tile[axis:]), math.prod(self.result[axis:]))
+        return math.gcd(run, self.lanes) if along_width and self.narrow else run
+
+    def _halves(self, tile: list[int]) -> Iterator[list[int]]:
+        for axis, size in enumerate(tile):
+            half = round_up(ceil_div(size, 2), self.lanes if axis == INNER else 1)
+            if half < size:
+                yield [*tile[:axis], half, *tile[axis + 1 :]]
+
+    def _time(self, tiling: _Tiling) -> float:
+        return tiling.cycles * (1 / self.threads + min(self.threads - 1, 1) / tiling.tasks)
+
+    def _tiling(self, tile: list[int]) -> _Tiling:
+        stages = [tile]
+        for axis in reversed(self.sequence):
+            stages.insert(0, list(stages[0]))
+            if axis is not None:
+                if (axis, tile[axis]) not in self._reaches:
+                    self._reaches[axis, tile[axis]] = max(self._bands[axis].reach(tile[axis]), 1)
+                stages[0][axis] = self._reaches[axis, tile[axis]]
+        cycles = _TASK_CYCLES + sum(map(self._pass_cycles, self.sequence, stages, stages[1:]))
+        for box, whole in (stages[0], self.source), (tile, self.result):
+            cycles += math.prod(box) * (0.25 + _JUMP_CYCLES / _contiguous(box, whole, 0))
+        # What a task touches beyond half the cache is fetched from the next one, and more slowly.
+        held = 4 * sum(map(math.prod, stages))
+        cycles *= 1 + 0.25 * math.log2(max(2 * held / target.current().cache_bytes, 1))
+        tasks = math.prod(map(ceil_div, self.result, tile))
+        return _Tiling(cycles * math.prod(self.result) / math.prod(tile), tasks, stages)
+
+    def _narrow_cycles(self, way: type, before: list[int], after: list[int]) -> float:
+        rows, taps, lanes = math.prod(after[:WIDTH]), self._taps[WIDTH], self.lanes
+        if way is LongWindows:
+            return rows * after[WIDTH] * (_WINDOW_CYCLES + taps / lanes)
+        if way is LongRuns:
+            runs = max(self._runs * after[WIDTH] / self.result[WIDTH], 1)
+            return rows * (runs * (_WINDOW_CYCLES + 4 * taps) + after[WIDTH] / lanes)
+        rows = round_up(rows, lanes)
+        lengths = [round_up(box[WIDTH] * box[INNER], lanes) for box in (before, after)]
+        per_vector = (1 + taps / 2) * (1 if rows >= ROW_VECTORS * lanes else 2)
+        return rows * (2 * sum(lengths) + lengths[1] * per_vector) / lanes + rows * _ROW_CYCLES
+
+    def _pass_cycles(self, axis: int | None, before: list[int], after: list[int]) -> float:
+        lanes = self.lanes
+        if axis is None:
+            vectors = ceil_div(after[WIDTH] * after[INNER], lanes)
+            return math.prod(after[:WIDTH]) * (_ROW_CYCLES + _DIVISION_CYCLES * vectors)
+        if axis == WIDTH and self.narrow:
+            return self._narrow_cycles(self.narrow, before, after)
+        run, per_vector = math.prod(after[axis + 1 :]), 1 + self._taps[axis] / 2
+        if axis == self.sequence[0]:
+            run = _contiguous(before, self.source, axis + 1)
+        if axis == self.sequence[-1]:
+            run = min(run, _contiguous(after, self.result, axis + 1))
+        work = round_up(run, ROW_VECTORS * lanes) / lanes * per_vector
+        return math.prod(after) / run * (_ROW_CYCLES + work)
+
+
+def _contiguous(box: list[int], whole: list[int], first_axis: int) -> int:
+    """The length of a box's contiguous runs in an array, counting the axes from `first_axis`."""
+    run = 1
+    for size, full in zip(reversed(box[first_axis:]), reversed(whole), strict=False):
+        run *= size
+        if size < full:
+            break
+    return run
+
+
+def _turntable(memory: Memory, before: list[int], after: list[int], lanes: int) -> Turntable:
+    rows = round_up(math.prod(after[:WIDTH]), lanes)
+    batch = min(rows, ROW_VECTORS * lanes)
+    offsets = (memory.scratch(rows, DType.INT64) for _ in range(2))
+    turned = (memory.scratch((box[WIDTH] * box[INNER] + lanes) * batch) for box in (before, after))
+    return Turntable(*offsets, *turned)
+
+
+def plan(mapping: Separable, setting: Setting) -> Program:
+    """Each result's sum has the same order in any tile, so the tile may depend on the threads."""
+    memory, planner = Memory(setting), _Planner(mapping, setting.threads)
+    cycles, tasks, stages = planner.best()
+    between = [*map(math.prod, stages[1:-1]), 0, 0]
+    narrow: Turntable | LongWindows | LongRuns | None = None
+    if planner.narrow is Turntable:
+        number = planner.sequence.index(WIDTH)
+        narrow = _turntable(memory, stages[number], stages[number + 1], planner.lanes)
+    elif planner.narrow is LongWindows:
+        narrow = LongWindows()
+    elif planner.narrow is LongRuns:
+        narrow = LongRuns(table(mapping.bands[-1].repeats()))
+    result = memory.written_once(
+        mapping.result, math.prod(planner.result), planner.run_length(stages[-1])
+    )
+    kernel = SeparableTiles(
+        View(memory.array(mapping.source), dense_strides(planner.source)),
+        View(result, dense_strides(planner.result)),
+        tuple(planner.result),
+        tuple(stages[-1]),
+        planner.order,
+        tuple(
+            BandTables.of(mapping.bands[axis - 1], planner.reads_rows(axis))
+            for axis in planner.order
+        ),
+        (memory.scratch(max(between[::2])), memory.scratch(max(between[1::2]))),
+        narrow,
+        DivisorTables.of(mapping.division, mapping.inner) if mapping.division else None,
+    )
+    order = ", ".join("DHW"[axis - 1] for axis in planner.order)
+    tiling = f"{tasks} tiles of {' × '.join(map(str, stages[-1]))}, passes along {order}"
+    return Program(tiling, memory, [Step(kernel, tasks, cycles)])

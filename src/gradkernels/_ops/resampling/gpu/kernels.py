@@ -1,0 +1,204 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""The kernels of pooling and resizing. Each result is gathered by one program and written once.
+
+Both arrays are dense [outer, depth, height, columns, inner], and a row is one (outer, depth,
+height). TritonMemory runs along `inner` with CHANNELS_LAST. Without, `inner` is 1.
+"""
+
+import triton
+import triton.language as tl
+
+from gradkernels._gpu.language import ceiling, dot, kernel, multiple, program
+
+
+@triton.jit
+def _window(windows_ptr, entries, entry, wanted):
+    """A result's first source element, its taps, and its first weight. No taps if not `wanted`."""
+    start = tl.load(windows_ptr + entry, wanted, 0)
+    count = tl.load(windows_ptr + (entry + entries), wanted, 0)
+    first = tl.load(windows_ptr + (entry + entries + entries), wanted, 0)
+    return start, count, first
+
+
+@triton.jit
+def _sum_rows(
+    source_ptr, corner, wanted, weights_ptr,
+    depth_count, depth_first, depth_loops, depth_stride,
+    height_count, height_first, height_loops, height_stride,
+    WEIGHT_STEP: tl.constexpr, UNROLL: tl.constexpr, SUM: tl.constexpr,
+):  # fmt: skip
+    """The depth and height passes over a tile of source columns, whose windows start at `corner`.
+
+    A tap past a window's end is masked, not multiplied by zero. UNROLL rows are loaded at once.
+    """
+    total = tl.zeros(corner.shape, SUM)
+    for depth in range(depth_loops):
+        in_depth = depth < depth_count
+        depth_weight = tl.load(weights_ptr + (depth_first + depth * WEIGHT_STEP), in_depth, 0.0)
+        for loop in range(height_loops):
+            for step in tl.static_range(UNROLL):
+                height = loop * UNROLL + step
+                inside = in_depth & (height < height_count)
+                weight = tl.load(weights_ptr + (height_first + height * WEIGHT_STEP), inside, 0.0)
+                offset = corner + (depth * depth_stride + height * height_stride)
+                value = tl.load(source_ptr + offset, inside & wanted, 0.0).to(tl.float32)
+                total = tl.fma(value.to(SUM), (depth_weight * weight).to(SUM), total)
+    return total
+
+
+@kernel
+def apply_bands(
+    source_ptr, result_ptr, windows_ptr, weights_ptr, spans_ptr, blocks_ptr,
+    rows, inner, interleaved, entries, span,
+    source_depth, source_height, source_columns,
+    result_depth, result_height, result_columns,
+    depth_loops, height_loops, width_loops,
+    CHANNELS_LAST: tl.constexpr, SOURCE_VECTOR: tl.constexpr, RESULT_VECTOR: tl.constexpr,
+    ROWS: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr, GATHERED: tl.constexpr, WEIGHT_STEP: tl.constexpr, UNROLL: tl.constexpr,
+    SUM: tl.constexpr, TF32: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """result = Σ width weight · (Σ depth weight · height weight · source), over three windows.
+
+    A program makes one [ROWS, INNER, COLUMNS] tile. `windows_ptr` is [start, count, first weight] ×
+    `entries`, for the columns, then the heights, then the depths. A column's taps lie `interleaved`
+    apart. Each sum runs in the order of its taps.
+
+    With `blocks_ptr`, the width pass is a matrix product. A tile reads the source columns between
+    its two `spans_ptr` entries, CHUNK at a time and contiguously, and multiplies their row sums by
+    its dense [span, COLUMNS] block of the band. The block's zeros would spread a NaN or an infinity
+    along the tile, so a tile that comes out non-finite is gathered again tap by tap, GATHERED
+    columns at a time. Without `blocks_ptr`, every tile is gathered.
+    """
+    if CHANNELS_LAST:
+        inner = multiple(inner, SOURCE_VECTOR)
+    else:
+        inner = 1
+        source_columns = multiple(source_columns, SOURCE_VECTOR)
+        result_columns = multiple(result_columns, RESULT_VECTOR)
+    entries = multiple(entries, 4)
+    slices, blocks = ceiling(inner, INNER), ceiling(result_columns, COLUMNS)
+    channel = program(INDEX) % slices * INNER + tl.arange(0, INNER)[None, :, None]
+    block = program(INDEX) // slices % blocks
+    row = program(INDEX) // slices // blocks * ROWS
+    if ROWS > 1:
+        row += tl.arange(0, ROWS)[:, None, None]
+    plane = row // result_height
+    height_entry = result_columns + row % result_height
+    depth_entry = result_columns + result_height + plane % result_depth
+    height, height_count, height_first = _window(windows_ptr, entries, height_entry, row < rows)
+    depth, depth_count, depth_first = _window(windows_ptr, entries, depth_entry, row < rows)
+
+    height_stride = source_columns.to(INDEX) * inner
+    depth_stride = height_stride * source_height
+    source_row = (plane // result_depth * source_depth + depth) * source_height + height
+    source_line = source_row * height_stride + channel
+    result_line = row * result_columns * inner + channel
+    live = (row < rows) & (channel < inner)
+
+    gather = True
+    if blocks_ptr is not None:
+        begin = tl.load(spans_ptr + 2 * block)
+        end = tl.load(spans_ptr + 2 * block + 1)
+        if not CHANNELS_LAST:
+            begin, end = multiple(begin, SOURCE_VECTOR), multiple(end, SOURCE_VECTOR)
+        product = tl.zeros((ROWS * INNER, COLUMNS), tl.float32)
+        for done in range(0, end - begin, CHUNK):
+            source_column = begin + done + tl.arange(0, CHUNK)[None, None, :]
+            sums = _sum_rows(
+                source_ptr, source_line + source_column * inner,
+                (source_column < end) & (channel < inner), weights_ptr,
+                depth_count, depth_first, depth_loops, depth_stride,
+                height_count, height_first, height_loops, height_stride,
+                WEIGHT_STEP, UNROLL, tl.float32,
+            )  # fmt: skip
+            band_row = block * span + done + tl.arange(0, CHUNK)[:, None]
+            band = tl.load(blocks_ptr + band_row * COLUMNS + tl.arange(0, COLUMNS)[None, :])
+            product = dot(tl.reshape(sums, (ROWS * INNER, CHUNK)), band, product, TF32)
+        # Zero times a sum is NaN if any term is not finite. If it only overflows, no harm is done.
+        gather = tl.sum(tl.sum(product, 1), 0) * 0.0 != 0.0
+        if not gather:
+            tile = tl.reshape(product, (ROWS, INNER, COLUMNS))
+            tile_column = block * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+            stored = live & (tile_column < result_columns)
+            tl.store(result_ptr + result_line + tile_column * inner, tile, stored)
+
+    if gather:
+        for part in range(COLUMNS // GATHERED):
+            column = block * COLUMNS + part * GATHERED + tl.arange(0, GATHERED)[None, None, :]
+            exists = column < result_columns
+            start, count, first = _window(windows_ptr, entries, column, exists)
+            total = tl.zeros((ROWS, INNER, GATHERED), SUM)
+            for tap in range(width_loops):
+                inside = tap < count
+                weight = tl.load(weights_ptr + (first + tap * WEIGHT_STEP), inside, 0.0)
+                taken = _sum_rows(
+                    source_ptr, source_line + (start + tap * interleaved) * inner,
+                    inside & (channel < inner), weights_ptr,
+                    depth_count, depth_first, depth_loops, depth_stride,
+                    height_count, height_first, height_loops, height_stride,
+                    WEIGHT_STEP, UNROLL, SUM,
+                )  # fmt: skip
+                total = tl.fma(taken, weight.to(SUM), total)
+            tl.store(result_ptr + result_line + column * inner, total.to(tl.float32), live & exists)
+
+
+@kernel
+def spread(
+    source_ptr, result_ptr, elements, plane, line, inner, weight,
+    depth_loops, height_loops, width_loops,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, REPEAT: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Write weight · source to a whole window each: the gradient where windows tile the input.
+
+    `plane`, `line` and `inner` count the source's elements. A window is depth_loops × height_loops
+    × width_loops · REPEAT. With channels first, its REPEAT neighbours are made in registers, and
+    `inner` is then a whole line. VECTOR divides `inner` · REPEAT.
+    """
+    index = program(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    SOURCE_VECTOR: tl.constexpr = (VECTOR + REPEAT - 1) // REPEAT
+    value = tl.load(source_ptr + index, index < multiple(elements, SOURCE_VECTOR), 0.0)
+    repeated = tl.broadcast_to(value.to(tl.float32)[:, None] * weight, (BLOCK, REPEAT))
+    value = tl.reshape(repeated, (BLOCK * REPEAT,)).to(result_ptr.dtype.element_ty)
+
+    index = program(INDEX) * (BLOCK * REPEAT) + tl.arange(0, BLOCK * REPEAT)
+    inside = index < multiple(elements.to(INDEX) * REPEAT, VECTOR)
+    inner = multiple(inner.to(INDEX) * REPEAT, VECTOR)
+    line = multiple(line.to(INDEX) * REPEAT, VECTOR)
+    plane = multiple(plane.to(INDEX) * REPEAT, VECTOR)
+    result_line, result_plane = line * width_loops, plane * width_loops * height_loops
+    corner = index + index // inner * inner * (width_loops - 1)
+    corner += index // line * result_line * (height_loops - 1)
+    corner += index // plane * result_plane * (depth_loops - 1)
+    for depth in range(depth_loops):
+        for height in range(height_loops):
+            for width in range(width_loops):
+                shift = depth * result_plane + height * result_line + width * inner
+                tl.store(result_ptr + corner + shift, value, inside)
+
+
+@kernel
+def average_whole(
+    source_ptr, result_ptr, lanes, positions, inner, weight,
+    CHANNELS_LAST: tl.constexpr, VECTOR: tl.constexpr, LANES: tl.constexpr, POSITIONS: tl.constexpr,
+    SUM: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """result[outer, inner] = Σ weight · source[outer, position, inner]: global pooling.
+
+    Position p goes to running sum p mod POSITIONS, and these meet in a tree.
+    """
+    if CHANNELS_LAST:
+        inner = multiple(inner, VECTOR)
+        lanes = multiple(lanes, VECTOR)
+    else:
+        inner = 1
+        positions = multiple(positions, VECTOR)
+    lane = program(INDEX) * LANES + tl.arange(0, LANES)
+    line = (lane // inner * positions * inner + lane % inner)[:, None]
+    totals = tl.zeros((LANES, POSITIONS), SUM)
+    for first in range(0, positions, POSITIONS):
+        position = first + tl.arange(0, POSITIONS)[None, :].to(INDEX)
+        inside = (lane < lanes)[:, None] & (position < positions)
+        value = tl.load(source_ptr + line + position * inner, inside, 0.0).to(tl.float32)
+        totals += (value * weight).to(SUM)
+    tl.store(result_ptr + lane, tl.sum(totals, 1).to(tl.float32), lane < lanes)

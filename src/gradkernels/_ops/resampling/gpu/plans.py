@@ -1,0 +1,256 @@
+"""The GPU implementations of resampling."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.plan import Plan, Setting
+from gradkernels._gpu.program import TritonLaunch, TritonMemory, TritonProgram, index_type
+from gradkernels._gpu.staging import Triton
+from gradkernels._gpu.tables import Table
+from gradkernels._gpu.tiles import SHORT_SUM, ceiling, covering, fitting, vector
+from gradkernels._ops.resampling.bands import Band, Separable
+from gradkernels._ops.resampling.gpu import kernels, tables
+from gradkernels._ops.resampling.gpu.tables import Columns
+from gradkernels._ops.resampling.problem import Resampling
+from gradkernels._ops.resampling.weights import separable
+
+_TABLE_BYTES = 1024
+"""For each element along an axis, an upper bound on the tables and on what building them takes."""
+
+_TILE = 4096
+"""Elements of a tile for 8 warps: 16 a thread, so that two sums and four rows fit in registers."""
+
+_MATRIX_ROWS = 64
+"""The rows of Hopper's matrix instruction, which 4 warps issue together."""
+
+_CHUNK = 32
+"""Source columns of one matrix product: 16 a thread again."""
+
+_SPREAD_TILE = 2048
+"""Results of one store for 4 warps: two vectors of halves a thread."""
+
+_LARGEST_SPREAD = 64
+"""Elements of a window, up to 4×4×4."""
+
+_MOST_UNROLLED = 4
+"""Source rows that are loaded before the first is used."""
+
+_LONGEST_SPAN = 1024
+"""A tile's chunks run one after another, so more would leave too few programs."""
+
+_MOST_BLOCK_BYTES = 4 << 20
+"""The dense blocks have to stay in the L2 cache beside the data."""
+
+
+def _taps(band: Band) -> int:
+    return int(band.count.max())
+
+
+def _common_weight(bands: tuple[Band, ...]) -> float:
+    return math.prod(float(band.weights[band.first[0]]) for band in bands)
+
+
+def _has_long_sums(columns: Columns) -> bool:
+    return max(_taps(columns.depth) * _taps(columns.height), _taps(columns.width)) > SHORT_SUM
+
+
+def _arguments(mapping: Separable, columns: Columns, memory: TritonMemory) -> dict[str, Any]:
+    """What `apply_bands` takes, apart from its tile and the dense blocks."""
+    source, result = memory.array(mapping.source), memory.array(mapping.result)
+    windows, channels_last = tables.windows(columns), columns.inner > 1
+    index = index_type(memory.most_elements, windows.entries.size, len(windows.weights))
+    runs = (
+        (columns.inner,) * 2 if channels_last else (columns.width.source_size, columns.width.size)
+    )
+    source_vector = vector(source.dtype, runs[0])
+    # Each narrow load has an address and a mask of its own, which take registers.
+    unrolled = _MOST_UNROLLED if source_vector >= 4 else _MOST_UNROLLED // 2
+    height_loops = max(ceiling(_taps(columns.height), unrolled), 1)
+    return {
+        "source_ptr": source,
+        "result_ptr": result,
+        "windows_ptr": Table(windows.entries, DType.INT32 if index is tl.int32 else DType.INT64),
+        "weights_ptr": Table(windows.weights if len(windows.weights) else [0], DType.FLOAT32),
+        "rows": columns.rows,
+        "inner": columns.inner,
+        "interleaved": columns.interleaved,
+        "entries": windows.entries.shape[1],
+        "source_depth": columns.depth.source_size,
+        "source_height": columns.height.source_size,
+        "source_columns": columns.width.source_size,
+        "result_depth": columns.depth.size,
+        "result_height": columns.height.size,
+        "result_columns": columns.width.size,
+        "depth_loops": _taps(columns.depth),
+        "height_loops": height_loops,
+        "width_loops": _taps(columns.width),
+        "CHANNELS_LAST": channels_last,
+        "SOURCE_VECTOR": source_vector,
+        "RESULT_VECTOR": vector(result.dtype, runs[1]),
+        "WEIGHT_STEP": windows.weight_step,
+        "UNROLL": ceiling(_taps(columns.height), height_loops),
+        "SUM": tl.float64 if _has_long_sums(columns) else tl.float32,
+        "INDEX": index,
+    }
+
+
+def _program(
+    how: str, arguments: dict[str, Any], memory: TritonMemory, warps: int
+) -> TritonProgram:
+    tile = [arguments[name] for name in ("ROWS", "INNER", "COLUMNS")]
+    sizes = [arguments[name] for name in ("rows", "inner", "result_columns")]
+    programs = math.prod(map(ceiling, sizes, tile))
+    registers = None if memory.chip.is_hopper else 255
+    launch = TritonLaunch(kernels.apply_bands, programs, arguments, warps, registers=registers)
+    tiling = "{} tiles of {} rows × {} channels × {} columns".format(programs, *tile)
+    return TritonProgram(f"{tiling}, {how}", memory.device, [launch])
+
+
+def _tile_channels(inner: int) -> int:
+    """Up to a cache line of halves."""
+    return fitting(inner, 64, 8) if inner > 1 else 1
+
+
+def _direct(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
+    """Every result gathers its own taps."""
+    columns = tables.in_columns(mapping)
+    tile, inner = _TILE // 2 if _has_long_sums(columns) else _TILE, _tile_channels(columns.inner)
+    # Neither side reaches the 256 threads, so each thread reads the tables for itself: Triton would
+    # pass a longer vector of weights round through shared memory.
+    size = columns.width.size
+    block = fitting(size, min(tile // inner, 128), covering(size, ceiling(32, inner)))
+    arguments = _arguments(mapping, columns, memory) | {
+        "spans_ptr": None,
+        "blocks_ptr": None,
+        "span": 0,
+        "ROWS": min(tile // inner // block, 128),
+        "INNER": inner,
+        "COLUMNS": block,
+        "CHUNK": None,
+        "GATHERED": block,
+    }
+    return _program("gathered", arguments, memory, warps=8)
+
+
+def _matrix(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
+    """The width pass runs on the matrix units, so a column's taps cost no loads of their own."""
+    columns = tables.in_columns(mapping)
+    band = columns.width
+    if _has_long_sums(columns):
+        raise DeclinedError(f"sums of more than {SHORT_SUM} taps need float64")
+    if not forced and _taps(band) <= 1:
+        raise DeclinedError("a result has one tap along the width")
+    if not forced and columns.inner > 1 and band.count.sum() <= band.source_size:
+        raise DeclinedError("a gather already loads each element once, in whole vectors")
+    arguments = _arguments(mapping, columns, memory)
+    alignment = 1 if columns.inner > 1 else arguments["SOURCE_VECTOR"]
+
+    def cost(block: int) -> int:
+        """In source columns: the chunks loaded, and what the tiles' results take to write."""
+        chunks = -(-np.diff(tables.spans(columns, block, alignment)) // _CHUNK)
+        return int(chunks.sum()) * _CHUNK + len(chunks) * block
+
+    block = min((64, 32, 16), key=cost)
+    spans = tables.spans(columns, block, alignment)
+    span = max(ceiling(int(np.diff(spans).max()), _CHUNK), 1) * _CHUNK
+    if span > _LONGEST_SPAN or 4 * len(spans) * span * block > _MOST_BLOCK_BYTES:
+        raise DeclinedError(f"{len(spans)} dense blocks of {span} × {block} weights are too large")
+    arguments |= {
+        "spans_ptr": Table(spans, arguments["windows_ptr"].dtype),
+        "blocks_ptr": Table(tables.dense_blocks(columns, block, spans[:, 0], span), DType.FLOAT32),
+        "span": span,
+        "ROWS": _MATRIX_ROWS // _tile_channels(columns.inner),
+        "INNER": _tile_channels(columns.inner),
+        "COLUMNS": block,
+        "CHUNK": _CHUNK,
+        "GATHERED": 8,
+    }
+    warps = 4 if arguments["SOURCE_VECTOR"] >= 4 else 8
+    return _program(f"each from up to {span} source columns", arguments, memory, warps)
+
+
+def _whole(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
+    """One window covers everything, so the threads of a program share its sum."""
+    bands, inner = mapping.bands, mapping.inner
+    if any(
+        b.size > 1 or b.count[0] < b.source_size or b.weight_step * b.count[0] > 1 for b in bands
+    ):
+        raise DeclinedError("the window is not the whole input")
+    source, positions = memory.array(mapping.source), math.prod(b.source_size for b in bands)
+    lanes, tile = mapping.outer * inner, _TILE // 2
+    # 32 lanes are whole sectors, and leave more programs than a full row of channels would.
+    block = tile // covering(inner, 32) if inner > 1 else covering(positions, tile, 32)
+    arguments = {
+        "source_ptr": source,
+        "result_ptr": memory.array(mapping.result),
+        "lanes": lanes,
+        "positions": positions,
+        "inner": inner,
+        "weight": _common_weight(bands),
+        "CHANNELS_LAST": inner > 1,
+        "VECTOR": vector(source.dtype, inner if inner > 1 else positions),
+        "LANES": tile // block,
+        "POSITIONS": block,
+        "SUM": tl.float64 if positions > SHORT_SUM * block else tl.float32,
+        "INDEX": index_type(memory.most_elements),
+    }
+    launch = TritonLaunch(kernels.average_whole, ceiling(lanes, tile // block), arguments)
+    tiling = f"{launch.programs} programs of {tile // block} results, {block} positions a step"
+    return TritonProgram(tiling, memory.device, [launch])
+
+
+def _spread(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
+    """Windows tile the result, so each source element is read once and needs no tables."""
+    bands, inner = mapping.bands, mapping.inner
+    window = [band.size // band.source_size for band in bands]
+    for band, taps in zip(bands, window, strict=True):
+        tiled = np.array_equal(band.start, np.repeat(np.arange(band.source_size), taps))
+        if not tiled or (band.count != 1).any() or np.ptp(band.weights[band.first]) != 0:
+            raise DeclinedError("the results are not equal windows that each take one element")
+    if not forced and math.prod(window) > _LARGEST_SPREAD:
+        raise DeclinedError(f"windows of {math.prod(window)} would leave too few programs")
+    repeat = window[2] if inner == 1 and window[2] in (2, 4, 8) else 1
+    if not forced and inner < tables.FEW_CHANNELS and repeat < window[2]:
+        raise DeclinedError("its stores would be scattered")
+    line = bands[2].source_size * inner
+    plane, run = bands[1].source_size * line, line if repeat == window[2] else inner
+    elements, result = mapping.outer * bands[0].source_size * plane, memory.array(mapping.result)
+    block = _SPREAD_TILE // repeat
+    arguments = {
+        "source_ptr": memory.array(mapping.source),
+        "result_ptr": result,
+        "elements": elements,
+        "plane": plane,
+        "line": line,
+        "inner": run,
+        "weight": _common_weight(bands),
+        "depth_loops": window[0],
+        "height_loops": window[1],
+        "width_loops": window[2] // repeat,
+        "VECTOR": vector(result.dtype, run * repeat),
+        "BLOCK": block,
+        "REPEAT": repeat,
+        "INDEX": index_type(memory.most_elements),
+    }
+    launch = TritonLaunch(kernels.spread, ceiling(elements, block), arguments)
+    return TritonProgram(f"{launch.programs} programs of {block} windows", memory.device, [launch])
+
+
+_PLANNERS = {"spread": _spread, "whole": _whole, "matrix": _matrix, "direct": _direct}
+
+
+def _plan(name: str, problem: Resampling, setting: Setting) -> Plan:
+    mapping = separable(problem, setting, _TABLE_BYTES, exact=False)
+    return _PLANNERS[name](mapping, TritonMemory(problem, setting), setting.forced)
+
+
+def back_end(names: Sequence[str]) -> Triton:
+    """With the implementations that have one of `names`."""
+    return Triton({name: partial(_plan, name) for name in _PLANNERS if name in names})

@@ -1,0 +1,101 @@
+"""Resampling and its transpose in float64, one axis and one term at a time.
+
+Every tap of a window is multiplied, even one whose weight happens to be zero, and nothing else is.
+An axis that is not resized is copied.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._ops.resampling.problem import CubicAxis, PoolingAxis, Resampling
+
+
+class _Term(NamedTuple):
+    """An output has `weight` times the sum of some inputs. In the end it is divided."""
+
+    output: int
+    inputs: slice
+    weight: float
+    divisor: int = 1
+
+
+def _pooling_terms(axis: PoolingAxis) -> Iterator[_Term]:
+    for j in range(axis.output):
+        start = j * axis.stride - axis.padding
+        stop = min(start + axis.kernel, axis.input + axis.padding)
+        held = slice(max(start, 0), min(stop, axis.input))
+        count = stop - start if axis.count_include_pad else held.stop - held.start
+        yield _Term(j, held, 1.0, axis.divisor or count)
+
+
+def _cubic(t: float, a: float) -> float:
+    t = abs(t)
+    if t <= 1:
+        return (a + 2) * t**3 - (a + 3) * t**2 + 1
+    return a * t**3 - 5 * a * t**2 + 8 * a * t - 4 * a if t < 2 else 0.0
+
+
+def _clamped_window(u: float, size: int) -> list[tuple[int, float]]:
+    """The four inputs around `u`, with their weights. A border input may appear repeatedly."""
+    floor = math.floor(u)
+    weights = [_cubic(u - floor + 1 - k, -0.75) for k in range(4)]
+    return [(min(max(floor - 1 + k, 0), size - 1), weight) for k, weight in enumerate(weights)]
+
+
+def _antialiased_window(centre: float, width: float, size: int) -> list[tuple[int, float]]:
+    """Empty if a scale puts the centre so far outside the image that no input has any weight."""
+    distances = (np.arange(size) + 0.5 - centre) / width
+    held = np.flatnonzero(np.abs(distances) < 2).tolist()
+    weights = [_cubic(float(distances[i]), -0.5) for i in held]
+    total = math.fsum(weights)
+    return [(i, weight / total) for i, weight in zip(held, weights, strict=True) if total]
+
+
+def _cubic_terms(axis: CubicAxis) -> Iterator[_Term]:
+    size, count, align_corners, scale, antialias = axis
+    if align_corners:
+        ratio = (size - 1) / (count - 1) if count > 1 else 0.0
+    else:
+        ratio = 1 / scale if scale else size / count
+    for j in range(count):
+        if (size, ratio) == (count, 1):
+            window = [(j, 1.0)]
+        elif antialias:
+            window = _antialiased_window(ratio * (j + 0.5), max(ratio, 1), size)
+        elif align_corners:
+            window = _clamped_window(j * (size - 1) / max(count - 1, 1), size)
+        else:
+            window = _clamped_window(ratio * (j + 0.5) - 0.5, size)
+        yield from (_Term(j, slice(i, i + 1), weight) for i, weight in window)
+
+
+def _terms(axis: PoolingAxis | CubicAxis) -> Iterator[_Term]:
+    return _pooling_terms(axis) if isinstance(axis, PoolingAxis) else _cubic_terms(axis)
+
+
+def _divisors(problem: Resampling) -> NumpyArray:
+    along = [np.ones(axis.output) for axis in problem.axes]
+    for divisors, axis in zip(along, problem.axes, strict=True):
+        for term in _terms(axis):
+            divisors[term.output] = term.divisor
+    return functools.reduce(np.multiply.outer, along)
+
+
+def resample(problem: Resampling, array: NumpyArray) -> tuple[NumpyArray]:
+    """Each output is the weighted sum of its window; backward, its gradient is added to those."""
+    array = array / _divisors(problem) if problem.backward else array
+    for place, axis in enumerate(problem.axes, 2):
+        slabs = np.ascontiguousarray(np.moveaxis(array, place, 0))
+        sums = np.zeros((axis.input if problem.backward else axis.output, *slabs.shape[1:]))
+        for output, inputs, weight, _ in _terms(axis):
+            if problem.backward:
+                sums[inputs] += weight * slabs[output]
+            else:
+                sums[output] += weight * slabs[inputs].sum(axis=0)
+        array = np.moveaxis(sums, 0, place)
+    return (array if problem.backward else array / _divisors(problem),)

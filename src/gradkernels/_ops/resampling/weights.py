@@ -1,0 +1,120 @@
+"""From a resampling problem to a band for each axis. Coordinates and weights are float64."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkernels._core import workspace
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.errors import named
+from gradkernels._core.plan import Setting
+from gradkernels._ops.resampling.bands import Band, Division, Separable, enumerate_taps, identity
+from gradkernels._ops.resampling.problem import CubicAxis, PoolingAxis, Resampling
+
+_LONGEST_JOINED = 4096
+"""Elements of an axis that is made of several. Its tables are that long."""
+
+
+def _pooling_windows(axis: PoolingAxis) -> tuple[NumpyArray, NumpyArray, NumpyArray]:
+    """Each window's first element, its elements and its divisor."""
+    padded_start = np.arange(axis.output) * axis.stride - axis.padding
+    padded_end = np.minimum(padded_start + axis.kernel, axis.input + axis.padding)
+    start = np.maximum(padded_start, 0)
+    count = np.minimum(padded_end, axis.input) - start
+    divisor = padded_end - padded_start if axis.count_include_pad else count
+    return start, count, divisor if axis.divisor is None else np.full(len(start), axis.divisor)
+
+
+def _pooling_bands(axes: Sequence[PoolingAxis], exact: bool) -> tuple[list[Band], list[NumpyArray]]:
+    """Bands that weigh by the divisors' reciprocals; or plain sums, and the divisors for those.
+
+    Powers of two have exact reciprocals, so they need no division to be `exact`.
+    """
+    windows = list(map(_pooling_windows, axes))
+    divides = exact and any((abs(d) & (abs(d) - 1)).any() for *_, d in windows)
+    bands = []
+    for axis, (start, count, divisor) in zip(axes, windows, strict=True):
+        weights = np.ones(len(start)) if divides else 1 / divisor
+        bands.append(Band(axis.input, start, count, np.arange(len(start)), weights, weight_step=0))
+    return bands, [divisor for *_, divisor in windows if divides]
+
+
+def _with_whole_rows_joined(axes: Sequence[PoolingAxis]) -> Sequence[PoolingAxis]:
+    """Where a window covers whole rows, those are one run of memory, and so one axis."""
+    if len(axes) == 1:
+        return axes
+    *outer, rows, (width, output, kernel, _, padding, count_include_pad, divisor) = axes
+    overlaps = rows.output > 1 and rows.stride < rows.kernel
+    is_too_long = width > 1 and (overlaps or rows.input * width > _LONGEST_JOINED)
+    if (kernel, padding, output) != (width, 0, 1) or is_too_long:
+        return axes
+    window = rows.kernel * width, rows.stride * width, rows.padding * width
+    joined = PoolingAxis(rows.input * width, rows.output, *window, count_include_pad, divisor)
+    return _with_whole_rows_joined([*outer, joined])
+
+
+def _cubic(distance: NumpyArray, a: float) -> NumpyArray:
+    """Keys' kernel."""
+    t = np.minimum(np.abs(distance), 2)
+    return np.where(t <= 1, ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4))
+
+
+def _sampling_band(axis: CubicAxis, step: float) -> Band:
+    """Four taps for each sample; those past the border add their weight to the border's."""
+    size, outputs = axis.input, np.arange(axis.output)
+    if axis.align_corners:
+        position = outputs * float(size - 1) / max(axis.output - 1, 1)
+    else:
+        position = step * (outputs + 0.5) - 0.5
+    floor, neighbours = np.floor(position)[:, None], np.arange(-1, 3)
+    taps = np.clip(floor + neighbours, 0, size - 1).astype(np.int64)
+    start, weights = taps[:, 0], np.zeros(taps.shape)
+    merged = outputs[:, None], taps - start[:, None]
+    np.add.at(weights, merged, _cubic(position[:, None] - floor - neighbours, -0.75))
+    return Band(size, start, taps[:, 3] + 1 - start, 4 * outputs, weights.ravel())
+
+
+def _antialiasing_band(axis: CubicAxis, step: float) -> Band:
+    """The kernel is stretched to cover the step, and normalised over the inputs that exist."""
+    centre, stretch = step * (np.arange(axis.output) + 0.5), max(step, 1.0)
+    start = np.clip(np.floor(centre - 2 * stretch + 0.5), 0, axis.input).astype(np.int64)
+    count = np.clip(np.ceil(centre + 2 * stretch - 0.5), 0, axis.input).astype(np.int64) - start
+    first, window, tap = enumerate_taps(count)
+    weights = _cubic((start[window] + tap + 0.5 - centre[window]) / stretch, -0.5)
+    totals = np.bincount(window, weights, len(count))[window]
+    return Band(axis.input, start, count, first, weights / np.where(totals == 0, 1, totals))
+
+
+def _cubic_band(axis: CubicAxis) -> Band:
+    if axis.align_corners:
+        step = (axis.input - 1) / (axis.output - 1) if axis.output > 1 else 0.0
+    else:  # A step of 2^60 is past the image and whole already, and its multiples stay finite.
+        step = axis.input / axis.output if axis.scale is None else min(1 / axis.scale, 2.0**60)
+    if (axis.input, step) == (axis.output, 1):
+        return identity(axis.input)
+    return (_antialiasing_band if axis.antialias else _sampling_band)(axis, step)
+
+
+def separable(problem: Resampling, setting: Setting, table_bytes: int, exact: bool) -> Separable:
+    """The problem as a separable map.
+
+    Args:
+        table_bytes: The most that a back end's tables take for each element along an axis.
+        exact: Pool by plain sums and one division, so that the mean of a mask's ones is exactly 1.
+    """
+    source, result, *_ = problem.names
+    lengths = sum(axis.input + axis.output for axis in problem.axes)
+    workspace.check_fits(f"the tables for {named(source)}", table_bytes * lengths)
+    inner = problem.channels if setting.buffers[source].channels_last else 1
+    axes: Any = problem.axes
+    if isinstance(axes[0], CubicAxis):
+        bands, divisors = list(map(_cubic_band, axes)), list[NumpyArray]()
+    else:
+        axes = _with_whole_rows_joined(axes) if exact and inner == 1 else axes
+        bands, divisors = _pooling_bands(axes, exact)
+    missing = 3 - len(bands)
+    bands = [identity(1)] * missing + [b.transposed() if problem.backward else b for b in bands]
+    division = Division((*[np.ones(1)] * missing, *divisors), problem.backward)
+    outer = (*problem.batch, 1)[0] * problem.channels // inner
+    return Separable(source, result, outer, tuple(bands), inner, division if divisors else None)

@@ -1,1 +1,0 @@
-"""Bicubic resizing."""

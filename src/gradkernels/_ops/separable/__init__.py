@@ -1,1 +1,0 @@
-"""The engine under pooling and resizing, forward and backward: one banded matrix for each axis."""
