@@ -1,68 +1,80 @@
-"""Random valid layers that take about a millisecond, with data whose sums do not cancel."""
+"""Strategies for valid layers that take about a millisecond, and data whose sums do not cancel."""
 
-import numpy as np
+from functools import cache
 
-from tests.support.data import LAYOUTS, TYPES
+from hypothesis import strategies as st
+
+from tests.support.examples import SMALL
 from tests.support.layers import Conv, Norm, Pool, Resize
+
+_CHANNELS = st.sampled_from([1, 3, 17])
 
 
 def positive(rng, shape):
     return rng.uniform(0.5, 1.5, shape)
 
 
-def _some(rng, count, low, high):
-    return tuple(rng.randint(low, high) for _ in range(count))
+@cache
+def sizes(count, low, high):
+    return st.tuples(*[st.integers(low, high)] * count)
 
 
-def conv(rng, even_pads=False):
-    kernel, pads = _some(rng, 3, 1, 3), _some(rng, 6, 0, 2)
-    strides, dilations = (_some(rng, 3, 1, rng.choice([1, 1, 3])) for _ in range(2))
-    sizes = [(k - 1) * d + rng.randint(1, 4) for k, d in zip(kernel, dilations, strict=True)]
-    groups = rng.choice([1, 1, 2])
-    inputs, outputs = (groups * rng.choice([1, 2, 3, 17]) for _ in range(2))
+_STEPS = st.just((1, 1, 1)) | sizes(3, 1, 3)
+
+
+@st.composite
+def convs(draw, even_pads=False):
+    kernel, strides, dilations = draw(sizes(3, 1, 3)), draw(_STEPS), draw(_STEPS)
+    pads = draw(sizes(3 if even_pads else 6, 0, 2))
     pads = tuple(pads[i // 2] for i in range(6)) if even_pads else pads
-    return Conv(
-        (rng.randint(1, 2), inputs, *sizes), outputs, kernel, strides, pads, dilations, groups
+    space = [(k - 1) * d + draw(st.integers(1, 4)) for k, d in zip(kernel, dilations, strict=True)]
+    batch, groups = draw(sizes(2, 1, 2))
+    inputs, outputs = (groups * draw(st.sampled_from([1, 2, 3, 17])) for _ in range(2))
+    return Conv((batch, inputs, *space), outputs, kernel, strides, pads, dilations, groups)
+
+
+@st.composite
+def pools(draw, axes):
+    x = (*draw(st.sampled_from([(1,), (2,), ()])), draw(_CHANNELS), *draw(sizes(axes, 3, 6)))
+    kernel = draw(sizes(axes, 1, 3))
+    stride = kernel if draw(st.booleans()) else draw(sizes(axes, 1, 3))
+    padding = tuple(draw(st.integers(0, size // 2)) for size in kernel)
+    flags = draw(st.booleans()), draw(st.booleans())
+    return Pool(x, kernel, stride, padding, *flags, draw(st.sampled_from([None, None, 3])))
+
+
+def resizes(scales=(None,)):
+    x = st.tuples(st.integers(1, 2), _CHANNELS, st.integers(1, 7), st.integers(1, 7))
+    return st.builds(
+        Resize, x, sizes(2, 1, 7), st.booleans(), st.sampled_from(scales), st.booleans()
     )
 
 
-def pool(rng, axes):
-    kernel = _some(rng, axes, 1, 3)
-    x = (*_some(rng, rng.choice([0, 1, 1]), 1, 2), rng.choice([1, 3, 17]), *_some(rng, axes, 3, 6))
-    stride = rng.choice([kernel, _some(rng, axes, 1, 3)])
-    padding = tuple(rng.randint(0, size // 2) for size in kernel)
-    flags = rng.random() < 0.5, rng.random() < 0.5
-    return Pool(x, kernel, stride, padding, *flags, rng.choice([None, None, 3]))
+@st.composite
+def norms(draw):
+    groups, space = draw(st.integers(1, 3)), draw(st.lists(st.integers(2, 3), max_size=3))
+    x = (draw(st.integers(1, 2)), groups * draw(st.integers(6, 9)), *space)
+    return Norm(x, groups, draw(st.sampled_from([1.0, 1.702])), draw(st.booleans()))
 
 
-def resize(rng):
-    x = (rng.randint(1, 2), rng.choice([1, 3, 17]), *_some(rng, 2, 1, 7))
-    return Resize(x, _some(rng, 2, 1, 7), rng.random() < 0.3, None, rng.random() < 0.4)
-
-
-def norm(rng):
-    groups = rng.randint(1, 3)
-    x = (rng.randint(1, 2), groups * rng.randint(6, 9), *_some(rng, rng.randint(0, 3), 2, 3))
-    return Norm(x, groups, rng.choice([1.0, 1.702]), rng.random() < 0.8)
-
-
-OPERATORS = {
-    "conv3d": lambda rng: conv(rng).forward,
-    "conv3d_backprop_filter": lambda rng: conv(rng).filter_gradient,
-    "conv3d_backprop_input": lambda rng: conv(rng).input_gradient,
-    "avg_pool2d": lambda rng: pool(rng, 2).forward,
-    "avg_pool2d_grad": lambda rng: pool(rng, 2).gradient,
-    "avg_pool3d": lambda rng: pool(rng, 3).forward,
-    "avg_pool3d_grad": lambda rng: pool(rng, 3).gradient,
-    "resize_bicubic": lambda rng: resize(rng).forward,
-    "resize_bicubic_grad": lambda rng: resize(rng).gradient,
-    "group_norm_swish": lambda rng: norm(rng).forward,
-    "group_norm_swish_grad": lambda rng: norm(rng).gradient,
+_LAYERS = {
+    "conv3d": (convs(), "forward"),
+    "conv3d_backprop_filter": (convs(), "filter_gradient"),
+    "conv3d_backprop_input": (convs(), "input_gradient"),
+    "avg_pool2d": (pools(2), "forward"),
+    "avg_pool2d_grad": (pools(2), "gradient"),
+    "avg_pool3d": (pools(3), "forward"),
+    "avg_pool3d_grad": (pools(3), "gradient"),
+    "resize_bicubic": (resizes(), "forward"),
+    "resize_bicubic_grad": (resizes(), "gradient"),
+    "group_norm_swish": (norms(), "forward"),
+    "group_norm_swish_grad": (norms(), "gradient"),
 }
 
 
-def case(rng, operator):
-    """Mostly in float32, since each other type compiles anew."""
-    dtype = rng.choice(TYPES) if rng.random() < 0.2 else np.dtype(np.float32)
-    fills = {"dy": positive} if "norm" in operator else {"all": positive}
-    return OPERATORS[operator](rng)(dtype, rng.choice(LAYOUTS), **fills)
+def case_maker(data, operator):
+    """As in `SMALL`, but on a drawn layer where the operator has a strategy."""
+    if operator not in _LAYERS:
+        return SMALL[operator]
+    layers, method = _LAYERS[operator]
+    return getattr(data.draw(layers, "layer"), method)
