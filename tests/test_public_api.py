@@ -14,7 +14,7 @@ import torch
 import gradkernels as gk
 import gradkernels.torch as gkt
 from gradkernels import aclnn
-from gradkernels._cli.main import _parser
+from gradkernels._cli.command import _parser
 
 MODULES = gk, gk.hifloat8, gk.reference, aclnn, gkt
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gradkernels._cli.main import main as run_command
+from gradkernels._cli.command import main as run_command
 from gradkernels._cpu.jit import compiler
 
 FOLDER = Path("profile")

@@ -2,7 +2,7 @@
 
 import sys
 
-from gradkernels._cli.main import main
+from gradkernels._cli.command import main
 
 if __name__ == "__main__":
     sys.exit(main())

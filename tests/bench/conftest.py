@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from gradkernels._bench import device, timing
-from gradkernels._cli.main import main as run_command
+from gradkernels._cli.command import main as run_command
 from gradkernels._core import settings
 
 

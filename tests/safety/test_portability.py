@@ -152,7 +152,7 @@ llvm.get_host_cpu_features = cannot_list
 """
     code = """
     from tests.safety.standalone import *
-    from gradkernels._cli.main import main
+    from gradkernels._cli.command import main
     check_pooling(400)
     check("avg_pool2d", normal(1, 5, 6, 7, dtype=np.float16), 2)
     sys.exit(main(["info"]))
