@@ -35,7 +35,7 @@ def test_the_worked_example_takes_three_files(tmp_path):
         "-v",
         "-k",
         "scale",
-        tmp_path / changes[0][0],
+        tmp_path / "src" / "gradkernels" / "__init__.py",
         *RULES,
     ]
     command += ["--config-file", "pyproject.toml", "-p", "no:cacheprovider"]

@@ -6,6 +6,7 @@ from gradkernels import hifloat8, reference
 from gradkernels._core.errors import InvalidArgumentError
 from gradkernels._core.explain import explain
 from gradkernels._core.settings import get_num_threads, set_num_threads
+from gradkernels._ops import pickles as _pickles  # noqa: F401
 from gradkernels._ops.convolution.operators import (
     conv3d,
     conv3d_backprop_filter,

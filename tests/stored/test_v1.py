@@ -17,6 +17,7 @@ import gradkernels.torch as gkt
 from gradkernels import hifloat8
 from tests.support.checks import assert_accurate, assert_all_accurate, assert_equal_values
 from tests.support.data import to_numpy
+from tests.torch.helpers import run_python
 
 FOLDER = Path(__file__).parent / "v1"
 
@@ -174,3 +175,19 @@ def test_no_file_holds_a_path_of_the_machine_that_wrote_it():
                 contents += map(archive.read, archive.namelist())
         found = re.findall(rb"\w+\.py\b|site-packages|/(?:home|tmp|usr|work)/", b"".join(contents))
         assert not found, path.name
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [
+        ("avg_pool", "avg_pool3d_grad"),
+        ("conv3d", "same_pads"),
+        ("group_norm_swish", "group_norm_swish"),
+        ("resize_bicubic", "resize_bicubic"),
+    ],
+)
+def test_a_pickled_function_opens_in_a_new_process(folder, name):
+    stored = f"cgradkernels._ops.{folder}.api\n{name}\n.".encode()
+    code = f"import pickle; f = pickle.loads({stored})\n"
+    code += f"import gradkernels; print(f is gradkernels.{name})"
+    assert run_python("-c", code) == "True\n"

@@ -221,3 +221,17 @@ def test_pytorchs_stand_ins_for_a_gpu_compute_the_same(pads, formats):
 def test_opcheck_of_a_transposed_convolutions_bias(dtype):
     bias = torch.randn(3, requires_grad=True)
     torch.library.opcheck(ops._broadcast.default, (bias, [2, 3, 4, 5, 6], dtype))
+
+
+def test_a_bias_at_every_position_refuses_forward_mode():
+    bias = torch.randn(3)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda b: ops._broadcast(b, [2, 3, 1, 1, 1], b.dtype), (bias,), (bias,))
+
+
+def test_a_biass_gradient_saves_nothing_for_its_own():
+    dy, saved = torch.randn(2, 3, 4, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        ops._channel_sum(dy).sum().backward()
+    assert not saved
+    assert (dy.grad == 1).all()

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradkernels._bench import machine, operators, peers, table, timing
-from gradkernels._bench.cases import Case, Selection
+from gradkernels._bench.cases import Selection
 from gradkernels._bench.device import Cpu, Device
 from gradkernels._bench.layers import text
 from gradkernels._bench.networks import NETWORK_SUITES, Network
 from gradkernels._bench.progress import Progress
-from gradkernels._bench.results import Result, summarise
+from gradkernels._bench.results import Result, grouped, summarise
 from gradkernels._bench.suites import SUITES
 from gradkernels._bench.usage import UsageError, installed, require
 from gradkernels._core.dtypes import KERNEL_TYPES, DType
@@ -68,9 +68,10 @@ def run(selection: Selection, options: Options) -> bool:
                 'no peer is installed: `pip install ".[bench]"` in a checkout adds PyTorch'
             )
         race = operators.Race(device, rivals, selection.layouts, progress)
-        for group in itertools.chain(_layers(cases, race), _steps(suites, dtypes, race)):
-            progress.say(table.of_suite(group, rivals))
-            results += group
+        for result in itertools.chain(*map(race.run, cases), _steps(suites, dtypes, race)):
+            is_first = (result.suite, result.direction) not in grouped(results)
+            progress.say(table.line(result, rivals, is_first))
+            results.append(result)
     if summaries := summarise(results):
         print(table.summary(summaries))
     _write(results, conditions, options)
@@ -122,19 +123,16 @@ def _network_suites(selection: Selection, device: Device) -> dict[str, dict[str,
     return suites
 
 
-def _layers(cases: Sequence[Case], race: operators.Race) -> Iterator[Sequence[Result]]:
-    for _, group in itertools.groupby(cases, lambda case: (case.suite, case.direction)):
-        yield [result for case in group for result in race.run(case)]
-
-
 def _steps(
     suites: dict[str, dict[str, Network]], dtypes: Sequence[DType], race: operators.Race
-) -> Iterator[Sequence[Result]]:
-    for suite in filter(suites.get, suites) if dtypes else ():
-        from gradkernels._bench.models import ModelRace
+) -> Iterator[Result]:
+    for suite, networks in suites.items():
+        for name, network in networks.items():
+            from gradkernels._bench.models import ModelRace
 
-        models = (ModelRace(suite, *named) for named in suites[suite].items())
-        yield [result for model in models for dtype in dtypes for result in model.run(dtype, race)]
+            model = ModelRace(suite, name, network)
+            for dtype in dtypes:
+                yield from model.run(dtype, race)
 
 
 def _introduce(device: Device, rivals: Sequence[str], progress: Progress) -> dict[str, Any]:

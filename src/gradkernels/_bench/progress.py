@@ -19,9 +19,13 @@ class Progress(rich.progress.Progress):
             auto_refresh=False,  # A thread of its own would disturb the timing.
             transient=True,
             redirect_stdout=False,
-            disable=not console.is_terminal,
+            disable=not (sys.stderr.isatty() and console.is_interactive),
         )
         self._task, self._warned = self.add_task("", total=total), set[str]()
+
+    def stop(self) -> None:
+        if not self.disable:  # Rich would print an empty line.
+            super().stop()
 
     def begin(self, doing: str) -> None:
         """Start the next step."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from gradkernels._bench.results import LayerResult, Result, StepResult, Summary
 
@@ -13,10 +13,15 @@ _Row = list[tuple[str, str]]
 _WORDS = "", "type", "layout", "kernel", "suite", "direction", "over"
 """The headings of the columns that hold no numbers."""
 
+_WIDTHS = {"": 18, "layout": 6, "our peak": 10}
+"""Of columns, by default 9. Rows are printed one at a time, so their cells cannot set these."""
 
-def _drawn(rows: Sequence[_Row]) -> str:
-    columns = [Column(name, justify="left" if name in _WORDS else "right") for name, _ in rows[0]]
-    table = Table(*columns, box=None, pad_edge=False)
+
+def _drawn(rows: Sequence[_Row], headed: bool) -> str:
+    table = Table(box=None, pad_edge=False, show_header=headed)
+    for name, _ in rows[0]:
+        width = max(_WIDTHS.get(name, 9), len(name))
+        table.add_column(name, justify="left" if name in _WORDS else "right", min_width=width)
     for row in rows:
         table.add_row(*(text for _, text in row))
     lines = Console(width=1000, markup=False).render_lines(table, pad=False)
@@ -51,11 +56,11 @@ def _row(result: Result, peers: Sequence[str]) -> _Row:
     return [*row, ("", verdict)]
 
 
-def of_suite(results: Sequence[Result], peers: Sequence[str]) -> str:
-    """The table of one suite in one direction, with its title."""
-    first = results[0]
-    subject = first.function if isinstance(first, LayerResult) else "forward and backward"
-    return f"\n{first.suite}: {subject}\n{_drawn([_row(result, peers) for result in results])}"
+def line(result: Result, peers: Sequence[str], is_first: bool) -> str:
+    """A result's row. The first of its suite and direction comes with a title and headings."""
+    subject = result.function if isinstance(result, LayerResult) else "forward and backward"
+    title = f"\n{result.suite}: {subject}\n" if is_first else ""
+    return title + _drawn([_row(result, peers)], headed=is_first)
 
 
 def summary(summaries: Sequence[Summary]) -> str:
@@ -64,4 +69,4 @@ def summary(summaries: Sequence[Summary]) -> str:
     cells = [
         (*s[:3], f"{s.geometric_mean:.2f}x", f"{s.worst:.2f}x", s.worst_case) for s in summaries
     ]
-    return f"\nspeed-ups\n{_drawn([list(zip(headings, row, strict=True)) for row in cells])}"
+    return f"\nspeed-ups\n{_drawn([list(zip(headings, row, strict=True)) for row in cells], True)}"

@@ -24,6 +24,9 @@ class Tape(Protocol):
     def stored_like(self, name: str, array: Array) -> Array:
         """`array` with its axes in the same order in memory as an input's."""
 
+    def repeated(self, name: str, array: Array) -> Array:
+        """`array` broadcast to an input's shape."""
+
     def apply(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         """Call an operator. It also gets those arguments of this call that it has the names of."""
 

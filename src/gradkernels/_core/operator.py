@@ -100,8 +100,8 @@ def declare(
         back_ends: Where its implementations are.
         example: From a batch size to the arguments of a small channels-first call, with a shape in
             each array's place. Sizes should all differ, so that a mix-up shows in the tests.
-        derivative: How its first result's gradient reaches its inputs. What no rule covers is
-            found by differentiating `reference`, which must then work on tensors too.
+        derivative: How its first result's gradient reaches each input that it reads. With no rules,
+            and for further results, `reference` is differentiated, so it must work on tensors.
     """
 
     def register(check: Callable[P, Call[R]]) -> Callable[P, R]:
@@ -115,6 +115,8 @@ def declare(
         declared = inspect.signature(check, eval_str=True)
         (returned,) = get_args(declared.return_annotation)
         vars(function)["__signature__"] = declared.replace(return_annotation=returned)
+        if not operator.name.startswith("_"):
+            function.__module__ = "gradkernels"  # For pickles, whichever file it moves to.
         OPERATORS[function] = operator
         return function
 
@@ -123,9 +125,11 @@ def declare(
 
 def operator_of(function: Callable[..., Any]) -> Operator:
     """The declaration behind an operator's function."""
-    if not inspect.isfunction(function) or function not in OPERATORS:
-        raise invalid("function", function, "be one of gradkernels' top-level operators")
-    return OPERATORS[function]
+    if inspect.isfunction(function):
+        function = inspect.unwrap(function, stop=OPERATORS.__contains__)
+        if function in OPERATORS:
+            return OPERATORS[function]
+    raise invalid("function", function, "be one of gradkernels' top-level operators")
 
 
 def describer(function: Callable[P, R]) -> Callable[P, Call[R]]:

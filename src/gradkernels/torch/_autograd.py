@@ -5,6 +5,7 @@ drops forward-mode tangents without a word.
 """
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,6 +46,9 @@ class _Tape:
         return (
             array.permute(order).contiguous().permute([order.index(i) for i in range(len(order))])
         )
+
+    def repeated(self, name: str, array: Tensor) -> Tensor:
+        return array.expand(self.shape(name))
 
     def apply(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         registered, known = _registered(operator_of(function)), self.attributes | self.tensors
@@ -123,7 +127,9 @@ class _Derivative(torch.autograd.Function):
             for name, part in _by_formula(operator, tape, (first, *further)).items():
                 found[name] = found[name] + part if name in found else part
         wanted = {
-            name: tape.stored_like(name, found[name]) for name in tape.needed if name in found
+            name: gradient if 0 in gradient.stride() else tape.stored_like(name, gradient)
+            for name, gradient in found.items()
+            if tape.needs(name)
         }
         return None, None, *map(wanted.get, ctx.names)
 
@@ -134,9 +140,13 @@ def _has_tangent(tensor: Tensor) -> bool:
 
 def kernel(operator: Operator) -> Callable[..., Any]:
     """What the dispatcher calls to run `operator` and record its derivative as history."""
-    registered = _registered(operator)
-    defaults = {name: default for name, (_, default) in _internals.arguments_of(registered).items()}
     derivative: Any = type(operator.name, (_Derivative,), {})  # Histories then show the name.
+    return recording(_registered(operator), functools.partial(derivative.apply, operator))
+
+
+def recording(registered: Any, apply: Callable[..., Any]) -> Callable[..., Any]:
+    """An autograd kernel that leaves reverse mode to `apply(arguments by name, *tensors)`."""
+    defaults = {name: default for name, (_, default) in _internals.arguments_of(registered).items()}
 
     def unsupported(what: str) -> NotImplementedError:
         return NotImplementedError(
@@ -154,6 +164,6 @@ def kernel(operator: Operator) -> Callable[..., Any]:
                 return registered(*args, **kwargs)
         if _internals.in_function_transform():
             raise unsupported("differentiation by torch.func")
-        return derivative.apply(operator, arguments, *tensors)
+        return apply(arguments, *tensors)
 
     return differentiate

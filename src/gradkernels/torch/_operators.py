@@ -14,7 +14,7 @@ from gradkernels._core.arguments import Integers, Pair, Sizes, Triple
 from gradkernels._core.arrays import Array, ArrayOrShape, Form
 from gradkernels._core.call import Call
 from gradkernels._core.operator import OPERATORS, Operator
-from gradkernels.torch import _autograd, _internals, _report
+from gradkernels.torch import _autograd, _broadcast, _internals, _report
 from gradkernels.torch._gpu import STAND_INS
 
 _TYPES: dict[object, str] = {
@@ -106,21 +106,15 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
 
     _define(operator.name, _schema(function), kernel, fake)
     _library.impl(operator.name, _internals.untraced(_autograd.kernel(operator)), "Autograd")
-    register_flop_formula(getattr(torch.ops.gradkernels, operator.name), get_raw=True)(flops)
+    if "conv" in operator.name:  # PyTorch counts only matrix products and convolutions.
+        register_flop_formula(getattr(torch.ops.gradkernels, operator.name), get_raw=True)(flops)
 
 
 def _register_broadcast() -> None:
-    """A bias at every position, whose gradient is the kernels' sum. Exported graphs name it."""
-
-    def broadcast(bias: Tensor, size: list[int], dtype: torch.dtype) -> Tensor:
-        return bias.to(dtype, copy=True).reshape(-1, 1, 1, 1).expand(size)
-
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return torch.ops.gradkernels._channel_sum(dy), None, None
-
-    schema = "(Tensor bias, SymInt[] size, ScalarType dtype) -> Tensor"
-    _define("_broadcast", schema, broadcast, broadcast)
-    torch.library.register_autograd("gradkernels::_broadcast", backward, lib=_library)
+    _define("_broadcast", _broadcast.SCHEMA, _broadcast.broadcast, _broadcast.broadcast)
+    registered = torch.ops.gradkernels._broadcast.default
+    autograd = _autograd.recording(registered, _broadcast.Broadcast.apply)
+    _library.impl("_broadcast", _internals.untraced(autograd), "Autograd")
 
 
 for _declared in OPERATORS.items():

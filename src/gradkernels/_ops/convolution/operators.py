@@ -85,9 +85,16 @@ def _db(tape: Tape, dy: Array) -> Any:
     return tape.apply(_channel_sum, dy=dy)
 
 
-_OF_BIAS = Rule(["bias"], [], _db)
+def _at_every_position(tape: Tape, ddb: Array) -> Any:
+    is_last = tape.attributes["data_format"].upper().endswith("C")
+    return tape.repeated(
+        "dy", ddb.reshape(-1, *[1] * (0 if is_last else len(tape.shape("dy")) - 2))
+    )
+
+
 _OF_FORWARD = [
     Rule(["filter"], ["x"], lambda tape, dy: _dw(tape, out_backprop=dy)),
+    Rule(["bias"], [], _db),
     Rule(["x"], ["filter"], lambda tape, dy: _dx(tape, out_backprop=dy)),
 ]
 _OF_INPUT_GRADIENT = [
@@ -162,7 +169,7 @@ def conv3d_backprop_filter(
 @declare(
     reference=reference.forward,
     back_ends=_CPU_ONLY,
-    derivative=[_OF_BIAS, *_OF_FORWARD],
+    derivative=_OF_FORWARD,
     example=lambda n: _example(n, "x", "filter") | {"bias": (10,)},
 )
 def conv3d(
@@ -244,7 +251,7 @@ def conv3d_backprop_input(
 @declare(
     reference=reference.input_gradient,
     back_ends=_CPU_ONLY,
-    derivative=[*_OF_INPUT_GRADIENT, _OF_BIAS],
+    derivative=[*_OF_INPUT_GRADIENT, Rule(["bias"], [], _db)],
     example=lambda n: _example(n, "input_size", "filter", "out_backprop") | {"bias": (6,)},
 )
 def _conv_transpose3d(
@@ -270,6 +277,7 @@ def _conv_transpose3d(
 @declare(
     reference=reference.bias_gradient,
     back_ends=BackEnds(_bias_gradient_on_cpu),
+    derivative=[Rule(["dy"], [], _at_every_position)],
     example=lambda n: {"dy": (n, 10, 4, 5, 7), "data_format": "NCDHW"},
 )
 def _channel_sum(dy: Array, data_format: str = "NCDHW", *, out: Array | None = None) -> Call[Array]:

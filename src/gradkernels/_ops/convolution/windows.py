@@ -33,6 +33,9 @@ def same_pads(
     return tuple(pads)
 
 
+same_pads.__module__ = "gradkernels"  # For pickles, as with the operators.
+
+
 class Window(NamedTuple):
     """The `strides`, `pads` and `dilations` of a call in NCDHW, from PyTorch's attributes."""
 

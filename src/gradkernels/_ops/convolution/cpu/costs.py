@@ -55,7 +55,7 @@ def overflow(floats: Any) -> Any:
 
 
 def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any) -> Any:
-    """Of `multiply`: two multiply-adds or loads a cycle, an unaligned load counting twice."""
+    """What `multiply` takes: two multiply-adds or loads a cycle, an unaligned one being two."""
     width = panel_width(lanes, columns)
     left_loads = 1 if lanes.hold_columns else 2
     per_step = max(width, left_loads + width / MOST_ROWS) / 2
@@ -67,7 +67,7 @@ def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any) -> Any:
 def moving_cycles(
     tensor: Activation, sides: Brick, channels: int, planar: bool, picks: bool = False
 ) -> Any:
-    """Of packing or unpacking a box: vectors moved, bytes fetched and jumps in memory.
+    """What packing or unpacking a box takes: vectors moved, bytes fetched and jumps in memory.
 
     A `planar` patch has a plane for each channel. `picks` says that it skips along the width.
     """
@@ -91,7 +91,7 @@ def moving_cycles(
 
 
 def least_moving_cycles(geometry: Geometry) -> float:
-    """Of packing each activation once, in the best case."""
+    """What packing each activation once takes, in the best case."""
     groups, inputs, outputs = geometry.channels
     elements = math.prod(geometry.positions) * groups * (inputs + outputs)
     return elements * (Cycles.fetched_element + Cycles.copied_vector / target.current().lanes)

@@ -53,7 +53,7 @@ class Design(ABC):
 
     @abstractmethod
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        """Of one brick, for a block of `step` channels."""
+        """The cycles of one brick, for a block of `step` channels."""
 
     @property
     @abstractmethod
@@ -84,10 +84,10 @@ class Design(ABC):
 
 
 class ForwardDesign(Design):
-    """Of a forward or an input gradient. Tasks share no sum, so any cut gives the same bits."""
+    """A design for a forward or an input gradient. No sum is shared, so all cuts give the same."""
 
     filter_cycles: float
-    """Of packing the filter."""
+    """The cycles that packing the filter takes."""
 
     @cached_property
     def cycles(self) -> float:
@@ -116,14 +116,17 @@ class ForwardDesign(Design):
 
 
 class FilterGradientDesign(Design):
-    """Bricks and splits set the order of the sum, so only the blocks depend on the threads."""
+    """A design for a filter gradient.
+
+    Bricks and splits set the order of the sum, so only the blocks depend on the threads.
+    """
 
     is_strict: bool = False
     """Only bricks that end where the positions do, so that no zero of theirs meets an infinity."""
 
     @abstractmethod
     def collect_cycles(self, step: PerChannelAxis) -> float:
-        """Of bringing a task's sums into the filter's shape."""
+        """The cycles that bring a task's sums into the filter's shape."""
 
     @property
     def cycles(self) -> float:

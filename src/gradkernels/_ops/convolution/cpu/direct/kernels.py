@@ -34,7 +34,7 @@ class PackedFilter:
     group_stride: int
     panel_stride: int
     panel: int
-    """The outputs in one."""
+    """The outputs in one panel."""
     taps: int
     slots: Pointer
     """The place of each tap."""

@@ -1,7 +1,8 @@
 """Where a brick's elements lie in its two patches.
 
-A source element's offset is that of its position plus those of its tap and channel, so two tables
-make the patch a matrix and nothing is copied for each tap.
+The *source* is the tensor that the filter slides over. A source element's offset is that of its
+position plus those of its tap and channel, so two tables make the patch a matrix and nothing is
+copied for each tap.
 """
 
 import math
@@ -31,6 +32,8 @@ class Segments(NamedTuple):
         one copy             [0 1 2 3 4 5 6 7 8]                 a tap reads every other one
         one for each phase   [0 2 4 6 8] [1 3 5 7 9]             taps 0 and 2 share the first
         one for each tap     [0 2 4 6] [1 3 5 7] [2 4 6 8]
+
+    Each copy is a segment. All have one length, so element 9 is copied but never read.
     """
 
     stride: int
@@ -53,12 +56,12 @@ class Segments(NamedTuple):
         return Segments(taps.source_stride, step, tuple(starts.values()), segment, place)
 
     def length(self, positions: Any) -> Any:
-        """Of a segment."""
+        """The elements in one segment, for so many positions."""
         spacing = self.stride // self.step
         return positions * spacing + (max(self.place) + 1 - spacing)
 
     def size(self, positions: Any) -> Any:
-        """Of all the segments."""
+        """The elements in all the segments."""
         return len(self.starts) * self.length(positions)
 
 
@@ -74,15 +77,16 @@ class BrickPatches(NamedTuple):
 
 
 def source_channels(block: Block, lanes: Lanes) -> tuple[int, int]:
-    """`block.source`, but for a depthwise convolution whose groups pass for outputs."""
+    """A block's first channel in the source, and how many; a depthwise one's are its outputs."""
     return block.result if lanes is Lanes.DIAGONAL else block.source
 
 
 class Layout:
     """The patches of a convolution, for any brick.
 
-    Wide layers have the channels innermost. Thin ones have a plane for each channel, with one row
-    pitch in both patches, so that vectors run on across the ends of rows.
+    Wide layers have the channels innermost. In a *thin* one, a vector's lanes are neighbouring
+    positions. So it has a plane for each channel, with one row pitch in both patches, and vectors
+    run on across the ends of rows.
     """
 
     def __init__(self, geometry: Geometry, lanes: Lanes) -> None:
@@ -95,9 +99,10 @@ class Layout:
     def _options(self) -> list[tuple[Segments, Segments]]:
         """For each axis, two ways to hold the source: shared among the taps, and a copy for each.
 
-        Shared, there is one copy, unless it has to be split into the stride's phases. A thin layer
-        needs that, since a vector's lanes are neighbouring positions. And a single tap reads just
-        one phase, so the others are left out; but not along the width, where whole rows copy best.
+        `_shares` chooses between them. Shared, there is one copy, unless it is split into phases:
+        the elements whose index leaves one remainder by the stride. A thin layer needs that. And a
+        single tap reads just one phase, so the others are left out; but not along the width, where
+        whole rows copy best.
         """
         options = []
         for axis, taps in enumerate(self.geometry.axes, 1):
@@ -111,7 +116,8 @@ class Layout:
         """Whether sharing copies less. It does not if a dilation spreads the taps far apart."""
         shared, apart = self._options[axis]
         # Picking single elements out of a row costs several times what copying all of it does.
-        picks = axis == 2 and apart.step > shared.step and not self.geometry.source.channels_last
+        skips = axis + 1 == WIDTH and apart.step > shared.step
+        picks = skips and not self.geometry.source.channels_last
         return shared.size(positions) <= apart.size(positions) * (4 if picks else 1)
 
     def is_planar(self, channels: int) -> bool:
@@ -178,7 +184,7 @@ class Layout:
         return Storage((*dense_strides(lengths, pitch), 1), box * pitch, segments * box * pitch)
 
     def _result_patch(self, memory: Memory, brick: Shape, channels: int, pitch: int) -> Patch:
-        """Its segments are the phases. They take turns in the same scratch."""
+        """The result's patch has a segment for each phase, and they take turns in one scratch."""
         axes = [PatchAxis(brick[0])] + [
             PatchAxis(side, sorted(set(taps.phases)), taps.result_stride, taps.result_stride)
             for taps, side in zip(self.geometry.axes, brick[1:], strict=True)

@@ -32,8 +32,8 @@ from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forw
 def _taps_by_phase(geometry: Geometry) -> tuple[NumpyArray, NumpyArray]:
     """The taps' numbers in order of phase; and where in that each phase starts, and the last ends.
 
-    A phase of the result sums over its own taps only. In this order those are one stretch of the
-    product's depth. Without a stride there is one phase, and the order is the filter's.
+    A phase of the result sums over its own taps only. In this order those are neighbouring
+    columns of the left matrix. Without a stride there is one phase.
     """
     phases = [sorted(set(axis.phases)) for axis in geometry.axes]
     along = zip(geometry.axes, phases, dense_strides(list(map(len, phases))), strict=True)
@@ -60,10 +60,14 @@ def _background_step(result: Activation, view: View, memory: Memory) -> Step:
 
 
 def forward(design: DirectForwardDesign, setting: Setting) -> Program:
-    """Plan result patch = source patch × packed filter, for a forward or an input gradient.
+    """Plan a forward or an input gradient as one matrix product for each brick.
 
-    The left matrix is the source patch seen through two tables: a row for each position, and along
-    its depth the taps, in order of phase, and their inputs.
+    The left matrix is the source's patch, seen through two tables: it has a row for each position,
+    and a column for each tap and input. The right one is the filter, which a first step packs.
+
+    With a stride, each phase of the result takes the columns between two `edges`. Phases that have
+    no taps are filled beforehand, and ones that overlap are added up on a `canvas`. In `wishes` a
+    task lists the memory that the product fetches ahead.
     """
     geometry, layout, memory = design.geometry, design.layout, Memory(setting)
     cut = design.cut_for(setting.threads)

@@ -38,7 +38,7 @@ _MOST_SCRATCH_BYTES = 48 << 20
 
 
 def _vector_cycles(floats: Any) -> Any:
-    """Of writing a vector and reading it again, with `floats` elements in use between the two."""
+    """What it takes to write a vector and read it again, with `floats` in use meanwhile."""
     halvings = overflow(floats)
     far = 1.5 * np.maximum(halvings - 3, 0)
     return Cycles.transformed_vector + Cycles.spilled_vector * halvings + far
@@ -50,7 +50,7 @@ def _fetching_cycles(floats: Any) -> Any:
 
 
 def _level_cycles(levels: LevelSizes, per_vector: Sequence[Any]) -> Any:
-    """Of moving an activation's brick and taking it through its levels, given the cost of each."""
+    """What it takes to move an activation's brick through its levels, given the cost of each."""
     picks = levels.role is Role.SOURCE and levels.tilings[-1].stride > 1
     moving = moving_cycles(levels.tensor, levels.sides, levels.channels, False, picks)
     total, repeats = levels.phases * moving, 1
@@ -61,7 +61,7 @@ def _level_cycles(levels: LevelSizes, per_vector: Sequence[Any]) -> Any:
 
 
 def _transform_cycles(source: LevelSizes, result: LevelSizes, other_floats: int = 0) -> Any:
-    """Of both activations; infinite if their levels and `other_floats` take too much scratch."""
+    """What both activations take; infinite if with `other_floats` they need too much scratch."""
     both = [a + b for a, b in zip(source.sizes, result.sizes, strict=True)]
     per_vector = [_vector_cycles(sum(both[level:])) for level in range(3)]
     cycles = _level_cycles(source, per_vector) + _level_cycles(result, per_vector)
@@ -80,7 +80,7 @@ class WinogradDesign(Design):
         self._all_tiles = samples * math.prod(map(Tiling.tiles, tilings, sizes))
 
     def levels(self, brick: Brick, inputs: int, outputs: int) -> tuple[LevelSizes, LevelSizes]:
-        """Of the source and the result, for a block of so many channels."""
+        """The levels of the source and the result, for a block of so many channels."""
         return (
             LevelSizes(self.geometry.source, Role.SOURCE, self.tilings, brick, inputs),
             LevelSizes(self.geometry.result, Role.RESULT, self.tilings, brick, outputs),

@@ -29,7 +29,7 @@ class TransformedFilter:
     point_stride: int
     panel_stride: int
     panel: int
-    """The outputs in one."""
+    """The outputs in one panel."""
 
     def start(self, block: Block) -> Pointer:
         panel = block.first.outputs // self.panel

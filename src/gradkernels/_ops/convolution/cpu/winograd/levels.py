@@ -1,9 +1,9 @@
 """A brick of an activation on its way to or from the points, one axis at a time.
 
-Transformed along all three axes, a brick is 3 to 8 times its size. So only the depth is done for
+Transformed along all three axes, a brick is several times its size. So only the depth is done for
 the whole brick (level 0). The height is done for one depth point at a time (level 1), and the width
 for one height point (level 2), and the products find their operands in cache. Each level is
-[point][tiles so far][axes to come][phase][channel].
+[point][tiles so far][axes to come][phase][channel]. docs/winograd.md has the loops and the terms.
 """
 
 import math
@@ -35,7 +35,7 @@ class Levels:
     samples: int
     rows: int
     sample_stride: int
-    """In level 0."""
+    """Between samples in level 0."""
     passes: tuple[Pass, ...]
     buffers: tuple[Pointer, ...]
 
@@ -84,7 +84,7 @@ class Levels:
 
 
 def tile_counts(tilings: Sequence[Tiling], brick: Brick) -> list[Any]:
-    """Along the samples and each axis, for a brick whose sides count stretches."""
+    """A brick's samples, and its tiles along each axis. Its sides count `Tiling.stretch`es."""
     return [brick[0], *(side * t.dilation for t, side in zip(tilings, brick[1:], strict=True))]
 
 
@@ -104,7 +104,7 @@ class LevelSizes:
             (side - 1) * t.stretch + t.tile.columns(role) * t.dilation
             for t, side in zip(tilings, brick[1:], strict=True)
         ]
-        """Of the activation's part under the brick. The source's tiles overlap."""
+        """The sizes of the activation's part under the brick. The source's tiles overlap."""
         self.point_sizes = [
             math.prod(self.tiles[: level + 2]) * math.prod(self.sides[level + 2 :]) * self.pitch
             for level in range(3)
@@ -115,7 +115,7 @@ class LevelSizes:
     def allocate(self, memory: Memory) -> Levels:
         """Lay out the slab and the three levels in scratch, with the passes that link them."""
         slab, (samples, _, height, _) = self._slab(memory), self.sides
-        # A level has a spare row, since a product writes an even number of them.
+        # Each point has room for a spare tile, since a product writes an even number of them.
         point_steps = [odd_lines(size + self.pitch) for size in self.point_sizes]
         passes = self._depth_pass(slab, point_steps[0]), *map(self._pass, (1, 2), point_steps[1:])
         sizes = (t.tile.points * step for t, step in zip(self.tilings, point_steps, strict=True))
@@ -130,14 +130,15 @@ class LevelSizes:
         """
         _, depth, height, width = self.sides
         row = width * self.pitch
-        rows = even_step(height, target.current().cache_bytes // 16 // (depth * row))
+        floats = target.current().cache_bytes // 4
+        rows = even_step(height, floats // 4 // (depth * row))
         axes = [
             PatchAxis(side, t.shifts, t.stride, t.stride)
             if self.role is Role.SOURCE
             else PatchAxis(side)
             for t, side in zip(self.tilings, (depth, rows, width), strict=True)
         ]
-        plane = (rows * width | 1) * self.pitch  # Odd, so that planes fall into different sets.
+        plane = (rows * width | 1) * self.pitch  # Odd: planes then use different cache sets.
         storage = Storage((0, plane, row, self.pitch, 1), self.channels, depth * plane)
         return Patch.of(memory, self.tensor, [PatchAxis(1), *axes], storage)
 
@@ -158,8 +159,8 @@ class LevelSizes:
         """Between one point of the level before and `level`: along the height, or the width.
 
         The pass loops over the tiles of the axes that are done, and over this axis's stretches. An
-        element is all that lies inside this axis, for `dilation` neighbours: interleaved tiles lie
-        side by side here, so they are transformed as one.
+        element of a tile is a whole row along the height, and one position along the width. Tiles
+        that a dilation interleaves lie side by side, so they are transformed as one wider element.
         """
         tile, dilation, *_ = self.tilings[level]
         inner = math.prod(self.sides[level + 2 :]) * self.pitch

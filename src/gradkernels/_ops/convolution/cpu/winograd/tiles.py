@@ -121,7 +121,7 @@ def _axis_tilings(taps: Taps) -> list[Tiling]:
 
 
 def phases(tilings: Sequence[Tiling]) -> int:
-    """Of all three axes together."""
+    """How many phases the three axes have together."""
     return math.prod(len(tiling.shifts) for tiling in tilings)
 
 

@@ -30,7 +30,7 @@ class Pass(NamedTuple):
 
     role: Role
     number: int
-    """Of the matrix, among those of its role."""
+    """Which of its role's matrices it applies."""
     counts: tuple[int, int]
     run: int
     elements: Steps

@@ -1,0 +1,7 @@
+"""Importing this lets pickles find the operators under the modules that format version 1 names."""
+
+import sys
+
+for _folder in "avg_pool", "conv3d", "group_norm_swish", "resize_bicubic":
+    for _name in f"gradkernels._ops.{_folder}", f"gradkernels._ops.{_folder}.api":
+        sys.modules[_name] = sys.modules["gradkernels"]
