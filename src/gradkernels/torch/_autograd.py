@@ -43,9 +43,8 @@ class _Tape:
         if array.stride() == (strides := self._forms[name][1]):
             return array
         order = sorted(range(array.ndim), key=lambda axis: -strides[axis])
-        return (
-            array.permute(order).contiguous().permute([order.index(i) for i in range(len(order))])
-        )
+        back = [order.index(axis) for axis in range(array.ndim)]
+        return array.permute(order).contiguous().permute(back)
 
     def repeated(self, name: str, array: Tensor) -> Tensor:
         return array.expand(self.shape(name))
