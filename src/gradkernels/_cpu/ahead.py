@@ -3,66 +3,60 @@
 Packing alone waits for memory and a product alone leaves it idle.
 """
 
-import functools
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import numpy as np
 
 from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, dot, grid
-from gradkernels._cpu.jit import Pointer, Var, loop, minimum, outlined, select, splat
+from gradkernels._cpu.jit import Pointer, Var, loop, minimum, module, outlined, select, splat
 from gradkernels._cpu.jit.values import constant
-from gradkernels._cpu.program import Memory, table
-from gradkernels._cpu.view import CHANNEL, View
+from gradkernels._cpu.program import Memory
+from gradkernels._cpu.view import View
 
 _AT_ONCE = 8
 """Addresses in one store."""
 
 
-@functools.cache
-def _consecutive_lines(size: int) -> Pointer:
-    return table(np.arange(0, size, CACHE_LINE))
-
-
 class Ahead(NamedTuple):
-    """The lines at `base + offsets[i]` bytes, for i below `lines`."""
+    """The lines at `listed` addresses, and then a run of `following` lines from `start`."""
 
-    base: int
-    offsets: Pointer
-    lines: int
+    addresses: Pointer
+    listed: int
+    start: int
+    following: int
 
-    @staticmethod
-    def contiguous(floats: int) -> "Ahead":
-        """A plan's list for a run of float32, to be given a start with `at`."""
-        most = target.current().cache_bytes // 4
-        return Ahead(0, _consecutive_lines(most), ceil_div(min(4 * floats, most), CACHE_LINE))
-
-    def at(self, start: Pointer) -> "Ahead":
-        """The same lines, counted from `start`."""
-        return self._replace(base=start.integer())
+    def then(self, start: Pointer, floats: int) -> "Ahead":
+        """With a run of float32, or as much of it as fills a quarter of the cache."""
+        size = minimum(4 * floats, module.current().target.cache_bytes // 4)
+        return self._replace(start=start.integer(), following=ceil_div(size, CACHE_LINE))
 
     def share(self, index: int, parts: int) -> "Ahead":
         """One of so many equal parts."""
-        size = ceil_div(self.lines, parts)
-        first = minimum(index * size, self.lines)
-        return Ahead(self.base, self.offsets + first, minimum(size, self.lines - first))
+
+        def part(lines: int) -> tuple[int, int]:
+            size = ceil_div(lines, parts)
+            first = minimum(index * size, lines)
+            return first, minimum(size, lines - first)
+
+        (first, listed), (line, following) = part(self.listed), part(self.following)
+        return Ahead(self.addresses + first, listed, self.start + line * CACHE_LINE, following)
 
 
 @dataclass(frozen=True)
 class Wishlist:
-    """Scratch in which a task lists boxes of tensors. What exceeds half the cache is left out."""
+    """Scratch in which a task lists boxes of tensors. What exceeds its capacity is left out."""
 
     length: Pointer
     addresses: Pointer
     capacity: int
 
     @staticmethod
-    def of(memory: Memory, floats: int) -> "Wishlist":
-        """With room for about so many elements."""
-        capacity = min(floats // 4, target.current().cache_bytes // 2 // CACHE_LINE)
+    def of(memory: Memory, floats: int, caches: float = 0.5) -> "Wishlist":
+        """With room for about so many elements, and at most so many second-level `caches`."""
+        capacity = min(floats // 4, int(target.current().cache_bytes * caches) // CACHE_LINE)
         length, addresses = (memory.scratch(n, DType.INT64) for n in (1, capacity + _AT_ONCE))
         return Wishlist(length, addresses, capacity)
 
@@ -70,20 +64,18 @@ class Wishlist:
         self.length[0] = 0
 
     def ahead(self) -> Ahead:
-        return Ahead(0, self.addresses, self.length[0])
+        return Ahead(self.addresses, self.length[0], 0, 0)
 
 
 @outlined
 def wish_for(wishes: Wishlist, box: View, sizes: tuple[int, ...]) -> None:
     """Append a box's lines in order of memory. Axes that leave no line out make up one run."""
-    channels_last = box.strides[CHANNEL] == 1
-
-    def in_memory_order(values: tuple[int, ...]) -> list[int]:
-        channels_first = values[0], values[CHANNEL], *values[1:CHANNEL]
-        return [select(channels_last, *pair) for pair in zip(values, channels_first, strict=True)]
-
-    counts = in_memory_order(sizes)
-    strides = in_memory_order(box.strides)
+    counts, strides = list(sizes), list(box.strides)
+    for a, b in itertools.combinations(range(len(counts)), 2):  # Sort by falling stride.
+        swaps = strides[a] < strides[b]
+        for values in counts, strides:
+            first, second = values[a], values[b]
+            values[a], values[b] = select(swaps, second, first), select(swaps, first, second)
     element = box.memory.dtype
     run, joins = 1, True
     for axis in reversed(range(len(counts))):

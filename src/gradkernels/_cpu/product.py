@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.arrays import CACHE_LINE, NumpyArray
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import target
 from gradkernels._cpu.ahead import Ahead
@@ -202,11 +202,16 @@ def _multiply_tile(
             for other, sum_ in zip(held, row_sums, strict=True):
                 sum_.value = (add_products if tile.in_pairs else fma)(factor, other, sum_.value)
 
-    # Neither loop is unrolled: LLVM would move loads ahead until the sums spill.
-    fetching = minimum(ahead.lines, left.depth) if ahead else 0
+    # No loop is unrolled: LLVM would move loads ahead until the sums spill.
+    fetching = 0
     if ahead:
-        for k in loop(fetching):
-            Pointer.to(DType.FLOAT32, ahead.base + ahead.offsets[k]).prefetch(0)
+        listed = minimum(ahead.listed, left.depth)
+        fetching = minimum(listed + ahead.following, left.depth)
+        for k in loop(listed):
+            Pointer.to(DType.FLOAT32, ahead.addresses[k]).prefetch(0)
+            step(k)
+        for k in loop(listed, fetching):
+            Pointer.to(DType.FLOAT32, ahead.start + (k - listed) * CACHE_LINE).prefetch(0)
             step(k)
     for k in loop(fetching, left.depth):
         step(k)

@@ -24,10 +24,12 @@ from gradkernels._ops.convolution.cpu.direct.designs import (
 from gradkernels._ops.convolution.cpu.geometry import Geometry
 from gradkernels._ops.convolution.cpu.winograd import plans as winograd
 from gradkernels._ops.convolution.cpu.winograd.designs import (
+    StoredFilterGradientDesign,
+    StoredForwardDesign,
     WinogradFilterGradientDesign,
     WinogradForwardDesign,
+    winograd_designs,
 )
-from gradkernels._ops.convolution.cpu.winograd.tiles import tilings
 from gradkernels._ops.convolution.problem import Convolution, FilterGradient
 
 _NAMES = "winograd", "depthwise", "thin", "direct"
@@ -37,6 +39,8 @@ _PLANNERS: dict[type, Callable[[Any, Setting], Plan]] = {
     DirectFilterGradientDesign: direct.filter_gradient,
     WinogradForwardDesign: winograd.forward,
     WinogradFilterGradientDesign: winograd.filter_gradient,
+    StoredForwardDesign: winograd.stored_forward,
+    StoredFilterGradientDesign: winograd.stored_filter_gradient,
 }
 
 
@@ -45,8 +49,7 @@ def _designs(name: str, geometry: Geometry, of_filter: bool, caution: Caution) -
     if name == "winograd":
         if caution >= Caution.DIRECT:
             raise DeclinedError("it is switched off")
-        kind = WinogradFilterGradientDesign if of_filter else WinogradForwardDesign
-        return (kind(geometry, choice) for choice in tilings(geometry))
+        return winograd_designs(geometry, of_filter)
     lanes = Lanes.COLUMNS
     if name == "depthwise":
         geometry, lanes = geometry.groups_as_outputs(), Lanes.DIAGONAL

@@ -44,6 +44,10 @@ class Cycles:
     spilled_vector = 1.7
     """The same, for each doubling of the scratch beyond half the second-level cache."""
     prefetched_vector = 0.5
+    staged_vector = 6.0
+    """Of the filter, between its own format and a ladder's."""
+    filter_vector = 1.7
+    """Written to a level of the filter's ladder and read again."""
     task = 2000.0
     partial_vector = 12.0
     """Of a filter gradient's partial sum: writing it, and adding it in later."""

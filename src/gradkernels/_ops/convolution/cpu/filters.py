@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gradkernels._core.arguments import Shape
-from gradkernels._cpu.indexing import dot, even_step, fill_zeros
+from gradkernels._cpu.ahead import Wishlist, wish_for
+from gradkernels._cpu.indexing import dot, even_step, fill_zeros, odd_lines
 from gradkernels._cpu.jit import Pointer, loop, select, when
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.move import move
@@ -58,42 +59,67 @@ class Filter:
             yield here, View(packed + run * self.run * strides[1], axes(*strides)), sizes
 
 
+@dataclass(frozen=True)
+class Staging:
+    """Scratch for some inputs of one panel of outputs: [tap][input][panel's outputs]."""
+
+    filter: Filter
+    memory: Pointer
+    tap_stride: int
+    inputs: int
+    panel: int
+
+    @staticmethod
+    def of(geometry: Geometry, memory: Memory, inputs: int, panel: int) -> "Staging":
+        filter, tap_stride = Filter.of(geometry, memory.array("filter")), odd_lines(inputs * panel)
+        return Staging(filter, memory.scratch(geometry.taps * tap_stride), tap_stride, inputs, panel)
+
+    def _boxes(self, block: Block) -> Iterator[tuple[View, View, Shape]]:
+        return self.filter.boxes(block, self.memory, (0, self.tap_stride, self.panel, 1))
+
+    def fill(self, block: Block) -> None:
+        """Copy a block of the filter, with zeros for the outputs that a last panel lacks."""
+        with when(block.size.outputs < self.panel):
+            fill_zeros(self.memory, self.filter.taps * self.tap_stride)
+        for box in self._boxes(block):
+            move(*box)
+
+    def wish(self, wishes: Wishlist, block: Block) -> None:
+        """List the lines of the filter that `fill` will read."""
+        for here, _, sizes in self._boxes(block):
+            wish_for(wishes, here, sizes)
+
+
 class Arrangement(Protocol):
     """The form in which a forward wants its filter."""
 
-    def place(self, staged: Pointer, tap_stride: int, block: Block) -> None:
-        """Put a staged block, [tap][input][panel's outputs], where the forward will read it."""
+    def place(self, staging: Staging, block: Block) -> None:
+        """Put a staged block where the forward will read it."""
 
 
 @dataclass(frozen=True)
 class PackFilter(Kernel):
     """A task is some inputs of one panel of outputs."""
 
-    filter: Filter
+    staging: Staging
     blocks: Blocks
-    staged: Pointer
     arrangement: Arrangement
 
     def run(self, task: int) -> None:
-        block, (_, inputs, outputs) = self.blocks.block(task), self.blocks.step
-        with when(block.size.outputs < outputs):
-            fill_zeros(self.staged, self.filter.taps * inputs * outputs)
-        for box in self.filter.boxes(block, self.staged, (0, inputs * outputs, outputs, 1)):
-            move(*box)
-        self.arrangement.place(self.staged, inputs * outputs, block)
+        block = self.blocks.block(task)
+        self.staging.fill(block)
+        self.arrangement.place(self.staging, block)
 
 
 def staged_inputs(geometry: Geometry, panel: int) -> int:
     """The inputs that a task of `PackFilter` takes, for panels of `panel` outputs."""
-    return even_step(geometry.channels.inputs, max(_STAGED_ELEMENTS // (geometry.taps * panel), 16))
+    most = max(_STAGED_ELEMENTS // (geometry.taps * panel), 16)
+    return min(even_step(geometry.channels.inputs, most, 16), geometry.channels.inputs)
 
 
 def packing_step(
-    geometry: Geometry, memory: Memory, panel: int, arrangement: Arrangement, cycles: float
+    geometry: Geometry, staging: Staging, arrangement: Arrangement, cycles: float
 ) -> Step:
     """The step that packs the whole filter before a forward."""
-    inputs = staged_inputs(geometry, panel)
-    blocks = Blocks(geometry.channels, PerChannelAxis(1, inputs, panel))
-    staged = memory.scratch(geometry.taps * inputs * panel)
-    kernel = PackFilter(Filter.of(geometry, memory.array("filter")), blocks, staged, arrangement)
-    return Step(kernel, blocks.total, cycles)
+    blocks = Blocks(geometry.channels, PerChannelAxis(1, staging.inputs, staging.panel))
+    return Step(PackFilter(staging, blocks, arrangement), blocks.total, cycles)

@@ -23,8 +23,9 @@ from gradkernels._ops.convolution.cpu.tasks import Block, Blocks, Bricks
 
 
 class Work(NamedTuple):
-    """A brick, by its first position, and a block."""
+    """A brick, by its number and its first position, and a block."""
 
+    brick: int
     origin: Shape
     block: Block
 
@@ -52,7 +53,7 @@ class ForwardKernel(Kernel):
 
     def _work(self, task: int) -> Work:
         brick, block = unravel(task, [self.blocks.total])
-        return Work(self.bricks.origin(brick), self.blocks.block(block))
+        return Work(brick, self.bricks.origin(brick), self.blocks.block(block))
 
 
 class BrickFilterGradient(Protocol):

@@ -21,6 +21,7 @@ from gradkernels._cpu.product import Lanes, Product, multiply
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
 from gradkernels._ops.convolution.cpu.direct.canvas import Canvas, add_phase
 from gradkernels._ops.convolution.cpu.direct.layout import source_channels
+from gradkernels._ops.convolution.cpu.filters import Staging
 from gradkernels._ops.convolution.cpu.kernels import Work
 from gradkernels._ops.convolution.cpu.patches import Patch, add_bias, pack, unpack, wish_for_patch
 from gradkernels._ops.convolution.cpu.tasks import Block
@@ -42,12 +43,12 @@ class PackedFilter:
     def start(self, group: int, output: int) -> Pointer:
         return self.memory + (group * self.group_stride + output // self.panel * self.panel_stride)
 
-    def place(self, staged: Pointer, tap_stride: int, block: Block) -> None:
+    def place(self, staging: Staging, block: Block) -> None:
         panel = self.start(block.first.groups, block.first.outputs)
         for tap in loop(self.taps):
             rows = panel + (self.slots[tap] * block.whole.inputs + block.first.inputs) * self.panel
             for offset, count in covering_vectors(block.size.inputs * self.panel):
-                rows.store(offset, staged.load(tap * tap_stride + offset, count), count)
+                rows.store(offset, staging.memory.load(tap * staging.tap_stride + offset, count), count)
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class DirectForward:
     """If the phases overlap, they are added up here and unpacked together."""
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
-        source, result, weights, (origin, block) = self.source, self.result, self.weights, work
+        source, result, weights, (_, origin, block) = self.source, self.result, self.weights, work
         pack(source, origin, *source_channels(block, self.product.lanes))
         self.wishes.clear()
         written = self.canvas.patch if self.canvas else result

@@ -24,7 +24,7 @@ from gradkernels._ops.convolution.cpu.direct.kernels import (
     FillWithBias,
     PackedFilter,
 )
-from gradkernels._ops.convolution.cpu.filters import packing_step
+from gradkernels._ops.convolution.cpu.filters import Staging, packing_step, staged_inputs
 from gradkernels._ops.convolution.cpu.geometry import Activation, Geometry
 from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forward_program
 
@@ -74,7 +74,8 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
     source, result, positions, taps = layout.patches(memory, cut.bricks.shape, cut.blocks.step)
     order, phase_starts = _taps_by_phase(geometry)
     weights = _packed_filter(design, memory, order)
-    steps = [packing_step(geometry, memory, design.panel, weights, design.filter_cycles)]
+    staging = Staging.of(geometry, memory, staged_inputs(geometry, design.panel), design.panel)
+    steps = [packing_step(geometry, staging, weights, design.filter_cycles)]
 
     # A thin layer's rows are vectors of positions, and its columns are planes of one channel.
     row, column = result.storage.strides[WIDTH], layout.vector

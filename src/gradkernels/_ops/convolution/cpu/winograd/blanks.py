@@ -6,7 +6,7 @@ windows. On the zero background of a scan, that noise would pass a ReLU, and the
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import target
@@ -40,6 +40,10 @@ class Occupancy:
         along = zip(tilings, strides[1:], strict=True)
         windows = tuple((tiling.tile.taps, tiling.dilation * stride) for tiling, stride in along)
         return Occupancy(memory.scratch(size + target.current().lanes), strides, size, windows)
+
+    def numbered(self, number: int) -> "Occupancy":
+        """One of several that lie side by side."""
+        return replace(self, counts=self.counts + number * self.size)
 
 
 @outlined

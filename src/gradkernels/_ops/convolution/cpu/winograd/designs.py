@@ -1,15 +1,17 @@
 """The blocks of Winograd's algorithm for one choice of tiles, and what a brick of it costs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from gradkernels._core.arguments import Shape
+from gradkernels._core.caching import cached_property
 from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, even_step, odd_lines, round_up
-from gradkernels._cpu.product import Lanes, panel_width
+from gradkernels._cpu.product import SHORT_SUM, Lanes, panel_width
 from gradkernels._ops.convolution.cpu.costs import (
     Cycles,
     least_moving_cycles,
@@ -19,9 +21,9 @@ from gradkernels._ops.convolution.cpu.costs import (
 )
 from gradkernels._ops.convolution.cpu.designs import Design, FilterGradientDesign, ForwardDesign
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
-from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick
+from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick, Cut, candidate_bricks, cheapest_brick
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
-from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases
+from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases, tilings
 
 _MOST_OUTPUTS = 256
 """Of a forward's block."""
@@ -29,12 +31,18 @@ _MOST_OUTPUTS = 256
 _MOST_WEIGHT_BYTES = 128 << 20
 """Of the transformed filter. A larger one may take 2.5 times the float32 filter: the least tile."""
 
+_MOST_STORED_BYTES = 32 << 20
+"""Of the activations at the points. Beyond a last-level cache, storing them gains nothing."""
+
 _MOST_CHANNELS = 64
 """On each side of a filter gradient's block, for a 3-D filter. Larger ones repeat fewer
 transforms, but their sums leave the caches."""
 
 _MOST_SCRATCH_BYTES = 48 << 20
 """Of a thread's levels and sums. With the smaller buffers, a thread stays under 64 MiB."""
+
+_LADDER_SHARE = 0.4
+"""Of the second-level cache, for the levels of a block of the filter."""
 
 
 def _vector_cycles(floats: Any) -> Any:
@@ -49,35 +57,39 @@ def _fetching_cycles(floats: Any) -> Any:
     return Cycles.prefetched_vector * (1 + overflow(floats))
 
 
-def _level_cycles(levels: LevelSizes, per_vector: Sequence[Any]) -> Any:
-    """What it takes to move an activation's brick through its levels, given the cost of each."""
-    picks = levels.role is Role.SOURCE and levels.tilings[-1].stride > 1
-    moving = moving_cycles(levels.tensor, levels.sides, levels.channels, False, picks)
-    total, repeats = levels.phases * moving, 1
-    for tiling, size, cost in zip(levels.tilings, levels.sizes, per_vector, strict=True):
-        total = total + repeats * (60 + size / target.current().lanes * cost)
-        repeats *= tiling.tile.points
-    return total
-
-
-def _transform_cycles(source: LevelSizes, result: LevelSizes, other_floats: int = 0) -> Any:
-    """What both activations take; infinite if with `other_floats` they need too much scratch."""
-    both = [a + b for a, b in zip(source.sizes, result.sizes, strict=True)]
-    per_vector = [_vector_cycles(sum(both[level:])) for level in range(3)]
-    cycles = _level_cycles(source, per_vector) + _level_cycles(result, per_vector)
-    return np.where(4 * (sum(both) + other_floats) > _MOST_SCRATCH_BYTES, np.inf, cycles)
+def _transform_cycles(*together: LevelSizes, other_floats: Any = 0) -> Any:
+    """What it takes to move bricks through their levels; infinite if they take too much scratch."""
+    tilings, lanes = together[0].tilings, target.current().lanes
+    # The level of an axis with one tap is the one above, or the slab.
+    sizes = [
+        sum(levels.sizes[level] for levels in together) if level == 0 or t.tile.points > 1 else 0
+        for level, t in enumerate(tilings)
+    ]
+    cycles, repeats = 0, 1
+    for level, (tile, *_) in enumerate(tilings):
+        if tile.points > 1:
+            per_vector = _vector_cycles(sum(sizes[level:])) / lanes
+            cycles = cycles + repeats * (60 * len(together) + sizes[level] * per_vector)
+        repeats *= tile.points
+    for levels in together:
+        picks = levels.role is Role.SOURCE and tilings[-1].stride > 1
+        moving = moving_cycles(levels.tensor, levels.sides, levels.channels, False, picks)
+        cycles = cycles + levels.phases * moving
+    return np.where(4 * (sum(sizes) + other_floats) > _MOST_SCRATCH_BYTES, np.inf, cycles)
 
 
 class WinogradDesign(Design):
-    """What the two directions share. A brick's sides count stretches of tiles."""
+    """What all the ways share. A brick's sides count stretches of tiles."""
 
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
         self.geometry, self.tilings, self.vector = geometry, tilings, target.current().lanes
-        self.points = tuple(tiling.tile.points for tiling in tilings)
+        self.points, self.phases = tuple(tiling.tile.points for tiling in tilings), phases(tilings)
         self.units = 1, *(tiling.stretch for tiling in tilings)
         self.label = " × ".join(f"F({t.tile.results},{t.tile.taps})" for t in tilings) + ", "
         samples, *sizes = geometry.positions
         self._all_tiles = samples * math.prod(map(Tiling.tiles, tilings, sizes))
+        outputs = ceil_div(geometry.channels.outputs, self.vector)
+        self.panel = panel_width(Lanes.COLUMNS, outputs) * self.vector
 
     def levels(self, brick: Brick, inputs: int, outputs: int) -> tuple[LevelSizes, LevelSizes]:
         """The levels of the source and the result, for a block of so many channels."""
@@ -86,37 +98,62 @@ class WinogradDesign(Design):
             LevelSizes(self.geometry.result, Role.RESULT, self.tilings, brick, outputs),
         )
 
+    @cached_property
+    def _ladder(self) -> tuple[int, int]:
+        """For one weight at each tap: the elements that a ladder holds, and those it writes."""
+        held, written, outer = math.prod(t.tile.taps for t in self.tilings), 0, 1
+        for axis, points in enumerate(self.points):
+            size = points * math.prod(t.tile.taps for t in self.tilings[axis + 1 :]) * (points > 1)
+            held, written, outer = held + size, written + outer * size, outer * points
+        return held, written
+
+    def _chunk(self) -> int:
+        """The inputs with which the ladder of a panel stays in the cache."""
+        floats = int(target.current().cache_bytes * _LADDER_SHARE) // 4
+        most = min(floats // (self._ladder[0] * self.panel), SHORT_SUM) // self.phases
+        multiple, inputs = self.vector if self.phases == 1 else 2, self.geometry.channels.inputs
+        return min(even_step(inputs, max(most // multiple, 1) * multiple, multiple), inputs)
+
+    def _filter_cycles(self, pairs: Any) -> Any:
+        """What moving and transforming the weights of so many pairs of channels takes."""
+        moving = self.geometry.taps * Cycles.staged_vector
+        return pairs / self.vector * (moving + self.phases * self._ladder[1] * Cycles.filter_vector)
+
+    def _least_cycles(self, rows: int, depth: int) -> float:
+        """Of products of this shape, and of taking each operand to the points once."""
+        groups, inputs, outputs = self.geometry.channels
+        columns = ceil_div(outputs, self.vector)
+        product = product_cycles(Lanes.COLUMNS, rows, columns, depth)
+        vectors = self._all_tiles * (ceil_div(self.phases * inputs, self.vector) + columns)
+        at_points = math.prod(self.points) * (product + vectors * Cycles.transformed_vector)
+        filter = self._filter_cycles(inputs * columns * self.vector)
+        return float(groups * (at_points + filter) + least_moving_cycles(self.geometry))
+
+    def _stored_floats(self, channels: int) -> int:
+        """What so many channels of each group take at the points."""
+        size = self.geometry.channels.groups * round_up(channels, self.vector)
+        return math.prod(self.points) * self._all_tiles * size
+
 
 class WinogradForwardDesign(WinogradDesign, ForwardDesign):
     """A block has all of a group's inputs, and some panels of its outputs."""
 
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
-        if any(tiling.stride > 1 for tiling in tilings):
-            raise DeclinedError("the convolution is strided")
         super().__init__(geometry, tilings)
         whole, points = geometry.channels, math.prod(self.points)
-        self.panel = panel_width(Lanes.COLUMNS, ceil_div(whole.outputs, self.vector)) * self.vector
         outputs = even_step(whole.outputs, _MOST_OUTPUTS, self.panel)
         self.blocks = Blocks(whole, PerChannelAxis(1, whole.inputs, outputs))
         self.block_multiples = PerChannelAxis(1, whole.inputs, self.panel)
-        weights = points * math.prod(whole)
+        pairs = whole.inputs * round_up(whole.outputs, self.panel)
+        self.point_stride, weights = odd_lines(pairs), whole.groups * points * pairs
         self._fetching_cycles = _fetching_cycles(weights)
-        writing = weights / self.vector * (Cycles.copied_vector + _vector_cycles(weights))
-        self.filter_cycles = 1000 * whole.groups + writing
-        self.point_stride = odd_lines(whole.inputs * round_up(whole.outputs, self.panel))
-        stored_bytes = 4 * whole.groups * points * self.point_stride
-        if stored_bytes > max(_MOST_WEIGHT_BYTES, 10 * geometry.filter.size):
-            self.filter_cycles = math.inf
+        self._writing = weights / self.vector * (_vector_cycles(weights) - _vector_cycles(0))
+        self.filter_cycles = whole.groups * (1000 + self._filter_cycles(pairs)) + self._writing
+        if 4 * weights > max(_MOST_WEIGHT_BYTES, 10 * geometry.filter.size):
+            self.filter_cycles = self._writing = math.inf
 
     def least_cycles(self) -> float:
-        groups, inputs, outputs = self.geometry.channels
-        columns = ceil_div(outputs, self.vector)
-        product = product_cycles(Lanes.COLUMNS, self._all_tiles, columns, inputs)
-        vectors = self._all_tiles * (ceil_div(inputs, self.vector) + columns)
-        arithmetic = (
-            groups * math.prod(self.points) * (product + vectors * Cycles.transformed_vector)
-        )
-        return float(self.filter_cycles + arithmetic + least_moving_cycles(self.geometry))
+        return self._least_cycles(self._all_tiles, self.geometry.channels.inputs) + self._writing
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         source, result = self.levels(
@@ -128,13 +165,49 @@ class WinogradForwardDesign(WinogradDesign, ForwardDesign):
         return _transform_cycles(source, result) + math.prod(self.points) * (product + fetching)
 
 
+class StoredForwardDesign(WinogradDesign, ForwardDesign):
+    """A block is one panel, whose weights are transformed again for each brick."""
+
+    filter_cycles = 0.0
+
+    def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
+        super().__init__(geometry, tilings)
+        self.label += "stored source, "
+        self.block_multiples = PerChannelAxis(1, geometry.channels.inputs, self.panel)
+        self.blocks = Blocks(geometry.channels, self.block_multiples)
+        self.chunk, self._stored = self._chunk(), self._stored_floats(geometry.channels.inputs)
+
+    def least_cycles(self) -> float:
+        if 4 * self._stored > _MOST_STORED_BYTES:
+            return math.inf
+        storing = self._stored / self.vector * (_vector_cycles(self._stored) - _vector_cycles(0))
+        return self._least_cycles(self._all_tiles, self.geometry.channels.inputs) + float(storing)
+
+    def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
+        if 4 * self._stored > _MOST_STORED_BYTES:
+            return np.inf * math.prod(brick)
+        (source, result), points = self.levels(brick, self.chunk, self.panel), math.prod(self.points)
+        tiles, columns = math.prod(source.tiles), self.panel // self.vector
+        sums, vectors = points * tiles * self.panel, points * tiles * source.pitch / self.vector
+        held = sums + self._ladder[0] * self.chunk * self.panel
+        storing = vectors * (_vector_cycles(self._stored) - _vector_cycles(0))
+        chunk = (
+            (_transform_cycles(source) + storing) / self.blocks.counts[-1]
+            + vectors * _fetching_cycles(self._stored)
+            + self._filter_cycles(self.chunk * self.panel)
+            + points * product_cycles(Lanes.COLUMNS, tiles, columns, self.chunk)
+            + sums / self.vector * Cycles.spilled_vector * overflow(held / 2)
+        )
+        return step.inputs / self.chunk * chunk + _transform_cycles(result, other_floats=sums)
+
+
 class WinogradFilterGradientDesign(WinogradDesign, FilterGradientDesign):
     """The more points a tile has, the fewer channels a block has."""
 
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
         super().__init__(geometry, tilings)
-        whole, points, self.phases = geometry.channels, math.prod(self.points), phases(tilings)
-        most = _MOST_CHANNELS * (1 if points > 36 else 2 if points > 6 else 4)
+        whole, points = geometry.channels, math.prod(self.points)
+        most = _MOST_CHANNELS * (1 if points > 64 else 2 if points > 8 else 4)
         multiple = self.vector if self.phases * self.vector <= 2 * most else 1
         inputs = min(even_step(whole.inputs, most // self.phases, multiple), whole.inputs)
         outputs = even_step(whole.outputs, most, self.vector)
@@ -145,21 +218,73 @@ class WinogradFilterGradientDesign(WinogradDesign, FilterGradientDesign):
         return math.prod(self.points) * self.phases * step.inputs * step.outputs
 
     def least_cycles(self) -> float:
-        groups, inputs, outputs = self.geometry.channels
-        rows, columns = self.phases * inputs, ceil_div(outputs, self.vector)
-        product = product_cycles(Lanes.COLUMNS, rows, columns, self._all_tiles)
-        vectors = self._all_tiles * (ceil_div(rows, self.vector) + columns) + rows * columns
-        arithmetic = (
-            groups * math.prod(self.points) * (product + vectors * Cycles.transformed_vector)
-        )
-        return float(arithmetic + least_moving_cycles(self.geometry))
+        return self._least_cycles(self.phases * self.geometry.channels.inputs, self._all_tiles)
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         (x, dy), sums = self.levels(brick, step.inputs, step.outputs), self._sums(step)
         rows, columns = self.phases * step.inputs, step.outputs // self.vector
         product = product_cycles(Lanes.COLUMNS, rows, columns, math.prod(x.tiles))
         fetching = sums // self.vector * _fetching_cycles(sums)
-        return _transform_cycles(x, dy, sums) + math.prod(self.points) * product + fetching
+        transforms = _transform_cycles(x, dy, other_floats=sums)
+        return transforms + math.prod(self.points) * product + fetching
 
     def collect_cycles(self, step: PerChannelAxis) -> float:
         return float(self._sums(step) // self.vector * _vector_cycles(self._sums(step)))
+
+
+class StoredFilterGradientDesign(WinogradDesign):
+    """A block is a chunk of inputs and a panel. Bricks serve only to store the activations."""
+
+    def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
+        super().__init__(geometry, tilings)
+        self.label += "stored activations, "
+        _, inputs, outputs = geometry.channels
+        self.blocks = Blocks(geometry.channels, PerChannelAxis(1, self._chunk(), self.panel))
+        self._stored = self._stored_floats(self.phases * inputs) + self._stored_floats(outputs)
+
+    def least_cycles(self) -> float:
+        if 4 * self._stored > _MOST_STORED_BYTES:
+            return math.inf
+        storing = self._stored / self.vector * (_vector_cycles(self._stored) - _vector_cycles(0))
+        rows = self.phases * self.geometry.channels.inputs
+        return self._least_cycles(rows, self._all_tiles) + float(storing)
+
+    def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
+        """With a block's share of the transforms."""
+        x, dy = self.levels(brick, step.inputs, step.outputs)
+        tiles, points = math.prod(x.tiles), math.prod(self.points)
+        cycles = points * tiles * x.phases * step.inputs * step.outputs / self.vector / 2
+        for levels, readers in (x, self.blocks.counts[2]), (dy, self.blocks.counts[1]):
+            vectors = points * tiles * levels.pitch / self.vector
+            storing = vectors * (_vector_cycles(self._stored) - _vector_cycles(0))
+            fetching = vectors * _fetching_cycles(self._stored)
+            cycles = cycles + (_transform_cycles(levels) + storing) / readers + fetching
+        return cycles
+
+    @property
+    def cycles(self) -> float:
+        return self._cheapest[0] if 4 * self._stored <= _MOST_STORED_BYTES else math.inf
+
+    def cut_for(self, threads: int) -> Cut:
+        return Cut(self._cheapest[1], self._bricks(self._cheapest[1]), self.blocks)
+
+    @cached_property
+    def _cheapest(self) -> tuple[float, Shape]:
+        bricks, (_, inputs, outputs) = candidate_bricks(self.sizes), self.blocks.step
+        summing = self._brick_count(bricks) * self.brick_cycles(bricks, self.blocks.step)
+        calls = product_cycles(Lanes.COLUMNS, self.phases * inputs, outputs // self.vector, 1)
+        block = Cycles.task + math.prod(self.points) * calls + self._filter_cycles(inputs * outputs)
+        return cheapest_brick(bricks, self.blocks.total * (summing + block))
+
+
+def winograd_designs(geometry: Geometry, of_filter: bool) -> Iterator[Design]:
+    """For each choice of tiles, with the filter at the points or with the activations there."""
+    if not of_filter and any(axis.source_stride > 1 for axis in geometry.axes):
+        raise DeclinedError("the convolution is strided")
+    kinds = (
+        (WinogradFilterGradientDesign, StoredFilterGradientDesign)
+        if of_filter
+        else (WinogradForwardDesign, StoredForwardDesign)
+    )
+    for choice in tilings(geometry):
+        yield from sorted([kind(geometry, choice) for kind in kinds], key=lambda d: d.least_cycles())

@@ -2,22 +2,27 @@
 
 forward           y = Aᵀ Σ (Bx ⊙ Gw)      over inputs; at each point, tiles × inputs × outputs
 filter gradient   dw = Gᵀ Σ (Bx ⊙ A dy)   over tiles; at each point, inputs × tiles × outputs
+
+Here the filter stays at the points while the activations go by. In `stored.py` it is the reverse.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 from gradkernels._core.arguments import Shape
-from gradkernels._cpu.ahead import Ahead
+from gradkernels._cpu.ahead import Wishlist
+from gradkernels._cpu.indexing import blocks
 from gradkernels._cpu.jit import Pointer, loop, vector_lanes, when
 from gradkernels._cpu.product import Product, multiply
 from gradkernels._cpu.view import View
+from gradkernels._ops.convolution.cpu.filters import Staging
 from gradkernels._ops.convolution.cpu.kernels import Work
 from gradkernels._ops.convolution.cpu.patches import Patch
 from gradkernels._ops.convolution.cpu.tasks import Block
 from gradkernels._ops.convolution.cpu.winograd import blanks
+from gradkernels._ops.convolution.cpu.winograd.ladders import Ladder, sweep, transform
 from gradkernels._ops.convolution.cpu.winograd.levels import Levels
-from gradkernels._ops.convolution.cpu.winograd.transforms import Pass, from_points, to_points
 
 
 @dataclass(frozen=True)
@@ -38,64 +43,90 @@ class TransformedFilter:
 
 @dataclass(frozen=True)
 class FilterTransform:
-    """G along the depth, the height and the width, through two buffers."""
+    """Takes each staged block down its ladder."""
 
     weights: TransformedFilter
-    passes: tuple[Pass, ...]
-    first_taps: Shape
-    """For each pass, where the tap lies that G takes first."""
-    between: tuple[Pointer, Pointer]
+    points: Shape
+    ladder: Ladder
 
-    def place(self, staged: Pointer, tap_stride: int, block: Block) -> None:
-        result = self.weights.start(block) + block.first.inputs * self.weights.panel
-        arrays, run = (staged, *self.between, result), block.size.inputs * self.weights.panel
-        for axis, along in enumerate(self.passes):
-            source = arrays[axis] + self.first_taps[axis]
-            to_points(along._replace(run=run), source, arrays[axis + 1])
+    def place(self, staging: Staging, block: Block) -> None:
+        place = self.weights.start(block) + block.first.inputs * staging.panel
+        ladder = self.ladder.with_run(block.size.inputs * staging.panel)
+        transform(self.points, [ladder.keeping(place)])
+
+
+@dataclass(frozen=True)
+class Result:
+    """A forward's result, and what is done to it on its way to the tensor."""
+
+    levels: Levels
+    occupancy: blanks.Occupancy
+    objection: Pointer | None
+
+    @property
+    def is_wanted(self) -> bool:
+        """After an objection the call starts anew, so the remaining tasks have nothing to do."""
+        return self.objection[0] == 0 if self.objection else True
+
+    def store(self, work: Work, bias: Pointer | None) -> None:
+        """Write level 0, once the `occupancy` has noted all of the source."""
+
+        def finish(corner: Shape, slab: Patch) -> None:
+            outputs = work.block.size.outputs
+            blanks.finish(self.occupancy, corner, slab, outputs, bias, self.objection)
+
+        blanks.add_windows(self.occupancy)
+        self.levels.store(work.origin, work.block.result, finish)
 
 
 @dataclass(frozen=True)
 class WinogradForward:
-    """The source descends through its levels while the result ascends through its own."""
+    """The source descends its ladder while the result ascends its own."""
 
     source: Levels
-    result: Levels
+    result: Result
     points: Shape
     product: Product
     weights: TransformedFilter
-    ahead: Ahead
-    occupancy: blanks.Occupancy
-    objection: Pointer | None
+    wishes: Wishlist
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
-        # After an objection the call starts anew, so the remaining tasks have nothing to do.
-        with when(self.objection[0] == 0 if self.objection else True):
-            self._compute(work, bias)
+        with when(self.result.is_wanted):
+            self._multiply(work, following)
+            self.result.store(work, bias)
 
-    def _compute(self, work: Work, bias: Pointer | None) -> None:
-        source, result, weights, (origin, block) = self.source, self.result, self.weights, work
-        depth, height, width = self.points
-        with when(block.size.inputs % vector_lanes() > 0):
-            source.slab.clear()  # What the spare lanes hold could be subnormal, and slow.
-        source.load(origin, block.source, functools.partial(blanks.note, self.occupancy))
-        blanks.add_windows(self.occupancy)
-        for d in loop(depth):
-            source.descend(0, d)
-            for h in loop(height):
-                source.descend(1, h)
-                for w in loop(width):
-                    point = (d * height + h) * width + w
-                    right = weights.start(block) + point * weights.point_stride
-                    matrices = source.at(2, w), right, result.at(2, w)
-                    product = self.product.on(*matrices, block.size.outputs)
-                    multiply(product, True, self.ahead.at(right + weights.point_stride))
-                result.ascend(1, h)
-            result.ascend(0, d)
+    def _multiply(self, work: Work, following: Work) -> None:
+        source, result, weights, block = self.source, self.result.levels, self.weights, work.block
+        with when(block.size.inputs < source.pitch):
+            source.clear()
+        note = functools.partial(blanks.note, self.result.occupancy)
+        source.load(work.origin, block.source, note)
+        self.wishes.clear()
+        result.wish(self.wishes, work.origin, block.result)
+        source.wish(self.wishes, following.origin, following.block.source)
+        for point, (x, y) in sweep(self.points, [source.ladder], [result.ladder]):
+            w = weights.start(block) + point * weights.point_stride
+            ahead = self.wishes.ahead().share(point, math.prod(self.points))
+            ahead = ahead.then(w + weights.point_stride, block.size.inputs * block.size.outputs)
+            multiply(self.product.on(x, w, y, block.size.outputs), True, ahead)
 
-        def finish(corner: Shape, slab: Patch) -> None:
-            blanks.finish(self.occupancy, corner, slab, block.size.outputs, bias, self.objection)
 
-        result.store(origin, block.result, finish)
+@dataclass(frozen=True)
+class Gradient:
+    """A block of a filter gradient, on its way up from the points."""
+
+    ladder: Ladder
+    taps: Pointer
+    """Where the ladder's top has each tap. With a stride, that is among the phases."""
+    sums: View
+
+    def sort_taps(self) -> None:
+        """Without phases, the top is the `sums` themselves."""
+        top, (sum_count, size, _, _) = self.ladder.top, self.sums.strides
+        with when(top.integer() != self.sums.memory.integer()):
+            for tap in loop(sum_count // size):
+                for offset in loop(0, size, vector_lanes()):
+                    self.sums.memory.store(tap * size + offset, top.load(self.taps[tap] + offset))
 
 
 @dataclass(frozen=True)
@@ -107,38 +138,30 @@ class WinogradFilterGradient:
     points: Shape
     product: Product
     point_stride: int
-    ahead: Ahead
-    back: tuple[Pass, ...]
-    """Gᵀ along each axis in turn, in place."""
-    taps: Pointer
-    """Where the passes `back` leave each tap."""
-    sums: View
+    size: int
+    """The sums at one point."""
+    gradient: Gradient
+    wishes: Wishlist
 
     def begin(self) -> None:
-        self.x.slab.clear()
-        self.dy.slab.clear()
+        self.x.clear()
+        self.dy.clear()
 
     def add(self, origin: Shape, following: Shape, block: Block, fresh: bool) -> None:
-        x, dy, (depth, height, width) = self.x, self.dy, self.points
-        x.load(origin, block.source)
-        dy.load(origin, block.result)
-        for d in loop(depth):
-            x.descend(0, d)
-            dy.descend(0, d)
-            for h in loop(height):
-                x.descend(1, h)
-                dy.descend(1, h)
-                for w in loop(width):
-                    point = (d * height + h) * width + w
-                    sums = self.product.result.memory + point * self.point_stride
-                    product = self.product.on(x.at(2, w), dy.at(2, w), sums, block.size.outputs)
-                    multiply(product, fresh, self.ahead.at(sums + self.point_stride))
+        self.wishes.clear()
+        for levels, channels in (self.x, block.source), (self.dy, block.result):
+            levels.load(origin, channels)
+            levels.wish(self.wishes, following, channels)
+        for point, (x, dy) in sweep(self.points, [self.x.ladder, self.dy.ladder]):
+            sums = self.product.result.memory + point * self.point_stride
+            ahead = self.wishes.ahead().share(point, math.prod(self.points))
+            ahead = ahead.then(sums + self.point_stride, self.size)
+            multiply(self.product.on(x, dy, sums, block.size.outputs), fresh, ahead)
 
     def collect(self) -> None:
-        products = self.product.result.memory
-        for along in self.back:
-            from_points(along, products, products)
-        sum_count, size, _, _ = self.sums.strides
-        for tap in loop(sum_count // size):
-            for offset in loop(0, size, vector_lanes()):
-                self.sums.memory.store(tap * size + offset, products.load(self.taps[tap] + offset))
+        """A piece of each point at a time, so that the levels stay in cache."""
+        top, levels = self.gradient.ladder
+        for first, run in blocks(self.size, levels[0].along.run):
+            piece = Ladder(top + first, levels).with_run(run)
+            transform(self.points, [], [piece.keeping(self.product.result.memory + first)])
+        self.gradient.sort_taps()

@@ -1,24 +1,23 @@
-"""A brick of an activation on its way to or from the points, one axis at a time.
+"""The ladder of an activation's brick, and the slabs through which it meets the tensor.
 
-Transformed along all three axes, a brick is several times its size. So only the depth is done for
-the whole brick (level 0). The height is done for one depth point at a time (level 1), and the width
-for one height point (level 2), and the products find their operands in cache. Each level is
-[point][tiles so far][axes to come][phase][channel]. docs/winograd.md has the loops and the terms.
+Each level is [point][tiles so far][axes to come][phase][channel]. docs/winograd.md has the loops.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import even_step, odd_lines, overlapping, round_up
-from gradkernels._cpu.jit import Pointer, loop
+from gradkernels._cpu.ahead import Wishlist
+from gradkernels._cpu.indexing import even_step, fill_zeros, odd_lines, overlapping, round_up
+from gradkernels._cpu.jit import Pointer, loop, select, when
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import WIDTH
 from gradkernels._ops.convolution.cpu.geometry import Activation
-from gradkernels._ops.convolution.cpu.patches import Patch, PatchAxis, Storage, pack, unpack
+from gradkernels._ops.convolution.cpu.patches import Patch, PatchAxis, Storage, pack, unpack, wish_for_patch
+from gradkernels._ops.convolution.cpu.winograd.ladders import Ladder, Level, level
 from gradkernels._ops.convolution.cpu.tasks import Brick
 from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases
 from gradkernels._ops.convolution.cpu.winograd.transforms import Pass, Steps, from_points, to_points
@@ -32,55 +31,58 @@ class Levels:
     """The scratch and passes of one activation. It is packed a *slab*, some rows, at a time."""
 
     slab: Patch
-    samples: int
-    rows: int
+    sides: Shape
+    """Of the activation's part under a brick."""
     sample_stride: int
     """Between samples in level 0."""
-    passes: tuple[Pass, ...]
-    buffers: tuple[Pointer, ...]
+    is_flat: int
+    """1 if the depth has one tap. Then a slab is a sample of level 0 itself."""
+    ladder: Ladder
+    """It starts from level 0, which `load` fills and `store` empties."""
 
     @property
     def pitch(self) -> int:
         """The channels, in whole vectors."""
         return self.slab.storage.strides[WIDTH]
 
-    def at(self, level: int, point: int) -> Pointer:
-        """One point's part of a level."""
-        return self.buffers[level] + point * self.passes[level].points.within
+    def clear(self) -> None:
+        """Zero the lanes that packing leaves out: what they hold could be subnormal, and slow."""
+        slabs = select(self.is_flat > 0, self.sides[0], 1)
+        fill_zeros(self.slab.packed, slabs * self.slab.storage.size)
 
-    def _slabs(self, origin: Shape) -> Iterator[tuple[Shape, Shape, Pointer]]:
-        """Each slab's corner in the brick and in the tensor, and its place in level 0."""
+    def _slabs(self, origin: Shape) -> Iterator[tuple[Shape, Shape, Patch, Pointer]]:
+        """Each slab's corner in the brick and in the tensor, itself, and its place in level 0."""
         first_sample, plane, first_row, column = origin
-        for sample in loop(self.samples):
-            for row in overlapping(self.rows, self.slab.lengths[2]):
-                place = sample * self.sample_stride + row * self.slab.storage.strides[2]
+        for sample in loop(self.sides[0]):
+            packed = self.slab.packed + self.is_flat * sample * self.sample_stride
+            slab = replace(self.slab, packed=packed)
+            for row in overlapping(self.sides[2], slab.lengths[2]):
+                place = sample * self.sample_stride + row * slab.storage.strides[2]
                 start = first_sample + sample, plane, first_row + row, column
-                yield (sample, 0, row, 0), start, self.at(0, 0) + place
+                yield (sample, 0, row, 0), start, slab, self.ladder.top + place
 
     def load(
         self, origin: Shape, channels: tuple[int, int], inspect: SlabAction | None = None
     ) -> None:
         """Fill level 0 from the tensor's `channels`: the first, and how many."""
-        for corner, start, points in self._slabs(origin):
-            pack(self.slab, start, *channels)
+        for corner, start, slab, points in self._slabs(origin):
+            pack(slab, start, *channels)
             if inspect:
-                inspect(corner, self.slab)
-            to_points(self.passes[0], self.slab.packed, points)
-
-    def descend(self, level: int, point: int) -> None:
-        """Fill the next level from one point of `level`."""
-        to_points(self.passes[level + 1], self.at(level, point), self.buffers[level + 1])
-
-    def ascend(self, level: int, point: int) -> None:
-        """Fill one point of `level` from the next level."""
-        from_points(self.passes[level + 1], self.buffers[level + 1], self.at(level, point))
+                inspect(corner, slab)
+            with when(self.is_flat == 0):
+                to_points(self.ladder.levels[0].along, slab.packed, points)
 
     def store(self, origin: Shape, channels: tuple[int, int], finish: SlabAction) -> None:
         """Write level 0 to the tensor."""
-        for corner, start, points in self._slabs(origin):
-            from_points(self.passes[0], points, self.slab.packed)
-            finish(corner, self.slab)
-            unpack(self.slab, start, 0, *channels)
+        for corner, start, slab, points in self._slabs(origin):
+            with when(self.is_flat == 0):
+                from_points(self.ladder.levels[0].along, points, slab.packed)
+            finish(corner, slab)
+            unpack(slab, start, 0, *channels)
+
+    def wish(self, wishes: Wishlist, origin: Shape, channels: tuple[int, int]) -> None:
+        """List the lines of the tensor that `load` or `store` will touch."""
+        wish_for_patch(wishes, replace(self.slab, lengths=self.sides), origin, *channels)
 
 
 def tile_counts(tilings: Sequence[Tiling], brick: Brick) -> list[Any]:
@@ -111,16 +113,26 @@ class LevelSizes:
         ]
         """In each level, the elements of one point."""
         self.sizes = [t.tile.points * n for t, n in zip(tilings, self.point_sizes, strict=True)]
+        self.is_flat = tilings[0].tile.points == 1
 
-    def allocate(self, memory: Memory) -> Levels:
-        """Lay out the slab and the three levels in scratch, with the passes that link them."""
-        slab, (samples, _, height, _) = self._slab(memory), self.sides
+    def allocate(self, memory: Memory, point_stride: int | None = None) -> Levels:
+        """Lay out the slab and the levels in scratch, with the passes that link them.
+
+        With a `point_stride`, the last level keeps its points, that far apart.
+        """
+        slab, points = self._slab(memory), [tiling.tile.points for tiling in self.tilings]
         # Each point has room for a spare tile, since a product writes an even number of them.
-        point_steps = [odd_lines(size + self.pitch) for size in self.point_sizes]
-        passes = self._depth_pass(slab, point_steps[0]), *map(self._pass, (1, 2), point_steps[1:])
-        sizes = (t.tile.points * step for t, step in zip(self.tilings, point_steps, strict=True))
-        buffers = tuple(map(memory.scratch, sizes))
-        return Levels(slab, samples, height, self.point_sizes[0] // samples, passes, buffers)
+        steps = [odd_lines(size + self.pitch) for size in self.point_sizes]
+        sample_stride = self.point_sizes[0] // self.sides[0]
+        if self.is_flat:  # The other samples follow the first one's slab.
+            memory.scratch(steps[0] - sample_stride)
+        top = slab.packed if self.is_flat else memory.scratch(points[0] * steps[0])
+        levels = (
+            Level(self._depth_pass(slab, steps[0]), top, is_skipped=1),
+            level(memory, self._pass(1, steps[1]), points[1]),
+            level(memory, self._pass(2, point_stride or steps[2]), points[2], bool(point_stride)),
+        )
+        return Levels(slab, tuple(self.sides), sample_stride, int(self.is_flat), Ladder(top, levels))
 
     def _slab(self, memory: Memory) -> Patch:
         """The patch through which the tensor is packed: [depth][some rows][width][phase][channel].
@@ -131,14 +143,15 @@ class LevelSizes:
         _, depth, height, width = self.sides
         row = width * self.pitch
         floats = target.current().cache_bytes // 4
-        rows = even_step(height, floats // 4 // (depth * row))
+        rows = height if self.is_flat else even_step(height, floats // 4 // (depth * row))
         axes = [
             PatchAxis(side, t.shifts, t.stride, t.stride)
             if self.role is Role.SOURCE
             else PatchAxis(side)
             for t, side in zip(self.tilings, (depth, rows, width), strict=True)
         ]
-        plane = (rows * width | 1) * self.pitch  # Odd: planes then use different cache sets.
+        # With an odd number of positions, planes use different cache sets.
+        plane = (rows * width if self.is_flat else rows * width | 1) * self.pitch
         storage = Storage((0, plane, row, self.pitch, 1), self.channels, depth * plane)
         return Patch.of(memory, self.tensor, [PatchAxis(1), *axes], storage)
 

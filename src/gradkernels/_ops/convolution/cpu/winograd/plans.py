@@ -1,130 +1,224 @@
-"""The scratch memory and the passes of Winograd's algorithm."""
+"""The scratch memory and the ladders of Winograd's algorithm."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.plan import Caution, Setting
-from gradkernels._cpu.ahead import Ahead
-from gradkernels._cpu.indexing import dense_strides, odd_lines, outer_sum
-from gradkernels._cpu.product import Gathered, Lanes, Panels, Product, panel_width
-from gradkernels._cpu.program import Memory, Program, table
+from gradkernels._cpu.ahead import Wishlist
+from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum, round_up
+from gradkernels._cpu.jit import Pointer
+from gradkernels._cpu.product import ROW_MULTIPLE, Gathered, Lanes, Panels, Product, panel_width
+from gradkernels._cpu.program import Memory, Program, Step, table
 from gradkernels._cpu.view import View
-from gradkernels._ops.convolution.cpu.filters import packing_step, staged_inputs
+from gradkernels._ops.convolution.cpu.filters import Filter, Staging, packing_step, staged_inputs
+from gradkernels._ops.convolution.cpu.geometry import PerChannelAxis
 from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forward_program
+from gradkernels._ops.convolution.cpu.tasks import Bricks
 from gradkernels._ops.convolution.cpu.winograd.blanks import Occupancy
 from gradkernels._ops.convolution.cpu.winograd.designs import (
+    StoredFilterGradientDesign,
+    StoredForwardDesign,
     WinogradDesign,
     WinogradFilterGradientDesign,
     WinogradForwardDesign,
 )
 from gradkernels._ops.convolution.cpu.winograd.kernels import (
     FilterTransform,
+    Gradient,
+    Result,
     TransformedFilter,
     WinogradFilterGradient,
     WinogradForward,
 )
+from gradkernels._ops.convolution.cpu.winograd.ladders import filter_ladder
+from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
+from gradkernels._ops.convolution.cpu.winograd.stored import (
+    Store,
+    Stored,
+    StoredFilterGradient,
+    StoredForward,
+)
 from gradkernels._ops.convolution.cpu.winograd.survey import filter_survey, terms_survey
-from gradkernels._ops.convolution.cpu.winograd.tiles import Role
-from gradkernels._ops.convolution.cpu.winograd.transforms import Pass, Steps
+
+_FETCHED_CACHES = 2.0
+"""What a brick fetches for the next one may spill into the last-level cache, and still gain."""
+
+_COLLECTED = 512
+"""Sums of each point that go back to the taps together."""
 
 
-def _filter_transform(
-    design: WinogradDesign, memory: Memory, weights: TransformedFilter
-) -> FilterTransform:
-    """G along each axis in turn. The axes that are done have points, and the others taps."""
-    run = staged_inputs(design.geometry, weights.panel) * weights.panel
-    taps = [tiling.tile.taps for tiling in design.tilings]
-    shapes = [(*design.points[:done], *taps[done:]) for done in range(4)]
-    units = run, odd_lines(run), odd_lines(run), weights.point_stride
-    strides = list(map(dense_strides, shapes, units))
-    passes, first_taps = [], []
-    for axis, tiling in enumerate(design.tilings):
-        elements, points = (Steps.along(axis, strides[axis + done]) for done in (0, 1))
-        first_taps.append((taps[axis] - 1) * elements.within if tiling.is_flipped else 0)
-        if tiling.is_flipped:
-            elements = elements._replace(within=-elements.within)
-        first, second = (*design.points[:axis], *taps[axis + 1 :])
-        passes.append(Pass.of(tiling.tile, Role.FILTER, (first, second), run, elements, points))
-    near, far = (memory.scratch(math.prod(shapes[done]) * units[done]) for done in (1, 2))
-    return FilterTransform(weights, tuple(passes), tuple(first_taps), (near, far))
+def _surveyed(design: WinogradDesign, memory: Memory, survey: Callable[..., Step]) -> tuple[list[Step], Pointer | None]:
+    """The step that looks at the operands, and the word with which it objects; unless forced."""
+    if memory.setting.forced:
+        return [], None
+    objection = memory.objection(Caution.DIRECT)
+    return [survey(design.geometry, memory, objection)], objection
+
+
+def _wishes(memory: Memory, *both: LevelSizes) -> Wishlist:
+    floats = sum(math.prod(sizes.sides) * sizes.pitch for sizes in both)
+    return Wishlist.of(memory, floats, _FETCHED_CACHES)
+
+
+def _forward_product(
+    design: WinogradDesign, source: LevelSizes, panel: int, result: Panels
+) -> Product:
+    """Tiles × inputs × outputs, for matrices that the kernel places."""
+    tiles = np.arange(math.prod(source.tiles)) * source.pitch
+    left = Gathered.of(result.memory, tiles, np.arange(source.channels))
+    right = Panels(result.memory, source.channels * panel, panel, design.vector)
+    return Product(Lanes.COLUMNS, left, right, result, panel // design.vector)
 
 
 def forward(design: WinogradForwardDesign, setting: Setting) -> Program:
-    """Plan a survey of the filter, its transform, and a product at each point of each brick."""
-    geometry, panel, vector = design.geometry, design.panel, design.vector
-    memory, cut = Memory(setting), design.cut_for(setting.threads)
-    (groups, inputs, outputs), step = geometry.channels, cut.blocks.step
-    sizes = design.levels(cut.brick, inputs, min(step.outputs, outputs))
-    source, result = (levels.allocate(memory) for levels in sizes)
+    """Plan the filter's transform, and a product at each point of each brick."""
+    geometry, panel, memory = design.geometry, design.panel, Memory(setting)
+    cut, (groups, inputs, outputs) = design.cut_for(setting.threads), geometry.channels
+    steps, objection = _surveyed(design, memory, filter_survey)
     group_stride = math.prod(design.points) * design.point_stride
     packed = memory.shared(groups * group_stride)
     weights = TransformedFilter(packed, group_stride, design.point_stride, inputs * panel, panel)
-    transform = _filter_transform(design, memory, weights)
-    steps = [packing_step(geometry, memory, panel, transform, design.filter_cycles)]
-    tiles = np.arange(math.prod(sizes[0].tiles)) * source.pitch
-    product = Product(
-        Lanes.COLUMNS,
-        Gathered.of(source.buffers[2], tiles, np.arange(inputs)),
-        Panels(packed, weights.panel_stride, panel, vector),
-        Panels(result.buffers[2], panel, result.pitch, vector),
-        panel // vector,
-    )
-    ahead = Ahead.contiguous(inputs * step.outputs)
-    occupancy = Occupancy.of(memory, tuple(sizes[0].sides), design.tilings)
-    if objection := None if setting.forced else memory.objection(Caution.DIRECT):
-        steps.insert(0, filter_survey(geometry, memory, objection))
-    parts = source, result, design.points, product, weights, ahead, occupancy, objection
+    staging = Staging.of(geometry, memory, staged_inputs(geometry, panel), panel)
+    block = staging.memory, staging.tap_stride, staging.inputs * panel
+    ladder = filter_ladder(memory, design.tilings, *block, design.point_stride)
+    transform = FilterTransform(weights, design.points, ladder)
+    steps.append(packing_step(geometry, staging, transform, design.filter_cycles))
+
+    x, y = design.levels(cut.brick, inputs, min(cut.blocks.step.outputs, outputs))
+    source = x.allocate(memory)
+    result = Result(y.allocate(memory), Occupancy.of(memory, source.sides, x.tilings), objection)
+    product = _forward_product(design, x, panel, Panels(packed, panel, y.pitch, design.vector))
+    parts = source, result, design.points, product, weights, _wishes(memory, x, y)
     return forward_program(design, cut, memory, steps, WinogradForward(*parts))
 
 
-def _passes_back(design: WinogradDesign, point_stride: int, run: int) -> tuple[Pass, ...]:
-    """Gᵀ along each axis in turn, in place: an axis's taps take the places of its first points."""
-    taps, passes = [tiling.tile.taps for tiling in design.tilings], []
-    for axis, tiling in enumerate(design.tilings):
-        first, second = (*taps[:axis], *design.points[axis + 1 :])
-        steps = Steps.along(axis, dense_strides(design.points, point_stride))
-        passes.append(Pass.of(tiling.tile, Role.FILTER, (first, second), run, steps, steps))
-    return tuple(passes)
+def _store(
+    design: WinogradDesign,
+    memory: Memory,
+    sizes: LevelSizes,
+    bricks: Bricks,
+    occupancy: Occupancy | None = None,
+) -> tuple[Stored, Step]:
+    """Room for an activation at the points, in chunks of `sizes`, and the step that fills it."""
+    groups, brick_stride = design.geometry.channels.groups, sizes.point_sizes[-1]
+    channels, point_stride = sizes.tensor.channels // groups, odd_lines(bricks.total * brick_stride)
+    chunks, chunk_stride = ceil_div(channels, sizes.channels), math.prod(design.points) * point_stride
+    shared = memory.shared(groups * chunks * chunk_stride)
+    stored = Stored(shared, channels, sizes.channels, chunk_stride, point_stride, brick_stride)
+    kernel = Store(sizes.allocate(memory, point_stride), design.points, bricks, stored, occupancy)
+    return stored, Step(kernel, groups * bricks.total * chunks, groups * chunks * chunk_stride / 2)
 
 
-def _tap_offsets(design: WinogradDesign, point_stride: int, phase_stride: int) -> NumpyArray:
-    """Where those leave each tap. Tap k is the tile's tap k // stride in phase k % stride."""
-    points = dense_strides(design.points, point_stride)
-    rows = dense_strides([len(tiling.shifts) for tiling in design.tilings], phase_stride)
-    offsets = []
-    for axis, taps in enumerate(design.geometry.axes):
-        tap, phase = np.divmod(np.arange(len(taps.shifts)), taps.source_stride)
-        offsets.append(tap * points[axis] + phase * rows[axis])
-    return outer_sum(offsets)
+def stored_forward(design: StoredForwardDesign, setting: Setting) -> Program:
+    """Plan the source's transform, and for each panel a filter's transform and its products."""
+    geometry, panel, memory = design.geometry, design.panel, Memory(setting)
+    cut, (groups, inputs, _) = design.cut_for(setting.threads), geometry.channels
+    steps, objection = _surveyed(design, memory, filter_survey)
+    x, y = design.levels(cut.brick, design.chunk, panel)
+    occupancy = Occupancy.of(memory, tuple(x.sides), x.tilings)
+    tasks = groups * cut.bricks.total * ceil_div(inputs, design.chunk)
+    noted = replace(occupancy, counts=memory.shared(tasks * occupancy.size))
+    source, step = _store(design, memory, x, cut.bricks, noted)
+    staging = Staging.of(geometry, memory, design.chunk, panel)
+    block = staging.memory, staging.tap_stride, design.chunk * panel
+    point_stride = odd_lines(y.point_sizes[-1] + y.pitch)
+    sums = memory.scratch(math.prod(design.points) * point_stride)
+    algorithm = StoredForward(
+        source,
+        noted,
+        cut.bricks.total,
+        staging,
+        filter_ladder(memory, design.tilings, *block),
+        Result(y.allocate(memory, point_stride), occupancy, objection),
+        design.points,
+        _forward_product(design, x, panel, Panels(sums, panel, y.pitch, design.vector)),
+        point_stride,
+        Wishlist.of(memory, geometry.taps * design.chunk * panel),
+    )
+    return forward_program(design, cut, memory, [*steps, step], algorithm)
+
+
+def _gradient(
+    design: WinogradDesign, memory: Memory, step: PerChannelAxis, point_stride: int | None = None
+) -> Gradient:
+    """The ladder's top is [tile's tap][phase][input][output].
+
+    Along an axis, the filter's tap k is the tile's tap k // stride in phase k % stride.
+    """
+    (_, inputs, outputs), taps = step, [tiling.tile.taps for tiling in design.tilings]
+    size, run = inputs * outputs, round_up(design.phases * inputs, ROW_MULTIPLE) * outputs
+    tap_stride = odd_lines(run)
+    top = memory.scratch(math.prod(taps) * tap_stride)
+    run = min(run, _COLLECTED) if point_stride else run
+    ladder = filter_ladder(memory, design.tilings, top, tap_stride, run, point_stride)
+    if design.phases == 1:
+        strides = design.geometry.taps * tap_stride, tap_stride, outputs, 1
+        return Gradient(ladder, table([0]), View(top, strides))
+    along = zip(
+        design.geometry.axes,
+        dense_strides(taps, tap_stride),
+        dense_strides([len(tiling.shifts) for tiling in design.tilings], size),
+        strict=True,
+    )
+    offsets = [
+        np.dot(strides, np.divmod(np.arange(len(axis.shifts)), axis.source_stride))
+        for axis, *strides in along
+    ]
+    count = design.geometry.taps * size
+    sums = View(memory.scratch(count), (count, size, outputs, 1))
+    return Gradient(ladder, table(outer_sum(offsets)), sums)
+
+
+def _gradient_product(x: LevelSizes, dy: LevelSizes, tiles: int, sums: Pointer, vector: int) -> Product:
+    """Phases and inputs × tiles × outputs, for matrices that the kernel places."""
+    left = Gathered.of(sums, np.arange(x.phases * x.channels), np.arange(tiles) * x.pitch)
+    width = panel_width(Lanes.COLUMNS, dy.pitch // vector)
+    panels = Panels(sums, width * vector, dy.pitch, vector)
+    return Product(Lanes.COLUMNS, left, panels, panels, width)
 
 
 def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> Program:
-    """Plan a survey of the terms, and then sums at each point over the tiles of all bricks."""
-    geometry, memory, cut = design.geometry, Memory(setting), design.cut_for(setting.threads)
-    (_, inputs, outputs), vector = cut.blocks.step, design.vector
-    x_sizes, dy_sizes = design.levels(cut.brick, inputs, outputs)
-    x, tiles = x_sizes.allocate(memory), math.prod(x_sizes.tiles)
-    rows, width = design.phases * inputs, panel_width(Lanes.COLUMNS, outputs // vector)
-    left = Gathered.of(x.buffers[2], np.arange(rows), np.arange(tiles) * x.pitch)
-    point_stride, size = odd_lines(left.row_count * outputs), geometry.taps * inputs * outputs
-    products = memory.scratch(math.prod(design.points) * point_stride)
-    sums = View(memory.scratch(size), (size, inputs * outputs, outputs, 1))
-    dy = dy_sizes.allocate(memory)
-    right = Panels(dy.buffers[2], width * vector, dy.pitch, vector)
-    result = Panels(products, width * vector, outputs, vector)
+    """Plan sums at each point over the tiles of all bricks."""
+    memory, cut = Memory(setting), design.cut_for(setting.threads)
+    steps, _ = _surveyed(design, memory, terms_survey)
+    x, dy = design.levels(cut.brick, *cut.blocks.step[1:])
+    size, tiles = round_up(x.phases * x.channels, ROW_MULTIPLE) * dy.pitch, math.prod(x.tiles)
+    point_stride = odd_lines(size)
+    sums = memory.scratch(math.prod(design.points) * point_stride)
+    gradient = _gradient(design, memory, cut.blocks.step, point_stride)
     algorithm = WinogradFilterGradient(
+        x.allocate(memory),
+        dy.allocate(memory),
+        design.points,
+        _gradient_product(x, dy, tiles, sums, design.vector),
+        point_stride,
+        size,
+        gradient,
+        _wishes(memory, x, dy),
+    )
+    return filter_gradient_program(design, cut, memory, steps, algorithm, gradient.sums, tiles)
+
+
+def stored_filter_gradient(design: StoredFilterGradientDesign, setting: Setting) -> Program:
+    """Plan both activations' transforms, and for each block one product at each point."""
+    geometry, memory, cut = design.geometry, Memory(setting), design.cut_for(setting.threads)
+    steps, _ = _surveyed(design, memory, terms_survey)
+    sizes = design.levels(cut.brick, *cut.blocks.step[1:])
+    (x, x_step), (dy, dy_step) = (_store(design, memory, one, cut.bricks) for one in sizes)
+    tiles = cut.bricks.total * math.prod(sizes[0].tiles)
+    gradient = _gradient(design, memory, cut.blocks.step)
+    algorithm = StoredFilterGradient(
         x,
         dy,
         design.points,
-        Product(Lanes.COLUMNS, left, right, result, width),
-        point_stride,
-        Ahead.contiguous(rows * outputs),
-        _passes_back(design, point_stride, rows * outputs),
-        table(_tap_offsets(design, point_stride, inputs * outputs)),
-        sums,
+        _gradient_product(*sizes, tiles, gradient.sums.memory, design.vector),
+        gradient,
+        Filter.of(geometry, memory.array("dw")),
+        Wishlist.of(memory, gradient.sums.strides[0]),
     )
-    objection = None if setting.forced else memory.objection(Caution.DIRECT)
-    steps = [terms_survey(geometry, memory, objection)] if objection else []
-    return filter_gradient_program(design, cut, memory, steps, algorithm, sums, tiles)
+    whole = cut._replace(bricks=Bricks(geometry.positions, (1, 1, 1, 1)))
+    steps += x_step, dy_step
+    return filter_gradient_program(design, whole, memory, steps, algorithm, gradient.sums, tiles)

@@ -6,27 +6,42 @@ leaving out w the filter gradient, Gᵀ(Bx ⊙ Ay).
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu.indexing import ceil_div
-from gradkernels._ops.convolution.cpu.costs import overflow
 from gradkernels._ops.convolution.cpu.geometry import Geometry, Taps
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 
-_FINITE_POINTS = {1: "", 4: "0 1 -1", 5: "1/2 -1/2 4/3 -4/3", 6: "0 2/3 -2/3 3/2 -3/2"}
-"""Besides infinity. These amplify rounding errors least among small fractions: 1.3, 1.7 and 2.2
-times along an axis. Six points on each of three axes use a third of the 1e-5 that is allowed."""
+_FINITE_POINTS = {
+    1: "",
+    4: "0 1 -1",
+    5: "1/2 -1/2 4/3 -4/3",
+    6: "0 2/3 -2/3 3/2 -3/2",
+    7: "1/4 -1/4 7/8 -7/8 7/4 -7/4",
+    8: "0 1/2 -1/2 1 -1 2 -2",
+}
+"""Besides infinity. Among small fractions, these amplify rounding errors least."""
+
+_MOST_AMPLIFICATION = 15
+"""Of all axes together. A direct sum is off by 3e-7, so this uses under half of the 1e-5 that is
+allowed. It admits 8 × 7 points, or 7 × 6 × 6."""
 
 _MOST_PHASES = 64
 
 _CANDIDATES = 5
+
+_TILES_PER_FILTER = 8
+"""Taking a weight to a point costs as much as multiplying it with so many tiles."""
 
 
 class Role(Enum):
@@ -52,10 +67,10 @@ class Tile(NamedTuple):
         return {Role.SOURCE: self.points, Role.RESULT: self.results, Role.FILTER: self.taps}[role]
 
 
-TILES = tuple(
-    Tile(*sizes)
-    for sizes in ((1, 1), (3, 2), (4, 2), (2, 3), (3, 3), (4, 3), (2, 4), (3, 4), (2, 5))
-)
+_RESULTS = {1: [1], 2: [3, 4, 5], 3: [2, 3, 4, 5, 6], 4: [2, 3, 4, 5], 5: [2, 3, 4], 7: [2]}
+"""For each number of taps."""
+
+TILES = tuple(Tile(results, taps) for taps, counts in _RESULTS.items() for results in counts)
 
 
 def _with_roots(roots: list[Fraction], size: int) -> tuple[Fraction, ...]:
@@ -79,6 +94,13 @@ def matrix(tile: Tile, role: Role) -> Matrix:
         scale = math.prod(point - other for other in rest) if role is Role.FILTER else 1
         rows.append(tuple(point**power / scale for power in range(size)))
     return *rows, tuple(Fraction(power == size - 1) for power in range(size))
+
+
+@functools.cache
+def amplification(tile: Tile) -> float:
+    """How much larger the terms at the points are than those of a direct sum, and so its errors."""
+    norms = [[sum(w * w for w in row) for row in matrix(tile, role)] for role in Role]
+    return math.sqrt(sum(map(math.prod, zip(*norms, strict=True))) / (tile.results * tile.taps))
 
 
 class Tiling(NamedTuple):
@@ -115,7 +137,7 @@ def _axis_tilings(taps: Taps) -> list[Tiling]:
         raise DeclinedError("an axis is both strided and dilated")
     tiles = [tile for tile in TILES if tile.taps == ceil_div(count, stride)]
     if not tiles:
-        raise DeclinedError("an axis has more than 5 taps for each step of its stride")
+        raise DeclinedError("an axis has 6 taps, or more than 7, for each step of its stride")
     shifts = tuple(sorted(taps.shifts)[:stride])
     return [Tiling(tile, abs(gap), stride, shifts, gap < 0) for tile in tiles]
 
@@ -125,25 +147,36 @@ def phases(tilings: Sequence[Tiling]) -> int:
     return math.prod(len(tiling.shifts) for tiling in tilings)
 
 
-def tilings(geometry: Geometry) -> list[tuple[Tiling, ...]]:
+@functools.lru_cache(maxsize=64)
+def _accurate(taps: Shape) -> NumpyArray:
+    """For each choice of a tile along the three axes, whether its errors are small enough."""
+    factors = [[amplification(tile) for tile in TILES if tile.taps == count] for count in taps]
+    return np.less_equal(functools.reduce(np.multiply.outer, factors), _MOST_AMPLIFICATION)
+
+
+def tilings(geometry: Geometry) -> Iterator[tuple[Tiling, ...]]:
     """The tiles for the three axes that are worth modelling, those with fewest products first."""
     along = list(map(_axis_tilings, geometry.axes))
-    choices = list(itertools.product(*along))
-    if all(tiling.tile.taps == 1 for tiling in choices[0]):
+    smallest = tuple(axis[0] for axis in along)
+    if all(tiling.tile.taps == 1 for tiling in smallest):
         raise DeclinedError("neighbouring windows share nothing")
-    if phases(choices[0]) > _MOST_PHASES:
+    if phases(smallest) > _MOST_PHASES:
         raise DeclinedError("the strides are too large")
+    accurate = _accurate(tuple(tiling.tile.taps for tiling in smallest))
+    if not accurate.any():
+        raise DeclinedError("tiles for so many taps would round too much")
     samples, *sizes = geometry.positions
-    counts = (
-        [(tiling.tile.points, tiling.tiles(size)) for tiling in axis]
-        for axis, size in zip(along, sizes, strict=True)
+    points, tiles = (
+        functools.reduce(np.multiply.outer, counts)
+        for counts in (
+            [[tiling.tile.points for tiling in axis] for axis in along],
+            [[t.tiles(size) for t in axis] for axis, size in zip(along, sizes, strict=True)],
+        )
     )
-    # For each pair of channels. Transforming the filter costs as much as some tiles do.
-    filter = 10 + 5 * float(overflow(125 * math.prod(geometry.channels)))
-    products = [
-        p * q * r * (samples * a * b * c + filter)
-        for (p, a), (q, b), (r, c) in itertools.product(*counts)
-    ]
-    fewest = sorted(range(len(choices)), key=products.__getitem__)[:_CANDIDATES]
+    products = np.where(accurate, points * (samples * tiles + _TILES_PER_FILTER), np.inf)
+    fewest = np.argsort(products, axis=None, kind="stable")[: min(_CANDIDATES, accurate.sum())]
     # The first has the smallest tiles, which need the least memory.
-    return [choices[number] for number in dict.fromkeys([*fewest, 0])]
+    return (
+        tuple(axis[i] for axis, i in zip(along, np.unravel_index(n, products.shape), strict=True))
+        for n in dict.fromkeys([*fewest, 0])
+    )

@@ -17,12 +17,8 @@ class Steps(NamedTuple):
     """Between the elements of a tile, or between points."""
     loops: tuple[int, int]
     """Between tiles, in each of the pass's two loops."""
-
-    @staticmethod
-    def along(axis: int, strides: Sequence[int]) -> "Steps":
-        """For an array of three axes, looping over the other two."""
-        first, second = (*strides[:axis], *strides[axis + 1 :])
-        return Steps(strides[axis], (first, second))
+    first: int = 0
+    """Where a tile's first element lies."""
 
 
 class Pass(NamedTuple):
@@ -59,7 +55,7 @@ def to_points(along: Pass, elements: Pointer, points: Pointer) -> None:
 
 
 def from_points(along: Pass, points: Pointer, elements: Pointer) -> None:
-    """Apply its transpose. With the same strides on both sides, this may be done in place."""
+    """Apply its transpose."""
     _transform(along, points, elements, True)
 
 
@@ -71,7 +67,8 @@ def _transform(along: Pass, source: Pointer, result: Pointer, transposed: bool) 
     for number in cases(along.number, range(len(matrices))):
         rows = tuple(zip(*matrices[number], strict=True)) if transposed else matrices[number]
         for index in grid(*along.counts):
-            inputs, outputs = source + dot(index, old.loops), result + dot(index, new.loops)
+            inputs = source + (old.first + dot(index, old.loops))
+            outputs = result + (new.first + dot(index, new.loops))
             for offset in loop(0, along.run, vector_lanes()):
                 values = [inputs.load(offset + i * old.within) for i in range(len(rows[0]))]
                 for i, row in enumerate(rows):
