@@ -8,6 +8,9 @@ from gradkernels._core.explain import explain
 from gradkernels._core.settings import get_num_threads, set_num_threads
 from gradkernels._ops import pickles as _pickles  # noqa: F401
 from gradkernels._ops.convolution.operators import (
+    conv2d,
+    conv2d_backprop_filter,
+    conv2d_backprop_input,
     conv3d,
     conv3d_backprop_filter,
     conv3d_backprop_input,
@@ -30,6 +33,9 @@ __all__ = [
     "avg_pool2d_grad",
     "avg_pool3d",
     "avg_pool3d_grad",
+    "conv2d",
+    "conv2d_backprop_filter",
+    "conv2d_backprop_input",
     "conv3d",
     "conv3d_backprop_filter",
     "conv3d_backprop_input",

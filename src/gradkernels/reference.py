@@ -22,6 +22,9 @@ __all__ = [
     "avg_pool2d_grad",
     "avg_pool3d",
     "avg_pool3d_grad",
+    "conv2d",
+    "conv2d_backprop_filter",
+    "conv2d_backprop_input",
     "conv3d",
     "conv3d_backprop_filter",
     "conv3d_backprop_input",
@@ -36,6 +39,9 @@ avg_pool2d = in_float64(_pooling.avg_pool2d)
 avg_pool2d_grad = in_float64(_pooling.avg_pool2d_grad)
 avg_pool3d = in_float64(_pooling.avg_pool3d)
 avg_pool3d_grad = in_float64(_pooling.avg_pool3d_grad)
+conv2d = in_float64(_convolution.conv2d)
+conv2d_backprop_filter = in_float64(_convolution.conv2d_backprop_filter)
+conv2d_backprop_input = in_float64(_convolution.conv2d_backprop_input)
 conv3d = in_float64(_convolution.conv3d)
 conv3d_backprop_filter = in_float64(_convolution.conv3d_backprop_filter)
 conv3d_backprop_input = in_float64(_convolution.conv3d_backprop_input)

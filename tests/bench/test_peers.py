@@ -19,6 +19,8 @@ CONVOLUTION = (
 NORMALISATION = "group-norm x=2,6,3,4,5 groups=2"
 LAYERS = [
     CONVOLUTION,
+    "conv2d x=2,4,6,7 out_channels=6 kernel=2,3 stride=2,1 padding=1,2 groups=2 bias=true",
+    "conv1d x=2,4,9 out_channels=6 kernel=3 padding=1 dilation=2 bias=true",
     "avg-pool x=2,3,5,6,7 kernel=3 stride=2,1,2 padding=1 count_include_pad=false",
     "avg-pool x=2,3,6,7 kernel=2,3",
     "bicubic x=2,3,9,7 size=5,12 antialias=true",

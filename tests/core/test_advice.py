@@ -35,7 +35,7 @@ def test_uint8_gets_hifloat8_advice_only_where_that_is_taken(operator):
     name, case = first_as(SMALL[operator](), lambda array: np.zeros(array.shape, np.uint8))
     with refuses(name, "uint8") as refusal:
         case.run()
-    assert ("hifloat8.from_bits" in str(refusal.value)) == (operator == "conv3d_backprop_filter")
+    assert ("hifloat8.from_bits" in str(refusal.value)) == ("backprop_filter" in operator)
 
 
 @every_operator

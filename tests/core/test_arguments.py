@@ -13,12 +13,16 @@ from tests.support.data import BFLOAT16, FLOAT16, FLOAT32, to_torch, widened
 from tests.support.examples import SMALL, every_operator, small, with_a_format
 
 _CONV = "strides, pads, dilations=(1, 1, 1, 1, 1), groups=1, data_format='NDHWC', *"
+_CONV_2D = "strides, pads, dilations=(1, 1, 1, 1), groups=1, data_format='NHWC', *"
 _POOL = (
     "kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, "
     "divisor_override=None"
 )
 _RESIZE = "align_corners=False, scales=None, data_format='NCHW', *, antialias=False"
 SIGNATURES = {
+    "conv2d": f"x, filter, {_CONV_2D}, bias=None, filter_format=None",
+    "conv2d_backprop_filter": f"x, filter_size, out_backprop, {_CONV_2D}, filter_format=None",
+    "conv2d_backprop_input": f"input_size, filter, out_backprop, {_CONV_2D}, filter_format=None",
     "conv3d": f"x, filter, {_CONV}, bias=None, filter_format=None",
     "conv3d_backprop_filter": f"x, filter_size, out_backprop, {_CONV}, filter_format=None",
     "conv3d_backprop_input": f"input_size, filter, out_backprop, {_CONV}, filter_format=None",
@@ -53,6 +57,7 @@ def test_the_error_is_a_value_error():
 @every_operator
 def test_result_types(operator, dtype):
     expected = {
+        "conv2d_backprop_filter": [FLOAT32],
         "conv3d_backprop_filter": [FLOAT32],
         "group_norm_swish": [dtype, FLOAT32, FLOAT32],
         "group_norm_swish_grad": [dtype] * 3,
@@ -108,7 +113,7 @@ def test_only_bias_parameters_and_statistics_may_be_wider(operator):
                 wider.run()
 
 
-@pytest.mark.parametrize("operator", sorted(set(SMALL) - {"conv3d_backprop_filter"}))
+@pytest.mark.parametrize("operator", [name for name in SMALL if "backprop_filter" not in name])
 def test_hifloat8_is_for_the_filter_gradient_only(operator):
     case = SMALL[operator]().map(gk.hifloat8.encode)
     with refuses(next(iter(case.arrays)), "hifloat8"):

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import gradkernels as gk
-from gradkernels._bench.layers import FORWARD, GRAD, Conv3d, GroupNorm
+from gradkernels._bench.layers import FORWARD, GRAD, Conv, Conv3d, GroupNorm
 from gradkernels._bench.layers.base import described
 from gradkernels._bench.suites import SUITES
 from gradkernels._core import dispatch, signature
@@ -78,7 +78,7 @@ def _benchmark_calls():
     for suite in SUITES.values():
         for entry in suite.entries:
             layer = entry.sized(full=True)
-            directions = (GRAD,) if isinstance(layer, Conv3d) else (GRAD, FORWARD)
+            directions = (GRAD,) if isinstance(layer, Conv) else (GRAD, FORWARD)
             for direction, last in itertools.product(directions, (False, True)):
                 for dtype in KERNEL_TYPES + (DType.HIFLOAT8,) * layer.takes_hifloat8(direction):
                     name = f"{entry.name}, {direction}, {'last' if last else 'first'}, {dtype}"
@@ -100,7 +100,7 @@ def _other_calls():
         layer = SUITES[name].entries[0].layer
         batch = 2**31 // int(np.prod(layer.x[1:])) + 1
         huge = replace(layer, x=(batch, *layer.x[1:]))
-        for direction in (GRAD,) if isinstance(layer, Conv3d) else (GRAD, FORWARD):
+        for direction in (GRAD,) if isinstance(layer, Conv) else (GRAD, FORWARD):
             yield f"64-bit {name}, {direction}", _call(huge, direction, half, True)
 
 

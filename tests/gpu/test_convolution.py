@@ -47,6 +47,12 @@ def test_each_kernel_in_every_type_and_layout(layer, implementation, dtype, layo
     check_planned(case)
 
 
+@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("layer", [WIDE, DEPTHWISE], ids=["wide", "depthwise"])
+def test_fewer_axes(layer, rank, layout):
+    check_exact(layer.of_rank(rank).filter_gradient(layout=layout, all=small_integers))
+
+
 @variants(LAYERS)
 def test_exact_on_small_integers(name, dtype, layout):
     check_exact(LAYERS[name].filter_gradient(dtype, layout, all=small_integers))

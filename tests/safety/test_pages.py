@@ -12,7 +12,7 @@ import pytest
 import gradkernels as gk
 from gradkernels._core import signature
 from gradkernels._cpu import target
-from gradkernels._ops.convolution.operators import _channel_sum
+from gradkernels._ops.convolution.bias import _channel_sum
 from tests.safety.walls import protect, walled
 from tests.support.case import Case
 from tests.support.checks import assert_accurate, assert_all_accurate, summary, threads

@@ -57,7 +57,11 @@ def norms(draw):
     return Norm(x, groups, draw(st.sampled_from([1.0, 1.702])), draw(st.booleans()))
 
 
+_CONVS_2D = convs().map(lambda layer: layer.of_rank(2))
 _LAYERS = {
+    "conv2d": (_CONVS_2D, "forward"),
+    "conv2d_backprop_filter": (_CONVS_2D, "filter_gradient"),
+    "conv2d_backprop_input": (_CONVS_2D, "input_gradient"),
     "conv3d": (convs(), "forward"),
     "conv3d_backprop_filter": (convs(), "filter_gradient"),
     "conv3d_backprop_input": (convs(), "input_gradient"),

@@ -9,6 +9,7 @@ import torch
 import gradkernels as gk
 from gradkernels._core import signature
 from gradkernels._core.operator import describer
+from gradkernels._core.reference import in_float64
 from tests.support import storage
 
 NEVER_DECLINE = ("direct", "thin")
@@ -40,7 +41,9 @@ class Case:
         return _as_tuple(self.function(**self.arguments))
 
     def reference(self):
-        return _as_tuple(getattr(gk.reference, self.function.__name__)(**self.arguments))
+        name = self.function.__name__
+        public = name in gk.__all__ and getattr(gk.reference, name)
+        return _as_tuple((public or in_float64(self.function))(**self.arguments))
 
     def explain(self):
         return gk.explain(self.function, **self.arguments)

@@ -47,12 +47,16 @@ def small(batch=2):
 SMALL = small()
 
 _CONV = Conv((1, 24, 12, 22, 26), 40, pads=(1,) * 6)
+_CONV_2D = Conv((1, 24, 1, 80, 86), 40, pads=(1,) * 6).of_rank(2)
 _POOL_2D = Pool((1, 20, 150, 170), (3, 3), (1, 1), 1)
 _POOL_3D = Pool((1, 20, 24, 40, 50), (3, 3, 3), (2, 2, 2), 1)
 _RESIZE = Resize((1, 20, 90, 110), (170, 190))
 _NORM = Norm((1, 20, 150, 170), 2)
 
 THREADED = small(batch=2000) | {
+    "conv2d": _CONV_2D.forward,
+    "conv2d_backprop_filter": _CONV_2D.filter_gradient,
+    "conv2d_backprop_input": _CONV_2D.input_gradient,
     "conv3d": _CONV.forward,
     "conv3d_backprop_filter": _CONV.filter_gradient,
     "conv3d_backprop_input": _CONV.input_gradient,

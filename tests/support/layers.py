@@ -3,11 +3,12 @@
 Each method that makes a case takes `dtype`, `layout`, and fills by argument name (see `data.make`).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 import gradkernels as gk
+from gradkernels._ops.convolution import any_rank
 from tests.support.case import Case
 from tests.support.data import FLOAT32, activation_axes, make, normal
 
@@ -51,6 +52,18 @@ class Conv:
         filter_format = str(rng.choice(["NCDHW", "NDHWC", "DHWCN"]))
         return cls(x, outputs, kernel, strides, pads, dilations, groups, filter_format)
 
+    def of_rank(self, rank):
+        """Only the last `rank` spatial axes."""
+        return replace(
+            self,
+            x=(*self.x[:2], *self.x[-rank:]),
+            kernel=self.kernel[-rank:],
+            strides=self.strides[-rank:],
+            pads=self.pads[-2 * rank :],
+            dilations=self.dilations[-rank:],
+            filter_format=self.filter_format and self.filter_format.replace("DHW", "DHW"[-rank:]),
+        )
+
     @property
     def y(self):
         padded = np.add(self.x[2:], self.pads[::2]) + self.pads[1::2]
@@ -62,13 +75,16 @@ class Conv:
         return (self.out_channels, self.x[1] // self.groups, *self.kernel)
 
     def filter_axes(self, layout):
-        """The transposition of the filter from NCDHW."""
-        return ["NCDHW".index(axis) for axis in self.filter_format or self._format(layout)]
+        """The transposition of the filter from channels-first."""
+        return list(map(self._format("first").index, self.filter_format or self._format(layout)))
 
     def _format(self, layout):
-        return "NDHWC" if layout == "last" else "NCDHW"
+        spatial = "DHW"[-len(self.kernel) :]
+        return f"N{spatial}C" if layout == "last" else f"NC{spatial}"
 
-    def _case(self, function, layout, arrays):
+    def _case(self, suffix, layout, arrays):
+        public = getattr(gk, f"conv{len(self.kernel)}d{suffix}", None)
+        function = public or getattr(any_rank, f"_convolution{suffix}")
         attributes = {
             "strides": _arranged((1, 1, *self.strides), layout),
             "pads": self.pads,
@@ -83,19 +99,19 @@ class Conv:
         arrays = _activation("x", self.x, dtype, layout, fills)
         arrays["filter"] = make("filter", self.filter, dtype, fills, self.filter_axes(layout))
         arrays["bias"] = make("bias", (self.out_channels,), dtype, fills)
-        return self._case(gk.conv3d, layout, arrays)
+        return self._case("", layout, arrays)
 
     def filter_gradient(self, dtype=FLOAT32, layout="first", **fills):
         arrays = _activation("x", self.x, dtype, layout, fills)
         arrays |= _activation("out_backprop", self.y, dtype, layout, fills)
         arrays["filter_size"] = tuple(self.filter[axis] for axis in self.filter_axes(layout))
-        return self._case(gk.conv3d_backprop_filter, layout, arrays)
+        return self._case("_backprop_filter", layout, arrays)
 
     def input_gradient(self, dtype=FLOAT32, layout="first", **fills):
         arrays = _activation("out_backprop", self.y, dtype, layout, fills)
         arrays["filter"] = make("filter", self.filter, dtype, fills, self.filter_axes(layout))
         arrays["input_size"] = _arranged(self.x, layout)
-        return self._case(gk.conv3d_backprop_input, layout, arrays)
+        return self._case("_backprop_input", layout, arrays)
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,20 @@ class Layer(NamedTuple):
 
 
 LAYERS = {
+    "conv1d": Layer(
+        lambda f, x, w, b: f.conv1d(x, w, b, 2, 3, 2, 2), ((2, 4, 13), (6, 2, 3), (6,))
+    ),
+    "conv_transpose1d": Layer(
+        lambda f, x, w, b: f.conv_transpose1d(x, w, b, 2, 1, 1), ((2, 4, 9), (4, 6, 3), (6,))
+    ),
+    "conv2d": Layer(
+        lambda f, x, w, b: f.conv2d(x, w, b, (2, 1), (1, 2), (1, 2), 2),
+        ((2, 4, 6, 7), (6, 2, 2, 3), (6,)),
+    ),
+    "conv_transpose2d": Layer(
+        lambda f, x, w, b: f.conv_transpose2d(x, w, b, 2, (0, 1), (1, 0)),
+        ((2, 4, 4, 5), (4, 6, 2, 3), (6,)),
+    ),
     "conv3d": Layer(
         lambda f, x, w, b: f.conv3d(x, w, b, (1, 2, 1), (1, 1, 2), (1, 1, 2), 2),
         ((2, 4, 5, 6, 7), (6, 2, 3, 2, 3), (6,)),

@@ -11,7 +11,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gradkernels.torch as gkt
-from gradkernels.torch import _internals, _rules
+from gradkernels._core import dispatch
+from gradkernels.torch import _rules
+from gradkernels.torch._replay import Replay
 from tests.support.checks import assert_accurate, assert_adjoint, refuses, same_bits
 from tests.support.data import to_numpy
 from tests.torch.helpers import (
@@ -83,40 +85,26 @@ def test_bfloat16_even_where_pytorch_has_no_kernel(no_rules, name):
     assert_matches_float64(results, layer, tensors)
 
 
-FLAT_LAYERS = {
-    "conv2d": Layer(
-        lambda f, x, w, b: f.conv2d(x, w, b, (2, 1), (1, 2), (1, 2), 2),
-        ((2, 4, 6, 7), (6, 2, 2, 3), (6,)),
-    ),
-    "conv_transpose2d": Layer(
-        lambda f, x, w, b: f.conv_transpose2d(x, w, b, 2, (0, 1), (1, 0)),
-        ((2, 4, 4, 5), (4, 6, 2, 3), (6,)),
-    ),
-}
-
-
-@pytest.mark.parametrize("layer", FLAT_LAYERS.values(), ids=FLAT_LAYERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("stored_last", [(), (0,), (1,), (0, 1)], ids=str)
-def test_2d_convolutions_in_a_type_that_onednn_lacks(monkeypatch, no_rules, layer, stored_last):
-    monkeypatch.setattr(_internals, "onednn_takes", lambda dtype: dtype == torch.float32)
-    tensors = [
-        last(t) if i in stored_last else t for i, t in enumerate(layer.tensors(torch.bfloat16))
-    ]
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", ["conv1d", "conv_transpose1d", "conv2d", "conv_transpose2d"])
+def test_fewer_axes_in_any_storage_are_read_in_place(no_rules, name, batch, stored_last, dtype):
+    layer = LAYERS[name]
+    tensors = layer.tensors(dtype)
+    tensors[0] = tensors[0][:batch]
+    for index in stored_last:
+        tensors[index] = tensors[index].movedim(1, -1).contiguous().movedim(-1, 1)
     with gkt.enable():
-        results = step(layer.stock, tensors)
+        results, replayed = (step(layer.stock, tensors) for _ in range(2))
     assert reasons() == {""}
+    routes = list(dispatch.prepared.values())
+    assert [type(route) for route in routes] == [Replay] * 2
+    assert not any(binding.stages for route in routes for binding, _ in route.steps)
     assert_matches_float64(results, layer, tensors)
-    assert described(results) == described(step(layer.stock, tensors))
+    assert same_bits(replayed, results)
+    assert described(results) == described(replayed) == described(step(layer.stock, tensors))
     assert results[0]._base is None
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_2d_convolutions_stay_with_onednn_where_pytorch_uses_it(dtype):
-    x, w = torch.ones(2, 16, 48, 48, dtype=dtype), torch.ones(16, 16, 3, 3, dtype=dtype)
-    backend = torch._C._select_conv_backend(x, w, None, (1, 1), (0, 0), (1, 1), False, (0, 0), 1)
-    with gkt.enable():
-        functional.conv2d(x, w)
-    assert reasons() == {"not three-dimensional" if backend.name == "Mkldnn" else ""}
 
 
 @pytest.mark.parametrize("parameters", [torch.float32, torch.bfloat16, None], ids=str)
@@ -204,7 +192,6 @@ def test_the_report_says_why_a_call_went_to_pytorch(monkeypatch):
     x, w = torch.randn(2, 2, 4, 4, 4), torch.randn(2, 2, 3, 3, 3)
     calls = {
         "float64": lambda: functional.conv3d(x.double(), w.double()),
-        "not three-dimensional": lambda: functional.conv2d(x[0], torch.ones(2, 4, 3, 3)),
         "too small to gain": lambda: functional.conv3d(x, w),
         "too few rows to gain": lambda: torch.ops.aten.avg_pool2d_backward(
             torch.ones(1, 1, 500), torch.ones(1, 1, 50_000), (1, 100), (), 0, False, True, None

@@ -8,9 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 import gradkernels.torch as gkt
-from gradkernels.torch import _internals
 from tests.support.checks import assert_equal_values, refuses, same_bits
-from tests.torch.helpers import both_formats, last, step
+from tests.torch.helpers import both_formats, step
 
 
 def on_the_kernels(program, *arguments):
@@ -28,22 +27,30 @@ def test_monais_erosion_and_dilation_count_the_right_voxels():
         assert on_the_kernels(operation, mask, 3)[0, 0].sum() == side**3
 
 
+SIDES = {1: 1728, 2: 42, 3: 12}
+"""For each rank, so that a layer of 32 channels is large enough for Winograd's algorithm."""
+
+every_rank = pytest.mark.parametrize("rank", SIDES)
+
+
 @both_formats
-@pytest.mark.parametrize("convolve", [functional.conv3d, functional.conv_transpose3d])
+@every_rank
+@pytest.mark.parametrize("kind", ["conv", "conv_transpose"])
 @pytest.mark.parametrize("background", [0, 1])
 @pytest.mark.parametrize("value", [3, torch.inf])
-def test_one_value_under_a_filter_of_ones(value, background, convolve, channels_last):
-    x, w = torch.full((2, 32, 12, 12, 12), float(background)), torch.ones(32, 32, 3, 3, 3)
-    x[0, 5, 4, 4, 4] = value
-    x = last(x) if channels_last else x
+def test_one_value_under_a_filter_of_ones(value, background, kind, rank, channels_last):
+    convolve, w = getattr(functional, f"{kind}{rank}d"), torch.ones(32, 32, *[3] * rank)
+    x = torch.full((2, 32, *[SIDES[rank]] * rank), float(background))
+    x[0, 5, *[4] * rank] = value
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
     y = on_the_kernels(lambda: convolve(x, w, padding=1))
     assert_equal_values(y, convolve(x.double(), w.double(), padding=1))
 
 
-@pytest.mark.parametrize("rank", [2, 3])
-def test_whole_numbers_forward_and_backward(monkeypatch, rank):
-    monkeypatch.setattr(_internals, "onednn_takes", lambda dtype: dtype == torch.float32)
-    dtype, side = (torch.float32, 12) if rank == 3 else (torch.float16, 24)
+@every_rank
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_whole_numbers_forward_and_backward(rank, dtype):
+    side = SIDES[rank]
     shapes = (2, 32, *[side] * rank), (32, 32, *[3] * rank), (32,)
     tensors = [torch.randint(-1, 2, shape).to(dtype).requires_grad_() for shape in shapes]
     convolve = getattr(functional, f"conv{rank}d")
@@ -52,12 +59,14 @@ def test_whole_numbers_forward_and_backward(monkeypatch, rank):
         assert_equal_values(result, exact.to(dtype))
 
 
-def test_bias_gradients_on_a_background_of_zeros():
+@pytest.mark.parametrize(("rank", "side"), [(1, 4096), (2, 96), (3, 28)])
+def test_bias_gradients_on_a_background_of_zeros(rank, side):
     """There a ReLU is at its kink, and rounding noise would open half of them."""
-    net = nn.Sequential(nn.Conv3d(16, 32, 3), nn.ReLU(), nn.Conv3d(32, 32, 3), nn.ReLU())
+    layer = getattr(nn, f"Conv{rank}d")
+    net = nn.Sequential(layer(16, 32, 3), nn.ReLU(), layer(32, 32, 3), nn.ReLU())
     biases = [nn.init.zeros_(layer.bias) for layer in net[::2]]
-    distances = (torch.cartesian_prod(*[torch.arange(28.0)] * 3) - 13.5).norm(dim=1)
-    x = torch.randn(2, 16, 28, 28, 28) * (distances < 6).reshape(28, 28, 28)
+    offsets = torch.meshgrid([torch.arange(side) - (side - 1) / 2] * rank, indexing="ij")
+    x = torch.randn(2, 16, *[side] * rank) * (torch.stack(offsets).norm(dim=0) < 6)
     results = on_the_kernels(lambda: torch.autograd.grad(net(x).sum(), biases))
     expected = torch.autograd.grad(net.double()(x.double()).sum(), biases)
     for result, wanted in zip(results, expected, strict=True):

@@ -202,6 +202,16 @@ def test_output_padding_beyond_the_stride():
     assert_matches_float64(step(layer.ours, tensors), layer, tensors)
 
 
+@pytest.mark.parametrize("rank", [1, 2])
+def test_output_padding_beyond_the_stride_on_fewer_axes(rank):
+    layer = Layer(
+        lambda f, x, w, b: getattr(f, f"conv_transpose{rank}d")(x, w, b, 1, 0, 2, 1, 3),
+        ((2, 2, *[4] * rank), (2, 3, *[2] * rank), (3,)),
+    )
+    tensors = layer.tensors()
+    assert_matches_float64(step(layer.ours, tensors), layer, tensors)
+
+
 X, W = torch.ones(1, 2, 4, 4, 4), torch.ones(2, 2, 3, 3, 3)
 
 
@@ -220,6 +230,10 @@ X, W = torch.ones(1, 2, 4, 4, 4), torch.ones(2, 2, 3, 3, 3)
         ("bias", lambda: gkt.conv_transpose3d(X, W, torch.ones(1))),
         ("output_padding", lambda: gkt.conv_transpose3d(X, W, output_padding=1)),
         ("padding", lambda: gkt.conv_transpose3d(X, W, padding=3)),
+        ("input", lambda: gkt.conv2d(X, W[0])),
+        ("weight", lambda: gkt.conv2d(X[0], W)),
+        ("stride", lambda: gkt.conv1d(X[0, 0], torch.ones(2, 4, 3), stride=(1, 1))),
+        ("weight", lambda: gkt.conv1d(X[0, 0], torch.ones(2, 4, 5))),
         ("kernel_size", lambda: gkt.avg_pool3d(X, (2, 2))),
         ("input", lambda: gkt.avg_pool2d(X[0].long(), 2)),
         ("size", lambda: gkt.interpolate_bicubic(X[0])),

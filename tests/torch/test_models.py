@@ -62,7 +62,7 @@ def test_every_parameters_gradient(no_rules, build, memory_format):
         results = gradients(gkt.fuse(model), apply, x.contiguous(memory_format=memory_format))
 
     report = gkt.report()
-    assert {row.reason for row in report.rows} <= {"", "not three-dimensional"}
+    assert {row.reason for row in report.rows} == {""}
     assert report.count("convolution_backward") >= 9
     assert (report.count("group_norm_swish_grad") > 0) == (build is not segmentation_network)
     # Both sides round to float32 in each of dozens of layers. A bias ahead of a norm with one

@@ -217,6 +217,14 @@ def test_pytorchs_stand_ins_for_a_gpu_compute_the_same(pads, formats):
     check("_channel_sum", y, data_format)
 
 
+@pytest.mark.parametrize(
+    "name", ["conv2d", "conv2d_backprop_input", "_convolution", "_convolution_backprop_input"]
+)
+def test_the_stand_ins_on_fewer_axes(name, layout):
+    case = example(name, 2, layout=layout).map(to_torch)
+    assert_accurate(_operators.borrowed(case.describe()), *case.reference())
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_opcheck_of_a_transposed_convolutions_bias(dtype):
     bias = torch.randn(3, requires_grad=True)

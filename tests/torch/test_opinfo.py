@@ -16,7 +16,11 @@ def bicubic(input, size=None, scale_factor=None, mode="bicubic", align_corners=N
 
 
 FUNCTIONS = {
+    "conv1d": gkt.conv1d,
+    "conv2d": gkt.conv2d,
     "conv3d": gkt.conv3d,
+    "conv_transpose1d": gkt.conv_transpose1d,
+    "conv_transpose2d": gkt.conv_transpose2d,
     "conv_transpose3d": gkt.conv_transpose3d,
     "avg_pool2d": gkt.avg_pool2d,
     "avg_pool3d": gkt.avg_pool3d,

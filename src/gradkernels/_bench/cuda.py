@@ -10,7 +10,7 @@ import torch
 from gradkernels._bench import peers, tensors, timing
 from gradkernels._bench.cases import Case
 from gradkernels._bench.device import Device
-from gradkernels._bench.layers import GRAD, Arrays, Conv3d
+from gradkernels._bench.layers import GRAD, Arrays, Conv
 from gradkernels._bench.usage import UsageError, require
 from gradkernels._core.arrays import Array, NumpyArray
 from gradkernels._core.dtypes import DType
@@ -43,7 +43,7 @@ class Cuda(Device):
 
     def runs(self, case: Case) -> bool:
         """A convolution's forward pass and input gradient are PyTorch's own on a GPU."""
-        return case.direction == GRAD or not isinstance(case.layer, Conv3d)
+        return case.direction == GRAD or not isinstance(case.layer, Conv)
 
     def place(self, array: NumpyArray) -> Array:
         return tensors.tensor(array).to(self._device)

@@ -7,12 +7,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from gradkernels import reference
 from gradkernels._bench import limits, machine, timing
 from gradkernels._bench.cases import Case
 from gradkernels._bench.layers import Arrays
 from gradkernels._core.arrays import Array, NumpyArray
 from gradkernels._core.dtypes import DType
+from gradkernels._core.reference import in_float64
 
 _BEYOND_CACHE_BYTES = 1 << 30
 
@@ -86,8 +86,7 @@ class Cpu(Device):
 
     def expected(self, case: Case, arrays: Arrays) -> NumpyArray:
         call = case.layer.ours(case.direction, arrays, last=False)
-        in_float64 = getattr(reference, call.func.__name__)
-        return self.fetch(main_result(in_float64(*call.args, **call.keywords)))
+        return self.fetch(main_result(in_float64(call.func)(*call.args, **call.keywords)))
 
     def timer(self, call: Callable[[], object]) -> timing.Timer:
         return timing.wall_clock(call)

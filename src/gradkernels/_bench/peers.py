@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from gradkernels._bench.cases import Case
-from gradkernels._bench.layers import FORWARD, Arrays, Conv3d
+from gradkernels._bench.layers import FORWARD, Arrays, Conv
 from gradkernels._core.arrays import Array
 from gradkernels._core.dtypes import DType
 from gradkernels._core.settings import get_num_threads, set_num_threads
@@ -54,7 +54,7 @@ def deterministic(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
         finally:
             cudnn.deterministic = before
 
-    if isinstance(case.layer, Conv3d):
+    if isinstance(case.layer, Conv):
         for call in eager(case, arrays, last, dtype):
             yield _after_one_call(partial(restricted, call))
 

@@ -7,7 +7,7 @@ measures in seconds; the second is a size that such a model trains at, and is wh
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from gradkernels._bench.layers import AvgPool, Bicubic, Conv3d, GroupNorm, Layer
+from gradkernels._bench.layers import AvgPool, Bicubic, Conv1d, Conv2d, Conv3d, GroupNorm, Layer
 from gradkernels._core.arguments import Shape
 
 
@@ -81,6 +81,53 @@ _CONV_LARGE = (
     Named("CogVideoX full", _cube((1, 128, 11, 256, 256), 128, _CAUSAL), (1, 128, 11, 480, 720)),
 )
 
+
+def _square(x: Shape, out_channels: int, **others: Any) -> Conv2d:
+    return Conv2d(x, out_channels, (3,), padding=(1,), **others)
+
+
+_CONV_2D = (
+    Named("ResNet 64", _square((8, 64, 56, 56), 64), (256, 64, 56, 56)),
+    Named("ResNet 256", _square((8, 256, 14, 14), 256), (256, 256, 14, 14)),
+    Named("U-Net 64", _square((1, 64, 192, 192), 64), (8, 64, 512, 512)),
+    Named("SD VAE 128", _square((1, 128, 128, 128), 128), (4, 128, 512, 512)),
+    Named("SD UNet 320", _square((2, 320, 32, 32), 320), (32, 320, 64, 64)),
+    Named("SD UNet 1280", _square((2, 1280, 8, 8), 1280), (64, 1280, 8, 8)),
+)
+
+_CONV_2D_GENERAL = (
+    Named("ResNet stride 2", _square((8, 64, 56, 56), 128, stride=(2,)), (256, 64, 56, 56)),
+    Named("ResNet stem", Conv2d((4, 3, 224, 224), 64, (7,), (2,), (3,)), (256, 3, 224, 224)),
+    Named("ResNet pointwise", Conv2d((8, 256, 56, 56), 64, (1,)), (256, 256, 56, 56)),
+    Named(
+        "ConvNeXt depthwise",
+        Conv2d((8, 96, 56, 56), 96, (7,), padding=(3,), groups=96),
+        (128, 96, 56, 56),
+    ),
+    Named("ViT patches", Conv2d((4, 3, 224, 224), 768, (16,), (16,)), (256, 3, 224, 224)),
+    Named(
+        "DeepLab dilated",
+        Conv2d((2, 320, 33, 33), 256, (3,), padding=(6,), dilation=(6,)),
+        (16, 320, 33, 33),
+    ),
+)
+
+_CONV_1D = (
+    Named("Whisper mel", Conv1d((2, 80, 3000), 384, (3,), padding=(1,)), (64, 80, 3000)),
+    Named("Whisper stride 2", Conv1d((1, 384, 3000), 384, (3,), (2,), (1,)), (64, 384, 3000)),
+    Named("HiFi-GAN 7", Conv1d((2, 128, 2048), 128, (7,), padding=(3,)), (16, 128, 2048)),
+    Named(
+        "HiFi-GAN dilated",
+        Conv1d((2, 64, 4096), 64, (11,), padding=(25,), dilation=(5,)),
+        (16, 64, 4096),
+    ),
+    Named(
+        "Conformer depthwise",
+        Conv1d((8, 512, 400), 512, (31,), padding=(15,), groups=512),
+        (64, 512, 400),
+    ),
+)
+
 _AVG_POOL = (
     Named("DenseNet 2/2", AvgPool((2, 128, 24, 24, 24), (2,)), (16, 128, 24, 24, 24)),
     Named("large 2/2", AvgPool((2, 64, 32, 64, 64), (2,)), (2, 64, 64, 128, 128)),
@@ -119,6 +166,9 @@ SUITES = {
     "conv-3x3x3": Suite("3×3×3 convolutions at stride 1", _CONV_3X3X3),
     "conv-general": Suite("strided, dilated, pointwise and flat convolutions", _CONV_GENERAL),
     "conv-thin": Suite("convolutions with few channels in a group", _CONV_THIN),
+    "conv-2d": Suite("2D convolutions of 3×3 at stride 1", _CONV_2D),
+    "conv-2d-general": Suite("other 2D convolutions", _CONV_2D_GENERAL),
+    "conv-1d": Suite("1D convolutions of speech models", _CONV_1D),
     "avg-pool": Suite("average pooling", _AVG_POOL),
     "bicubic": Suite("bicubic resizing, up and down", _BICUBIC),
     "group-norm": Suite("GroupNorm followed by Swish", _GROUP_NORM),

@@ -30,7 +30,7 @@ def list_of(choices: Collection[str], empty: str | None = None) -> Callable[[str
 def add_selection(parser: argparse.ArgumentParser, directions: Sequence[str]) -> None:
     """`directions` are the default ones."""
     add, parser.epilog = parser.add_argument, _OWN_LAYER
-    add("words", nargs="*", metavar="SUITE", help="see `bench --list`; default: the six usual ones")
+    add("words", nargs="*", metavar="SUITE", help="see `bench --list`; default: the usual ones")
     add("--layer", default="", metavar="TEXT", help="only layers whose name contains TEXT")
     for flag, choices, default, shown in (
         ("--dtypes", DTYPES, (), "the first three"),

@@ -68,7 +68,7 @@ def _check_kernel_type(name: str, form: Form) -> None:
         advice = (
             f"{conversion_advice(form.device)}, or use gradkernels.reference for float64"
             if form.dtype is DType.FLOAT64
-            else "HiFloat8 is for the inputs of conv3d_backprop_filter with groups=1"
+            else "HiFloat8 is for the inputs of conv3d_backprop_filter, or conv2d's, with groups=1"
         )
         raise invalid(name, form.dtype, "be float32, float16 or bfloat16", advice)
 

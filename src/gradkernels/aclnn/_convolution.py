@@ -1,4 +1,4 @@
-"""The two-phase convolution backward: up to three of the library's calls, always on three axes.
+"""The two-phase convolution backward: up to three of the library's calls.
 
 A transposed convolution is the input gradient of a plain one. So its own input gradient is that
 plain convolution, and its weight gradient is the plain one's with the activations swapped.
@@ -11,7 +11,8 @@ from gradkernels._core.arguments import Integers, Shape, flag, integers, listed
 from gradkernels._core.arrays import Array, encodable_operand, operand
 from gradkernels._core.errors import invalid, renaming
 from gradkernels._core.plan import Caution
-from gradkernels._ops.convolution import operators, windows
+from gradkernels._ops.convolution import any_rank, bias, windows
+from gradkernels._ops.convolution.problem import data_formats
 from gradkernels.aclnn._executor import (
     Executor,
     Part,
@@ -40,18 +41,16 @@ def _viewed(array: Array, index: tuple[Any, ...]) -> Array:
     return hifloat8.Array(array._bits[index]) if encoded else array[index]
 
 
-def _on_three_axes(name: str, array: Array, rank: int) -> Array:
-    """A view with a depth, and a height, of 1 where the convolution has none."""
+def _check_rank(name: str, array: Array, rank: int) -> None:
     shape = (encodable_operand if name == "gradOutput" else operand)(name, array).form.shape
     if len(shape) != rank:
         raise invalid(name, shape, f"have {rank} axes, like input")
-    return _viewed(array, (slice(None), slice(None), *[None] * (5 - rank)))
 
 
 def _covered(grad_output: Array, size: Shape, covered: Shape) -> Array:
     """The part of a transposed convolution's gradOutput that the input reached."""
     if tuple(grad_output.shape[2:]) != size:
-        allowed = f"have the D, H and W of the transposed convolution, {size}"
+        allowed = f"have the spatial sizes of the transposed convolution, {size}"
         raise invalid("gradOutput", tuple(grad_output.shape), allowed)
     return _viewed(grad_output, (..., *map(slice, covered)))
 
@@ -72,28 +71,26 @@ def _parts(
     rank = len(shape := encodable_operand("input", input).form.shape)
     if not 3 <= rank <= 5:
         raise invalid("input", shape, "have 3 to 5 axes")
-    x, w = _on_three_axes("input", input, rank), _on_three_axes("weight", weight, rank)
-    dy = _on_three_axes("gradOutput", grad_output, rank)
-    dx, dw = (
-        None if array is None else _on_three_axes(name, array, rank)
-        for name, array in zip(_OUTPUTS[:2], outputs, strict=False)
-    )
+    x, w, dy, (dx, dw, _) = input, weight, grad_output, outputs
+    for name, array in ("input", x), ("weight", w), ("gradOutput", dy):
+        _check_rank(name, array, rank)
+    for name, output in zip(_OUTPUTS, (dx, dw), strict=False):
+        if output is not None:
+            _check_rank(name, output, rank)
     window = windows.window(rank - 2, stride, padding, dilation)
     if transposed:
         with renaming(_NAMES):
-            window, *sizes = windows.transposition(
-                rank - 2, x.shape[2:], w.shape[2:], window, output_padding
-            )
+            window, *sizes = windows.transposition(x.shape[2:], w.shape[2:], window, output_padding)
         dy = _covered(dy, *sizes)
         names, filter_inputs = _TRANSPOSED_NAMES, (dy, w.shape, x)
-        to_input: tuple[Any, ...] = operators.conv3d, dy, w
+        to_input: tuple[Any, ...] = any_rank._convolution, dy, w
     else:
         names, filter_inputs = _PLAIN_NAMES, (x, w.shape, dy)
-        to_input = operators.conv3d_backprop_input, x.shape, w, dy
-    attributes = *window, groups, "NCDHW"
+        to_input = any_rank._convolution_backprop_input, x.shape, w, dy
+    attributes = *window, groups, data_formats(rank - 2)[1]
 
     # The weight gradient meets all three shapes, so it checks them whatever is asked for.
-    to_weight = operators.conv3d_backprop_filter, *filter_inputs
+    to_weight = any_rank._convolution_backprop_filter, *filter_inputs
     weight_part = part(names | {"out": "gradWeight"}, *to_weight, *attributes, out=dw)
     with renaming(weight_part.names):
         signature.check_shapes(weight_part.call.problem, *weight_part.call.forms())
@@ -102,7 +99,7 @@ def _parts(
         parts.append(part(names | {"out": "gradInput"}, *to_input, *attributes, out=dx))
     if outputs[2] is not None:
         bias_names = {"dy": "gradOutput", "out": "gradBias"}
-        parts.append(part(bias_names, operators._channel_sum, grad_output, out=outputs[2]))
+        parts.append(part(bias_names, bias._channel_sum, grad_output, out=outputs[2]))
     return [each._replace(caution=caution) for each in parts]
 
 
@@ -155,8 +152,7 @@ def aclnnConvolutionBackwardGetWorkspaceSize(
         gradBias: (Cout,).
 
     Raises:
-        InvalidArgumentError: An argument is out of range, or the shapes or types disagree. Its
-            message shows arrays with fewer spatial axes as having a depth, and a height, of 1.
+        InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
 
     Example:
         >>> import numpy as np

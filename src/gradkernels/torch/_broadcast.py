@@ -13,7 +13,7 @@ SCHEMA = "(Tensor bias, SymInt[] size, ScalarType dtype) -> Tensor"
 
 def broadcast(bias: Tensor, size: list[int], dtype: torch.dtype) -> Tensor:
     """The kernel, and its own shape inference."""
-    return bias.to(dtype, copy=True).reshape(-1, 1, 1, 1).expand(size)
+    return bias.to(dtype, copy=True).reshape(-1, *[1] * (len(size) - 2)).expand(size)
 
 
 class Broadcast(torch.autograd.Function):

@@ -84,21 +84,15 @@ def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | None]
     return list(module._modules.items())
 
 
-def onednn_takes(dtype: torch.dtype) -> bool:
-    """Whether oneDNN computes in this type on this CPU."""
-    if dtype == torch.float32:
-        return True
-    name = "bf16" if dtype == torch.bfloat16 else "fp16"
-    onednn: Any = torch.backends.mkldnn
-    return bool(
-        onednn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
-    )
-
-
 def convolution_is_channels_last(input: Tensor, weight: Tensor, *attributes: Any) -> bool:
     """The layout of PyTorch's own results, given the arguments of `convolution` from stride on."""
     if input.stride(1) > input.stride(-1) and weight.stride(1) > weight.stride(-1):
         return False
+    if input.ndim == 3:  # PyTorch copies the input to be contiguous, and then convolves in 2D.
+        input = (input if input.is_contiguous() else input.new_empty(input.shape)).unsqueeze(2)
+        weight = weight.unsqueeze(2)
+        stride, padding, dilation, transposed, extra, groups = attributes
+        attributes = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra], groups
     backend = _C._select_conv_backend(input, weight, None, *attributes)
     memory_format = _C._conv_determine_backend_memory_format(input, weight, backend)
     return memory_format is not torch.contiguous_format

@@ -14,6 +14,7 @@ from gradkernels._core.arguments import Integers, Pair, Sizes, Triple
 from gradkernels._core.arrays import Array, ArrayOrShape, Form
 from gradkernels._core.call import Call
 from gradkernels._core.operator import OPERATORS, Operator
+from gradkernels._ops.convolution import any_rank  # noqa: F401
 from gradkernels.torch import _autograd, _broadcast, _internals, _report
 from gradkernels.torch._gpu import STAND_INS
 
@@ -30,7 +31,13 @@ _TYPES: dict[object, str] = {
 """A schema's word for each annotation that a declaration may use."""
 _TYPES |= {kind | None: f"{word}?" for kind, word in _TYPES.items()}  # type: ignore[operator]
 
-_COUNTED_AS = {"_conv_transpose3d": "conv3d_backprop_input"}
+_COUNTED_AS = {
+    "_conv_transpose3d": "conv{}d_backprop_input",
+    "_convolution": "conv{}d",
+    "_convolution_backprop_filter": "conv{}d_backprop_filter",
+    "_convolution_backprop_input": "conv{}d_backprop_input",
+}
+"""The names under which `report` shows private operators, given a call's rank."""
 
 _library: Any = torch.library.Library("gradkernels", "DEF")  # type: ignore[no-untyped-call]
 
@@ -88,14 +95,15 @@ def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[.
 
 def _register(function: Callable[..., Any], operator: Operator) -> None:
     counted_as = _COUNTED_AS.get(operator.name, operator.name)
-    _report.operators.add(counted_as)
+    _report.operators.update(map(counted_as.format, (1, 2, 3)))
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         call = operator.describe(*args, **kwargs)
         first = call.inputs[0]
         borrows = type(call.problem) in STAND_INS and first and first.array.is_cuda
         results = borrowed(call) if borrows else _returned(call.run())
-        _report.record(counted_as, "no GPU kernel" if borrows else None)
+        name = counted_as.format(getattr(call.problem, "rank", None))
+        _report.record(name, "no GPU kernel" if borrows else None)
         return results
 
     def fake(*args: Any, **kwargs: Any) -> Any:

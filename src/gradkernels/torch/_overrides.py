@@ -14,8 +14,9 @@ from torch import Tensor
 from gradkernels._core.call import Call
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.operator import describer
-from gradkernels._ops.convolution import operators as convolution
-from gradkernels._ops.convolution import windows
+from gradkernels._ops.convolution import any_rank, windows
+from gradkernels._ops.convolution.bias import _channel_sum
+from gradkernels._ops.convolution.problem import data_formats
 from gradkernels._ops.normalisation.operators import group_norm_swish, group_norm_swish_grad
 from gradkernels._ops.resampling import pooling
 from gradkernels._ops.resampling.resizing import resize_bicubic, resize_bicubic_grad
@@ -25,19 +26,14 @@ from gradkernels.torch._replay import Recorder
 
 Sizes = Sequence[int]
 
+_forward = describer(any_rank._convolution)
+_input_gradient = describer(any_rank._convolution_backprop_input)
+_filter_gradient = describer(any_rank._convolution_backprop_filter)
+
 
 def _decline_for(reason: str | None) -> None:
     if reason:
         raise DeclinedError(reason)
-
-
-def _as_volumes(input: Tensor, *others: Tensor) -> list[Tensor]:
-    """A 2-D convolution's tensors get a depth of one."""
-    return [tensor.unsqueeze(2) if input.ndim == 4 else tensor for tensor in (input, *others)]
-
-
-def _with_rank(rank: int, volume: Tensor) -> Tensor:
-    return volume.squeeze(2) if rank == 4 else volume
 
 
 def _window(
@@ -53,37 +49,35 @@ def _window(
     """The kernels' attributes, and a transposed convolution's result shape."""
     if _internals.in_jit_trace():  # The tracer records not this operator but the one it calls.
         raise DeclinedError("torch.jit.trace")
-    _decline_for(_rules.convolution_rank(input))
     if (weight.ndim, weight.dtype) != (input.ndim, input.dtype):
         raise DeclinedError("a weight of another rank or type")
-    axes = input.ndim - 2
-    window = windows.window(axes, stride, padding, dilation)
+    if not 1 <= (rank := input.ndim - 2) <= 3:
+        raise DeclinedError("not one to three spatial axes")
+    window, data_format = windows.window(rank, stride, padding, dilation), data_formats(rank)[1]
     if not transposed:
-        return (*window, groups, "NCDHW"), ()
-    x, w = _as_volumes(input, weight)
+        return (*window, groups, data_format), ()
     window, size, covered = windows.transposition(
-        axes, x.shape[2:], w.shape[2:], window, output_padding
+        input.shape[2:], weight.shape[2:], window, output_padding
     )
     if covered != size:
         raise DeclinedError("output padding beyond the stride")
-    return (*window, groups, "NCDHW"), (input.shape[0], weight.shape[1] * groups, *size)
+    return (*window, groups, data_format), (input.shape[0], weight.shape[1] * groups, *size)
 
 
 def _convolution(
     recorder: Recorder, input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
 ) -> Tensor:
     attributes, transposed_shape = _window(input, weight, *geometry)
-    x, w = _as_volumes(input, weight)
-    filter, order = as_filter(w)
-    describe: Callable[..., Call[Any]] = describer(convolution.conv3d)
-    inputs: tuple[Any, ...] = x, filter
+    filter, order = as_filter(weight)
+    describe: Callable[..., Call[Any]] = _forward
+    inputs: tuple[Any, ...] = input, filter
     if transposed_shape:
-        describe, inputs = describer(convolution._conv_transpose3d), (transposed_shape, filter, x)
+        describe, inputs = _input_gradient, (transposed_shape, filter, input)
     call = describe(*inputs, *attributes, bias=bias, filter_format=order)
     _decline_for(_rules.convolution(input, call.problem.flops))
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
     y: Tensor = recorder.run(call, channels_last, input.dtype)
-    return _with_rank(input.ndim, y)
+    return y
 
 
 def _convolution_backward(
@@ -101,27 +95,24 @@ def _convolution_backward(
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
     if 0 in dy.stride() and needs_dx + needs_dw + needs_db > 1:  # Else each call would copy it.
         dy = dy.contiguous()
-    x, w, dy = _as_volumes(input, weight, dy)
     dx = dw = db = None
     if needs_dw:
-        order = "NDHWC" if channels_last else "NCDHW"
-        size = [w.shape["NCDHW".index(axis)] for axis in order]
-        inputs = (dy, size, x) if transposed else (x, size, dy)
-        call = describer(convolution.conv3d_backprop_filter)(
-            *inputs, *attributes, filter_format=order
-        )
+        last, first = data_formats(input.ndim - 2)
+        order = last if channels_last else first
+        size = [weight.shape[first.index(axis)] for axis in order]
+        inputs = (dy, size, input) if transposed else (input, size, dy)
+        call = _filter_gradient(*inputs, *attributes, filter_format=order)
         dw = recorder.run(call, False, weight.dtype)
-        dw = _with_rank(input.ndim, dw.permute(0, 4, 1, 2, 3) if channels_last else dw)
+        dw = dw.movedim(-1, 1) if channels_last else dw
     if needs_db:
-        db = recorder.run(describer(convolution._channel_sum)(dy), False, weight.dtype)
+        db = recorder.run(describer(_channel_sum)(dy), False, weight.dtype)
     if needs_dx:
-        filter, order = as_filter(w)
+        filter, order = as_filter(weight)
         if transposed:
-            call = describer(convolution.conv3d)(dy, filter, *attributes, filter_format=order)
+            call = _forward(dy, filter, *attributes, filter_format=order)
         else:
-            describe = describer(convolution.conv3d_backprop_input)
-            call = describe(x.shape, filter, dy, *attributes, filter_format=order)
-        dx = _with_rank(input.ndim, recorder.run(call, channels_last, input.dtype))
+            call = _input_gradient(input.shape, filter, dy, *attributes, filter_format=order)
+        dx = recorder.run(call, channels_last, input.dtype)
     return dx, dw, db
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gradkernels._core.problem import Port
 from gradkernels._cpu import target
-from gradkernels.torch import _internals
 
 FEWEST_FLOPS = 4_000_000
 """Of a convolution. PyTorch is through a smaller one before the kernels have been reached."""
@@ -34,13 +33,6 @@ MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16"}}
 """Processor features, as LLVM names them, with which PyTorch convolves faster in each type."""
 
 _TOO_SMALL = "too small to gain"
-
-
-def convolution_rank(input: Tensor) -> str | None:
-    """The kernels are tuned for 3D. In 2D they replace only the slow fallback of a half type."""
-    if input.ndim == 5 or (input.ndim == 4 and not _internals.onednn_takes(input.dtype)):
-        return None
-    return "not three-dimensional"
 
 
 def convolution(input: Tensor, flops: int) -> str | None:

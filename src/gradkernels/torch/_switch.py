@@ -76,12 +76,11 @@ class Enabled:
 
 
 def enable(*, winograd: bool | None = None) -> Enabled:
-    """Put the kernels under PyTorch's 3D convolution, average pooling, bicubic and GroupNorm.
+    """Put the kernels under PyTorch's convolutions, average pooling, bicubic and GroupNorm.
 
     This holds for CPU tensors in every thread, forward and backward, until `disable`; or, as a
     context manager or a decorator, to the end of the block or function. A call that the kernels do
-    not take, or would run more slowly, goes to PyTorch: `report` says which and why. 2D
-    convolutions are taken only in a half type for which oneDNN has no kernel on this CPU.
+    not take, or would run more slowly, goes to PyTorch: `report` says which and why.
 
     PyTorch's dispatcher must not change under a running operator, so call `enable` and `disable`
     while no other thread computes.

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gradkernels._ops.convolution.operators import _channel_sum
+from gradkernels._ops.convolution.bias import _channel_sum
 from tests.support import storage
 from tests.support.case import Case
 from tests.support.checks import assert_accurate, assert_equal_values, refuses, same_bits, threads

@@ -5,11 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gradkernels._bench.layers import AvgPool, Bicubic, Conv3d, GroupNorm, Layer
+from gradkernels._bench.layers import AvgPool, Bicubic, Conv1d, Conv2d, Conv3d, GroupNorm, Layer
 from gradkernels._bench.usage import UsageError
 from gradkernels._core import workspace
 
-KINDS: dict[str, type[Layer]] = {k.operator: k for k in (Conv3d, AvgPool, Bicubic, GroupNorm)}
+KINDS: dict[str, type[Layer]] = {
+    k.operator: k for k in (Conv3d, Conv2d, Conv1d, AvgPool, Bicubic, GroupNorm)
+}
 
 _BYTES_PER_ELEMENT = 24
 """Of x and y, roughly: our arrays, a peer's, and the float64 reference's."""

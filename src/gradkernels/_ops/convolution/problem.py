@@ -24,6 +24,26 @@ class Axis(NamedTuple):
     after: int = 0
 
 
+_ABSENT = Axis(1, 1, 1, 1, 1, 0)
+"""The depth of a 2D convolution, and the height too of a 1D one."""
+
+
+class Attributes(NamedTuple):
+    """What the operators take besides arrays and sizes, in their order."""
+
+    strides: Shape
+    pads: Shape
+    dilations: Shape
+    groups: int
+    data_format: str
+    filter_format: str
+
+
+def data_formats(rank: int) -> tuple[str, str]:
+    """Name the axes of a convolution over `rank` of them: channels last, and channels first."""
+    return f"N{'DHW'[-rank:]}C", f"NC{'DHW'[-rank:]}"
+
+
 @dataclass(frozen=True)
 class Convolution(Problem):
     """The forward convolution's geometry, which its gradients share."""
@@ -35,10 +55,20 @@ class Convolution(Problem):
     out_channels: int
     groups: int
     axes: tuple[Axis, ...]
-    """Depth, height and width."""
+    """Depth, height and width, whatever the rank. An axis that the arrays lack has size 1."""
     data_format: str
     filter_format: str
     """Its N is the output channel, its C the input channel within a group."""
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes that the arrays have."""
+        return len(self.data_format) - 2
+
+    @property
+    def own_axes(self) -> tuple[Axis, ...]:
+        """Those that the arrays have."""
+        return self.axes[-self.rank :]
 
     @property
     def group_inputs(self) -> int:
@@ -95,6 +125,8 @@ class FilterGradient(Convolution):
     @cached_property
     def past_limit(self) -> tuple[str, object, str] | None:
         """Conv3DBackpropFilterV2 has upper limits. They belong to it, not to the kernels."""
+        if self.rank != 3:
+            return None
         _, _, taps, strides, dilations, before, after = zip(*self.axes, strict=True)
         if max(taps[1:]) > 511:
             allowed = f"have H and W of {self.filter_format} in [1, 511]"
@@ -168,10 +200,10 @@ def _arranged(sizes: Shape, axes: str) -> Shape:
 
 
 def _canonical(name: str, sizes: Shape, axes: str) -> Shape:
-    """Sizes given in the order `axes`, as NCDHW."""
-    if len(sizes) != 5:
-        raise invalid(name, sizes, f"have the 5 axes {axes}")
-    return tuple(sizes[axes.index(axis)] for axis in "NCDHW")
+    """Sizes given in the order `axes`, as N, C and the spatial ones."""
+    if len(sizes) != len(axes):
+        raise invalid(name, sizes, f"have the {len(axes)} axes {axes}")
+    return tuple(sizes[axes.index(axis)] for axis in "NCDHW" if axis in axes)
 
 
 def _spatial(name: str, steps: Shape, data_format: str) -> Shape:
@@ -183,17 +215,10 @@ def _spatial(name: str, steps: Shape, data_format: str) -> Shape:
 
 @remembered
 def convolution(
-    kind: type[Convolution],
-    input_shape: Shape,
-    filter_shape: Shape,
-    strides: Shape,
-    pads: Shape,
-    dilations: Shape,
-    groups: int,
-    data_format: str,
-    filter_format: str,
+    kind: type[Convolution], input_shape: Shape, filter_shape: Shape, attributes: Attributes
 ) -> Convolution:
     """Validate a convolution's geometry, given as the public functions take it."""
+    strides, pads, dilations, groups, data_format, filter_format = attributes
     input_name = named("input_size" if kind is InputGradient else "x")
     filter_name = named("filter_size" if kind is FilterGradient else "filter")
     batch, in_channels, *sizes = _canonical(input_name, input_shape, data_format)
@@ -210,8 +235,8 @@ def convolution(
         raise invalid(filter_name, filter_shape, allowed)
     steps = _spatial("strides", strides, data_format)
     gaps = _spatial("dilations", dilations, data_format)
-    axes = []
-    for i, letter in enumerate("DHW"):
+    axes = [_ABSENT] * (3 - len(sizes))
+    for i, letter in enumerate(data_format.strip("NC")):
         padded = sizes[i] + pads[2 * i] + pads[2 * i + 1]
         reach = gaps[i] * (taps[i] - 1) + 1
         if reach > padded:

@@ -1,7 +1,7 @@
 """Convolution and its gradients in float64: one matrix product for each tap and sample.
 
-Within a sample, activations are (group, channel, D, H, W). Padding is multiplied like any other
-zero, so a NaN that meets only padding still shows.
+Within a sample, activations are (group, channel, spatial axes). Padding is multiplied like any
+other zero, so a NaN that meets only padding still shows.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradkernels._core.arrays import Array, NumpyArray
-from gradkernels._ops.convolution.problem import Axis, BiasGradient, Convolution
+from gradkernels._ops.convolution.problem import Axis, BiasGradient, Convolution, data_formats
 
 
 class _Tap(NamedTuple):
@@ -34,7 +34,7 @@ def _meetings(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
 
 
 def _taps(problem: Convolution) -> Iterator[_Tap]:
-    for along_axes in itertools.product(*map(_meetings, problem.axes)):
+    for along_axes in itertools.product(*map(_meetings, problem.own_axes)):
         yield _Tap(*((..., *index) for index in zip(*along_axes, strict=True)))
 
 
@@ -43,9 +43,15 @@ def _grouped(problem: Convolution, sample: NumpyArray) -> NumpyArray:
     return np.ascontiguousarray(sample).reshape(problem.groups, -1, *sample.shape[1:])
 
 
+def _channels_first(problem: Convolution) -> str:
+    return data_formats(problem.rank)[1]
+
+
 def _weights(problem: Convolution, filter: NumpyArray) -> NumpyArray:
-    """The filter as (group, output channel, input channel, D, H, W)."""
-    return _grouped(problem, np.einsum(f"{problem.filter_format}->NCDHW", filter))
+    """The filter as (group, output channel, input channel, spatial axes)."""
+    return _grouped(
+        problem, np.einsum(f"{problem.filter_format}->{_channels_first(problem)}", filter)
+    )
 
 
 def _as_matrices(grouped: NumpyArray) -> NumpyArray:
@@ -54,7 +60,7 @@ def _as_matrices(grouped: NumpyArray) -> NumpyArray:
 
 def _seen_by(problem: Convolution, tap: _Tap, sample: NumpyArray) -> NumpyArray:
     """What a tap sees from each output position: (group, input channel, position)."""
-    seen = np.zeros((*sample.shape[:2], *(axis.output for axis in problem.axes)))
+    seen = np.zeros((*sample.shape[:2], *(axis.output for axis in problem.own_axes)))
     seen[tap.outputs] = sample[tap.inputs]
     return _as_matrices(seen)
 
@@ -64,23 +70,23 @@ def forward(
 ) -> tuple[NumpyArray]:
     """y[n, o, p] = bias[o] + Σ filter[o, c, k] · x[n, c, p·stride + k·dilation − before]."""
     weights = _weights(problem, filter)
-    y = np.zeros((problem.batch, problem.out_channels, *(axis.output for axis in problem.axes)))
+    y = np.zeros((problem.batch, problem.out_channels, *(a.output for a in problem.own_axes)))
     for n in range(problem.batch):
         sample, sums = _grouped(problem, x[n]), _as_matrices(_grouped(problem, y[n]))
         for tap in _taps(problem):
             sums += weights[tap.weights].copy() @ _seen_by(problem, tap, sample)
-    return (y if bias is None else y + bias.reshape(-1, 1, 1, 1),)
+    return (y if bias is None else y + bias.reshape(-1, *[1] * problem.rank),)
 
 
 def filter_gradient(problem: Convolution, x: NumpyArray, dy: NumpyArray) -> tuple[NumpyArray]:
     """dw[o, c, k] = Σ dy[n, o, p] · x[n, c, p·stride + k·dilation − before]."""
-    dw = np.zeros((problem.out_channels, problem.group_inputs, *(a.taps for a in problem.axes)))
+    dw = np.zeros((problem.out_channels, problem.group_inputs, *(a.taps for a in problem.own_axes)))
     sums = _grouped(problem, dw)
     for n in range(problem.batch):
         sample, gradient = _grouped(problem, x[n]), _as_matrices(_grouped(problem, dy[n]))
         for tap in _taps(problem):
             sums[tap.weights] += gradient @ _seen_by(problem, tap, sample).mT
-    return (np.einsum(f"NCDHW->{problem.filter_format}", dw),)
+    return (np.einsum(f"{_channels_first(problem)}->{problem.filter_format}", dw),)
 
 
 def input_gradient(
@@ -88,13 +94,13 @@ def input_gradient(
 ) -> tuple[NumpyArray]:
     """dx[n, c, p·stride + k·dilation − before] += filter[o, c, k] · dy[n, o, p]."""
     weights = _weights(problem, filter)
-    dx = np.zeros((problem.batch, problem.in_channels, *(axis.input for axis in problem.axes)))
+    dx = np.zeros((problem.batch, problem.in_channels, *(axis.input for axis in problem.own_axes)))
     for n in range(problem.batch):
         sums, gradient = _grouped(problem, dx[n]), _as_matrices(_grouped(problem, dy[n]))
         for tap in _taps(problem):
             products = weights[tap.weights].mT.copy() @ gradient
             sums[tap.inputs] += products.reshape(*sums.shape[:2], *dy.shape[2:])[tap.outputs]
-    return (dx if bias is None else dx + bias.reshape(-1, 1, 1, 1),)
+    return (dx if bias is None else dx + bias.reshape(-1, *[1] * problem.rank),)
 
 
 def bias_gradient(problem: BiasGradient, dy: Array) -> tuple[Array]:

@@ -108,13 +108,13 @@ class FilterLayout(NamedTuple):
     size: int
     strides: PerChannelAxis
     tap_stride: int
-    """In every filter format, the three axes of taps are one."""
+    """In every filter format, the axes of taps are one."""
     live_taps: NumpyArray
     """Their places along that axis, as rows of neighbours."""
 
     @staticmethod
     def of(problem: Convolution) -> "FilterLayout":
-        order = problem.filter_format.replace("DHW", "T")
+        order = problem.filter_format.replace("DHW"[-problem.rank :], "T")
         sizes = {"N": problem.out_channels, "C": problem.group_inputs, "T": problem.taps}
         strides = dict(zip(order, dense_strides([sizes[axis] for axis in order]), strict=True))
         inputs, outputs = "NC" if isinstance(problem, InputGradient) else "CN"
@@ -186,7 +186,7 @@ class Geometry:
         source, result = (
             Activation(
                 port.name,
-                (problem.batch, *port.spatial),
+                (problem.batch, *[1] * (3 - problem.rank), *port.spatial),
                 port.shape[problem.data_format.index("C")],
                 buffers[port.name].channels_last,
                 buffers[port.name].dtype,

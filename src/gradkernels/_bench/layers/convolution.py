@@ -1,8 +1,9 @@
-"""A 3D convolution."""
+"""A convolution over one, two or three axes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import ClassVar
 
 import gradkernels as gk
 from gradkernels._bench.layers.base import (
@@ -16,15 +17,17 @@ from gradkernels._bench.layers.base import (
 )
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array
+from gradkernels._ops.convolution import any_rank
+from gradkernels._ops.convolution.problem import data_formats
 
 
 @dataclass(frozen=True)
-class Conv3d(Layer):
-    """As `torch.nn.Conv3d`. Only the forward pass uses the bias."""
+class Conv(Layer):
+    """As `torch.nn.Conv1d` to `Conv3d`. Only the forward pass uses the bias."""
 
-    operator = "conv3d"
-    ranks = range(5, 6)
     directions = DIRECTIONS
+    functions: ClassVar[tuple[Callable[..., Array], ...]]
+    """Ours, for each of the directions."""
 
     out_channels: int
     kernel: Shape
@@ -53,6 +56,9 @@ class Conv3d(Layer):
     def relatives(self) -> list[Layer]:
         return [replace(self, bias=not self.bias)]
 
+    def data_format(self, last: bool) -> str:
+        return data_formats(len(self.x) - 2)[not last]
+
     def ours(self, direction: str, arrays: Arrays, last: bool) -> Invocation:
         stride, padding, dilation = self._steps
         geometry = (
@@ -63,17 +69,18 @@ class Conv3d(Layer):
             self.data_format(last),
         )
         x, filter = arrays["x"], arrays["filter"]
+        function = self.functions[DIRECTIONS.index(direction)]
         if direction == FORWARD:
-            return partial(gk.conv3d, x, filter, *geometry, bias=arrays.get("bias"))
+            return partial(function, x, filter, *geometry, bias=arrays.get("bias"))
         if direction == GRAD:
-            return partial(gk.conv3d_backprop_filter, x, filter.shape, arrays["dy"], *geometry)
-        return partial(gk.conv3d_backprop_input, x.shape, filter, arrays["dy"], *geometry)
+            return partial(function, x, filter.shape, arrays["dy"], *geometry)
+        return partial(function, x.shape, filter, arrays["dy"], *geometry)
 
     def torch_forward(self, tensors: Arrays) -> Array:
         import torch
 
         x, filter, bias = tensors["x"], tensors["filter"], tensors.get("bias")
-        return torch.conv3d(x, filter, bias, *self._steps, self.groups)
+        return getattr(torch, self.operator)(x, filter, bias, *self._steps, self.groups)
 
     def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
         import torch
@@ -85,7 +92,7 @@ class Conv3d(Layer):
             None,
             *self._steps,
             transposed=False,
-            output_padding=(0, 0, 0),
+            output_padding=self.per_axis((0,)),
             groups=self.groups,
             output_mask=[result == wanted for result in range(3)],
         )
@@ -106,5 +113,31 @@ class Conv3d(Layer):
             feature_group_count=self.groups,
         )
         if self.bias:
-            return y + (arrays["bias"] if last else arrays["bias"].reshape(-1, 1, 1, 1))
+            return y + (
+                arrays["bias"] if last else arrays["bias"].reshape(-1, *self.per_axis((1,)))
+            )
         return y
+
+
+class Conv1d(Conv):
+    """Its operators are those that `gradkernels.torch.conv1d` runs."""
+
+    operator = "conv1d"
+    ranks = range(3, 4)
+    functions = (
+        any_rank._convolution_backprop_filter,
+        any_rank._convolution,
+        any_rank._convolution_backprop_input,
+    )
+
+
+class Conv2d(Conv):
+    operator = "conv2d"
+    ranks = range(4, 5)
+    functions = gk.conv2d_backprop_filter, gk.conv2d, gk.conv2d_backprop_input
+
+
+class Conv3d(Conv):
+    operator = "conv3d"
+    ranks = range(5, 6)
+    functions = gk.conv3d_backprop_filter, gk.conv3d, gk.conv3d_backprop_input

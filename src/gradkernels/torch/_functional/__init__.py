@@ -1,0 +1,29 @@
+"""Differentiable functions like `torch.nn.functional`'s, on the registered operators.
+
+Pickles of format version 1 look for them in this module.
+"""
+
+from gradkernels.torch._functional.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from gradkernels.torch._functional.normalisation import group_norm, group_norm_swish
+from gradkernels.torch._functional.resampling import avg_pool2d, avg_pool3d, interpolate_bicubic
+
+__all__ = [
+    "avg_pool2d",
+    "avg_pool3d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "group_norm",
+    "group_norm_swish",
+    "interpolate_bicubic",
+]

@@ -1,0 +1,90 @@
+"""What the functions share: the calls left to PyTorch, memory formats, autocast and names."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradkernels._core.errors import UnavailableError, invalid
+from gradkernels._cpu import target
+from gradkernels.torch import _internals, _report
+
+ops = torch.ops.gradkernels
+
+Sizes: TypeAlias = int | Sequence[int]
+
+NAMES = {
+    **dict.fromkeys(["x", "image", "out_backprop", "input_size"], "input"),
+    **dict.fromkeys(["filter", "gamma"], "weight"),
+    "beta": "bias",
+    "strides": "stride",
+    "pads": "padding",
+    "dilations": "dilation",
+    "scales": "scale_factor",
+    "y": "the result",
+    "dx": "the result",
+}
+"""torch's names for the operators' arguments."""
+
+
+def left_to_pytorch(name: str, input: Tensor, *parameters: Any, eps: float = 0) -> bool:
+    """Whether this is a call that PyTorch takes and the kernels do not. `report` says why."""
+    if not isinstance(input, Tensor):
+        raise invalid("input", type(input).__name__, "be a torch tensor")
+    is_compiling = torch.compiler.is_compiling()
+    if input.dtype == torch.float64:
+        reason = "float64"
+    elif input.is_quantized:
+        reason = "quantised"
+    elif not (input.is_cpu or input.is_cuda or input.is_meta):
+        reason = "no kernel for the device"
+    elif _internals.in_function_transform() or _internals.in_forward_mode():
+        reason = "torch.func or forward-mode differentiation"
+    elif _internals.in_jit_trace():
+        reason = "torch.jit.trace"
+    elif is_compiling and _internals.in_onnx_export():
+        reason = "ONNX export"
+    elif any(map(_internals.is_expanded_weight, parameters)):
+        reason = "per-sample gradients"
+    elif isinstance(eps, (int, float)) and eps < 0:
+        reason = "a negative eps"
+    elif is_compiling or not input.is_cpu or not (reason := _obstacle()):
+        return False
+    if not is_compiling:
+        _report.record(name, reason)
+    return True
+
+
+def _obstacle() -> str:
+    """Why this process has never been able to load a kernel; empty if it has."""
+    try:
+        target.current()
+    except UnavailableError as error:
+        return str(error.args[0])
+    return ""
+
+
+def in_its_format(input: Tensor) -> Tensor:
+    """A batch whose channels lie last is made contiguous unless PyTorch calls it channels-last.
+
+    PyTorch's result would be contiguous, and the layers that follow may count on that.
+    """
+    if input.ndim < 3 or input.layout != torch.strided or input.stride(1) >= input.stride(-1):
+        return input
+    return input if _internals.suggests_channels_last(input) else input.contiguous()
+
+
+def autocast_type(input: Tensor) -> torch.dtype | None:
+    device = input.device.type
+    autocasts = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocasts else None
+
+
+def check_parameter(name: str, value: Tensor | None) -> None:
+    if value is None:
+        return
+    if not isinstance(value, Tensor):
+        raise invalid(name, type(value).__name__, "be None or a torch tensor")
+    if not value.is_floating_point() or value.layout != torch.strided:
+        raise invalid(name, (value.dtype, value.layout), "be a strided tensor of floats")
