@@ -205,13 +205,13 @@ def _multiply_tile(
     # No loop is unrolled: LLVM would move loads ahead until the sums spill.
     fetching = 0
     if ahead:
-        listed = minimum(ahead.listed, left.depth)
-        fetching = minimum(listed + ahead.following, left.depth)
-        for k in loop(listed):
-            Pointer.to(DType.FLOAT32, ahead.addresses[k]).prefetch(0)
+        following = minimum(ahead.following, left.depth)
+        fetching = minimum(following + ahead.listed, left.depth)
+        for k in loop(following):
+            Pointer.to(DType.FLOAT32, ahead.start + k * CACHE_LINE).prefetch(0)
             step(k)
-        for k in loop(listed, fetching):
-            Pointer.to(DType.FLOAT32, ahead.start + (k - listed) * CACHE_LINE).prefetch(0)
+        for k in loop(following, fetching):
+            Pointer.to(DType.FLOAT32, ahead.addresses[k - following]).prefetch(0, level=2)
             step(k)
     for k in loop(fetching, left.depth):
         step(k)

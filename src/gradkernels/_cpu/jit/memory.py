@@ -86,12 +86,12 @@ class Pointer:
         """The address as a traced integer."""
         return emit(Type("i64"), f"ptrtoint {self.address} to i64")
 
-    def prefetch(self, offset: int) -> None:
-        """Start fetching a cache line. The address need not be valid."""
+    def prefetch(self, offset: int, level: int = 1) -> None:
+        """Start fetching a line into the cache of that `level`. The address need not be valid."""
         if self.streams:
             return
-        read, keep_nearest, data = (constant(n, "i32") for n in (0, 3, 1))
-        intrinsic("prefetch.p0", None, self._at(offset), read, keep_nearest, data)
+        read, locality, data = (constant(n, "i32") for n in (0, 4 - level, 1))
+        intrinsic("prefetch.p0", None, self._at(offset), read, locality, data)
 
     def take_ticket(self, offset: int) -> Any:
         """Atomically add one to an int64, and return what it held."""
