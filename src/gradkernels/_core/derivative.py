@@ -6,6 +6,9 @@ from typing import Any, NamedTuple, Protocol
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array
 
+RESULT = "the result"
+"""Among what a rule reads, it stands for the first result."""
+
 
 class Tape(Protocol):
     """What a framework has kept of one call. Its arguments go by their names."""
@@ -14,6 +17,10 @@ class Tape(Protocol):
     """The arguments other than arrays."""
     further_results: Sequence[Array]
     """All but the first."""
+
+    @property
+    def result(self) -> Array:
+        """The first one, for a rule that reads `RESULT`."""
 
     def shape(self, name: str) -> Shape:
         """Of an input."""
@@ -38,3 +45,5 @@ class Rule(NamedTuple):
     reads: Sequence[str]
     """The inputs whose values are kept for it, if one of its gradients is wanted."""
     compute: Callable[[Tape, Array], Any]
+    holds_for: Callable[[dict[str, Any]], bool] = lambda attributes: True
+    """Whether it applies to a call with these attributes."""

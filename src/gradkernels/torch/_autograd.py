@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradkernels._core.arguments import Shape
+from gradkernels._core.derivative import RESULT, Rule
 from gradkernels._core.operator import Operator, operator_of
 from gradkernels._core.problem import Port
 from gradkernels.torch import _internals
@@ -33,6 +34,10 @@ class _Tape:
         self.needed = [name for name, tensor in inputs.items() if tensor.requires_grad]
         self._forms = {name: (tensor.shape, tensor.stride()) for name, tensor in inputs.items()}
 
+    @property
+    def result(self) -> Tensor:
+        return self.tensors[RESULT]
+
     def shape(self, name: str) -> Shape:
         return self._forms[name][0]
 
@@ -51,7 +56,7 @@ class _Tape:
 
     def apply(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         registered, known = _registered(operator_of(function)), self.attributes | self.tensors
-        some_tensor = next(value for value in arguments.values() if isinstance(value, Tensor))
+        some_tensor = next(it for it in (known | arguments).values() if isinstance(it, Tensor))
         for name, (is_tensor, default) in _internals.arguments_of(registered).items():
             value = arguments.setdefault(name, known.get(name, default))
             if is_tensor and isinstance(value, tuple):  # A schema takes a shape only as a tensor's.
@@ -59,12 +64,16 @@ class _Tape:
         return registered(**arguments)
 
 
+def _wanted_rules(operator: Operator, tape: _Tape) -> list[Rule]:
+    wanted = [rule for rule in operator.derivative if any(map(tape.needs, rule.gives))]
+    return [rule for rule in wanted if rule.holds_for(tape.attributes)]
+
+
 def _by_rules(operator: Operator, tape: _Tape, gradient: Tensor) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
-    for gives, _, compute in operator.derivative:
-        if any(map(tape.needs, gives)):
-            computed = compute(tape, gradient)
-            found.update(zip(gives, computed if len(gives) > 1 else [computed], strict=True))
+    for rule in _wanted_rules(operator, tape):
+        computed = rule.compute(tape, gradient)
+        found.update(zip(rule.gives, computed if len(rule.gives) > 1 else [computed], strict=True))
     return found
 
 
@@ -105,9 +114,10 @@ class _Derivative(torch.autograd.Function):
         inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         attributes = {name: value for name, value in arguments.items() if name not in inputs}
         ctx.operator, ctx.tape, ctx.names = operator, _Tape(attributes, inputs), list(inputs)
-        further = () if isinstance(results, Tensor) else results[1:]
-        wanted = [rule for rule in operator.derivative if any(map(ctx.tape.needs, rule.gives))]
-        read = {name for rule in wanted for name in rule.reads}
+        first, *further = [results] if isinstance(results, Tensor) else results
+        read = {name for rule in _wanted_rules(operator, ctx.tape) for name in rule.reads}
+        if RESULT in read:
+            inputs[RESULT] = first
         ctx.kept = [name for name in inputs if name in read or further or not operator.derivative]
         ctx.save_for_backward(*(inputs[name] for name in ctx.kept), *further)
         ctx.set_materialize_grads(False)

@@ -1,4 +1,4 @@
-"""Finding the GroupNorms of a model that feed a Swish and nothing else."""
+"""Finding the layers of a model that one kernel can stand in for."""
 
 import itertools
 from typing import TypeVar
@@ -8,6 +8,7 @@ from torch import nn
 from gradkernels._core.errors import invalid
 from gradkernels.torch import _dataflow, _internals
 from gradkernels.torch._modules import AutoencoderBlock, EmbeddingActivation, GroupNormSwish
+from gradkernels.torch._padded import PADDED
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -110,11 +111,19 @@ def _fuse_autoencoder_block(block: nn.Module) -> None:
         block.__class__ = AutoencoderBlock
 
 
+def _fuse_padding(convolution: nn.Module) -> None:
+    """It computes the same as before, so it may change in place wherever else it is in use."""
+    overridden = "_conv_forward" in vars(convolution)
+    if convolution.padding_mode != "zeros" and _is_untouched(convolution) and not overridden:
+        convolution.__class__ = PADDED[type(convolution)]
+
+
 def fuse(model: Model) -> Model:
     """Replace each GroupNorm that feeds only a SiLU by `GroupNormSwish`, in place; return `model`.
 
     That covers neighbours in an `nn.Sequential`, and the residual blocks of diffusers and MONAI.
-    Anything else stays as it is, and so does a norm or activation that is a subclass or has hooks.
+    Convolutions whose `padding_mode` is not "zeros" then pad as they read, without a copy.
+    Anything else stays as it is, and so does a layer that is a subclass or has hooks.
     The parameters stay the same objects under the same names, so optimisers and checkpoints hold.
 
     Raises:
@@ -136,4 +145,6 @@ def fuse(model: Model) -> Model:
             _fuse_block(module, *block)
         elif _name(type(module)) == "monai.AEKLResBlock":
             _fuse_autoencoder_block(module)
+        elif type(module) in PADDED:
+            _fuse_padding(module)
     return model

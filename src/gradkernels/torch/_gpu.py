@@ -26,7 +26,7 @@ def _in_data_format(problem: Convolution, tensor: Tensor) -> Tensor:
 
 def _attributes(problem: Convolution) -> tuple[list[int], tuple[Any, ...]]:
     """The padding that `functional.pad` has to add, since PyTorch's is even; and its arguments."""
-    _, _, _, strides, dilations, before, after = zip(*problem.own_axes, strict=True)
+    _, _, _, strides, dilations, before, after, _ = zip(*problem.own_axes, strict=True)
     even = list(map(min, before, after))
     further = [pads[i] - even[i] for i in reversed(range(problem.rank)) for pads in (before, after)]
     return further, (strides, even, dilations, problem.groups)

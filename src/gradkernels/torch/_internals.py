@@ -84,6 +84,11 @@ def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | None]
     return list(module._modules.items())
 
 
+def pads_of(convolution: Any) -> list[int]:
+    """What a convolution module gives to `functional.pad`."""
+    return list(convolution._reversed_padding_repeated_twice)
+
+
 def convolution_is_channels_last(input: Tensor, weight: Tensor, *attributes: Any) -> bool:
     """The layout of PyTorch's own results, given the arguments of `convolution` from stride on."""
     if input.stride(1) > input.stride(-1) and weight.stride(1) > weight.stride(-1):

@@ -27,6 +27,7 @@ _TYPES: dict[object, str] = {
     Pair: "int[2]",
     Triple: "int[3]",
     Sequence[float | None]: "float[]",
+    Sequence[str]: "str[]",
 }
 """A schema's word for each annotation that a declaration may use."""
 _TYPES |= {kind | None: f"{word}?" for kind, word in _TYPES.items()}  # type: ignore[operator]
@@ -36,6 +37,7 @@ _COUNTED_AS = {
     "_convolution": "conv{}d",
     "_convolution_backprop_filter": "conv{}d_backprop_filter",
     "_convolution_backprop_input": "conv{}d_backprop_input",
+    "_fused_convolution": "conv{}d",
 }
 """The names under which `report` shows private operators, given a call's rank."""
 

@@ -4,17 +4,21 @@ from collections.abc import Collection
 from typing import Any
 
 from gradkernels._core.arguments import choice, integer, integers
-from gradkernels._core.arrays import Array, encodable_operand, operand, optional_operand
+from gradkernels._core.arrays import Array, Operand, encodable_operand, operand, optional_operand
 from gradkernels._core.call import Call
 from gradkernels._core.errors import invalid
 from gradkernels._core.plan import BackEnd, BackEnds, Implementations
+from gradkernels._ops.activations import Nonlinearity
 from gradkernels._ops.convolution.problem import (
     Attributes,
+    Convolution,
     FilterGradient,
     Forward,
     InputGradient,
+    Padding,
     convolution,
     data_formats,
+    fused,
 )
 
 ANY_RANK = 0
@@ -26,7 +30,14 @@ _ZEROS = {2: "two", 4: "four", 6: "six"}
 
 
 def attributes(
-    rank: int, strides: Any, pads: Any, dilations: Any, groups: Any, data_format: Any, filter: Any
+    rank: int,
+    strides: Any,
+    pads: Any,
+    dilations: Any,
+    groups: Any,
+    data_format: Any,
+    filter: Any,
+    padding_modes: Any = None,
 ) -> Attributes:
     """Check each of the attributes by itself. `filter` is the filter's format."""
     data_format = choice("data_format", data_format, _DATA_FORMATS[rank])
@@ -45,7 +56,24 @@ def attributes(
         integer("groups", groups, 1),
         data_format,
         choice("filter_format", data_format if filter is None else filter, filter_formats),
+        () if padding_modes is None else _padding_modes(padding_modes, axes - 2),
     )
+
+
+def _padding_modes(names: Any, rank: int) -> tuple[Padding, ...]:
+    if not isinstance(names, (tuple, list)) or len(names) != rank:
+        raise invalid("padding_modes", names, f"be None or a list of {rank} names")
+    return tuple([Padding[choice("padding_modes", name, Padding.__members__)] for name in names])
+
+
+def _call(
+    problem: Convolution, inputs: tuple[Operand | None, ...], out: Any, implementation: Any
+) -> Call[Array]:
+    device = inputs[0] and inputs[0].form.device
+    if device not in (None, "cpu", "meta") and problem.copies_padding:
+        advice = "only the CPU's kernels pad with anything but zeros"
+        raise invalid(problem.inputs[0].name, device, "be on the CPU", advice)
+    return Call(problem, inputs, out, implementation)
 
 
 def forward(
@@ -54,7 +82,24 @@ def forward(
     """The call of y."""
     inputs = operand("x", x), operand("filter", filter), optional_operand("bias", bias)
     problem = convolution(Forward, inputs[0].form.shape, inputs[1].form.shape, given)
-    return Call(problem, inputs, out, implementation)
+    return _call(problem, inputs, out, implementation)
+
+
+def fused_forward(
+    x: Array,
+    filter: Array,
+    bias: Array | None,
+    residual: Array | None,
+    given: Attributes,
+    activation: Nonlinearity,
+    out: Any,
+    implementation: Any,
+) -> Call[Array]:
+    """The call of activation(y + residual)."""
+    inputs = operand("x", x), operand("filter", filter), optional_operand("bias", bias)
+    problem = convolution(Forward, inputs[0].form.shape, inputs[1].form.shape, given)
+    added = optional_operand("residual", residual)
+    return _call(fused(problem, activation), (*inputs, added), out, implementation)
 
 
 def input_gradient(
@@ -70,7 +115,9 @@ def input_gradient(
     inputs = operand("out_backprop", dy), operand("filter", filter), optional_operand("bias", bias)
     size = integers("input_size", input_size, (len(given.data_format),), 0)
     problem = convolution(InputGradient, size, inputs[1].form.shape, given)
-    return Call(problem, inputs, out, implementation)
+    if bias is not None and problem.copies_padding:
+        raise invalid("bias", "an array", "be None unless the padding is zeros")
+    return _call(problem, inputs, out, implementation)
 
 
 def filter_gradient(
@@ -80,7 +127,7 @@ def filter_gradient(
     size = integers("filter_size", filter_size, (len(given.data_format),), 1)
     inputs = encodable_operand("x", x), encodable_operand("out_backprop", dy)
     problem = convolution(FilterGradient, inputs[0].form.shape, size, given)
-    return Call(problem, inputs, out, implementation)
+    return _call(problem, inputs, out, implementation)
 
 
 def example(rank: int, batch: int, names: Collection[str]) -> dict[str, Any]:
@@ -94,8 +141,9 @@ def example(rank: int, batch: int, names: Collection[str]) -> dict[str, Any]:
 
 def _on_cpu() -> Implementations:
     from gradkernels._ops.convolution.cpu.choice import IMPLEMENTATIONS
+    from gradkernels._ops.convolution.cpu.folding import with_folding
 
-    return IMPLEMENTATIONS
+    return with_folding(IMPLEMENTATIONS)
 
 
 def _filter_gradient_on_gpu() -> BackEnd:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from enum import Enum
 from typing import NamedTuple
 
 from gradkernels._core.arguments import Shape
@@ -10,6 +11,16 @@ from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import InvalidArgumentError, invalid, named
 from gradkernels._core.problem import Port, Problem
+from gradkernels._ops.activations import Nonlinearity
+
+
+class Padding(Enum):
+    """What the padding holds. The values are PyTorch's names."""
+
+    ZEROS = "zeros"
+    REPLICATE = "replicate"
+    REFLECT = "reflect"
+    CIRCULAR = "circular"
 
 
 class Axis(NamedTuple):
@@ -22,6 +33,18 @@ class Axis(NamedTuple):
     dilation: int
     before: int
     after: int = 0
+    padding: Padding = Padding.ZEROS
+
+    @property
+    def copies(self) -> tuple[int, int]:
+        """How many elements before and after the input are copies of its own."""
+        return (0, 0) if self.padding is Padding.ZEROS else (self.before, self.after)
+
+    def extended(self) -> "Axis":
+        """The same axis, with those copies counted as input."""
+        if self.padding is Padding.ZEROS:
+            return self
+        return Axis(self.before + self.input + self.after, *self[1:5], 0)
 
 
 _ABSENT = Axis(1, 1, 1, 1, 1, 0)
@@ -37,6 +60,8 @@ class Attributes(NamedTuple):
     groups: int
     data_format: str
     filter_format: str
+    padding_modes: tuple[Padding, ...] = ()
+    """One for each spatial axis, or none if all are zeros."""
 
 
 def data_formats(rank: int) -> tuple[str, str]:
@@ -69,6 +94,11 @@ class Convolution(Problem):
     def own_axes(self) -> tuple[Axis, ...]:
         """Those that the arrays have."""
         return self.axes[-self.rank :]
+
+    @property
+    def copies_padding(self) -> bool:
+        """Whether any padding holds something other than zeros."""
+        return any(axis.padding is not Padding.ZEROS for axis in self.axes)
 
     @property
     def group_inputs(self) -> int:
@@ -127,7 +157,7 @@ class FilterGradient(Convolution):
         """Conv3DBackpropFilterV2 has upper limits. They belong to it, not to the kernels."""
         if self.rank != 3:
             return None
-        _, _, taps, strides, dilations, before, after = zip(*self.axes, strict=True)
+        _, _, taps, strides, dilations, before, after, _ = zip(*self.axes, strict=True)
         if max(taps[1:]) > 511:
             allowed = f"have H and W of {self.filter_format} in [1, 511]"
             return "filter_size", self.results[0].shape, allowed
@@ -152,6 +182,25 @@ class Forward(Convolution):
     @cached_property
     def results(self) -> Sequence[Port]:
         return (self._output("y"),)
+
+
+@dataclass(frozen=True)
+class FusedForward(Forward):
+    """y = activation(convolution + bias + residual)."""
+
+    activation: Nonlinearity = Nonlinearity()
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        x, filter, bias = self._input("x"), self._filter("filter"), _bias(self.out_channels)
+        return x, filter, bias, self._output("residual")
+
+
+@remembered
+def fused(problem: Convolution, activation: Nonlinearity) -> FusedForward:
+    """A forward, with a residual and an activation after it."""
+    geometry = {field.name: getattr(problem, field.name) for field in fields(Convolution)}
+    return FusedForward(**geometry, activation=activation)
 
 
 @dataclass(frozen=True)
@@ -190,6 +239,27 @@ class BiasGradient(Problem):
 bias_gradient = remembered(BiasGradient)
 
 
+@dataclass(frozen=True)
+class ActivationGradient(Problem):
+    """dz = dy · activation′(z)."""
+
+    shape: Shape
+    channel_axis: int
+    activation: Nonlinearity
+
+    def __post_init__(self) -> None:
+        if len(self.shape) < 2:
+            raise invalid("dy", self.shape, "have at least 2 axes")
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return [Port(name, self.shape, self.channel_axis) for name in ("dy", "z")]
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (Port("dz", self.shape, self.channel_axis),)
+
+
 def _bias(channels: int) -> Port:
     return Port("bias", (channels,), other_type=DType.FLOAT32, why="one for each output channel")
 
@@ -213,12 +283,22 @@ def _spatial(name: str, steps: Shape, data_format: str) -> Shape:
     return tuple(spatial)
 
 
+def _padded(axis: Axis, mode: Padding, letter: str) -> Axis:
+    """An axis with its mode. As in PyTorch, padding reflects or wraps round only once."""
+    longest = max(axis.before, axis.after)
+    if longest >= axis.input + (mode is Padding.CIRCULAR) and mode is not Padding.REPLICATE:
+        bound = "at most" if mode is Padding.CIRCULAR else "smaller than"
+        allowed = f"be {bound} the {axis.input} elements along {letter} for {mode.value} padding"
+        raise invalid("pads", (axis.before, axis.after), allowed)
+    return axis._replace(padding=mode) if longest else axis
+
+
 @remembered
 def convolution(
     kind: type[Convolution], input_shape: Shape, filter_shape: Shape, attributes: Attributes
 ) -> Convolution:
     """Validate a convolution's geometry, given as the public functions take it."""
-    strides, pads, dilations, groups, data_format, filter_format = attributes
+    strides, pads, dilations, groups, data_format, filter_format, modes = attributes
     input_name = named("input_size" if kind is InputGradient else "x")
     filter_name = named("filter_size" if kind is FilterGradient else "filter")
     batch, in_channels, *sizes = _canonical(input_name, input_shape, data_format)
@@ -246,5 +326,7 @@ def convolution(
                 f"along {letter}"
             )
         output = (padded - reach) // steps[i] + 1
-        axes.append(Axis(sizes[i], output, taps[i], steps[i], gaps[i], *pads[2 * i : 2 * i + 2]))
+        axis = Axis(sizes[i], output, taps[i], steps[i], gaps[i], pads[2 * i], pads[2 * i + 1])
+        is_plain = not modes or modes[i] is Padding.ZEROS
+        axes.append(axis if is_plain else _padded(axis, modes[i], letter))
     return kind(batch, in_channels, out_channels, groups, tuple(axes), data_format, filter_format)

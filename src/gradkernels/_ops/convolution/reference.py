@@ -1,17 +1,33 @@
 """Convolution and its gradients in float64: one matrix product for each tap and sample.
 
 Within a sample, activations are (group, channel, spatial axes). Padding is multiplied like any
-other zero, so a NaN that meets only padding still shows.
+other zero, so a NaN that meets only padding still shows. Other padding is a copy, made beforehand.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradkernels._core.arrays import Array, NumpyArray
-from gradkernels._ops.convolution.problem import Axis, BiasGradient, Convolution, data_formats
+from gradkernels._ops.activations import Function, Nonlinearity
+from gradkernels._ops.convolution.problem import (
+    ActivationGradient,
+    Axis,
+    BiasGradient,
+    Convolution,
+    FusedForward,
+    Padding,
+    data_formats,
+)
+
+_NUMPY_MODES: dict[Padding, Any] = {
+    Padding.REPLICATE: "edge",
+    Padding.REFLECT: "reflect",
+    Padding.CIRCULAR: "wrap",
+}
 
 
 class _Tap(NamedTuple):
@@ -34,8 +50,32 @@ def _meetings(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
 
 
 def _taps(problem: Convolution) -> Iterator[_Tap]:
-    for along_axes in itertools.product(*map(_meetings, problem.own_axes)):
+    for along_axes in itertools.product(*(_meetings(a.extended()) for a in problem.own_axes)):
         yield _Tap(*((..., *index) for index in zip(*along_axes, strict=True)))
+
+
+def _originals(problem: Convolution) -> Iterator[tuple[Any, ...]]:
+    """For each axis whose padding is a copy, the index that extends an activation along it."""
+    for place, axis in enumerate(problem.own_axes, 2):
+        if axis.padding is not Padding.ZEROS:
+            originals = np.pad(np.arange(axis.input), axis.copies, _NUMPY_MODES[axis.padding])
+            yield *[slice(None)] * place, originals
+
+
+def _extended(problem: Convolution, x: NumpyArray) -> NumpyArray:
+    for index in _originals(problem):
+        x = x[index]
+    return x
+
+
+def _folded(problem: Convolution, extended: NumpyArray) -> NumpyArray:
+    """The transpose of `_extended`."""
+    for index in _originals(problem):
+        shape, place = list(extended.shape), len(index) - 1
+        shape[place] = problem.own_axes[place - 2].input
+        np.add.at(folded := np.zeros(shape), index, extended)
+        extended = folded
+    return extended
 
 
 def _grouped(problem: Convolution, sample: NumpyArray) -> NumpyArray:
@@ -69,7 +109,7 @@ def forward(
     problem: Convolution, x: NumpyArray, filter: NumpyArray, bias: NumpyArray | None
 ) -> tuple[NumpyArray]:
     """y[n, o, p] = bias[o] + Σ filter[o, c, k] · x[n, c, p·stride + k·dilation − before]."""
-    weights = _weights(problem, filter)
+    x, weights = _extended(problem, x), _weights(problem, filter)
     y = np.zeros((problem.batch, problem.out_channels, *(a.output for a in problem.own_axes)))
     for n in range(problem.batch):
         sample, sums = _grouped(problem, x[n]), _as_matrices(_grouped(problem, y[n]))
@@ -78,10 +118,46 @@ def forward(
     return (y if bias is None else y + bias.reshape(-1, *[1] * problem.rank),)
 
 
+def _gate(activation: Nonlinearity, z: Array) -> Array:
+    """activation(z) / z. It takes tensors too, since second derivatives are taken from it."""
+    function, slope = activation
+    is_tensor = not isinstance(z, np.ndarray)
+    if function is Function.SWISH:
+        return (slope * z).sigmoid() if is_tensor else 1 / (1 + np.exp(-slope * z))
+    if function is Function.GELU:
+        t = -z / math.sqrt(2)
+        return (t.erfc() if is_tensor else np.vectorize(math.erfc)(t)) / 2
+    return (z > 0) + slope * ~(z > 0)
+
+
+def fused_forward(
+    problem: FusedForward,
+    x: NumpyArray,
+    filter: NumpyArray,
+    bias: NumpyArray | None,
+    residual: NumpyArray | None,
+) -> tuple[NumpyArray]:
+    """y = activation(forward + residual)."""
+    (z,) = forward(problem, x, filter, bias)
+    z = z if residual is None else z + residual
+    is_relu = problem.activation.function is Function.RELU
+    return (np.maximum(z, 0) if is_relu else z * _gate(problem.activation, z),)
+
+
+def activation_gradient(problem: ActivationGradient, dy: Array, z: Array) -> tuple[Array]:
+    """dz = dy · (gate + z · gate′), where activation(z) = z · gate."""
+    (function, slope), gate = problem.activation, _gate(problem.activation, z)
+    if function is Function.SWISH:
+        return (dy * gate * (1 + slope * z * (1 - gate)),)
+    if function is Function.GELU:
+        return (dy * (gate + z * math.e ** (-z * z / 2) / math.sqrt(2 * math.pi)),)
+    return (dy * gate,)
+
+
 def filter_gradient(problem: Convolution, x: NumpyArray, dy: NumpyArray) -> tuple[NumpyArray]:
     """dw[o, c, k] = Σ dy[n, o, p] · x[n, c, p·stride + k·dilation − before]."""
     dw = np.zeros((problem.out_channels, problem.group_inputs, *(a.taps for a in problem.own_axes)))
-    sums = _grouped(problem, dw)
+    x, sums = _extended(problem, x), _grouped(problem, dw)
     for n in range(problem.batch):
         sample, gradient = _grouped(problem, x[n]), _as_matrices(_grouped(problem, dy[n]))
         for tap in _taps(problem):
@@ -94,12 +170,14 @@ def input_gradient(
 ) -> tuple[NumpyArray]:
     """dx[n, c, p·stride + k·dilation − before] += filter[o, c, k] · dy[n, o, p]."""
     weights = _weights(problem, filter)
-    dx = np.zeros((problem.batch, problem.in_channels, *(axis.input for axis in problem.own_axes)))
+    sizes = [axis.extended().input for axis in problem.own_axes]
+    dx = np.zeros((problem.batch, problem.in_channels, *sizes))
     for n in range(problem.batch):
         sums, gradient = _grouped(problem, dx[n]), _as_matrices(_grouped(problem, dy[n]))
         for tap in _taps(problem):
             products = weights[tap.weights].mT.copy() @ gradient
             sums[tap.inputs] += products.reshape(*sums.shape[:2], *dy.shape[2:])[tap.outputs]
+    dx = _folded(problem, dx)
     return (dx if bias is None else dx + bias.reshape(-1, *[1] * problem.rank),)
 
 

@@ -81,6 +81,13 @@ def autocast_type(input: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if autocasts else None
 
 
+def quantised_like(input: Tensor, y: Tensor) -> Tensor:
+    """Between quantised layers, the result takes its own range, in the 7 bits that x86's need."""
+    if not input.is_quantized:
+        return y
+    return torch.quantize_per_tensor_dynamic(y.detach(), input.dtype, reduce_range=True)
+
+
 def check_parameter(name: str, value: Tensor | None) -> None:
     if value is None:
         return

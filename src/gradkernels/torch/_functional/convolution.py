@@ -30,7 +30,7 @@ _AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
 _report.operators.update(f"conv_transpose{rank}d" for rank in _AXES)
 
 
-def _inputs(
+def convolution_inputs(
     rank: int, input: Tensor, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Give the tensors a batch axis and autocast's type. A float32 bias is added as it is."""
@@ -61,7 +61,7 @@ def _plain(
     if left_to_pytorch(name := f"conv{rank}d", input, weight, bias):
         stock: Callable[..., Tensor] = getattr(functional, name)
         return stock(input, weight, bias, stride, padding, dilation, groups)
-    x, weight, bias = _inputs(rank, input, weight, bias)
+    x, weight, bias = convolution_inputs(rank, input, weight, bias)
     if isinstance(padding, str):
         geometry = named_window(tuple(weight.shape[2:]), stride, padding, dilation)
     else:
@@ -88,7 +88,7 @@ def _transposed(
     if left_to_pytorch(name := f"conv_transpose{rank}d", input, weight, bias):
         stock: Callable[..., Tensor] = getattr(functional, name)
         return stock(input, weight, bias, stride, padding, output_padding, groups, dilation)
-    x, weight, bias = _inputs(rank, input, weight, bias)
+    x, weight, bias = convolution_inputs(rank, input, weight, bias)
     if x.shape[1] != weight.shape[0]:
         raise invalid("weight", tuple(weight.shape), f"start with input's {x.shape[1]} channels")
     plain = window(rank, stride, padding, dilation)

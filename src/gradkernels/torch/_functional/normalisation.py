@@ -16,6 +16,7 @@ from gradkernels.torch._functional.common import (
     in_its_format,
     left_to_pytorch,
     ops,
+    quantised_like,
 )
 
 _report.operators.add("group_norm")
@@ -35,13 +36,6 @@ def _normalised(
         results = ops.group_norm_swish(in_its_format(input), weight, bias, *attributes, **swish)
     y: Tensor = results[0]
     return y
-
-
-def _quantised_like(input: Tensor, y: Tensor) -> Tensor:
-    """Between quantised layers, the result takes its own range, in the 7 bits that x86's need."""
-    if not input.is_quantized:
-        return y
-    return torch.quantize_per_tensor_dynamic(y.detach(), input.dtype, reduce_range=True)
 
 
 def _stock_group_norm(input: Tensor, *arguments: Any) -> Tensor:
@@ -70,7 +64,7 @@ def group_norm(
         [[-1.0, 1.0]]
     """
     if left_to_pytorch("group_norm", input, weight, bias, eps=eps):
-        return _quantised_like(input, _stock_group_norm(input, num_groups, weight, bias, eps))
+        return quantised_like(input, _stock_group_norm(input, num_groups, weight, bias, eps))
     return _normalised(input, num_groups, weight, bias, eps, activate=False)
 
 
@@ -96,6 +90,6 @@ def group_norm_swish(
     if left_to_pytorch("group_norm_swish", input, weight, bias, eps=eps):
         z = _stock_group_norm(input, num_groups, weight, bias, eps)
         y = functional.silu(z) if swish_scale == 1 else z * torch.sigmoid(swish_scale * z)
-        return _quantised_like(input, y)
+        return quantised_like(input, y)
     scale = real("swish_scale", swish_scale)
     return _normalised(input, num_groups, weight, bias, eps, swish_scale=scale)

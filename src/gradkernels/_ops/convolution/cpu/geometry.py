@@ -19,13 +19,27 @@ from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer
 from gradkernels._cpu.indexing import ceil_div, dense_strides, outer_sum
-from gradkernels._ops.convolution.problem import Axis, Convolution, InputGradient
+from gradkernels._ops.activations import Function, Nonlinearity
+from gradkernels._ops.convolution.problem import (
+    Axis,
+    Convolution,
+    FusedForward,
+    InputGradient,
+    Padding,
+)
 
 _WORTH_SCATTERING = 1.2
 """The result's length over the source's, along an axis, from which scattering saves enough."""
 
 _MOST_SCATTERED = 1 << 16
 """Positions of the result that the scattered axes span together. A task holds them all."""
+
+
+class Finish(NamedTuple):
+    """What is done to a result as it is stored: activation(result + residual)."""
+
+    activation: Nonlinearity
+    residual: "Activation | None"
 
 
 class Activation(NamedTuple):
@@ -37,6 +51,11 @@ class Activation(NamedTuple):
     channels: int
     channels_last: bool
     dtype: DType
+    padded_axes: tuple[Axis, ...] = ()
+    """For x and dx, if any of the padding is a copy: the problem's three axes."""
+    is_folded: bool = False
+    """Such a dx. Its positions start in the padding, which has a gradient too."""
+    finish: Finish | None = None
 
     @property
     def strides(self) -> Shape:
@@ -48,7 +67,9 @@ class Activation(NamedTuple):
 
 
 def _live_taps(axis: Axis) -> range:
-    """The taps but for those at either end that meet only padding; at least one."""
+    """The taps but for those at either end that meet only zeros of padding; at least one."""
+    if axis.padding is not Padding.ZEROS:
+        return range(axis.taps)
     reach = (axis.output - 1) * axis.stride
     first = min(ceil_div(max(axis.before - reach, 0), axis.dilation), axis.taps - 1)
     end = min(ceil_div(axis.input + axis.before, axis.dilation), axis.taps)
@@ -69,6 +90,8 @@ class Taps(NamedTuple):
     phases: Shape
     is_scattered: bool = False
     """The positions are the source's, so several of them add to each element of the result."""
+    copies: int = 0
+    """The elements of padding that a folded result has besides its own."""
 
     @staticmethod
     def forward(axis: Axis) -> "Taps":
@@ -78,20 +101,21 @@ class Taps(NamedTuple):
 
     @staticmethod
     def backward(axis: Axis) -> "Taps":
+        copies, axis = sum(axis.copies), axis.extended()
         steps, phases = zip(*[divmod(s, axis.stride) for s in Taps.forward(axis).shifts])  # noqa: B905
         shifts = tuple([-step for step in steps])
-        return Taps(ceil_div(axis.input, axis.stride), 1, shifts, axis.stride, phases)
+        return Taps(ceil_div(axis.input, axis.stride), 1, shifts, axis.stride, phases, False, copies)
 
     def scattered(self, source_size: int) -> "Taps":
         """The same terms but for padding, counted by their source, whose stride must be 1."""
         pairs = zip(self.phases, self.shifts, strict=True)
         phases = tuple([phase - shift * self.result_stride for phase, shift in pairs])
-        return Taps(source_size, 1, (0,) * len(phases), self.result_stride, phases, True)
+        return Taps(source_size, 1, (0,) * len(phases), self.result_stride, phases, True, self.copies)
 
     def reach(self, result_size: int) -> range:
         """The result's elements, and any beyond its ends that a tap adds to."""
         end = (self.positions - 1) * self.result_stride + max(self.phases) + 1
-        return range(min(0, *self.phases), max(end, result_size))
+        return range(min(0, *self.phases), max(end, result_size + self.copies))
 
 
 class PerChannelAxis(NamedTuple):
@@ -168,6 +192,8 @@ class Geometry:
 
         That is so in the input gradient of a filter that is nearly as large as the input.
         """
+        if self.source.padded_axes:  # Scattering leaves out the padding's terms.
+            return None
         axes, held = list(self.axes), 1
         sources, results = self.source.sizes[1:], self.result.sizes[1:]
         for axis in sorted(range(3), key=lambda axis: sources[axis] / axes[axis].positions):
@@ -183,7 +209,7 @@ class Geometry:
         """The geometry of any of the three problems, with its arrays' layouts."""
         backward = isinstance(problem, InputGradient)
         ports = [port for port in (*problem.inputs, *problem.results) if port and port.channel_axis]
-        source, result = (
+        source, *further, result = (
             Activation(
                 port.name,
                 (problem.batch, *[1] * (3 - problem.rank), *port.spatial),
@@ -192,7 +218,16 @@ class Geometry:
                 buffers[port.name].dtype,
             )
             for port in ports
+            if port.name in buffers
         )
+        if problem.copies_padding and backward:
+            result = result._replace(padded_axes=problem.axes, is_folded=True)
+        elif problem.copies_padding:
+            source = source._replace(padded_axes=problem.axes)
+        if isinstance(problem, FusedForward) and (
+            further or problem.activation.function is not Function.IDENTITY
+        ):
+            result = result._replace(finish=Finish(problem.activation, next(iter(further), None)))
         groups = problem.groups
         return Geometry(
             source,

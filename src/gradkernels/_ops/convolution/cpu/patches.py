@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,9 @@ from gradkernels._cpu.jit import Pointer, Var, branch, loop, maximum, minimum, o
 from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
+from gradkernels._ops.convolution.cpu.epilogue import Epilogue
 from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.margins import Box, Margins, Region, regions
 
 
 class PatchAxis(NamedTuple):
@@ -45,7 +47,8 @@ class Patch:
     """A box of a tensor's elements for each combination of the axes' segments."""
 
     tensor: View
-    limits: Shape
+    core: Box
+    """The elements that go straight from or to the tensor. The `margins` have any others."""
     packed: Pointer
     storage: Storage
     lengths: Shape
@@ -54,68 +57,108 @@ class Patch:
     starts: Pointer
     """Four for each segment."""
     segments: int
+    margins: Margins | None
+    epilogue: Epilogue | None
 
     @staticmethod
     def of(
         memory: Memory, activation: Activation, axes: Sequence[PatchAxis], storage: Storage
     ) -> "Patch":
         lengths, starts, strides, steps = zip(*axes, strict=True)
-        segments = list(itertools.product(*starts))
+        segments = np.array(list(itertools.product(*starts)))
+        core, margins = regions(memory, activation)
+        if margins and activation.is_folded:
+            segments += margins.extent.lows
         tensor = View(memory.array(activation.name), activation.strides)
-        sampling = lengths, strides, steps, table(np.array(segments)), len(segments)
-        return Patch(tensor, activation.sizes, memory.scratch(storage.size), storage, *sampling)
+        sampling = lengths, strides, steps, table(segments), len(segments)
+        packed = memory.scratch(storage.size)
+        epilogue = activation.finish and Epilogue.of(memory, activation.finish, storage.size)
+        return Patch(tensor, core, packed, storage, *sampling, margins, epilogue)
 
     def clear(self) -> None:
         """Zero everything, the gaps that `pack` never writes included."""
         fill_zeros(self.packed, self.storage.size)
 
-    def clip(self, origin: Shape, segment: int, first_channel: int) -> tuple[View, View, Shape]:
-        """The part of a segment that lies within the tensor: there, in scratch, and its sizes."""
+    def _start(self, origin: Shape, segment: int) -> list[int]:
+        along = enumerate(zip(origin, self.origin_scales, strict=True))
+        return [p * scale + self.starts[4 * segment + axis] for axis, (p, scale) in along]
+
+    def clip(
+        self, origin: Shape, segment: int, first_channel: int, region: Region | None = None
+    ) -> tuple[View, View, Shape]:
+        """The part of a segment within a region, or the core: there, in scratch, and its sizes."""
+        (lows, highs), whole = region or Region(self.core, self.tensor)
         corner, skipped, sizes = [], [], []
-        for axis, step in enumerate(self.steps):
-            start = origin[axis] * self.origin_scales[axis] + self.starts[4 * segment + axis]
-            low = ceil_div(maximum(-start, 0), step)
-            high = ceil_div(maximum(self.limits[axis] - start, 0), step)
+        for axis, start in enumerate(self._start(origin, segment)):
+            step = self.steps[axis]
+            low = ceil_div(maximum(lows[axis] - start, 0), step)
+            high = ceil_div(maximum(highs[axis] - start, 0), step)
             corner.append(start + low * step)
             skipped.append(low)
             sizes.append(maximum(minimum(high, self.lengths[axis]) - low, 0))
-        tensor = self.tensor.at((*corner, first_channel))
+        tensor = whole.at((*corner, first_channel))
         strides = [a * b for a, b in zip(tensor.strides, (*self.steps, 1), strict=True)]
         packed = View(self.packed + segment * self.storage.segment_stride, self.storage.strides)
         return View(tensor.memory, tuple(strides)), packed.at(skipped), tuple(sizes)
 
+    def parts(
+        self, origin: Shape, segment: int, first_channel: int
+    ) -> Iterator[tuple[View, View, Shape]]:
+        """A run-time loop over `clip` in the core and in each margin, where that is not empty."""
+
+        def part(region: Region | None) -> Iterator[tuple[View, View, Shape]]:
+            tensor, packed, sizes = self.clip(origin, segment, first_channel, region)
+            with when(math.prod(sizes) > 0):
+                yield tensor, packed, sizes
+
+        yield from part(None)
+        if self.margins:
+            along = zip(starts := self._start(origin, segment), self.lengths, self.steps, strict=True)
+            ends = [start + (length - 1) * step + 1 for start, length, step in along]
+            for region in self.margins.meeting(Box(tuple(starts), tuple(ends))):
+                yield from part(region)
+
 
 @outlined
 def pack(patch: Patch, origin: Shape, first_channel: int, channels: int) -> None:
-    """Fill the patch of the brick at `origin`, with zeros where it leaves the tensor."""
-    inside = Var(0)
+    """Fill the patch of the brick at `origin`, with zeros beyond the tensor and its margins."""
+    inside, everything = Var(0), patch.margins and Region(patch.margins.extent, patch.tensor)
     for segment in loop(patch.segments):
-        inside.value += math.prod(patch.clip(origin, segment, 0)[2])
+        inside.value += math.prod(patch.clip(origin, segment, 0, everything)[2])
     with when(inside.value < patch.segments * math.prod(patch.lengths)):
         patch.clear()
     for segment in loop(patch.segments):
-        tensor, packed, sizes = patch.clip(origin, segment, first_channel)
-        with when(math.prod(sizes) > 0):
+        for tensor, packed, sizes in patch.parts(origin, segment, first_channel):
             move(tensor, packed, (*sizes, channels))
 
 
 @outlined
 def unpack(patch: Patch, origin: Shape, segment: int, first_channel: int, channels: int) -> None:
-    """Write one segment to the tensor, as far as it lies within."""
-    tensor, packed, sizes = patch.clip(origin, segment, first_channel)
-    with when(math.prod(sizes) > 0):
+    """Write one segment to the tensor and its margins. An epilogue changes it in scratch first."""
+    for tensor, packed, sizes in patch.parts(origin, segment, first_channel):
+        if epilogue := patch.epilogue:
+            residual = _residual(patch, origin, segment, first_channel)
+            epilogue.apply(packed, residual, (*sizes, channels))
         move(packed, tensor, (*sizes, channels))
+
+
+def _residual(patch: Patch, origin: Shape, segment: int, first_channel: int) -> View | None:
+    """What is added to a segment, if anything is."""
+    residual = patch.epilogue and patch.epilogue.residual
+    return residual and patch.clip(origin, segment, first_channel, Region(patch.core, residual))[0]
 
 
 @outlined
 def wish_for_patch(
     wishes: Wishlist, patch: Patch, origin: Shape, first_channel: int, channels: int
 ) -> None:
-    """List the lines of the tensor that packing or unpacking will touch."""
+    """List the lines of the tensor, and of a residual, that packing or unpacking will touch."""
     for segment in loop(patch.segments):
         tensor, _, sizes = patch.clip(origin, segment, first_channel)
         with when(math.prod(sizes) > 0):
             wish_for(wishes, tensor, (*sizes, channels))
+            if residual := _residual(patch, origin, segment, first_channel):
+                wish_for(wishes, residual, (*sizes, channels))
 
 
 @outlined

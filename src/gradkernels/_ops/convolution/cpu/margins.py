@@ -1,0 +1,167 @@
+"""Where the elements are around a tensor whose padding is a copy of its own.
+
+Coordinates are the tensor's, so the padding in front has negative ones. All that a patch meets
+besides the *core* is cut into boxes, each of which is a strided view of some memory.
+
+For x that memory is x. Along an axis, the padding's stride is 0 to replicate, reversed to reflect,
+and as it is to wrap round:
+
+    replicate   a a│a b c d e│e e      reflect   c b│a b c d e│d c      circular   d e│a b c d e│a b
+
+For dx it is the *rim*, float32 in the workspace: the padding, and the elements that it is a copy
+of. `folding.py` adds those up. The rim has a *shell* for each axis, with what lies outside the core
+along that axis but inside it along the ones before. So a shell holds all the terms of its sums.
+
+    0 0 0 0 0 0
+    1 1 . . 1 1      . the core
+    0 0 0 0 0 0
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gradkernels._core.arguments import Shape
+from gradkernels._cpu.indexing import dense_strides, dot
+from gradkernels._cpu.jit import Pointer, loop, when
+from gradkernels._cpu.program import Memory, table
+from gradkernels._cpu.view import CHANNEL, View
+from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.problem import Axis, Padding
+
+RIM = "rim"
+"""The name under which a plan finds it among the call's arrays."""
+
+
+class Box(NamedTuple):
+    """From `lows` up to `highs`, along samples, depth, height and width."""
+
+    lows: Shape
+    highs: Shape
+
+
+class Region(NamedTuple):
+    """A box, and the view that has its elements at their coordinates."""
+
+    box: Box
+    view: View
+
+
+class Piece(NamedTuple):
+    """Along one axis, coordinate j of `span` is at place `start + j · direction`."""
+
+    span: range
+    start: int = 0
+    direction: int = 1
+
+
+def pieces(axis: Axis) -> list[Piece]:
+    """An axis itself, and then its padding at either end, if that is a copy."""
+    (before, after), size, last = axis.copies, axis.input, axis.input - 1
+    front, back, direction = {
+        Padding.REFLECT: (0, 2 * last, -1),
+        Padding.CIRCULAR: (size, -size, 1),
+    }.get(axis.padding, (0, last, 0))
+    ends = (range(-before, 0), front), (range(size, size + after), back)
+    return [Piece(range(size)), *(Piece(span, start, direction) for span, start in ends if span)]
+
+
+def _extent(axis: Axis) -> range:
+    return range(-axis.copies[0], axis.input + axis.copies[1])
+
+
+def _uncopied(axis: Axis) -> range:
+    """The elements in the middle of an axis, of which its padding has no copy."""
+    before, after = axis.copies
+    head, tail = {
+        Padding.REFLECT: (before and before + 1, after and after + 1),
+        Padding.CIRCULAR: (after, before),
+    }.get(axis.padding, (min(before, 1), min(after, 1)))
+    return range(head, max(axis.input - tail, head))
+
+
+class Layout(NamedTuple):
+    """An array, and along each of its spatial axes the pieces that it holds."""
+
+    offset: int
+    strides: Shape
+    axes: Sequence[Sequence[Piece]]
+
+
+def shells(dx: Activation) -> tuple[list[Layout], int]:
+    """The rim's shells, which have the channels last, and the elements in all of them."""
+    layouts, size = [], 0
+    for number, axis in enumerate(dx.padded_axes):
+        extent, core = _extent(axis), _uncopied(axis)
+        spans = [
+            *([_uncopied(outer)] for outer in dx.padded_axes[:number]),
+            [range(extent.start, core.start), range(core.stop, extent.stop)],
+            *([_extent(inner)] for inner in dx.padded_axes[number + 1 :]),
+        ]
+        sizes = dx.sizes[0], *(sum(map(len, along)) for along in spans), dx.channels
+        layouts.append(Layout(size, dense_strides(sizes), list(map(_side_by_side, spans))))
+        size += math.prod(sizes)
+    return layouts, size
+
+
+def _side_by_side(spans: list[range]) -> list[Piece]:
+    places = itertools.accumulate(map(len, spans), initial=0)
+    return [Piece(span, at - span.start) for span, at in zip(spans, places, strict=False) if span]
+
+
+def _box(samples: int, spans: Sequence[range]) -> Box:
+    return Box((0, *(span.start for span in spans)), (samples, *(span.stop for span in spans)))
+
+
+def _rows(samples: int, layout: Layout) -> Iterator[Shape]:
+    """For `Margins.table`, each combination of the axes' pieces."""
+    sample, *spatial, channel = layout.strides
+    for chosen in itertools.product(*layout.axes):
+        spans, starts, directions = zip(*chosen, strict=True)
+        lows, highs = _box(samples, spans)
+        strides = [direction * step for direction, step in zip(directions, spatial, strict=True)]
+        yield *lows, *highs, sample, *strides, channel, layout.offset + dot(starts, spatial)
+
+
+_ROW = 3 * CHANNEL + 2
+
+
+@dataclass(frozen=True)
+class Margins:
+    """The regions around a core. They are data, so one compilation serves all modes."""
+
+    memory: Pointer
+    extent: Box
+    """Of the core and the regions together."""
+    table: Pointer
+    """For each region its box, then its view's strides and offset."""
+    count: int
+
+    def meeting(self, box: Box) -> Iterator[Region]:
+        """A run-time loop over the regions that overlap `box`."""
+        for first in loop(0, self.count * _ROW, _ROW):
+            *row, offset = (self.table[first + i] for i in range(_ROW))
+            lows, highs, strides = row[:CHANNEL], row[CHANNEL : 2 * CHANNEL], row[2 * CHANNEL :]
+            overlaps: Any = True
+            for low, high, start, end in zip(lows, highs, *box, strict=True):
+                overlaps &= (low < end) & (start < high)
+            with when(overlaps):
+                view = View(self.memory + offset, tuple(strides))
+                yield Region(Box(tuple(lows), tuple(highs)), view)
+
+
+def regions(memory: Memory, tensor: Activation) -> tuple[Box, Margins | None]:
+    """A tensor's core, and its margins unless it is padded only with zeros."""
+    core, samples, axes = Box((0, 0, 0, 0), tensor.sizes), tensor.sizes[0], tensor.padded_axes
+    if not axes:
+        return core, None
+    if tensor.is_folded:
+        name, core = RIM, _box(samples, list(map(_uncopied, axes)))
+        rows = [row for shell in shells(tensor)[0] for row in _rows(samples, shell)]
+    else:
+        name = tensor.name
+        _core, *rows = _rows(samples, Layout(0, tensor.strides, list(map(pieces, axes))))
+    extent = _box(samples, list(map(_extent, axes)))
+    return core, Margins(memory.array(name), extent, table(sum(rows, ())), len(rows))
