@@ -180,7 +180,18 @@ def test_a_gpu_tensor_goes_to_pytorch(pair):
     """A meta tensor takes the same way, and needs no GPU."""
     _, fused, x = (it.to("meta") for it in pair)
     assert fused(x).shape == (2, 6, 7, 8)
-    assert [row.why for row in gkt.report().rows] == ["no GPU kernel"]
+    assert [row.reason for row in gkt.report().rows] == ["no GPU kernel"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_eager_static_quantisation(pair):
+    (stock, fused, x), quantization = pair, torch.ao.quantization
+    model = quantization.QuantWrapper(fused).eval()
+    model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+    model = quantization.prepare(model)
+    model(x)
+    y, expected = quantization.convert(model)(x), stock(x)
+    assert (y - expected).norm() < 0.1 * expected.norm()
 
 
 def test_a_small_call_goes_to_pytorch():

@@ -24,8 +24,8 @@ class Function(IntEnum):
 class Nonlinearity(NamedTuple):
     """An activation, with the slope of a rectifier below zero, or the scale of a Swish."""
 
-    function: Function = Function.IDENTITY
-    slope: float = 1.0
+    function: Function
+    slope: float
 
     @property
     def result_tells_derivative(self) -> bool:

@@ -13,9 +13,10 @@ def _forward(self: nn.Conv1d | nn.Conv2d | nn.Conv3d, input: Tensor) -> Tensor:
     if torch.jit.is_scripting():  # type: ignore[attr-defined]
         return self._conv_forward(input, self.weight, self.bias)
     padding = _internals.pads_of(self), self.padding_mode
-    return padded_convolution(
+    y: Tensor = padded_convolution(
         input, self.weight, self.bias, self.stride, *padding, self.dilation, self.groups
     )
+    return y
 
 
 class PaddedConv1d(nn.Conv1d):

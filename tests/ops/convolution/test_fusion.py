@@ -122,10 +122,17 @@ HARD = {
     "more padding than input": (Conv((1, 3, 2, 3, 4), 5, pads=(5, 7) * 3), ["replicate"] * 3),
     "the longest reflection": (Conv((1, 3, 2, 3, 4), 5, pads=(1, 1, 2, 2, 3, 3)), ["reflect"] * 3),
     "a whole turn": (Conv((1, 3, 2, 3, 4), 5, pads=(2, 2, 3, 3, 4, 4)), ["circular"] * 3),
+    "a causal ring": (
+        replace(CAUSAL, pads=(2, 0, 0, 4, 1, 1), dilations=(1, 2, 1)),
+        ["circular"] * 3,
+    ),
     "depthwise": (DEPTHWISE, MODES),
     "phases without taps": (Conv((1, 4, 7, 8, 9), 6, (1, 2, 2), (2, 3, 4), (2,) * 6), MODES),
     "scattered": (Conv((1, 16, 6, 7, 8), 32, (7, 7, 7), (2, 2, 3), (1, 1, 1, 2, 2, 2)), MODES),
-    "more channels than a task folds": (Conv((1, 4100, 1, 2, 3), 2, pads=(1,) * 6), ["replicate"] * 3),
+    "more channels than a task folds": (
+        Conv((1, 4100, 1, 2, 3), 2, pads=(1,) * 6),
+        ["replicate"] * 3,
+    ),
     "several bricks": (LARGE, MODES),
 }
 

@@ -70,8 +70,12 @@ class Trio(NamedTuple):
 
         def through(tape: Tape, dy: Array, z: Array) -> list[Any]:
             dz = tape.apply(_activation_gradient, dy=dy, z=z)
-            rules = {rule.gives[0]: rule.compute for rule in linear}
-            return [rules[name](tape, dz) if tape.needs(name) else None for name in _TERMS]
+            return [
+                self.dx(tape, out_backprop=dz, bias=None) if tape.needs("x") else None,
+                self.dw(tape, out_backprop=dz) if tape.needs("filter") else None,
+                OF_BIAS.compute(tape, dz) if tape.needs("bias") else None,
+                dz,
+            ]
 
         def by_result(tape: Tape, dy: Array) -> list[Any]:
             return through(tape, dy, tape.result)

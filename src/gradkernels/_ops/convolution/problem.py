@@ -188,7 +188,7 @@ class Forward(Convolution):
 class FusedForward(Forward):
     """y = activation(convolution + bias + residual)."""
 
-    activation: Nonlinearity = Nonlinearity()
+    activation: Nonlinearity
 
     @cached_property
     def inputs(self) -> Sequence[Port]:

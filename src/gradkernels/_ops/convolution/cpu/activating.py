@@ -19,12 +19,14 @@ _LOGIT = (
 _FITTED_SQUARE = 36.0
 """Of z. Beyond it Φ is within 1e-9 of 0 or 1, and P stays as it is there."""
 
-_SATURATED = 200.0
-"""A power of two beyond float32. An infinite one would turn the sigmoid into NaN."""
+_SATURATED = 120.0
+"""A sigmoid below 2 to the minus this is zero: overflows and subnormals are very slow."""
 
 
 def _sigmoid(t: Vector) -> Vector:
-    return sigmoid_of_power(minimum(maximum(t * TO_POWER, -_SATURATED), _SATURATED))
+    power = t * TO_POWER
+    sigmoid = sigmoid_of_power(minimum(maximum(power, -_SATURATED), _SATURATED))
+    return select(power <= _SATURATED, sigmoid, 0.0)
 
 
 def _normal_distribution(z: Vector) -> Vector:

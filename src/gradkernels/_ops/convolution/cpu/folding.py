@@ -21,11 +21,10 @@ from gradkernels._cpu.clear import clearing_step
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, grid, unravel, vectors
 from gradkernels._cpu.jit import Pointer, Var, loop, minimum, splat
 from gradkernels._cpu.kernel import Kernel
-from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory, Program, Step, table
 from gradkernels._cpu.view import View
 from gradkernels._ops.convolution.cpu.geometry import Activation, Geometry
-from gradkernels._ops.convolution.cpu.margins import RIM, Layout, Piece, pieces, shells
+from gradkernels._ops.convolution.cpu.margins import RIM, Layout, Piece, move_face, pieces, shells
 from gradkernels._ops.convolution.problem import Axis, Convolution, InputGradient
 
 _TASK_ELEMENTS = 1 << 12
@@ -36,7 +35,7 @@ class _Terms(NamedTuple):
     """Along one axis, element `first + i` of dx has the terms from `edges[i]` to `edges[i + 1]`."""
 
     first: int
-    count: int
+    length: int
     edges: Pointer
     offsets: Pointer
     """Of each term, in a shell."""
@@ -85,9 +84,9 @@ class Fold(Kernel):
     def run(self, task: int) -> None:
         axes, sums = self.axes, self.sums
         along = list(zip(axes, self.brick, strict=True))
-        sample, *index = unravel(task, [ceil_div(axis.count, side) for axis, side in along])
+        sample, *index = unravel(task, [ceil_div(axis.length, side) for axis, side in along])
         origin = [i * side for i, side in zip(index, self.brick, strict=True)]
-        sizes = [minimum(n, axis.count - p) for (axis, n), p in zip(along, origin, strict=True)]
+        sizes = [minimum(n, axis.length - p) for (axis, n), p in zip(along, origin, strict=True)]
         shell = self.rim + (self.shell + sample * self.sample_stride)
         for place in grid(*sizes):
             depth, height, width = (p + i for p, i in zip(origin, place, strict=True))
@@ -99,7 +98,7 @@ class Fold(Kernel):
                             total.value += shell.load(plane + row + column + channel, count)
                 sums.memory.store(sums.offset((0, *place, channel)), total.value, count)
         corner = [axis.first + p for axis, p in zip(axes, origin, strict=True)]
-        move(sums, self.dx.at((sample, *corner)), (1, *sizes, self.channels))
+        move_face(sums, self.dx.at((sample, *corner)), (1, *sizes, self.channels))
 
 
 def _folding_steps(dx: Activation, layouts: list[Layout], memory: Memory) -> Iterator[Step]:
@@ -110,10 +109,10 @@ def _folding_steps(dx: Activation, layouts: list[Layout], memory: Memory) -> Ite
         for axes in itertools.product(*map(_terms, dx.padded_axes, held, strides)):
             brick: Shape = ()
             for axis in reversed(axes):
-                brick = even_step(axis.count, positions // math.prod(brick)), *brick
+                brick = even_step(axis.length, positions // math.prod(brick)), *brick
             sums = View(scratch, dense_strides((1, *brick, dx.channels)))
             shell = memory.array(RIM), offset, sample_stride
-            sizes = dx.sizes[0], *(axis.count for axis in axes)
+            sizes = dx.sizes[0], *(axis.length for axis in axes)
             tasks = math.prod(map(ceil_div, sizes, (1, *brick)))
             kernel = Fold(*shell, axes, brick, dx.channels, sums, view)
             yield Step(kernel, tasks, math.prod(sizes) * (20 + dx.channels))
@@ -143,10 +142,12 @@ def _plan(
 ) -> Plan:
     if not (isinstance(problem, InputGradient) and problem.copies_padding):
         return planner(problem, setting)
+    dx = Geometry.of(problem, setting.buffers).result
+    if not dx.is_folded:
+        return planner(problem, setting)
     slot = len(problem.inputs) + len(problem.results)
     setting = replace(setting, buffers=setting.buffers | {RIM: Buffer(slot, DType.FLOAT32, True)})
     main, memory = planner(problem, setting), Memory(setting)
-    dx = Geometry.of(problem, setting.buffers).result
     layouts, size = shells(dx)
     plans = [main, Program("", memory, list(_folding_steps(dx, layouts, memory)))]
     if any(axis.stride > 1 for axis in problem.axes):  # Some phases may have no taps.

@@ -7,6 +7,7 @@ the forward's geometry, and reads dy where that writes y.
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -52,9 +53,9 @@ class Activation(NamedTuple):
     channels_last: bool
     dtype: DType
     padded_axes: tuple[Axis, ...] = ()
-    """For x and dx, if any of the padding is a copy: the problem's three axes."""
+    """If any of its padding is a copy: the three axes whose input it is."""
     is_folded: bool = False
-    """Such a dx. Its positions start in the padding, which has a gradient too."""
+    """It is a padded dx. Its positions start in the padding, which has a gradient too."""
     finish: Finish | None = None
 
     @property
@@ -74,6 +75,28 @@ def _live_taps(axis: Axis) -> range:
     first = min(ceil_div(max(axis.before - reach, 0), axis.dilation), axis.taps - 1)
     end = min(ceil_div(axis.input + axis.before, axis.dilation), axis.taps)
     return range(first, max(end, first + 1))
+
+
+def _wraps(axis: Axis) -> bool:
+    """Whether x and y are rings of one length. Then dx is a convolution round the ring dy."""
+    return axis.padding is Padding.CIRCULAR and axis.stride == 1 and axis.input == axis.output
+
+
+def _dy_axis(axis: Axis) -> Axis:
+    """An axis of dy, with the padding that the input gradient reads."""
+    if _wraps(axis):
+        return axis._replace(before=axis.after, after=axis.before)
+    return axis._replace(input=axis.output, padding=Padding.ZEROS)
+
+
+def _dx_axis(axis: Axis) -> Axis:
+    """An axis of dx, with the padding whose gradient has to be folded back."""
+    return axis._replace(padding=Padding.ZEROS) if _wraps(axis) else axis
+
+
+def _if_padded(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    every = tuple(axes)
+    return every if any(axis.padding is not Padding.ZEROS for axis in every) else ()
 
 
 class Taps(NamedTuple):
@@ -101,16 +124,20 @@ class Taps(NamedTuple):
 
     @staticmethod
     def backward(axis: Axis) -> "Taps":
-        copies, axis = sum(axis.copies), axis.extended()
+        copies, axis = (0, axis) if _wraps(axis) else (sum(axis.copies), axis.extended())
         steps, phases = zip(*[divmod(s, axis.stride) for s in Taps.forward(axis).shifts])  # noqa: B905
         shifts = tuple([-step for step in steps])
-        return Taps(ceil_div(axis.input, axis.stride), 1, shifts, axis.stride, phases, False, copies)
+        return Taps(
+            ceil_div(axis.input, axis.stride), 1, shifts, axis.stride, phases, False, copies
+        )
 
     def scattered(self, source_size: int) -> "Taps":
         """The same terms but for padding, counted by their source, whose stride must be 1."""
         pairs = zip(self.phases, self.shifts, strict=True)
         phases = tuple([phase - shift * self.result_stride for phase, shift in pairs])
-        return Taps(source_size, 1, (0,) * len(phases), self.result_stride, phases, True, self.copies)
+        return Taps(
+            source_size, 1, (0,) * len(phases), self.result_stride, phases, True, self.copies
+        )
 
     def reach(self, result_size: int) -> range:
         """The result's elements, and any beyond its ends that a tap adds to."""
@@ -221,7 +248,9 @@ class Geometry:
             if port.name in buffers
         )
         if problem.copies_padding and backward:
-            result = result._replace(padded_axes=problem.axes, is_folded=True)
+            folded = _if_padded(map(_dx_axis, problem.axes))
+            result = result._replace(padded_axes=folded, is_folded=bool(folded))
+            source = source._replace(padded_axes=_if_padded(map(_dy_axis, problem.axes)))
         elif problem.copies_padding:
             source = source._replace(padded_axes=problem.axes)
         if isinstance(problem, FusedForward) and (

@@ -25,9 +25,10 @@ from typing import Any, NamedTuple
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu.indexing import dense_strides, dot
-from gradkernels._cpu.jit import Pointer, loop, when
+from gradkernels._cpu.jit import Pointer, loop, select, vector_lanes, when
+from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory, table
-from gradkernels._cpu.view import CHANNEL, View
+from gradkernels._cpu.view import CHANNEL, WIDTH, View
 from gradkernels._ops.convolution.cpu.geometry import Activation
 from gradkernels._ops.convolution.problem import Axis, Padding
 
@@ -150,6 +151,19 @@ class Margins:
             with when(overlaps):
                 view = View(self.memory + offset, tuple(strides))
                 yield Region(Box(tuple(lows), tuple(highs)), view)
+
+
+def move_face(source: View, result: View, sizes: Shape) -> None:
+    """`move`, for a box that may be too narrow to be worth transposing. That goes by columns."""
+    is_narrow = sizes[WIDTH] < vector_lanes() // 4
+
+    def turned(values: Shape) -> Shape:
+        sample, depth, height, width, channel = values
+        rows = select(is_narrow, width, height), select(is_narrow, height, width)
+        return sample, depth, *rows, channel
+
+    old, new = (View(view.memory, turned(view.strides)) for view in (source, result))
+    move(old, new, turned(sizes))
 
 
 def regions(memory: Memory, tensor: Activation) -> tuple[Box, Margins | None]:

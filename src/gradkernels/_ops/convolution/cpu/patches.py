@@ -113,7 +113,9 @@ class Patch:
 
         yield from part(None)
         if self.margins:
-            along = zip(starts := self._start(origin, segment), self.lengths, self.steps, strict=True)
+            along = zip(
+                starts := self._start(origin, segment), self.lengths, self.steps, strict=True
+            )
             ends = [start + (length - 1) * step + 1 for start, length, step in along]
             for region in self.margins.meeting(Box(tuple(starts), tuple(ends))):
                 yield from part(region)
@@ -122,7 +124,8 @@ class Patch:
 @outlined
 def pack(patch: Patch, origin: Shape, first_channel: int, channels: int) -> None:
     """Fill the patch of the brick at `origin`, with zeros beyond the tensor and its margins."""
-    inside, everything = Var(0), patch.margins and Region(patch.margins.extent, patch.tensor)
+    inside = Var(0)
+    everything = Region(patch.margins.extent if patch.margins else patch.core, patch.tensor)
     for segment in loop(patch.segments):
         inside.value += math.prod(patch.clip(origin, segment, 0, everything)[2])
     with when(inside.value < patch.segments * math.prod(patch.lengths)):
@@ -144,7 +147,7 @@ def unpack(patch: Patch, origin: Shape, segment: int, first_channel: int, channe
 
 def _residual(patch: Patch, origin: Shape, segment: int, first_channel: int) -> View | None:
     """What is added to a segment, if anything is."""
-    residual = patch.epilogue and patch.epilogue.residual
+    residual = patch.epilogue.residual if patch.epilogue else None
     return residual and patch.clip(origin, segment, first_channel, Region(patch.core, residual))[0]
 
 
