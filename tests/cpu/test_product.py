@@ -10,6 +10,7 @@ from gradkernels._cpu.indexing import ceil_div, outer_sum, round_up
 from gradkernels._cpu.product import (
     ROW_MULTIPLE,
     SHORT_SUM,
+    Arithmetic,
     Gathered,
     Lanes,
     Panels,
@@ -39,6 +40,7 @@ def test_the_product_overwrites_or_adds_to_its_result(lanes, along, fresh, run):
     def integers(*shape):
         return rng.integers(-3, 4, shape).astype(np.float32)
 
+    addresses = np.arange(150 + SHORT_SUM)
     left_lanes, right_lanes = (1 if along is s else lanes for s in (Lanes.COLUMNS, Lanes.ROWS))
     for rows, columns, depth in itertools.product(
         (1, 2, 4, 6, 8, 10, 19), (1, 2, 3, 4, 5, 9), (1, 7, SHORT_SUM, 2 * SHORT_SUM + 1)
@@ -54,8 +56,8 @@ def test_the_product_overwrites_or_adds_to_its_result(lanes, along, fresh, run):
         width = panel_width(along, columns)
         result = in_panels(before, width)
         factors = Gathered.of(memory, starts, steps), panels(in_panels(right, width))
-        product = Product(along, *factors, panels(result), width, columns=columns)
-        run(multiply, product, fresh, Ahead.contiguous(200))
+        product = Product(Arithmetic(along), *factors, panels(result), width, columns=columns)
+        run(multiply, product, fresh, Ahead(addresses, 150, memory.ctypes.data, 70))
         np.testing.assert_array_equal(
             result[:, :rows], in_panels(expected, width), str((rows, columns, depth))
         )

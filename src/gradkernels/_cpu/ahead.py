@@ -33,13 +33,13 @@ class Ahead(NamedTuple):
         size = minimum(4 * floats, module.current().target.cache_bytes // 4)
         return self._replace(start=start.integer(), following=ceil_div(size, CACHE_LINE))
 
-    def share(self, index: int, parts: int) -> "Ahead":
-        """One of so many equal parts."""
+    def share(self, index: int, parts: int, count: int = 1) -> "Ahead":
+        """Of so many equal parts, `count` from the one at `index`."""
 
         def part(lines: int) -> tuple[int, int]:
             size = ceil_div(lines, parts)
             first = minimum(index * size, lines)
-            return first, minimum(size, lines - first)
+            return first, minimum(count * size, lines - first)
 
         (first, listed), (line, following) = part(self.listed), part(self.following)
         return Ahead(self.addresses + first, listed, self.start + line * CACHE_LINE, following)

@@ -27,6 +27,7 @@ from gradkernels._cpu.jit import (
     minimum,
     module,
     outlined,
+    select,
     splat,
     vector_lanes,
     when,
@@ -38,7 +39,7 @@ SHORT_SUM = 128
 """The most terms that are added up in a register. So many rows of a panel fit in 32 KiB."""
 
 ROW_MULTIPLE = 2
-"""A tile has an even number of rows, so a result needs room for one more."""
+"""A tile has an even number of rows. Of an odd number, the last is computed twice."""
 
 MOST_ROWS = 8
 """Enough sums to hide the multiply-add's latency, and few enough to have a pointer each."""
@@ -67,6 +68,8 @@ class Gathered(NamedTuple):
 
     memory: Pointer
     rows: Pointer
+    places: Pointer
+    """For each row, the row of the result that it makes."""
     row_count: int
     steps: Pointer
     depth: int
@@ -74,8 +77,9 @@ class Gathered(NamedTuple):
     @staticmethod
     def of(memory: Pointer, rows: NumpyArray, steps: NumpyArray) -> "Gathered":
         """A plan's matrix, from the offsets of its rows and along its depth."""
-        padded = np.resize(rows, round_up(len(rows), ROW_MULTIPLE))
-        return Gathered(memory, table(padded), len(padded), table(steps), len(steps))
+        places = np.minimum(np.arange(round_up(len(rows), ROW_MULTIPLE)), len(rows) - 1)
+        tables = table(rows[places]), table(places), len(places), table(steps)
+        return Gathered(memory, *tables, len(steps))
 
 
 class Panels(NamedTuple):
@@ -105,18 +109,34 @@ def _tile_rows(columns: int, registers: int) -> int:
     return rows - rows % ROW_MULTIPLE
 
 
+@dataclass(frozen=True)
+class Arithmetic:
+    """What is compiled into a product."""
+
+    lanes: Lanes
+    in_pairs: bool = False
+    """Both factors hold pairs of bfloat16."""
+    window: Const[int] = 1
+    """The steps come in windows of so many, each as far from the last as a tile's rows are from
+    each other. A tile then loads an element once for all the rows that it belongs to."""
+
+
 class Product(NamedTuple):
     """result = left × right, in panels of `width` columns."""
 
-    lanes: Lanes
+    arithmetic: Arithmetic
     left: Gathered
     right: Panels
     result: Panels
     width: int
-    in_pairs: bool = False
-    """Both factors hold pairs of bfloat16."""
     columns: int = 0
     """A plan leaves it to `on`."""
+    bias: int = 0
+    """The address of a row of vectors that a fresh result starts from, or 0."""
+
+    @property
+    def lanes(self) -> Lanes:
+        return self.arithmetic.lanes
 
     def on(self, left: Pointer, right: Pointer, result: Pointer, outputs: int) -> "Product":
         """The same product of matrices that lie elsewhere, for so many scalar columns."""
@@ -135,91 +155,123 @@ def multiply(product: Product, fresh: bool, ahead: Ahead) -> None:
     Each element is summed in order of k, in equal parts of at most `SHORT_SUM`. The lines `ahead`
     are fetched meanwhile.
     """
-    lanes, left, right, result, width, in_pairs, columns = product
-    registers, part = module.current().target.registers, even_step(left.depth, SHORT_SUM)
+    arithmetic, left, right, result, width, columns, bias = product
+    lanes, registers = arithmetic.lanes, module.current().target.registers
+    part = even_step(left.depth, SHORT_SUM, arithmetic.window)
     panels, parts = ceil_div(columns, width), ceil_div(left.depth, part)
     for panel, index in grid(panels, parts):
         first = index * part
         own = left.memory + (panel * vector_lanes() if lanes is Lanes.DIAGONAL else 0)
+        sums = result._replace(memory=result.memory + panel * result.panel)
+        biases = Pointer.to(DType.FLOAT32, bias) + panel * width * vector_lanes()
+        starts = (first == 0) & fresh
+        earlier = _Addends(
+            select(starts, select(bias == 0, 0, biases.integer()), sums.memory.integer()),
+            select(starts, 0, result.row),
+        )
         operands = (
             left._replace(
                 memory=own, steps=left.steps + first, depth=minimum(part, left.depth - first)
             ),
             right._replace(memory=right.memory + (panel * right.panel + first * right.row)),
-            result._replace(memory=result.memory + panel * result.panel),
-            (first == 0) & fresh,
+            sums,
+            earlier,
             ahead.share(panel * parts + index, panels * parts),
         )
         count = minimum(width, columns - panel * width)
         for known in cases(count, range(_most_columns(lanes, registers), 0, -1)):
-            _multiply_panel(_Tile(lanes, in_pairs, _tile_rows(known, registers), known), *operands)
+            _multiply_panel(_Tile(arithmetic, _tile_rows(known, registers), known), *operands)
+
+
+class _Addends(NamedTuple):
+    """What a tile's sums are added to as they are stored. At address 0, nothing."""
+
+    address: int
+    row: int
 
 
 @dataclass(frozen=True)
 class _Tile:
-    lanes: Lanes
-    in_pairs: bool
+    arithmetic: Arithmetic
     rows: Const[int]
     columns: Const[int]
 
 
 @outlined
 def _multiply_panel(
-    tile: _Tile, left: Gathered, right: Panels, result: Panels, fresh: bool, ahead: Ahead
+    tile: _Tile, left: Gathered, right: Panels, result: Panels, addends: _Addends, ahead: Ahead
 ) -> None:
+    def compute(tile: _Tile, first_row: int, ahead: Ahead | None) -> None:
+        sums = _tile_sums(tile, left._replace(rows=left.rows + first_row), right, ahead)
+        _store(tile, sums, left.places + first_row, result, addends)
+
     tiles, rest = left.row_count // tile.rows, left.row_count % tile.rows
     for index in loop(tiles):
-        share = ahead.share(index, tiles)
-        _multiply_tile(tile, index * tile.rows, left, right, result, fresh, share)
+        compute(tile, index * tile.rows, ahead.share(index, tiles))
     with when(rest > 0):
         for rows in cases(rest, range(ROW_MULTIPLE, tile.rows, ROW_MULTIPLE)):
-            short = replace(tile, rows=rows)
-            _multiply_tile(short, tiles * tile.rows, left, right, result, fresh, None)
+            compute(replace(tile, rows=rows), tiles * tile.rows, None)
 
 
-def _multiply_tile(
-    tile: _Tile,
-    first_row: int,
-    left: Gathered,
-    right: Panels,
-    result: Panels,
-    fresh: bool,
-    ahead: Ahead | None,
-) -> None:
-    """The register tile: a row of the right matrix stays in registers while the left's go by."""
-    rows = [left.memory + left.rows[first_row + row] for row in range(tile.rows)]
-    column = {Lanes.ROWS: 1, Lanes.DEPTH: right.column}.get(tile.lanes, vector_lanes())
-    sums = [[Var(splat(0.0)) for _ in range(tile.columns)] for _ in rows]
+def _tile_sums(
+    tile: _Tile, left: Gathered, right: Panels, ahead: Ahead | None
+) -> list[list[Vector]]:
+    """The register tile: rows of the right matrix stay in registers while the left's go by."""
+    lanes, window = tile.arithmetic.lanes, tile.arithmetic.window
+    add_product = add_products if tile.arithmetic.in_pairs else fma
+    rows = [left.memory + left.rows[row] for row in range(tile.rows)]
+    if window > 1:
+        pitch = left.steps[1] - left.steps[0]
+        rows = [rows[0] + row * pitch for row in range(tile.rows + window - 1)]
+    column = {Lanes.ROWS: 1, Lanes.DEPTH: right.column}.get(lanes, vector_lanes())
+    sums = [[Var(splat(0.0)) for _ in range(tile.columns)] for _ in range(tile.rows)]
 
     def element(memory: Pointer, offset: int, is_scalar: bool) -> Vector:
         return splat(memory[offset]) if is_scalar else memory.load(offset)
 
     def step(k: int) -> None:
-        line, offset = right.memory + k * right.row, left.steps[k]
-        held = [element(line, c * column, tile.lanes is Lanes.ROWS) for c in range(tile.columns)]
-        for row, row_sums in zip(rows, sums, strict=True):
-            factor = element(row, offset, tile.lanes is Lanes.COLUMNS)
-            for other, sum_ in zip(held, row_sums, strict=True):
-                sum_.value = (add_products if tile.in_pairs else fma)(factor, other, sum_.value)
+        lines, offset = [right.memory + (k + i) * right.row for i in range(window)], left.steps[k]
+        held = [
+            [element(line, c * column, lanes is Lanes.ROWS) for c in range(tile.columns)]
+            for line in lines
+        ]
+        for number, row in enumerate(rows):
+            factor = element(row, offset, lanes is Lanes.COLUMNS)
+            for i in range(max(number + 1 - tile.rows, 0), min(number + 1, window)):
+                for other, sum_ in zip(held[i], sums[number - i], strict=True):
+                    sum_.value = add_product(factor, other, sum_.value)
 
     # No loop is unrolled: LLVM would move loads ahead until the sums spill.
     fetching = 0
     if ahead:
-        following = minimum(ahead.following, left.depth)
-        fetching = minimum(following + ahead.listed, left.depth)
-        for k in loop(following):
-            Pointer.to(DType.FLOAT32, ahead.start + k * CACHE_LINE).prefetch(0)
+        following = minimum(round_up(ahead.following, window), left.depth)
+        fetching = minimum(following + round_up(ahead.listed, window), left.depth)
+        for k in loop(0, following, window):
+            for i in range(window):
+                Pointer.to(DType.FLOAT32, ahead.start + (k + i) * CACHE_LINE).prefetch(0)
             step(k)
-        for k in loop(following, fetching):
-            Pointer.to(DType.FLOAT32, ahead.addresses[k - following]).prefetch(0, level=2)
+        for k in loop(following, fetching, window):
+            for i in range(window):
+                Pointer.to(DType.FLOAT32, ahead.addresses[k + i - following]).prefetch(0, level=2)
             step(k)
-    for k in loop(fetching, left.depth):
+    for k in loop(fetching, left.depth, window):
         step(k)
+    return [[sum_.value for sum_ in row] for row in sums]
 
-    column = result.column if tile.lanes is Lanes.ROWS else vector_lanes()
-    for overwrites in branch(fresh):
-        for row, row_sums in enumerate(sums):
-            line = result.memory + (first_row + row) * result.row
-            for c, sum_ in enumerate(row_sums):
-                total = sum_.value if overwrites else line.load(c * column) + sum_.value
-                line.store(c * column, total)
+
+def _store(
+    tile: _Tile, sums: list[list[Vector]], places: Pointer, result: Panels, addends: _Addends
+) -> None:
+    """Two rows may be the same one, so both read their addends before either is stored."""
+    column = result.column if tile.arithmetic.lanes is Lanes.ROWS else vector_lanes()
+    earlier = Pointer.to(DType.FLOAT32, addends.address)
+    for adds in branch(addends.address != 0):
+        for first in range(0, tile.rows, ROW_MULTIPLE):
+            totals = []
+            for row in range(first, first + ROW_MULTIPLE):
+                line, other = result.memory + places[row] * result.row, places[row] * addends.row
+                for c, sum_ in enumerate(sums[row]):
+                    total = earlier.load(other + c * column) + sum_ if adds else sum_
+                    totals.append((line + c * column, total))
+            for place, total in totals:
+                place.store(0, total)

@@ -20,6 +20,7 @@ from gradkernels._ops.convolution.cpu.direct import plans as direct
 from gradkernels._ops.convolution.cpu.direct.designs import (
     DirectFilterGradientDesign,
     DirectForwardDesign,
+    direct_forward_designs,
 )
 from gradkernels._ops.convolution.cpu.geometry import Geometry
 from gradkernels._ops.convolution.cpu.winograd import plans as winograd
@@ -57,11 +58,7 @@ def _designs(name: str, geometry: Geometry, of_filter: bool, caution: Caution) -
         lanes = Lanes.DEPTH if of_filter else Lanes.ROWS
     if of_filter:
         return iter([DirectFilterGradientDesign(geometry, lanes, caution is Caution.STRICT)])
-    designs = [DirectForwardDesign(geometry, lanes)]
-    if lanes.hold_columns and (scattered := geometry.scattered()):
-        designs.append(DirectForwardDesign(scattered, lanes))
-        designs.sort(key=DirectForwardDesign.least_cycles)
-    return iter(designs)
+    return direct_forward_designs(geometry, lanes)
 
 
 class _Offer(NamedTuple):

@@ -36,9 +36,11 @@ class Cycles:
     jump = 60.0
     """The latency that shows where a patch's part of the tensor stops being contiguous."""
     packed_weight = 0.5
+    spilled_weight = 0.2
+    """Besides, for each doubling of the packed filter beyond half the second-level cache."""
     reread_weight = 0.1
     """Every brick of a direct forward goes through the packed filter."""
-    scattered_vector = 3.0
+    listed_row = 2.0
     transformed_vector = 2.5
     """Written to a level of Winograd's scratch and read again, in cache."""
     spilled_vector = 1.7
@@ -58,18 +60,23 @@ def overflow(floats: Any) -> Any:
     return np.log2(np.maximum(8 * floats / target.current().cache_bytes, 1))
 
 
-def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any) -> Any:
+def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any, window: int = 1) -> Any:
     """What `multiply` takes: two multiply-adds or loads a cycle, an unaligned one being two."""
     width = panel_width(lanes, columns)
     left_loads = 1 if lanes.hold_columns else 2
-    per_step = max(width, left_loads + width / MOST_ROWS) / 2
+    per_step = max(width, left_loads / window + width / MOST_ROWS) / 2
     per_step *= 1 if lanes is Lanes.COLUMNS else Cycles.distant_operands
     per_row = depth * per_step + ceil_div(depth, SHORT_SUM) * (width + 2) * Cycles.tile_store
     return Cycles.product_call + round_up(rows, ROW_MULTIPLE) * per_row * columns / width
 
 
 def moving_cycles(
-    tensor: Activation, sides: Brick, channels: int, planar: bool, picks: bool = False
+    tensor: Activation,
+    sides: Brick,
+    channels: int,
+    planar: bool,
+    picks: bool = False,
+    in_place: bool = False,
 ) -> Any:
     """What packing or unpacking a box takes: vectors moved, bytes fetched and jumps in memory.
 
@@ -78,7 +85,9 @@ def moving_cycles(
     lanes, rows = target.current().lanes, math.prod(sides[:WIDTH])
     points, turns = rows * sides[WIDTH], planar == tensor.channels_last and tensor.channels > 1
     per_vector = Cycles.transposed_vector if turns else Cycles.copied_vector
-    if (turns and not worth_turning(channels, lanes)) or (picks and not tensor.channels_last):
+    if in_place:
+        work = 0
+    elif (turns and not worth_turning(channels, lanes)) or (picks and not tensor.channels_last):
         work = Cycles.single_element * points * channels
     elif planar:
         lines = round_up(channels, lanes) if turns else channels
@@ -94,8 +103,13 @@ def moving_cycles(
     return Cycles.patch + work + Cycles.fetched_element * elements + Cycles.jump * jumps
 
 
-def least_moving_cycles(geometry: Geometry) -> float:
-    """What packing each activation once takes, in the best case."""
-    groups, inputs, outputs = geometry.channels
-    elements = math.prod(geometry.positions) * groups * (inputs + outputs)
-    return elements * (Cycles.fetched_element + Cycles.copied_vector / target.current().lanes)
+def least_moving_cycles(geometry: Geometry, *in_place: bool) -> float:
+    """What fetching each activation once takes in the best case, and packing it unless in place."""
+    (groups, *channels), copying = geometry.channels, Cycles.copied_vector / target.current().lanes
+    return sum(
+        math.prod(geometry.positions)
+        * groups
+        * count
+        * (Cycles.fetched_element + copying * (not free))
+        for count, free in zip(channels, in_place or (False, False), strict=True)
+    )

@@ -72,7 +72,9 @@ class Staging:
     @staticmethod
     def of(geometry: Geometry, memory: Memory, inputs: int, panel: int) -> "Staging":
         filter, tap_stride = Filter.of(geometry, memory.array("filter")), odd_lines(inputs * panel)
-        return Staging(filter, memory.scratch(geometry.taps * tap_stride), tap_stride, inputs, panel)
+        return Staging(
+            filter, memory.scratch(geometry.taps * tap_stride), tap_stride, inputs, panel
+        )
 
     def _boxes(self, block: Block) -> Iterator[tuple[View, View, Shape]]:
         return self.filter.boxes(block, self.memory, (0, self.tap_stride, self.panel, 1))
@@ -80,7 +82,8 @@ class Staging:
     def fill(self, block: Block) -> None:
         """Copy a block of the filter, with zeros for the outputs that a last panel lacks."""
         with when(block.size.outputs < self.panel):
-            fill_zeros(self.memory, self.filter.taps * self.tap_stride)
+            for tap in loop(self.filter.taps):
+                fill_zeros(self.memory + tap * self.tap_stride, block.size.inputs * self.panel)
         for box in self._boxes(block):
             move(*box)
 
@@ -94,7 +97,7 @@ class Arrangement(Protocol):
     """The form in which a forward wants its filter."""
 
     def place(self, staging: Staging, block: Block) -> None:
-        """Put a staged block where the forward will read it."""
+        """Put a block of one panel where the forward will read it."""
 
 
 @dataclass(frozen=True)
@@ -106,20 +109,18 @@ class PackFilter(Kernel):
     arrangement: Arrangement
 
     def run(self, task: int) -> None:
-        block = self.blocks.block(task)
-        self.staging.fill(block)
-        self.arrangement.place(self.staging, block)
+        self.arrangement.place(self.staging, self.blocks.block(task))
 
 
 def staged_inputs(geometry: Geometry, panel: int) -> int:
-    """The inputs that a task of `PackFilter` takes, for panels of `panel` outputs."""
+    """The inputs that are staged together, for panels of `panel` outputs."""
     most = max(_STAGED_ELEMENTS // (geometry.taps * panel), 16)
     return min(even_step(geometry.channels.inputs, most, 16), geometry.channels.inputs)
 
 
 def packing_step(
-    geometry: Geometry, staging: Staging, arrangement: Arrangement, cycles: float
+    geometry: Geometry, staging: Staging, arrangement: Arrangement, inputs: int, cycles: float
 ) -> Step:
-    """The step that packs the whole filter before a forward."""
-    blocks = Blocks(geometry.channels, PerChannelAxis(1, staging.inputs, staging.panel))
+    """The step that packs the whole filter before a forward, so many `inputs` in a task."""
+    blocks = Blocks(geometry.channels, PerChannelAxis(1, inputs, staging.panel))
     return Step(PackFilter(staging, blocks, arrangement), blocks.total, cycles)

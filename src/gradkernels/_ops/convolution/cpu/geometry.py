@@ -29,12 +29,6 @@ from gradkernels._ops.convolution.problem import (
     Padding,
 )
 
-_WORTH_SCATTERING = 1.2
-"""The result's length over the source's, along an axis, from which scattering saves enough."""
-
-_MOST_SCATTERED = 1 << 16
-"""Positions of the result that the scattered axes span together. A task holds them all."""
-
 
 class Finish(NamedTuple):
     """What is done to a result as it is stored: activation(result + residual)."""
@@ -111,10 +105,6 @@ class Taps(NamedTuple):
     shifts: Shape
     result_stride: int
     phases: Shape
-    is_scattered: bool = False
-    """The positions are the source's, so several of them add to each element of the result."""
-    copies: int = 0
-    """The elements of padding that a folded result has besides its own."""
 
     @staticmethod
     def forward(axis: Axis) -> "Taps":
@@ -124,25 +114,10 @@ class Taps(NamedTuple):
 
     @staticmethod
     def backward(axis: Axis) -> "Taps":
-        copies, axis = (0, axis) if _wraps(axis) else (sum(axis.copies), axis.extended())
+        axis = axis if _wraps(axis) else axis.extended()
         steps, phases = zip(*[divmod(s, axis.stride) for s in Taps.forward(axis).shifts])  # noqa: B905
         shifts = tuple([-step for step in steps])
-        return Taps(
-            ceil_div(axis.input, axis.stride), 1, shifts, axis.stride, phases, False, copies
-        )
-
-    def scattered(self, source_size: int) -> "Taps":
-        """The same terms but for padding, counted by their source, whose stride must be 1."""
-        pairs = zip(self.phases, self.shifts, strict=True)
-        phases = tuple([phase - shift * self.result_stride for phase, shift in pairs])
-        return Taps(
-            source_size, 1, (0,) * len(phases), self.result_stride, phases, True, self.copies
-        )
-
-    def reach(self, result_size: int) -> range:
-        """The result's elements, and any beyond its ends that a tap adds to."""
-        end = (self.positions - 1) * self.result_stride + max(self.phases) + 1
-        return range(min(0, *self.phases), max(end, result_size + self.copies))
+        return Taps(ceil_div(axis.input, axis.stride), 1, shifts, axis.stride, phases)
 
 
 class PerChannelAxis(NamedTuple):
@@ -213,23 +188,6 @@ class Geometry:
             raise DeclinedError("a group has several channels")
         filter = self.filter._replace(strides=PerChannelAxis(0, 0, self.filter.strides.groups))
         return replace(self, channels=PerChannelAxis(1, 1, self.channels.groups), filter=filter)
-
-    def scattered(self) -> "Geometry | None":
-        """With the axes scattered along which taps mostly meet padding; None if there are none.
-
-        That is so in the input gradient of a filter that is nearly as large as the input.
-        """
-        if self.source.padded_axes:  # Scattering leaves out the padding's terms.
-            return None
-        axes, held = list(self.axes), 1
-        sources, results = self.source.sizes[1:], self.result.sizes[1:]
-        for axis in sorted(range(3), key=lambda axis: sources[axis] / axes[axis].positions):
-            taps = axes[axis]
-            if taps.source_stride == 1 and taps.positions >= _WORTH_SCATTERING * sources[axis]:
-                taps = taps.scattered(sources[axis])
-                if held * len(taps.reach(results[axis])) <= _MOST_SCATTERED:
-                    axes[axis], held = taps, held * len(taps.reach(results[axis]))
-        return replace(self, axes=tuple(axes)) if held > 1 else None
 
     @staticmethod
     def of(problem: Convolution, buffers: dict[str, Buffer]) -> "Geometry":

@@ -10,8 +10,19 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu.ahead import Wishlist, wish_for
-from gradkernels._cpu.indexing import ceil_div, fill_zeros, vectors
-from gradkernels._cpu.jit import Pointer, Var, branch, loop, maximum, minimum, outlined, when
+from gradkernels._cpu.indexing import ceil_div, fill_zeros, grid
+from gradkernels._cpu.jit import (
+    Pointer,
+    Var,
+    branch,
+    loop,
+    maximum,
+    minimum,
+    outlined,
+    splat,
+    vector_lanes,
+    when,
+)
 from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
@@ -129,7 +140,30 @@ def pack(patch: Patch, origin: Shape, first_channel: int, channels: int) -> None
     for segment in loop(patch.segments):
         inside.value += math.prod(patch.clip(origin, segment, 0, everything)[2])
     with when(inside.value < patch.segments * math.prod(patch.lengths)):
-        patch.clear()
+        for by_rows in branch((patch.storage.strides[CHANNEL] == 1) & (patch.segments == 1)):
+            if by_rows:
+                _clear_around(patch, *patch.clip(origin, 0, 0, everything)[1:])
+            else:
+                patch.clear()
+    pack_inside(patch, origin, first_channel, channels)
+
+
+def _clear_around(patch: Patch, box: View, sizes: Shape) -> None:
+    """Zero what lies between the rows of a box, in a patch that has the channels innermost."""
+    done, row = Var(0), sizes[WIDTH] * box.strides[WIDTH]
+    corner = (box.memory.integer() - patch.packed.integer()) // box.memory.dtype.size
+    with when(row > 0):
+        for index in grid(*sizes[:WIDTH]):
+            start = corner + box.offset(index)
+            for offset in loop(done.value, start, vector_lanes()):
+                patch.packed.store(offset, splat(0.0))
+            done.value = start + row
+    fill_zeros(patch.packed + done.value, patch.storage.size - done.value)
+
+
+@outlined
+def pack_inside(patch: Patch, origin: Shape, first_channel: int, channels: int) -> None:
+    """`pack`, for a reader that never meets the zeros."""
     for segment in loop(patch.segments):
         for tensor, packed, sizes in patch.parts(origin, segment, first_channel):
             move(tensor, packed, (*sizes, channels))
@@ -165,17 +199,9 @@ def wish_for_patch(
 
 
 @outlined
-def add_bias(packed: Pointer, storage: Storage, bias: Pointer, channels: int) -> None:
-    """Add to each channel of a patch whose rows along the innermost axis fill whole vectors."""
-    position_stride, channel_stride = storage.strides[WIDTH], storage.strides[CHANNEL]
-    for is_planar in branch(channel_stride > 1):
-        if is_planar:
-            for channel in loop(channels):
-                plane, value = packed + channel * channel_stride, bias[channel]
-                for offset, count in vectors(channel_stride):
-                    plane.store(offset, plane.load(offset, count) + value, count)
-        else:
-            for channel, count in vectors(channels):
-                value = bias.load(channel, count)
-                for offset in loop(channel, storage.size, position_stride):
-                    packed.store(offset, packed.load(offset) + value)
+def add_bias(packed: Pointer, plane_stride: int, bias: Pointer, channels: int) -> None:
+    """Add to a patch that has a plane of whole vectors for each channel."""
+    for channel in loop(channels):
+        plane, value = packed + channel * plane_stride, bias[channel]
+        for offset in loop(0, plane_stride, vector_lanes()):
+            plane.store(offset, plane.load(offset) + value)

@@ -66,6 +66,12 @@ class Block(NamedTuple):
     size: PerChannelAxis
     whole: PerChannelAxis
 
+    def with_inputs(self, first: int, count: int) -> "Block":
+        """The same outputs, and other inputs."""
+        return Block(
+            self.first._replace(inputs=first), self.size._replace(inputs=count), self.whole
+        )
+
     @property
     def source(self) -> tuple[int, int]:
         """Its first channel in the source, and how many it has."""

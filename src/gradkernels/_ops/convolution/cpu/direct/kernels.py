@@ -7,103 +7,140 @@ The input gradient is a forward of dy. With a stride it is one for each *phase*:
 positions leave the same remainder, and which therefore meet the same taps.
 """
 
+import math
 from dataclasses import dataclass
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import pairs
 from gradkernels._cpu.ahead import Wishlist
-from gradkernels._cpu.indexing import blocks, covering_vectors, unravel
-from gradkernels._cpu.jit import Pointer, loop, minimum, outlined, vector_lanes
+from gradkernels._cpu.indexing import blocks, dot, round_up, unravel, vectors
+from gradkernels._cpu.jit import (
+    Pointer,
+    branch,
+    loop,
+    minimum,
+    outlined,
+    select,
+    splat,
+    vector_lanes,
+    when,
+)
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.lanes import totals
 from gradkernels._cpu.move import move
-from gradkernels._cpu.product import Lanes, Product, multiply
+from gradkernels._cpu.product import ROW_MULTIPLE, Lanes, Product, multiply
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
-from gradkernels._ops.convolution.cpu.direct.canvas import Canvas, add_phase
 from gradkernels._ops.convolution.cpu.direct.layout import source_channels
+from gradkernels._ops.convolution.cpu.direct.placement import Operand, list_rows
+from gradkernels._ops.convolution.cpu.direct.runs import Run, Runs
+from gradkernels._ops.convolution.cpu.direct.weights import PackedFilter
 from gradkernels._ops.convolution.cpu.filters import Staging
 from gradkernels._ops.convolution.cpu.kernels import Work
-from gradkernels._ops.convolution.cpu.patches import Patch, add_bias, pack, unpack, wish_for_patch
+from gradkernels._ops.convolution.cpu.patches import (
+    Patch,
+    add_bias,
+    pack,
+    pack_inside,
+    unpack,
+    wish_for_patch,
+)
 from gradkernels._ops.convolution.cpu.tasks import Block
 
 
 @dataclass(frozen=True)
-class PackedFilter:
-    """The filter as [group][panel][tap][input][panel's outputs], the taps in order of phase."""
-
-    memory: Pointer
-    group_stride: int
-    panel_stride: int
-    panel: int
-    """The outputs in one panel."""
-    taps: int
-    slots: Pointer
-    """The place of each tap."""
-
-    def start(self, group: int, output: int) -> Pointer:
-        return self.memory + (group * self.group_stride + output // self.panel * self.panel_stride)
-
-    def place(self, staging: Staging, block: Block) -> None:
-        panel = self.start(block.first.groups, block.first.outputs)
-        for tap in loop(self.taps):
-            rows = panel + (self.slots[tap] * block.whole.inputs + block.first.inputs) * self.panel
-            for offset, count in covering_vectors(block.size.inputs * self.panel):
-                rows.store(offset, staging.memory.load(tap * staging.tap_stride + offset, count), count)
-
-
-@dataclass(frozen=True)
 class DirectForward:
-    """Packs the source once, then computes and unpacks each phase."""
+    """Packs the source once, then computes and unpacks each segment of the result, run by run."""
 
-    source: Patch
-    result: Patch
+    source: Operand
+    result: Operand
+    sides: Shape
+    runs: Runs
     product: Product
-    phase_edges: Pointer
-    """Where each phase starts along the product's depth, and where the last ends."""
     weights: PackedFilter
+    staging: Staging | None
+    """If each task packs its own panel of the filter."""
+    reads_padding: int
+    adds_up: int
+    """1 unless each element of the result is in exactly one run. It then starts as the bias."""
+    biases: Pointer
+    """Scratch for a block's, in whole vectors."""
     wishes: Wishlist
-    canvas: Canvas | None
-    """If the phases overlap, they are added up here and unpacked together."""
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
-        source, result, weights, (_, origin, block) = self.source, self.result, self.weights, work
-        pack(source, origin, *source_channels(block, self.product.lanes))
+        (_, origin, block), result = work, self.result
+        self._prepare(work, None if self._is_thin else bias)
+        self._wish(work, following)
+        for segment in loop(result.patch.segments):
+            with when(self.adds_up > 0):
+                self._fill(work, segment)
+            for run in self.runs.meeting(segment, origin, self.sides):
+                self._multiply(work, run)
+            if bias and self._is_thin:
+                planes = result.patch.packed, result.patch.storage.strides[CHANNEL]
+                add_bias(*planes, bias, block.result[1])
+            with when(result.is_in_place == 0):
+                unpack(result.patch, origin, segment, *block.result)
+
+    @property
+    def _is_thin(self) -> bool:
+        return not self.product.lanes.hold_columns
+
+    def _prepare(self, work: Work, bias: Pointer | None) -> None:
+        block, channels = work.block, source_channels(work.block, self.product.lanes)
+        if self.staging:
+            self.weights.place(self.staging, block)
+        with when(self.source.is_in_place == 0):
+            for with_zeros in branch(self.reads_padding > 0):
+                (pack if with_zeros else pack_inside)(self.source.patch, work.origin, *channels)
+        for offset, count in vectors(block.size.outputs):
+            self.biases.store(offset, bias.load(offset, count) if bias else splat(0.0))
+
+    def _wish(self, work: Work, following: Work) -> None:
+        """What is written in place is needed as soon as its brick starts."""
         self.wishes.clear()
-        written = self.canvas.patch if self.canvas else result
-        wish_for_patch(self.wishes, written, origin, *block.result)
-        next_channels = source_channels(following.block, self.product.lanes)
-        wish_for_patch(self.wishes, source, following.origin, *next_channels)
-        groups, inputs, outputs = block.size
+        for is_in_place in branch(self.result.is_in_place > 0):
+            _, origin, block = following if is_in_place else work
+            wish_for_patch(self.wishes, self.result.patch, origin, *block.result)
+        channels = source_channels(following.block, self.product.lanes)
+        wish_for_patch(self.wishes, self.source.patch, following.origin, *channels)
 
-        def write(segment: int) -> None:
-            if bias:
-                add_bias(written.packed, written.storage, bias, block.result[1])
-            unpack(written, origin, segment, *block.result)
+    def _fill(self, work: Work, segment: int) -> None:
+        patch, (channel, outputs) = self.result.patch, work.block.result
+        sizes = patch.clip(work.origin, segment, channel)[2]
+        sizes = tuple(
+            select(self.result.is_in_place > 0, *pair)
+            for pair in zip(sizes, patch.lengths, strict=True)
+        )
+        sums = View(self.result.start(work.origin, channel), patch.storage.strides)
+        move(View(self.biases, (0, 0, 0, 0, 1)), sums, (*sizes, round_up(outputs, vector_lanes())))
 
-        if self.canvas:
-            written.clear()
-            result.clear()  # What the spare lanes hold could be subnormal, and slow.
-        for phase in loop(result.segments):
-            first, end = self.phase_edges[phase], self.phase_edges[phase + 1]
-            left = self.product.left._replace(
-                steps=self.product.left.steps + first, depth=end - first
+    def _multiply(self, work: Work, run: Run) -> None:
+        (_, origin, block), source, result = work, self.source, self.result
+        (groups, inputs, outputs), first = block.size, run.first_tap * block.size.inputs
+        list_rows(source.rows, run.sizes)
+        list_rows(result.rows, run.sizes)
+        left = self.product.left._replace(
+            row_count=round_up(math.prod(run.sizes), ROW_MULTIPLE),
+            steps=self.product.left.steps + first,
+            depth=run.taps * inputs,
+        )
+        product = self.product._replace(
+            left=left, bias=0 if self._is_thin else self.biases.integer()
+        )
+        x = source.start(origin, source_channels(block, product.lanes)[0])
+        x += dot(run.corner, source.rows.strides)
+        y = result.start(origin, block.result[0]) + (
+            dot(run.corner, result.rows.strides) + run.place
+        )
+        ahead = self.wishes.ahead().share(run.first_tap, math.prod(self.runs.taps), run.taps)
+        for group in loop(groups):
+            w = self.weights.start(block.first.groups + group, block.first.outputs)
+            matrices = (
+                x + group * inputs * source.patch.storage.strides[CHANNEL],
+                w + first * self.weights.panel,
+                y + group * outputs * result.patch.storage.strides[CHANNEL],
             )
-            for group in loop(groups):
-                product = self.product._replace(left=left).on(
-                    source.packed + group * inputs * source.storage.strides[CHANNEL],
-                    weights.start(block.first.groups + group, block.first.outputs)
-                    + first * weights.panel,
-                    result.packed + group * outputs * result.storage.strides[CHANNEL],
-                    outputs,
-                )
-                ahead = self.wishes.ahead().share(phase * groups + group, result.segments * groups)
-                multiply(product, True, ahead)
-            if self.canvas:
-                add_phase(self.canvas, phase, result.packed)
-            else:
-                write(phase)
-        if self.canvas:
-            write(0)
+            multiply(product.on(*matrices, outputs), self.adds_up == 0, ahead.share(group, groups))
 
 
 @dataclass(frozen=True)
@@ -145,7 +182,7 @@ class DirectFilterGradient:
         sides = (self.x, source_channels(block, product.lanes)), (self.dy, block.result)
         for side, (patch, channels) in enumerate(sides):
             pack(patch, origin, *channels)
-            if product.in_pairs:
+            if product.arithmetic.in_pairs:
                 pairs.pair_up(patch.packed, patch.storage.size, self.halves[side])
             wish_for_patch(self.wishes, patch, following, *channels)
         for group in loop(groups):

@@ -6,6 +6,7 @@ copied for each tap.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.caching import cached_property
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum, round_up
-from gradkernels._cpu.product import ROW_MULTIPLE, Lanes
+from gradkernels._cpu.product import Lanes
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import CHANNEL, WIDTH
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis, Taps
@@ -65,15 +66,21 @@ class Segments(NamedTuple):
         return len(self.starts) * self.length(positions)
 
 
-class BrickPatches(NamedTuple):
-    """A brick's two patches, and the source's tables."""
+class SourcePatch(NamedTuple):
+    """A brick's patch of the source, and the offsets that make it a matrix."""
 
-    source: Patch
-    result: Patch
-    positions: NumpyArray
-    """The offset of each position, or if the layer is thin, of each vector of positions."""
+    patch: Patch
+    sides: Shape
+    """Of the box of positions. In a thin layer, a plane is one row of vectors of positions."""
+    strides: Shape
+    """Between those."""
     taps: NumpyArray
     """The offset of each tap and input channel of one group: [tap][input]."""
+
+    @property
+    def positions(self) -> NumpyArray:
+        """The offset of each."""
+        return outer_sum(list(map(np.multiply, map(np.arange, self.sides), self.strides)))
 
 
 def source_channels(block: Block, lanes: Lanes) -> tuple[int, int]:
@@ -142,8 +149,10 @@ class Layout:
             segments = segments * np.where(shares, len(shared.starts), len(apart.starts))
         return segments, lengths
 
-    def patches(self, memory: Memory, brick: Shape, step: PerChannelAxis) -> BrickPatches:
-        """Lay out a brick's patches in scratch, for a block of so many channels."""
+    def source(
+        self, memory: Memory, brick: Shape, step: PerChannelAxis, in_place: bool = False
+    ) -> SourcePatch:
+        """Lay out a brick's patch of the source, for a block of so many channels."""
         chosen = [
             shared if self._shares(axis, brick[axis + 1]) else apart
             for axis, (shared, apart) in enumerate(self._options)
@@ -152,27 +161,28 @@ class Layout:
             PatchAxis(held.length(side), held.starts, held.stride, held.step)
             for held, side in zip(chosen, brick[1:], strict=True)
         ]
-        storage = self._source_storage(axes, self.block_sources(step))
-        strides = storage.strides
-        segment_strides = dense_strides(
-            [len(held.starts) for held in chosen], storage.segment_stride
-        )
-        taps = [
-            np.multiply(held.segment, between) + np.multiply(held.place, within)
-            for held, between, within in zip(chosen, segment_strides, strides[1:4], strict=True)
-        ]
-        positions = [
-            np.arange(side) * (axis.stride // axis.step * stride)
-            for side, axis, stride in zip(brick, axes, strides[:CHANNEL], strict=True)
-        ]
+        if in_place:
+            storage = Storage(strides := self.geometry.source.strides, 0, 0)
+            taps = list(map(np.multiply, [a.shifts for a in self.geometry.axes], strides[1:]))
+            spacings = [axis.stride for axis in axes]
+        else:
+            storage = self._source_storage(axes, self.block_sources(step))
+            strides, counts = storage.strides, [len(held.starts) for held in chosen]
+            along = zip(
+                chosen, dense_strides(counts, storage.segment_stride), strides[1:], strict=False
+            )
+            taps = [
+                np.multiply(held.segment, between) + np.multiply(held.place, within)
+                for held, between, within in along
+            ]
+            spacings = [axis.stride // axis.step for axis in axes]
+        sides, between = brick, tuple(map(operator.mul, spacings, strides))
         if self.thin:
-            positions[2:] = [np.arange(self.plane_vectors(brick, strides[2])) * self.vector]
-        return BrickPatches(
-            Patch.of(memory, self.geometry.source, axes, storage),
-            self._result_patch(memory, brick, step.groups * step.outputs, strides[2]),
-            outer_sum(positions),
-            outer_sum([*taps, np.arange(step.inputs) * strides[CHANNEL]]),
-        )
+            sides = *brick[:2], 1, self.plane_vectors(brick, strides[2])
+            between = *between[:2], 0, self.vector
+        offsets = outer_sum([*taps, np.arange(step.inputs) * strides[CHANNEL]])
+        patch = Patch.of(memory, self.geometry.source, axes, storage)
+        return SourcePatch(patch, sides, between, offsets.reshape(-1, step.inputs))
 
     def _source_storage(self, axes: list[PatchAxis], channels: int) -> Storage:
         lengths = [axis.length for axis in axes]
@@ -183,20 +193,39 @@ class Layout:
         pitch = odd_lines(channels)
         return Storage((*dense_strides(lengths, pitch), 1), box * pitch, segments * box * pitch)
 
-    def _result_patch(self, memory: Memory, brick: Shape, channels: int, pitch: int) -> Patch:
-        """The result's patch has a segment for each phase, and they take turns in one scratch."""
+    def result(
+        self,
+        memory: Memory,
+        source: SourcePatch,
+        brick: Shape,
+        channels: int,
+        interleaved: Sequence[bool] = (False,) * 3,
+        in_place: bool = False,
+    ) -> Patch:
+        """Lay out a brick's patch of the result.
+
+        Along an `interleaved` axis it holds the phases of a stride as the tensor does. Along any
+        other it has a segment for each, and these take turns in one scratch.
+        """
         axes = [PatchAxis(brick[0])] + [
-            PatchAxis(side, sorted(set(taps.phases)), taps.result_stride, taps.result_stride)
-            for taps, side in zip(self.geometry.axes, brick[1:], strict=True)
+            PatchAxis(side * taps.result_stride, stride=taps.result_stride)
+            if is_interleaved
+            else PatchAxis(side, sorted(set(taps.phases)), taps.result_stride, taps.result_stride)
+            for taps, side, is_interleaved in zip(
+                self.geometry.axes, brick[1:], interleaved, strict=True
+            )
         ]
-        if self.thin:
-            vectors = self.plane_vectors(brick, pitch)
-            volume = odd_lines(round_up(brick[0] * brick[1] * vectors, ROW_MULTIPLE) * self.vector)
-            strides = *dense_strides(brick[:2], vectors * self.vector), pitch, 1, volume
-            storage = Storage(strides, 0, channels * volume)
+        lengths = [axis.length for axis in axes]
+        if in_place:
+            storage = Storage(self.geometry.result.strides, 0, 0)
+        elif self.thin:
+            volume = odd_lines(math.prod(source.sides) * self.vector)
+            planes = dense_strides(brick[:2], source.sides[WIDTH] * self.vector)
+            storage = Storage(
+                (*planes, source.patch.storage.strides[2], 1, volume), 0, channels * volume
+            )
         else:
             pitch = round_up(channels, self.vector)
             pitch = odd_lines(pitch) if pitch > 4 * self.vector else pitch
-            size = round_up(math.prod(brick), ROW_MULTIPLE) * pitch
-            storage = Storage((*dense_strides(brick, pitch), 1), 0, size)
+            storage = Storage((*dense_strides(lengths, pitch), 1), 0, math.prod(lengths) * pitch)
         return Patch.of(memory, self.geometry.result, axes, storage)

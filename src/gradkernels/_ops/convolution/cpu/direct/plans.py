@@ -1,19 +1,20 @@
 """The scratch memory and the tables of the direct algorithm."""
 
 import math
+import operator
 
 import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Caution, Setting
 from gradkernels._cpu.ahead import Wishlist
 from gradkernels._cpu.clear import clearing_step
-from gradkernels._cpu.indexing import ceil_div, dense_strides, outer_sum
-from gradkernels._cpu.product import Gathered, Panels, Product, panel_width
+from gradkernels._cpu.indexing import ceil_div, even_step
+from gradkernels._cpu.product import Arithmetic, Gathered, Panels, Product, panel_width
 from gradkernels._cpu.program import Memory, Program, Step, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
-from gradkernels._ops.convolution.cpu.direct.canvas import Canvas
 from gradkernels._ops.convolution.cpu.direct.designs import (
     DirectFilterGradientDesign,
     DirectForwardDesign,
@@ -22,32 +23,72 @@ from gradkernels._ops.convolution.cpu.direct.kernels import (
     DirectFilterGradient,
     DirectForward,
     FillWithBias,
-    PackedFilter,
 )
+from gradkernels._ops.convolution.cpu.direct.layout import SourcePatch
+from gradkernels._ops.convolution.cpu.direct.placement import AT_ONCE, Operand, Rows
+from gradkernels._ops.convolution.cpu.direct.runs import EVERYWHERE, AxisRun, Runs, TapOrder
+from gradkernels._ops.convolution.cpu.direct.weights import PackedFilter
 from gradkernels._ops.convolution.cpu.filters import Staging, packing_step, staged_inputs
-from gradkernels._ops.convolution.cpu.geometry import Activation, Geometry
+from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.patches import Patch
 from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forward_program
+from gradkernels._ops.convolution.cpu.tasks import Cut
+
+_PACKED_INPUTS = 256
+"""In a task that packs the filter. Shorter pieces of a channels-last filter are slow to fetch."""
 
 
-def _taps_by_phase(geometry: Geometry) -> tuple[NumpyArray, NumpyArray]:
-    """The taps' numbers in order of phase; and where in that each phase starts, and the last ends.
-
-    A phase of the result sums over its own taps only. In this order those are neighbouring
-    columns of the left matrix. Without a stride there is one phase.
-    """
-    phases = [sorted(set(axis.phases)) for axis in geometry.axes]
-    along = zip(geometry.axes, phases, dense_strides(list(map(len, phases))), strict=True)
-    phase_of_tap = outer_sum([np.searchsorted(all_, axis.phases) * n for axis, all_, n in along])
-    return np.argsort(phase_of_tap, kind="stable"), np.cumsum(np.bincount(phase_of_tap + 1))
+def _depth_order(design: DirectForwardDesign) -> tuple[NumpyArray, NumpyArray]:
+    """For each tap, its first input's place along the products' depth, and the step to the next."""
+    (starts, sizes, within), inputs = TapOrder.of(design.runs), design.geometry.channels.inputs
+    if design.layout.thin:
+        return starts * inputs + within, sizes
+    return (starts + within) * inputs, np.ones_like(sizes)
 
 
-def _packed_filter(design: DirectForwardDesign, memory: Memory, order: NumpyArray) -> PackedFilter:
-    """The product's right matrix, with its taps in `order`."""
+def _packed_filter(
+    design: DirectForwardDesign, memory: Memory, firsts: NumpyArray, steps: NumpyArray
+) -> PackedFilter:
+    """The product's right matrix, with its rows in the order of the depth."""
     (groups, inputs, outputs), taps = design.geometry.channels, design.geometry.taps
+    is_in_order = (firsts == np.arange(taps) * inputs).all() and (inputs == 1 or steps.max() == 1)
+    rows = design.panel, table(np.c_[firsts, steps]), int(is_in_order)
     panel_stride = taps * inputs * design.panel
+    if design.packs_in_task:
+        return PackedFilter(memory.scratch(panel_stride), 0, 0, *rows)
     group_stride = ceil_div(outputs, design.panel) * panel_stride
-    packed, places = memory.shared(groups * group_stride), table(np.argsort(order))
-    return PackedFilter(packed, group_stride, panel_stride, design.panel, taps, places)
+    return PackedFilter(memory.shared(groups * group_stride), group_stride, panel_stride, *rows)
+
+
+def _operands(
+    design: DirectForwardDesign, memory: Memory, cut: Cut
+) -> tuple[SourcePatch, Operand, Operand]:
+    layout, brick, step = design.layout, cut.bricks.shape, cut.blocks.step
+    x = layout.source(memory, brick, step, design.reads_in_place)
+    channels, placing = step.groups * step.outputs, (design.interleaved, design.writes_in_place)
+    y = layout.result(memory, x, brick, channels, *placing)
+    along = zip(y.storage.strides, y.origin_scales, y.steps, strict=False)
+    strides = tuple([stride * scale // spacing for stride, scale, spacing in along])
+    if layout.thin:
+        strides = *strides[:2], 0, layout.vector
+    source, result = (
+        Rows(memory.scratch(math.prod(x.sides) + AT_ONCE, DType.INT64), between)
+        for between in (x.strides, strides)
+    )
+    return (
+        x,
+        Operand(x.patch, int(design.reads_in_place), source),
+        Operand(y, int(design.writes_in_place), result),
+    )
+
+
+def _runs(design: DirectForwardDesign, result: Patch) -> Runs:
+    """Vectors of positions and sliding windows need whole rows, even beyond the result's end."""
+    axes = [[AxisRun((0,), 0, range(design.geometry.positions[0]))], *design.runs]
+    for axis in (2, WIDTH) if design.layout.thin else (WIDTH,) if design.window > 1 else ():
+        axes[axis] = [run._replace(positions=EVERYWHERE) for run in axes[axis]]
+    interleaved = False, *design.interleaved
+    return Runs.of(axes, tuple(map(operator.mul, result.storage.strides, interleaved)))
 
 
 def _background_step(result: Activation, view: View, memory: Memory) -> Step:
@@ -60,41 +101,52 @@ def _background_step(result: Activation, view: View, memory: Memory) -> Step:
 
 
 def forward(design: DirectForwardDesign, setting: Setting) -> Program:
-    """Plan a forward or an input gradient as one matrix product for each brick.
+    """Plan a forward or an input gradient as a matrix product for each brick and run.
 
-    The left matrix is the source's patch, seen through two tables: it has a row for each position,
-    and a column for each tap and input. The right one is the filter, which a first step packs.
-
-    With a stride, each phase of the result takes the columns between two `edges`. Phases that have
-    no taps are filled beforehand, and ones that overlap are added up on a `canvas`. In `wishes` a
-    task lists the memory that the product fetches ahead.
+    The left matrix is the source, seen through two tables: it has a row for each position, and a
+    column for each tap and input. The right one is the filter, which a first step packs, or each
+    task. Phases of the result that have no taps, and no place in a patch, are filled beforehand.
     """
     geometry, layout, memory = design.geometry, design.layout, Memory(setting)
-    cut = design.cut_for(setting.threads)
-    source, result, positions, taps = layout.patches(memory, cut.bricks.shape, cut.blocks.step)
-    order, phase_starts = _taps_by_phase(geometry)
-    weights = _packed_filter(design, memory, order)
+    cut, inputs = design.cut_for(setting.threads), geometry.channels.inputs
+    x, source, result = _operands(design, memory, cut)
+    firsts, between = _depth_order(design)
+    depth = np.empty(x.taps.size, int)
+    depth[firsts[:, None] + between[:, None] * np.arange(inputs)] = x.taps
+    weights = _packed_filter(design, memory, firsts, between)
     staging = Staging.of(geometry, memory, staged_inputs(geometry, design.panel), design.panel)
-    steps = [packing_step(geometry, staging, weights, design.filter_cycles)]
+    steps = []
+    if not design.packs_in_task:
+        chunk = even_step(inputs, _PACKED_INPUTS, staging.inputs)
+        steps.append(packing_step(geometry, staging, weights, chunk, design.filter_cycles))
+    if design.leaves_gaps:
+        steps.append(_background_step(geometry.result, result.patch.tensor, memory))
 
     # A thin layer's rows are vectors of positions, and its columns are planes of one channel.
-    row, column = result.storage.strides[WIDTH], layout.vector
-    if layout.thin:
-        row, column = layout.vector, result.storage.strides[CHANNEL]
+    column = result.patch.storage.strides[CHANNEL] if layout.thin else layout.vector
     product = Product(
-        design.lanes,
-        Gathered.of(source.packed, positions, taps.reshape(len(order), -1)[order].ravel()),
+        Arithmetic(design.lanes, window=design.window),
+        Gathered(x.patch.packed, source.rows.offsets, result.rows.offsets, 0, table(depth), 0),
         Panels(weights.memory, weights.panel_stride, design.panel, layout.column),
-        Panels(result.packed, design.panel_width * column, row, column),
+        Panels(result.patch.packed, design.panel_width * column, 1, column),
         design.panel_width,
     )
-    canvas = Canvas.of(memory, geometry, cut.bricks.shape, row) if design.scatters else None
-    # Where a stride exceeds the filter, some phases of the input gradient have no taps.
-    if not canvas and result.segments < math.prod(axis.result_stride for axis in geometry.axes):
-        steps.append(_background_step(geometry.result, result.tensor, memory))
-    wishes = Wishlist.of(memory, source.storage.size + result.segments * result.storage.size)
-    edges = table(phase_starts * geometry.channels.inputs)
-    algorithm = DirectForward(source, result, product, edges, weights, wishes, canvas)
+    held = sum(p.segments * math.prod(p.lengths) for p in (source.patch, result.patch))
+    algorithm = DirectForward(
+        source,
+        result,
+        x.sides,
+        _runs(design, result.patch),
+        product,
+        weights,
+        staging if design.packs_in_task else None,
+        int(design.reads_padding),
+        int(design.adds_up),
+        memory.scratch(cut.blocks.step.outputs + layout.vector),
+        Wishlist.of(
+            memory, held * max(layout.block_sources(cut.blocks.step), cut.blocks.step.outputs)
+        ),
+    )
     return forward_program(design, cut, memory, steps, algorithm)
 
 
@@ -102,7 +154,9 @@ def filter_gradient(design: DirectFilterGradientDesign, setting: Setting) -> Pro
     """Plan sums += x's patch × dy's patch. The forward's two tables change places."""
     layout, memory, cut = design.layout, Memory(setting), design.cut_for(setting.threads)
     (groups, inputs, outputs), vector = cut.blocks.step, layout.vector
-    x, dy, positions, taps = layout.patches(memory, cut.brick, cut.blocks.step)
+    source = layout.source(memory, cut.brick, cut.blocks.step)
+    x, dy = source.patch, layout.result(memory, source, cut.brick, groups * outputs)
+    positions, taps = source.positions, source.taps.ravel()
     halves: Shape = ()
     if design.in_pairs(cut.brick):
         half = len(positions) // 2
@@ -118,7 +172,7 @@ def filter_gradient(design: DirectFilterGradientDesign, setting: Setting) -> Pro
     else:
         right, sums = Panels(dy.packed, width * vector, dy.storage.strides[WIDTH], vector), products
     result = Panels(products, width * vector, columns * vector, vector)
-    product = Product(design.lanes, left, right, result, width, in_pairs=bool(halves))
+    product = Product(Arithmetic(design.lanes, bool(halves)), left, right, result, width)
     group_strides = inputs * x.storage.strides[CHANNEL], outputs * channel, group_sums * vector
     wishes = Wishlist.of(memory, x.storage.size + dy.storage.size)
     algorithm = DirectFilterGradient(

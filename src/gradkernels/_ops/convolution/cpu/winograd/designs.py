@@ -21,7 +21,13 @@ from gradkernels._ops.convolution.cpu.costs import (
 )
 from gradkernels._ops.convolution.cpu.designs import Design, FilterGradientDesign, ForwardDesign
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
-from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick, Cut, candidate_bricks, cheapest_brick
+from gradkernels._ops.convolution.cpu.tasks import (
+    Blocks,
+    Brick,
+    Cut,
+    candidate_bricks,
+    cheapest_brick,
+)
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
 from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases, tilings
 
@@ -186,7 +192,10 @@ class StoredForwardDesign(WinogradDesign, ForwardDesign):
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         if 4 * self._stored > _MOST_STORED_BYTES:
             return np.inf * math.prod(brick)
-        (source, result), points = self.levels(brick, self.chunk, self.panel), math.prod(self.points)
+        (source, result), points = (
+            self.levels(brick, self.chunk, self.panel),
+            math.prod(self.points),
+        )
         tiles, columns = math.prod(source.tiles), self.panel // self.vector
         sums, vectors = points * tiles * self.panel, points * tiles * source.pitch / self.vector
         held = sums + self._ladder[0] * self.chunk * self.panel
@@ -287,4 +296,6 @@ def winograd_designs(geometry: Geometry, of_filter: bool) -> Iterator[Design]:
         else (WinogradForwardDesign, StoredForwardDesign)
     )
     for choice in tilings(geometry):
-        yield from sorted([kind(geometry, choice) for kind in kinds], key=lambda d: d.least_cycles())
+        yield from sorted(
+            [kind(geometry, choice) for kind in kinds], key=lambda d: d.least_cycles()
+        )

@@ -50,6 +50,7 @@ class FilterTransform:
     ladder: Ladder
 
     def place(self, staging: Staging, block: Block) -> None:
+        staging.fill(block)
         place = self.weights.start(block) + block.first.inputs * staging.panel
         ladder = self.ladder.with_run(block.size.inputs * staging.panel)
         transform(self.points, [ladder.keeping(place)])

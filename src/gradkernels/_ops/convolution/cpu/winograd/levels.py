@@ -16,9 +16,16 @@ from gradkernels._cpu.jit import Pointer, loop, select, when
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import WIDTH
 from gradkernels._ops.convolution.cpu.geometry import Activation
-from gradkernels._ops.convolution.cpu.patches import Patch, PatchAxis, Storage, pack, unpack, wish_for_patch
-from gradkernels._ops.convolution.cpu.winograd.ladders import Ladder, Level, level
+from gradkernels._ops.convolution.cpu.patches import (
+    Patch,
+    PatchAxis,
+    Storage,
+    pack,
+    unpack,
+    wish_for_patch,
+)
 from gradkernels._ops.convolution.cpu.tasks import Brick
+from gradkernels._ops.convolution.cpu.winograd.ladders import Ladder, Level, level
 from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases
 from gradkernels._ops.convolution.cpu.winograd.transforms import Pass, Steps, from_points, to_points
 
@@ -132,7 +139,9 @@ class LevelSizes:
             level(memory, self._pass(1, steps[1]), points[1]),
             level(memory, self._pass(2, point_stride or steps[2]), points[2], bool(point_stride)),
         )
-        return Levels(slab, tuple(self.sides), sample_stride, int(self.is_flat), Ladder(top, levels))
+        return Levels(
+            slab, tuple(self.sides), sample_stride, int(self.is_flat), Ladder(top, levels)
+        )
 
     def _slab(self, memory: Memory) -> Patch:
         """The patch through which the tensor is packed: [depth][some rows][width][phase][channel].

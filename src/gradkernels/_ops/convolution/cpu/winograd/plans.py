@@ -10,7 +10,15 @@ from gradkernels._core.plan import Caution, Setting
 from gradkernels._cpu.ahead import Wishlist
 from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum, round_up
 from gradkernels._cpu.jit import Pointer
-from gradkernels._cpu.product import ROW_MULTIPLE, Gathered, Lanes, Panels, Product, panel_width
+from gradkernels._cpu.product import (
+    ROW_MULTIPLE,
+    Arithmetic,
+    Gathered,
+    Lanes,
+    Panels,
+    Product,
+    panel_width,
+)
 from gradkernels._cpu.program import Memory, Program, Step, table
 from gradkernels._cpu.view import View
 from gradkernels._ops.convolution.cpu.filters import Filter, Staging, packing_step, staged_inputs
@@ -50,7 +58,9 @@ _COLLECTED = 512
 """Sums of each point that go back to the taps together."""
 
 
-def _surveyed(design: WinogradDesign, memory: Memory, survey: Callable[..., Step]) -> tuple[list[Step], Pointer | None]:
+def _surveyed(
+    design: WinogradDesign, memory: Memory, survey: Callable[..., Step]
+) -> tuple[list[Step], Pointer | None]:
     """The step that looks at the operands, and the word with which it objects; unless forced."""
     if memory.setting.forced:
         return [], None
@@ -70,7 +80,7 @@ def _forward_product(
     tiles = np.arange(math.prod(source.tiles)) * source.pitch
     left = Gathered.of(result.memory, tiles, np.arange(source.channels))
     right = Panels(result.memory, source.channels * panel, panel, design.vector)
-    return Product(Lanes.COLUMNS, left, right, result, panel // design.vector)
+    return Product(Arithmetic(Lanes.COLUMNS), left, right, result, panel // design.vector)
 
 
 def forward(design: WinogradForwardDesign, setting: Setting) -> Program:
@@ -85,7 +95,7 @@ def forward(design: WinogradForwardDesign, setting: Setting) -> Program:
     block = staging.memory, staging.tap_stride, staging.inputs * panel
     ladder = filter_ladder(memory, design.tilings, *block, design.point_stride)
     transform = FilterTransform(weights, design.points, ladder)
-    steps.append(packing_step(geometry, staging, transform, design.filter_cycles))
+    steps.append(packing_step(geometry, staging, transform, staging.inputs, design.filter_cycles))
 
     x, y = design.levels(cut.brick, inputs, min(cut.blocks.step.outputs, outputs))
     source = x.allocate(memory)
@@ -105,7 +115,10 @@ def _store(
     """Room for an activation at the points, in chunks of `sizes`, and the step that fills it."""
     groups, brick_stride = design.geometry.channels.groups, sizes.point_sizes[-1]
     channels, point_stride = sizes.tensor.channels // groups, odd_lines(bricks.total * brick_stride)
-    chunks, chunk_stride = ceil_div(channels, sizes.channels), math.prod(design.points) * point_stride
+    chunks, chunk_stride = (
+        ceil_div(channels, sizes.channels),
+        math.prod(design.points) * point_stride,
+    )
     shared = memory.shared(groups * chunks * chunk_stride)
     stored = Stored(shared, channels, sizes.channels, chunk_stride, point_stride, brick_stride)
     kernel = Store(sizes.allocate(memory, point_stride), design.points, bricks, stored, occupancy)
@@ -172,12 +185,14 @@ def _gradient(
     return Gradient(ladder, table(outer_sum(offsets)), sums)
 
 
-def _gradient_product(x: LevelSizes, dy: LevelSizes, tiles: int, sums: Pointer, vector: int) -> Product:
+def _gradient_product(
+    x: LevelSizes, dy: LevelSizes, tiles: int, sums: Pointer, vector: int
+) -> Product:
     """Phases and inputs × tiles × outputs, for matrices that the kernel places."""
     left = Gathered.of(sums, np.arange(x.phases * x.channels), np.arange(tiles) * x.pitch)
     width = panel_width(Lanes.COLUMNS, dy.pitch // vector)
     panels = Panels(sums, width * vector, dy.pitch, vector)
-    return Product(Lanes.COLUMNS, left, panels, panels, width)
+    return Product(Arithmetic(Lanes.COLUMNS), left, panels, panels, width)
 
 
 def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> Program:

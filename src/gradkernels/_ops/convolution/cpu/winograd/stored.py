@@ -98,8 +98,7 @@ class StoredForward:
 
     def _part(self, block: Block, chunk: int) -> Block:
         first = chunk * self.source.chunk
-        count = minimum(self.source.chunk, block.whole.inputs - first)
-        return Block(block.first._replace(inputs=first), block.size._replace(inputs=count), block.whole)
+        return block.with_inputs(first, minimum(self.source.chunk, block.whole.inputs - first))
 
     def _add(self, work: Work, following: Work, chunk: int) -> None:
         source, part = self.source, self._part(work.block, chunk)
@@ -115,7 +114,9 @@ class StoredForward:
             x = source.start(part.first.groups, chunk, work.brick) + point * source.point_stride
             ahead = self.wishes.ahead().share(point, math.prod(self.points))
             ahead = ahead.then(x + source.point_stride, source.brick_stride)
-            multiply(product.on(x, w, self._sums + point * self.point_stride, outputs), chunk == 0, ahead)
+            multiply(
+                product.on(x, w, self._sums + point * self.point_stride, outputs), chunk == 0, ahead
+            )
 
     def _gather_occupancy(self, work: Work) -> None:
         counts, size = self.result.occupancy.counts, self.result.occupancy.size

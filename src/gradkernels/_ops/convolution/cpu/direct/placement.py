@@ -1,0 +1,64 @@
+"""Where a direct forward's products read the source, and where they write the result.
+
+A channels-last float32 tensor is already what the product wants. If no run meets its padding, it is
+used *in place*, and has no copy in scratch.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.dtypes import DType
+from gradkernels._cpu.indexing import dot, grid
+from gradkernels._cpu.jit import Pointer, Var, loop, outlined, select, splat
+from gradkernels._cpu.jit.values import constant
+from gradkernels._cpu.view import WIDTH
+from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.patches import Patch
+
+AT_ONCE = 8
+"""Offsets in one store."""
+
+
+def fits_in_place(tensor: Activation) -> bool:
+    """Whether packing it, or unpacking it, would only copy."""
+    is_plain = not tensor.padded_axes and tensor.finish is None
+    return is_plain and tensor.channels_last and tensor.dtype is DType.FLOAT32
+
+
+class Rows(NamedTuple):
+    """A table of the offsets of a product's rows in one of its matrices."""
+
+    offsets: Pointer
+    strides: Shape
+    """Between positions."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The source or the result."""
+
+    patch: Patch
+    is_in_place: int
+    """1 if the patch's storage is the tensor itself."""
+    rows: Rows
+
+    def start(self, origin: Shape, channel: int) -> Pointer:
+        """The place of a brick's first position."""
+        patch = self.patch
+        if patch.tensor.memory.dtype is not DType.FLOAT32:
+            return patch.packed
+        own = patch.tensor.memory + (dot(origin, self.rows.strides) + channel)
+        return own.moved(select(self.is_in_place > 0, own.address, patch.packed.address))
+
+
+@outlined
+def list_rows(rows: Rows, sizes: Shape) -> None:
+    """Fill the table for a box of positions, and repeat the last, as a product expects."""
+    along, filled = constant(range(AT_ONCE), "i64") * rows.strides[WIDTH], Var(0)
+    for index in grid(*sizes[:WIDTH]):
+        for column in loop(0, sizes[WIDTH], AT_ONCE):
+            first = dot((*index, column), rows.strides)
+            rows.offsets.store(filled.value + column, splat(first, AT_ONCE) + along)
+        filled.value += sizes[WIDTH]
+    rows.offsets[filled.value] = dot([size - 1 for size in sizes], rows.strides)

@@ -1,0 +1,159 @@
+"""Which terms of a direct forward each product takes.
+
+A *run* is a box of taps that reach the same phase of the result. It has one product, whose rows are
+only the positions at which the run meets more than padding. For 3 taps, a dilation of 3 and a
+padding of 3, over 5 positions:
+
+    together    one run       taps 0 1 2   at positions 0 1 2 3 4       15 terms
+    apart       three runs    tap 0        at positions       3 4
+                              tap 1        at positions 0 1 2 3 4        9 terms
+                              tap 2        at positions 0 1
+
+Shorter runs have fewer rows, but store their sums more often. A position's terms and their order do
+not depend on the brick.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._cpu.indexing import ceil_div, unravel
+from gradkernels._cpu.jit import Pointer, loop, maximum, minimum, when
+from gradkernels._cpu.program import table
+from gradkernels._ops.convolution.cpu.geometry import Taps
+
+EVERYWHERE = range(1 << 62)
+
+
+class AxisRun(NamedTuple):
+    """One axis of a run."""
+
+    taps: Shape
+    phase: int
+    positions: range
+
+
+def _within(size: int, stride: int, start: int, positions: range) -> range:
+    """The `positions` p for which p · stride + start is in [0, size)."""
+    first = max(ceil_div(-start, stride), positions.start)
+    return range(first, max(min(ceil_div(size - start, stride), positions.stop), first))
+
+
+def runs_together(taps: Taps, result_size: int | None) -> list[AxisRun]:
+    """One for each phase. Without a `result_size`, their positions may pass the result's end."""
+    numbers = sorted(range(len(taps.phases)), key=taps.phases.__getitem__)
+    runs = []
+    for phase, members in itertools.groupby(numbers, taps.phases.__getitem__):
+        positions = range(taps.positions)
+        if result_size is not None:
+            positions = _within(result_size, taps.result_stride, phase, positions)
+        runs.append(AxisRun(tuple(members), phase, positions))
+    return runs
+
+
+def runs_apart(taps: Taps, together: Sequence[AxisRun], source_size: int) -> list[AxisRun]:
+    """One for each tap."""
+    return [
+        AxisRun((tap,), phase, _within(source_size, taps.source_stride, taps.shifts[tap], where))
+        for members, phase, where in together
+        for tap in members
+    ]
+
+
+def terms(runs: Sequence[AxisRun]) -> int:
+    """The pairs of a tap and a position along one axis."""
+    return sum(len(run.taps) * len(run.positions) for run in runs)
+
+
+class TapOrder(NamedTuple):
+    """Where each of the filter's live taps stands, when they are listed run by run."""
+
+    run_starts: NumpyArray
+    """The taps of all earlier runs."""
+    run_sizes: NumpyArray
+    within: NumpyArray
+    """Its place in its run."""
+
+    @staticmethod
+    def of(axes: Sequence[Sequence[AxisRun]]) -> "TapOrder":
+        starts, sizes, within = np.zeros(1, int), np.ones(1, int), np.zeros(1, int)
+        for runs in axes:
+            own, before = np.empty((3, sum(len(run.taps) for run in runs)), int), 0
+            for run in runs:
+                for place, tap in enumerate(run.taps):
+                    own[:, tap] = before, len(run.taps), place
+                before += len(run.taps)
+            starts = (starts[:, None] * before + sizes[:, None] * own[0]).ravel()
+            within = (within[:, None] * own[1] + own[2]).ravel()
+            sizes = (sizes[:, None] * own[1]).ravel()
+        return TapOrder(starts, sizes, within)
+
+
+class Run(NamedTuple):
+    """A run in one brick."""
+
+    first_tap: int
+    taps: int
+    corner: Shape
+    sizes: Shape
+    """Of the box of its positions."""
+    place: int
+    """The offset of its phase in the result."""
+
+
+_FIELDS = 5
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The runs as tables, by segment of the result's patch."""
+
+    entries: Pointer
+    """For a run of an axis: the taps before it, its own, its positions' ends, and its place."""
+    edges: Pointer
+    """Where the entries of each segment of each axis start."""
+    segments: Shape
+    taps: Shape
+    """Along the samples and each axis."""
+
+    @staticmethod
+    def of(axes: Sequence[Sequence[AxisRun]], phase_strides: Shape) -> "Runs":
+        """Along an axis whose stride is 0, each phase is a segment. Otherwise there is one."""
+        entries: list[Shape] = []
+        edges, segments, taps = [], [], []
+        for runs, stride in zip(axes, phase_strides, strict=True):
+            before, starts = 0, {}
+            for members, phase, where in runs:
+                starts.setdefault(0 if stride else phase, _FIELDS * len(entries))
+                entries.append((before, len(members), where.start, where.stop, phase * stride))
+                before += len(members)
+            edges += starts.values()
+            segments.append(len(starts))
+            taps.append(before)
+        edges.append(_FIELDS * len(entries))
+        return Runs(table(np.array(entries)), table(edges), tuple(segments), tuple(taps))
+
+    def meeting(self, segment: int, origin: Shape, sides: Shape) -> Iterator[Run]:
+        """A run-time loop over a segment's runs that have positions in a brick."""
+        index = unravel(segment, self.segments[1:])
+
+        def extend(run: Run) -> Iterator[Run]:
+            if (axis := len(run.sizes)) == len(sides):
+                yield run
+                return
+            edge = self.edges + (sum(self.segments[:axis]) + index[axis])
+            for entry in loop(edge[0], edge[1], _FIELDS):
+                before, taps, start, stop, place = (self.entries[entry + i] for i in range(_FIELDS))
+                low = maximum(start - origin[axis], 0)
+                size = minimum(stop - origin[axis], sides[axis]) - low
+                first = run.first_tap * self.taps[axis] + run.taps * before
+                box = (*run.corner, low), (*run.sizes, size)
+                with when(size > 0):
+                    yield from extend(Run(first, run.taps * taps, *box, run.place + place))
+
+        yield from extend(Run(0, 1, (), (), 0))
