@@ -11,7 +11,8 @@ fx.wrap("padded_convolution")  # One node of a symbolic trace, which cannot foll
 
 def _forward(self: nn.Conv1d | nn.Conv2d | nn.Conv3d, input: Tensor) -> Tensor:
     if torch.jit.is_scripting():  # type: ignore[attr-defined]
-        return self._conv_forward(input, self.weight, self.bias)
+        stock: Tensor = self._conv_forward(input, self.weight, self.bias)
+        return stock
     padding = _internals.pads_of(self), self.padding_mode
     y: Tensor = padded_convolution(
         input, self.weight, self.bias, self.stride, *padding, self.dilation, self.groups
