@@ -2,19 +2,20 @@
 
     python tools/fit_costs.py [--layers N] [--seed S]
 
-Random layers run on one thread, in each direction and with each implementation that takes them.
-Around the chosen plan the model is linear in each constant, so its slopes are found by nudging
-them. The fit minimises the squared error of log(time), and pulls each constant towards its present
-value, since some barely show. Nothing is written: the constants are in `Cycles`.
+Random layers run on one thread, in each direction, with several designs and bricks. For a given
+design and brick the model is linear in each constant, so its slopes are found by nudging them. The
+fit minimises the squared error of log(time). It cares more for the differences within a call, which
+decide the choice, and pulls each constant towards its present value, since some barely show.
+Nothing is written: the constants are in `Cycles`.
 """
 
 import argparse
 import contextlib
 import itertools
+import math
 import random
 from collections.abc import Iterator
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -25,25 +26,34 @@ from rich.table import Table
 import gradkernels as gk
 from gradkernels._bench import limits, machine, timing
 from gradkernels._bench.cases import Case, arranged
-from gradkernels._bench.layers import DIRECTIONS, Conv3d
-from gradkernels._bench.layers.base import Invocation, described
+from gradkernels._bench.layers import DIRECTIONS, Conv1d, Conv2d, Conv3d
+from gradkernels._bench.layers.base import GRAD, Invocation, Layer, described
 from gradkernels._core import dispatch
+from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.plan import Caution
 from gradkernels._cpu import target
 from gradkernels._ops.convolution.cpu import choice
 from gradkernels._ops.convolution.cpu.costs import Cycles
+from gradkernels._ops.convolution.cpu.designs import Design
+from gradkernels._ops.convolution.cpu.geometry import Geometry
 
 CONSTANTS = {name: value for name, value in vars(Cycles).items() if isinstance(value, float)}
 
 _NUDGE = 1e-3
 _PULL = 0.3
 """Changing a constant by a factor costs as much as an error of this share of it in one timing."""
-_HOPELESS = 8
-"""An implementation that is modelled at so many times the best is not timed."""
+_COMMON = 0.4
+"""The weight of an error that all timings of a call share."""
+_HOPELESS = 2.5
+"""A design or a brick that is modelled at so many times the best is not timed."""
+_DESIGNS_EACH = 3
+"""Of an implementation."""
 
 
 class Timing(NamedTuple):
-    """One implementation on one call. All are in cycles."""
+    """One variant of one call. All are in cycles."""
 
     call: int
     measured: float
@@ -52,59 +62,102 @@ class Timing(NamedTuple):
     """What each constant contributes to `modelled`."""
 
 
-def random_layer(rng: random.Random) -> Conv3d:
-    """Of 0.1 to 3 GFLOP, or if it is thin, of as many positions as such a layer."""
-    kernel = rng.choice([(3, 3, 3), (3, 3, 3), (1, 3, 3), (3, 1, 1), (1, 1, 1)])
-    inputs, outputs = (rng.choice([3, 16, 32, 48, 64, 128, 256]) for _ in range(2))
-    positions = 10 ** rng.uniform(8, 9.5) / (2 * np.prod(kernel) * max(inputs * outputs, 1024))
-    side, batch = int(np.clip(positions ** (1 / 3), 4, 48)), rng.choice([1, 2])
-    groups, outputs = (inputs, inputs) if rng.random() < 0.15 else (1, outputs)
-    stride, padding = (rng.choice([1, 1, 1, 2]),), tuple(taps // 2 for taps in kernel)
-    return Conv3d(
-        (batch, inputs, side, side, side), outputs, kernel, stride, padding, groups=groups
-    )
+class Variant(NamedTuple):
+    """A design and a brick, by what finds them again under other constants."""
+
+    geometry: Geometry
+    of_filter: bool
+    implementation: str
+    label: str
+    brick: Shape
+
+    def design(self) -> Design:
+        offered = list(_offered(self.geometry, self.of_filter, self.implementation))
+        design = next((it for it in offered if it.label == self.label), offered[0])
+        design.candidates = [np.full((1,) * 4, side, float) for side in self.brick]
+        return design
+
+    def timing(self, call: int, measured: float) -> Timing:
+        modelled, parts = self.design().cycles, []
+        for name, value in CONSTANTS.items():
+            with mock.patch.object(Cycles, name, value * (1 + _NUDGE)):
+                parts.append((self.design().cycles - modelled) / _NUDGE)
+        return Timing(call, measured, modelled, parts)
 
 
-def modelled_cycles(call: Invocation) -> float:
-    """Of the design that a forced implementation chooses, with the constants as they are now."""
-    dispatch.forget_plans()
-    choice._contest.cache_clear()
-    planner = mock.Mock(return_value=mock.Mock(workspace_bytes=0))
-    with mock.patch.dict(choice._PLANNERS, dict.fromkeys(choice._PLANNERS, planner)):
+def _offered(geometry: Geometry, of_filter: bool, name: str) -> Iterator[Design]:
+    with contextlib.suppress(DeclinedError):
+        yield from choice._designs(name, geometry, of_filter, Caution.NONE)
+
+
+def random_layer(rng: random.Random) -> Layer:
+    """Of any rank and kind, with 0.03 to 2 GFLOP and tensors of moderate size."""
+    while True:
+        rank = rng.choice([1, 2, 2, 2, 3, 3, 3])
+        inputs, outputs = rng.choices([1, 3, 8, 16, 32, 32, 48, 64, 64, 128, 256, 320, 512], k=2)
+        groups = math.gcd(inputs, rng.choice([2, 8, inputs])) if rng.random() < 0.15 else 1
+        outputs = inputs if groups > 1 else outputs
+        taps, dilation = rng.choice([1, 2, 3, 3, 3, 3, 4, 5, 7]), rng.choice([1, 1, 1, 1, 1, 2, 5])
+        stride, batch = rng.choice([1, 1, 1, 2]), rng.choice([1, 2, 6])
+        side = round((10 ** rng.uniform(1.5, 5)) ** (1 / rank))
+        flops = 2 * batch * (side / stride * taps) ** rank * inputs * outputs / groups
+        largest = max(batch * side**rank * max(inputs, outputs), taps**rank * inputs * outputs)
+        if 3e7 < flops < 2e9 and largest < 8e6:
+            window = (taps,), (stride,), (dilation * (taps // 2),), (dilation,)
+            kind = (Conv1d, Conv2d, Conv3d)[rank - 1]
+            return kind((batch, inputs, *[side] * rank), outputs, *window, groups=groups)
+
+
+def variants(call: Invocation, of_filter: bool, rng: random.Random) -> Iterator[Variant]:
+    """The promising designs, each with its best brick and another one."""
+    with mock.patch.object(Geometry, "of", wraps=Geometry.of) as spy:
+        choice._contest.cache_clear()
+        dispatch.forget_plans()
         described(call).bind()
+    geometry = Geometry.of(*spy.call_args.args)
+    offers = {
+        name: sorted(_offered(geometry, of_filter, name), key=lambda it: it.cycles)[:_DESIGNS_EACH]
+        for name in choice.IMPLEMENTATIONS
+    }
+    limit = _HOPELESS * min(it.cycles for it in itertools.chain(*offers.values()))
+    for name, designs in offers.items():
+        for design in (it for it in designs if it.cycles < limit):
+            best = Variant(geometry, of_filter, name, design.label, design.cut_for(1).brick)
+            yield best
+            for _ in range(10):
+                sides = [int(rng.choice(axis.ravel())) for axis in design.candidates]
+                other = best._replace(brick=tuple(sides))
+                if other.brick != best.brick and other.design().cycles < 1.3 * design.cycles:
+                    yield other
+                    break
+
+
+def runner(call: Invocation, variant: Variant) -> timing.Timer:
+    """Times the call with a plan from the variant."""
     dispatch.forget_plans()
-    choice._contest.cache_clear()
-    return float(planner.call_args.args[0].cycles)
+    with mock.patch.object(choice, "_contest", lambda *_: dict.fromkeys(choice._NAMES, design)):
+        design, prepared = variant.design(), described(call)
+        binding, addresses, results = prepared.prepare()
+    binding.run(addresses)  # It compiles.
+    return timing.wall_clock(lambda: (binding.run(addresses), prepared, results))
 
 
-def parts(call: Invocation, modelled: float) -> Iterator[float]:
-    for name, value in CONSTANTS.items():
-        with mock.patch.object(Cycles, name, value * (1 + _NUDGE)):
-            nudged = modelled_cycles(call)
-        yield (nudged - modelled) / _NUDGE
-
-
-def measure(layers: list[Conv3d], rng: random.Random) -> Iterator[Timing]:
+def measure(layers: list[Layer], rng: random.Random) -> Iterator[tuple[Variant, int, float]]:
+    """Each variant, with the number of its call and the cycles that it took."""
     multiply_adds, flops = limits.multiply_adds()
     cases = list(enumerate(itertools.product(layers, DIRECTIONS)))
     for number, (layer, direction) in track(
         cases, "timing", auto_refresh=False, console=Console(stderr=True), transient=True
     ):
         case, last = Case("", "", layer, direction, DType.FLOAT32), rng.random() < 0.5
-        call, models = case.ours(arranged(case.random(), last), last), {}
-        for name in choice.IMPLEMENTATIONS:
-            forced = partial(call, implementation=name)
-            with contextlib.suppress(gk.InvalidArgumentError):
-                models[forced] = modelled_cycles(forced)
-        calls = [each for each in models if models[each] < _HOPELESS * min(models.values())]
-        for each in calls:
-            each()  # It compiles.
-        seconds = timing.interleaved({f: timing.wall_clock(f) for f in [multiply_adds, *calls]})
-        cycle = seconds[multiply_adds] / flops * 4 * target.current().lanes
-        for each in calls:
-            yield Timing(
-                number, seconds[each] / cycle, models[each], list(parts(each, models[each]))
-            )
+        call = case.ours(arranged(case.random(), last), last)
+        timers: dict[Any, timing.Timer] = {
+            it: runner(call, it) for it in variants(call, direction == GRAD, rng)
+        }
+        seconds = {it: timing.best(timer) for it, timer in timers.items()}
+        seconds = {it: min(seconds[it], timing.best(timer)) for it, timer in timers.items()}
+        cycle = timing.best(timing.wall_clock(multiply_adds)) / flops * 4 * target.current().lanes
+        yield from ((it, number, seconds[it] / cycle) for it in seconds)
 
 
 def predicted(timings: list[Timing], factors: np.ndarray) -> np.ndarray:
@@ -116,12 +169,18 @@ def predicted(timings: list[Timing], factors: np.ndarray) -> np.ndarray:
 def fit(timings: list[Timing]) -> np.ndarray:
     """A factor for each constant, by Gauss-Newton steps on their logarithms."""
     shares, measured = np.array([t.parts for t in timings]), np.array([t.measured for t in timings])
+    _, calls, counts = np.unique([t.call for t in timings], return_inverse=True, return_counts=True)
+
+    def weighed(values: np.ndarray) -> np.ndarray:
+        means = np.bincount(calls, values) / counts
+        return values - (1 - _COMMON) * means[calls]
+
     logs = np.zeros(len(CONSTANTS))
     for _ in range(100):
         cycles = predicted(timings, np.exp(logs))
-        slopes = np.vstack([shares * np.exp(logs) / cycles[:, None], _PULL * np.eye(len(logs))])
-        errors = np.r_[np.log(measured / cycles), -_PULL * logs]
-        logs += 0.3 * np.linalg.lstsq(slopes, errors)[0]
+        slopes = np.apply_along_axis(weighed, 0, shares * np.exp(logs) / cycles[:, None])
+        errors = np.r_[weighed(np.log(measured / cycles)), -_PULL * logs]
+        logs += 0.3 * np.linalg.lstsq(np.vstack([slopes, _PULL * np.eye(len(logs))]), errors)[0]
     return np.exp(logs)
 
 
@@ -150,7 +209,8 @@ def main() -> None:
     timing.keep_freed_memory()
     rng = random.Random(given.seed)
     seen, unseen = (
-        list(measure([random_layer(rng) for _ in range(given.layers)], rng)) for _ in range(2)
+        list(itertools.starmap(Variant.timing, measure(layers, rng)))
+        for layers in [[random_layer(rng) for _ in range(given.layers)] for _ in range(2)]
     )
     factors = fit(seen)
 

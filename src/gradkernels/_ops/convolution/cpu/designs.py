@@ -3,7 +3,6 @@
 Near the best brick, time changes little, so the estimates need only be about right.
 """
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -11,9 +10,8 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import cached_property
-from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div
-from gradkernels._ops.convolution.cpu.costs import Cycles
+from gradkernels._ops.convolution.cpu.costs import Cycles, writing_cycles
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.convolution.cpu.tasks import (
     Blocks,
@@ -46,6 +44,8 @@ class Design(ABC):
     units: Shape = (1, 1, 1, 1)
     """Along each axis, bricks are made of whole pieces of so many positions, such as tiles."""
     label: str = ""
+    is_strict: bool = False
+    """Only bricks that end where the positions do, so that no zero of theirs meets an infinity."""
 
     @abstractmethod
     def least_cycles(self) -> float:
@@ -73,6 +73,11 @@ class Design(ABC):
     def sizes(self) -> Shape:
         """The positions, in `units`."""
         return tuple(map(ceil_div, self.geometry.positions, self.units))
+
+    @cached_property
+    def candidates(self) -> Brick:
+        """The bricks among which it chooses."""
+        return candidate_bricks(self.sizes, self.is_strict)
 
     def _brick_count(self, brick: Brick) -> Any:
         samples, depth, height, width = map(np.ceil, map(np.divide, self.sizes, brick))
@@ -103,13 +108,13 @@ class ForwardDesign(Design):
         return Cut(brick, self._bricks(brick), blocks)
 
     @cached_property
-    def _candidates(self) -> tuple[Brick, Any, Any]:
+    def _priced(self) -> tuple[Brick, Any, Any]:
         """The possible bricks, how many of each it takes, and one's cycles in a largest block."""
-        bricks = candidate_bricks(self.sizes)
+        bricks = self.candidates
         return bricks, self._brick_count(bricks), self.brick_cycles(bricks, self.blocks.step)
 
     def _cheapest(self, blocks: Blocks, threads: int) -> tuple[float, Shape, Blocks]:
-        bricks, counts, cycles = self._candidates
+        bricks, counts, cycles = self._priced
         if blocks != self.blocks:
             cycles = self.brick_cycles(bricks, blocks.step)
         return *cheapest_brick(bricks, elapsed(cycles, counts * blocks.total, threads)), blocks
@@ -120,9 +125,6 @@ class FilterGradientDesign(Design):
 
     Bricks and splits set the order of the sum, so only the blocks depend on the threads.
     """
-
-    is_strict: bool = False
-    """Only bricks that end where the positions do, so that no zero of theirs meets an infinity."""
 
     @abstractmethod
     def collect_cycles(self, step: PerChannelAxis) -> float:
@@ -149,7 +151,7 @@ class FilterGradientDesign(Design):
     @cached_property
     def _cheapest(self) -> tuple[float, Shape, int]:
         """The least cycles, and the brick and number of splits that take them."""
-        bricks, step = candidate_bricks(self.sizes, self.is_strict), self.blocks.step
+        bricks, step = self.candidates, self.blocks.step
         counts, each = self._brick_count(bricks), self.brick_cycles(bricks, step)
         splits = self._splits(counts, each)
         tasks = np.ceil(counts / splits) * each + self._split_cycles(step)
@@ -158,8 +160,7 @@ class FilterGradientDesign(Design):
 
     def _split_cycles(self, step: PerChannelAxis) -> float:
         """What a task costs besides its bricks."""
-        written = self.geometry.taps * math.prod(step) / target.current().lanes
-        return Cycles.task + self.collect_cycles(step) + Cycles.partial_vector * written
+        return Cycles.task + self.collect_cycles(step) + writing_cycles(self.geometry, step)
 
     def _splits(self, count: Any, brick_cycles: Any) -> Any:
         """A power of two that weighs each split's cost against threads that have too few tasks."""

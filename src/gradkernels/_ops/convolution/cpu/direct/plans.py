@@ -40,7 +40,10 @@ _PACKED_INPUTS = 256
 
 def _depth_order(design: DirectForwardDesign) -> tuple[NumpyArray, NumpyArray]:
     """For each tap, its first input's place along the products' depth, and the step to the next."""
-    (starts, sizes, within), inputs = TapOrder.of(design.runs), design.geometry.channels.inputs
+    (starts, sizes, within), inputs = (
+        TapOrder.of(design.route.runs),
+        design.geometry.channels.inputs,
+    )
     if design.layout.thin:
         return starts * inputs + within, sizes
     return (starts + within) * inputs, np.ones_like(sizes)
@@ -64,8 +67,11 @@ def _operands(
     design: DirectForwardDesign, memory: Memory, cut: Cut
 ) -> tuple[SourcePatch, Operand, Operand]:
     layout, brick, step = design.layout, cut.bricks.shape, cut.blocks.step
-    x = layout.source(memory, brick, step, design.reads_in_place)
-    channels, placing = step.groups * step.outputs, (design.interleaved, design.writes_in_place)
+    x = layout.source(memory, brick, step, design.route.reads_in_place)
+    channels, placing = (
+        step.groups * step.outputs,
+        (design.route.interleaved, design.route.writes_in_place),
+    )
     y = layout.result(memory, x, brick, channels, *placing)
     along = zip(y.storage.strides, y.origin_scales, y.steps, strict=False)
     strides = tuple([stride * scale // spacing for stride, scale, spacing in along])
@@ -77,17 +83,17 @@ def _operands(
     )
     return (
         x,
-        Operand(x.patch, int(design.reads_in_place), source),
-        Operand(y, int(design.writes_in_place), result),
+        Operand(x.patch, int(design.route.reads_in_place), source),
+        Operand(y, int(design.route.writes_in_place), result),
     )
 
 
 def _runs(design: DirectForwardDesign, result: Patch) -> Runs:
     """Vectors of positions and sliding windows need whole rows, even beyond the result's end."""
-    axes = [[AxisRun((0,), 0, range(design.geometry.positions[0]))], *design.runs]
-    for axis in (2, WIDTH) if design.layout.thin else (WIDTH,) if design.window > 1 else ():
+    axes = [[AxisRun((0,), 0, range(design.geometry.positions[0]))], *design.route.runs]
+    for axis in (2, WIDTH) if design.layout.thin else (WIDTH,) if design.route.window > 1 else ():
         axes[axis] = [run._replace(positions=EVERYWHERE) for run in axes[axis]]
-    interleaved = False, *design.interleaved
+    interleaved = False, *design.route.interleaved
     return Runs.of(axes, tuple(map(operator.mul, result.storage.strides, interleaved)))
 
 
@@ -119,13 +125,13 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
     if not design.packs_in_task:
         chunk = even_step(inputs, _PACKED_INPUTS, staging.inputs)
         steps.append(packing_step(geometry, staging, weights, chunk, design.filter_cycles))
-    if design.leaves_gaps:
+    if design.route.leaves_gaps:
         steps.append(_background_step(geometry.result, result.patch.tensor, memory))
 
     # A thin layer's rows are vectors of positions, and its columns are planes of one channel.
     column = result.patch.storage.strides[CHANNEL] if layout.thin else layout.vector
     product = Product(
-        Arithmetic(design.lanes, window=design.window),
+        Arithmetic(design.lanes, window=design.route.window),
         Gathered(x.patch.packed, source.rows.offsets, result.rows.offsets, 0, table(depth), 0),
         Panels(weights.memory, weights.panel_stride, design.panel, layout.column),
         Panels(result.patch.packed, design.panel_width * column, 1, column),
@@ -140,8 +146,8 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
         product,
         weights,
         staging if design.packs_in_task else None,
-        int(design.reads_padding),
-        int(design.adds_up),
+        int(design.route.reads_padding),
+        int(design.route.adds_up),
         memory.scratch(cut.blocks.step.outputs + layout.vector),
         Wishlist.of(
             memory, held * max(layout.block_sources(cut.blocks.step), cut.blocks.step.outputs)

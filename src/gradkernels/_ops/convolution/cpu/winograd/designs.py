@@ -18,16 +18,11 @@ from gradkernels._ops.convolution.cpu.costs import (
     moving_cycles,
     overflow,
     product_cycles,
+    writing_cycles,
 )
 from gradkernels._ops.convolution.cpu.designs import Design, FilterGradientDesign, ForwardDesign
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
-from gradkernels._ops.convolution.cpu.tasks import (
-    Blocks,
-    Brick,
-    Cut,
-    candidate_bricks,
-    cheapest_brick,
-)
+from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick, Cut, cheapest_brick
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
 from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases, tilings
 
@@ -54,8 +49,13 @@ _LADDER_SHARE = 0.4
 def _vector_cycles(floats: Any) -> Any:
     """What it takes to write a vector and read it again, with `floats` in use meanwhile."""
     halvings = overflow(floats)
-    far = 1.5 * np.maximum(halvings - 3, 0)
+    far = Cycles.distant_vector * np.maximum(halvings - 3, 0)
     return Cycles.transformed_vector + Cycles.spilled_vector * halvings + far
+
+
+def _storing_cycles(floats: int) -> float:
+    """What a vector takes besides, if it goes to a shared array of `floats`."""
+    return float(Cycles.stored_vector * overflow(floats))
 
 
 def _fetching_cycles(floats: Any) -> Any:
@@ -153,7 +153,7 @@ class WinogradForwardDesign(WinogradDesign, ForwardDesign):
         pairs = whole.inputs * round_up(whole.outputs, self.panel)
         self.point_stride, weights = odd_lines(pairs), whole.groups * points * pairs
         self._fetching_cycles = _fetching_cycles(weights)
-        self._writing = weights / self.vector * (_vector_cycles(weights) - _vector_cycles(0))
+        self._writing = weights / self.vector * _storing_cycles(weights)
         self.filter_cycles = whole.groups * (1000 + self._filter_cycles(pairs)) + self._writing
         if 4 * weights > max(_MOST_WEIGHT_BYTES, 10 * geometry.filter.size):
             self.filter_cycles = self._writing = math.inf
@@ -186,7 +186,7 @@ class StoredForwardDesign(WinogradDesign, ForwardDesign):
     def least_cycles(self) -> float:
         if 4 * self._stored > _MOST_STORED_BYTES:
             return math.inf
-        storing = self._stored / self.vector * (_vector_cycles(self._stored) - _vector_cycles(0))
+        storing = self._stored / self.vector * _storing_cycles(self._stored)
         return self._least_cycles(self._all_tiles, self.geometry.channels.inputs) + float(storing)
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
@@ -199,7 +199,7 @@ class StoredForwardDesign(WinogradDesign, ForwardDesign):
         tiles, columns = math.prod(source.tiles), self.panel // self.vector
         sums, vectors = points * tiles * self.panel, points * tiles * source.pitch / self.vector
         held = sums + self._ladder[0] * self.chunk * self.panel
-        storing = vectors * (_vector_cycles(self._stored) - _vector_cycles(0))
+        storing = vectors * _storing_cycles(self._stored)
         chunk = (
             (_transform_cycles(source) + storing) / self.blocks.counts[-1]
             + vectors * _fetching_cycles(self._stored)
@@ -254,7 +254,7 @@ class StoredFilterGradientDesign(WinogradDesign):
     def least_cycles(self) -> float:
         if 4 * self._stored > _MOST_STORED_BYTES:
             return math.inf
-        storing = self._stored / self.vector * (_vector_cycles(self._stored) - _vector_cycles(0))
+        storing = self._stored / self.vector * _storing_cycles(self._stored)
         rows = self.phases * self.geometry.channels.inputs
         return self._least_cycles(rows, self._all_tiles) + float(storing)
 
@@ -262,10 +262,11 @@ class StoredFilterGradientDesign(WinogradDesign):
         """With a block's share of the transforms."""
         x, dy = self.levels(brick, step.inputs, step.outputs)
         tiles, points = math.prod(x.tiles), math.prod(self.points)
-        cycles = points * tiles * x.phases * step.inputs * step.outputs / self.vector / 2
+        shape = x.phases * step.inputs, step.outputs // self.vector, self._all_tiles
+        cycles = points * tiles / self._all_tiles * product_cycles(Lanes.COLUMNS, *shape)
         for levels, readers in (x, self.blocks.counts[2]), (dy, self.blocks.counts[1]):
             vectors = points * tiles * levels.pitch / self.vector
-            storing = vectors * (_vector_cycles(self._stored) - _vector_cycles(0))
+            storing = vectors * _storing_cycles(self._stored)
             fetching = vectors * _fetching_cycles(self._stored)
             cycles = cycles + (_transform_cycles(levels) + storing) / readers + fetching
         return cycles
@@ -279,10 +280,10 @@ class StoredFilterGradientDesign(WinogradDesign):
 
     @cached_property
     def _cheapest(self) -> tuple[float, Shape]:
-        bricks, (_, inputs, outputs) = candidate_bricks(self.sizes), self.blocks.step
+        bricks, (_, inputs, outputs) = self.candidates, self.blocks.step
         summing = self._brick_count(bricks) * self.brick_cycles(bricks, self.blocks.step)
-        calls = product_cycles(Lanes.COLUMNS, self.phases * inputs, outputs // self.vector, 1)
-        block = Cycles.task + math.prod(self.points) * calls + self._filter_cycles(inputs * outputs)
+        block = Cycles.task + self._filter_cycles(inputs * outputs)
+        block += writing_cycles(self.geometry, self.blocks.step)
         return cheapest_brick(bricks, self.blocks.total * (summing + block))
 
 

@@ -1,0 +1,103 @@
+"""The ways in which a direct forward can go through its terms and its tensors."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gradkernels._core.caching import cached_property
+from gradkernels._cpu import target
+from gradkernels._cpu.product import Lanes
+from gradkernels._cpu.view import WIDTH
+from gradkernels._ops.convolution.cpu.direct.placement import fits_in_place
+from gradkernels._ops.convolution.cpu.direct.runs import AxisRun, runs_apart, runs_together, terms
+from gradkernels._ops.convolution.cpu.geometry import Geometry, Taps
+
+_WIDEST_WINDOW = 7
+"""Its weights and a tile's sums fit in 16 registers."""
+
+_MOST_GAPS = 8
+"""The longest stride whose phases share a patch although some have no taps."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """What is settled before the search for a brick, since it sets the order of the sums."""
+
+    geometry: Geometry
+    lanes: Lanes
+    runs: Sequence[Sequence[AxisRun]]
+    window: int
+    """The taps along the width that share their loads."""
+    writes_in_place: bool
+    reads_in_place: bool = False
+    reads_padding: bool = True
+    splits_phases: bool = False
+    """Some taps are apart."""
+
+    @cached_property
+    def run_count(self) -> int:
+        return math.prod(map(len, self.runs))
+
+    @cached_property
+    def _gaps(self) -> list[bool]:
+        """For each axis, whether some phases have no taps, as where a stride exceeds the filter."""
+        return [len(set(taps.phases)) < taps.result_stride for taps in self.geometry.axes]
+
+    @cached_property
+    def interleaved(self) -> tuple[bool, ...]:
+        """The axes along which the result's patch holds all phases together.
+
+        That spares the tensor's rows a pass for each phase, and fills phases that have no taps.
+        """
+        if self.writes_in_place or not self.lanes.hold_columns:
+            return (self.writes_in_place,) * 3
+        along = enumerate(zip(self.geometry.axes, self._gaps, strict=True), 1)
+        return tuple(
+            t.result_stride <= _MOST_GAPS if gaps else a == WIDTH for a, (t, gaps) in along
+        )
+
+    @property
+    def segments(self) -> int:
+        """Of the result's patch."""
+        along = zip(self.geometry.axes, self.interleaved, strict=True)
+        return math.prod(1 if together else len(set(taps.phases)) for taps, together in along)
+
+    @property
+    def leaves_gaps(self) -> bool:
+        """Whether some of the result is in no patch."""
+        return any(map(operator.gt, self._gaps, self.interleaved))
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether an element of the result's patch may be in several runs, or in none."""
+        return self.splits_phases or any(map(operator.and_, self._gaps, self.interleaved))
+
+
+def _window(taps: Taps) -> int:
+    """In a depthwise layer, neighbouring positions share all but one of a row's elements."""
+    count = len(taps.shifts)
+    is_dense = max(taps.shifts) - min(taps.shifts) < count <= _WIDEST_WINDOW
+    return count if is_dense and taps.source_stride == taps.result_stride == 1 else 1
+
+
+def routes(geometry: Geometry, lanes: Lanes) -> Iterator[Route]:
+    """With all taps together, and then apart up to each axis that has zeros for padding."""
+    source, result, axes = geometry.source, geometry.result, geometry.axes
+    fills_vectors = geometry.channels.outputs % target.current().lanes == 0
+    writes_in_place = lanes is Lanes.COLUMNS and fills_vectors and fits_in_place(result)
+    sizes = result.sizes[1:] if writes_in_place else (None,) * 3
+    together = list(map(runs_together, axes, sizes))
+    window = _window(axes[-1]) if lanes is Lanes.DIAGONAL else 1
+    if window > 1:  # It slides forwards, also in an input gradient.
+        (run,) = together[-1]
+        together[-1] = [run._replace(taps=tuple(sorted(run.taps, key=axes[-1].shifts.__getitem__)))]
+    if lanes is not Lanes.COLUMNS or source.padded_axes:
+        yield Route(geometry, lanes, together, window, writes_in_place)
+        return
+    apart = list(map(runs_apart, axes, together, source.sizes[1:]))
+    counts = [0, *(axis + 1 for axis in range(3) if terms(apart[axis]) < terms(together[axis]))]
+    for count in counts:
+        runs, reads_padding = apart[:count] + together[count:], count < counts[-1]
+        reading = not reads_padding and fits_in_place(source), reads_padding
+        yield Route(geometry, lanes, runs, window, writes_in_place, *reading, count > 0)
