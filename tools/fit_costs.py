@@ -6,7 +6,7 @@ Random layers run on one thread, in each direction, with several designs and bri
 design and brick the model is linear in each constant, so its slopes are found by nudging them. The
 fit minimises the squared error of log(time). It cares more for the differences within a call, which
 decide the choice, and pulls each constant towards its present value, since some barely show.
-Nothing is written: the constants are in `Cycles`.
+Nothing is written: the constants are in `prices.py`.
 """
 
 import argparse
@@ -34,12 +34,11 @@ from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Caution
 from gradkernels._cpu import target
-from gradkernels._ops.convolution.cpu import choice
-from gradkernels._ops.convolution.cpu.costs import Cycles
+from gradkernels._ops.convolution.cpu import choice, prices
 from gradkernels._ops.convolution.cpu.designs import Design
 from gradkernels._ops.convolution.cpu.geometry import Geometry
 
-CONSTANTS = {name: value for name, value in vars(Cycles).items() if isinstance(value, float)}
+CONSTANTS = prices.prices()._asdict()
 
 _NUDGE = 1e-3
 _PULL = 0.3
@@ -80,7 +79,8 @@ class Variant(NamedTuple):
     def timing(self, call: int, measured: float) -> Timing:
         modelled, parts = self.design().cycles, []
         for name, value in CONSTANTS.items():
-            with mock.patch.object(Cycles, name, value * (1 + _NUDGE)):
+            nudged = prices.prices()._replace(**{name: value * (1 + _NUDGE)})
+            with mock.patch.multiple(prices, _ZEN=nudged, _XEON=nudged):
                 parts.append((self.design().cycles - modelled) / _NUDGE)
         return Timing(call, measured, modelled, parts)
 
@@ -95,12 +95,12 @@ def random_layer(rng: random.Random) -> Layer:
     while True:
         rank = rng.choice([1, 2, 2, 2, 3, 3, 3])
         inputs, outputs = rng.choices([1, 3, 8, 16, 32, 32, 48, 64, 64, 128, 256, 320, 512], k=2)
-        groups = math.gcd(inputs, rng.choice([2, 8, inputs])) if rng.random() < 0.15 else 1
+        groups = math.gcd(inputs, rng.choice([2, 8, inputs, inputs])) if rng.random() < 0.2 else 1
         outputs = inputs if groups > 1 else outputs
         taps, dilation = rng.choice([1, 2, 3, 3, 3, 3, 4, 5, 7]), rng.choice([1, 1, 1, 1, 1, 2, 5])
         stride, batch = rng.choice([1, 1, 1, 2]), rng.choice([1, 2, 6])
         side = round((10 ** rng.uniform(1.5, 5)) ** (1 / rank))
-        flops = 2 * batch * (side / stride * taps) ** rank * inputs * outputs / groups
+        flops = 2 * batch * (side / stride * taps) ** rank * inputs * max(outputs / groups, 8)
         largest = max(batch * side**rank * max(inputs, outputs), taps**rank * inputs * outputs)
         if 3e7 < flops < 2e9 and largest < 8e6:
             window = (taps,), (stride,), (dilation * (taps // 2),), (dilation,)

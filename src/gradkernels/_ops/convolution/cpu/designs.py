@@ -11,8 +11,9 @@ import numpy as np
 from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import cached_property
 from gradkernels._cpu.indexing import ceil_div
-from gradkernels._ops.convolution.cpu.costs import Cycles, writing_cycles
+from gradkernels._ops.convolution.cpu.costs import writing_cycles
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import (
     Blocks,
     Brick,
@@ -160,7 +161,7 @@ class FilterGradientDesign(Design):
 
     def _split_cycles(self, step: PerChannelAxis) -> float:
         """What a task costs besides its bricks."""
-        return Cycles.task + self.collect_cycles(step) + writing_cycles(self.geometry, step)
+        return prices().task + self.collect_cycles(step) + writing_cycles(self.geometry, step)
 
     def _splits(self, count: Any, brick_cycles: Any) -> Any:
         """A power of two that weighs each split's cost against threads that have too few tasks."""

@@ -12,7 +12,6 @@ from gradkernels._cpu import pairs
 from gradkernels._cpu.indexing import ceil_div, even_step, round_up
 from gradkernels._cpu.product import MOST_ROWS, Lanes, panel_width
 from gradkernels._ops.convolution.cpu.costs import (
-    Cycles,
     least_moving_cycles,
     moving_cycles,
     overflow,
@@ -23,6 +22,7 @@ from gradkernels._ops.convolution.cpu.direct.layout import Layout
 from gradkernels._ops.convolution.cpu.direct.routes import Route, routes
 from gradkernels._ops.convolution.cpu.direct.runs import terms
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick
 
 _WIDE_OUTPUTS = 256
@@ -72,12 +72,12 @@ def _patch_costs(
     floats = segments * math.prod(lengths) * sources, math.prod(sides) * results
     # What is being fetched for the next brick takes as much of the cache again.
     halvings = overflow(2 * sum(floats))
-    spilled = Cycles.spilled_patch / layout.vector * np.minimum(halvings, 3)
+    spilled = prices().spilled_patch / layout.vector * np.minimum(halvings, 3)
     is_planar = layout.is_planar(sources)
     source = moving_cycles(geometry.source, lengths, sources, is_planar, in_place=in_place[0])
     result = moving_cycles(geometry.result, sides, results, layout.thin, in_place=in_place[1])
     moving = segments * source + floats[0] * spilled, result + floats[1] * spilled
-    return _PatchCosts(positions, *moving, 1 + Cycles.crowding * halvings**1.5)
+    return _PatchCosts(positions, *moving, 1 + prices().crowding * halvings**1.5)
 
 
 class DirectForwardDesign(ForwardDesign):
@@ -101,7 +101,7 @@ class DirectForwardDesign(ForwardDesign):
         self.filter_cycles = 0.0 if packs_in_task else self._packing_cycles(whole.groups, weights)
         options = [(self._least_cycles(route), route) for route in routes(geometry, lanes)]
         self._least, self.route = min(options, key=lambda option: option[0])
-        self._least += self.filter_cycles or weights * Cycles.packed_weight
+        self._least += self.filter_cycles or weights * prices().packed_weight
         self.units = 1, 1, 1, MOST_ROWS if self.route.window > 1 else 1
         notes = {
             f"{self.route.run_count} runs, ": self.route.run_count > 1,
@@ -112,15 +112,15 @@ class DirectForwardDesign(ForwardDesign):
         self.label = "".join(filter(notes.__getitem__, notes))
 
     def _packing_cycles(self, groups: int, weights: int) -> float:
-        spilled = Cycles.spilled_weight * min(overflow(weights), 3)
-        return float(500 * groups + weights * (Cycles.packed_weight + spilled))
+        spilled = prices().spilled_weight * min(overflow(weights), 3)
+        return float(500 * groups + weights * (prices().packed_weight + spilled))
 
     def _product_cycles(self, route: Route, rows: Any, step: PerChannelAxis) -> Any:
         """Of all runs for a block, each with so many rows."""
         columns = ceil_div(min(step.outputs, self.blocks.whole.outputs), self.layout.column)
         depth = self.geometry.taps * step.inputs / route.run_count
         product = product_cycles(self.lanes, rows, columns, depth, route.window)
-        return route.run_count * (step.groups * product + Cycles.listed_row * rows)
+        return route.run_count * (step.groups * product + prices().listed_row * rows)
 
     def _least_cycles(self, route: Route) -> float:
         """As if all positions were one brick, and but for the filter."""
@@ -144,7 +144,7 @@ class DirectForwardDesign(ForwardDesign):
                 meeting, rows = meeting * meets, rows * length / taps.positions / meets
         products = costs.slowdown * self._product_cycles(route, rows * costs.positions, step)
         weights = geometry.taps * math.prod(step)
-        fetching = weights * Cycles.reread_weight * min(1 + overflow(weights), 3)
+        fetching = weights * prices().reread_weight * min(1 + overflow(weights), 3)
         packing = self._packing_cycles(1, weights) if self.packs_in_task else 0
         moving = costs.source_cycles + route.segments * costs.result_cycles
         return moving + packing + meeting * (fetching + products)

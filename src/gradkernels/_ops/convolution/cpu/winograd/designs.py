@@ -13,7 +13,6 @@ from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, even_step, odd_lines, round_up
 from gradkernels._cpu.product import SHORT_SUM, Lanes, panel_width
 from gradkernels._ops.convolution.cpu.costs import (
-    Cycles,
     least_moving_cycles,
     moving_cycles,
     overflow,
@@ -22,6 +21,7 @@ from gradkernels._ops.convolution.cpu.costs import (
 )
 from gradkernels._ops.convolution.cpu.designs import Design, FilterGradientDesign, ForwardDesign
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick, Cut, cheapest_brick
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
 from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases, tilings
@@ -49,18 +49,18 @@ _LADDER_SHARE = 0.4
 def _vector_cycles(floats: Any) -> Any:
     """What it takes to write a vector and read it again, with `floats` in use meanwhile."""
     halvings = overflow(floats)
-    far = Cycles.distant_vector * np.maximum(halvings - 3, 0)
-    return Cycles.transformed_vector + Cycles.spilled_vector * halvings + far
+    far = prices().distant_vector * np.maximum(halvings - 3, 0)
+    return prices().transformed_vector + prices().spilled_vector * halvings + far
 
 
 def _storing_cycles(floats: int) -> float:
     """What a vector takes besides, if it goes to a shared array of `floats`."""
-    return float(Cycles.stored_vector * overflow(floats))
+    return float(prices().stored_vector * overflow(floats))
 
 
 def _fetching_cycles(floats: Any) -> Any:
     """For each vector of an array of `floats` that the products go through, fetching ahead."""
-    return Cycles.prefetched_vector * (1 + overflow(floats))
+    return prices().prefetched_vector * (1 + overflow(floats))
 
 
 def _transform_cycles(*together: LevelSizes, other_floats: Any = 0) -> Any:
@@ -122,8 +122,10 @@ class WinogradDesign(Design):
 
     def _filter_cycles(self, pairs: Any) -> Any:
         """What moving and transforming the weights of so many pairs of channels takes."""
-        moving = self.geometry.taps * Cycles.staged_vector
-        return pairs / self.vector * (moving + self.phases * self._ladder[1] * Cycles.filter_vector)
+        moving = self.geometry.taps * prices().staged_vector
+        return (
+            pairs / self.vector * (moving + self.phases * self._ladder[1] * prices().filter_vector)
+        )
 
     def _least_cycles(self, rows: int, depth: int) -> float:
         """Of products of this shape, and of taking each operand to the points once."""
@@ -131,7 +133,7 @@ class WinogradDesign(Design):
         columns = ceil_div(outputs, self.vector)
         product = product_cycles(Lanes.COLUMNS, rows, columns, depth)
         vectors = self._all_tiles * (ceil_div(self.phases * inputs, self.vector) + columns)
-        at_points = math.prod(self.points) * (product + vectors * Cycles.transformed_vector)
+        at_points = math.prod(self.points) * (product + vectors * prices().transformed_vector)
         filter = self._filter_cycles(inputs * columns * self.vector)
         return float(groups * (at_points + filter) + least_moving_cycles(self.geometry))
 
@@ -205,7 +207,7 @@ class StoredForwardDesign(WinogradDesign, ForwardDesign):
             + vectors * _fetching_cycles(self._stored)
             + self._filter_cycles(self.chunk * self.panel)
             + points * product_cycles(Lanes.COLUMNS, tiles, columns, self.chunk)
-            + sums / self.vector * Cycles.spilled_vector * overflow(held / 2)
+            + sums / self.vector * prices().spilled_vector * overflow(held / 2)
         )
         return step.inputs / self.chunk * chunk + _transform_cycles(result, other_floats=sums)
 
@@ -282,7 +284,7 @@ class StoredFilterGradientDesign(WinogradDesign):
     def _cheapest(self) -> tuple[float, Shape]:
         bricks, (_, inputs, outputs) = self.candidates, self.blocks.step
         summing = self._brick_count(bricks) * self.brick_cycles(bricks, self.blocks.step)
-        block = Cycles.task + self._filter_cycles(inputs * outputs)
+        block = prices().task + self._filter_cycles(inputs * outputs)
         block += writing_cycles(self.geometry, self.blocks.step)
         return cheapest_brick(bricks, self.blocks.total * (summing + block))
 

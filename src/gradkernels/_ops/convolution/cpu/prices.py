@@ -1,0 +1,101 @@
+"""The cost model's constants. tools/fit_costs.py fits them on the processor at hand."""
+
+from typing import NamedTuple
+
+from gradkernels._cpu import target
+
+
+class Prices(NamedTuple):
+    """What each kind of work costs. A cycle is the time of two vector multiply-adds.
+
+    The defaults suit AMD's Zen, and serve wherever nothing better is known.
+    """
+
+    product_call: float = 100.0
+    tile_store: float = 2.0
+    """For each vector of a register tile, and twice more for each of its rows."""
+    broadcast: float = 0.15
+    """For each scalar of the left matrix, besides its multiply-adds."""
+    shifted_vector: float = 1.0
+    """The same for a vector of positions, which straddles two cache lines."""
+    channel_vector: float = 1.1
+    """The same for a vector of a depthwise layer's channels."""
+    summed_lanes: float = 1.1
+    """A factor on products of two matrices of vectors, both from the second-level cache."""
+    crowding: float = 0.08
+    """The share by which a direct product slows down when its patches outgrow the cache."""
+    listed_row: float = 2.0
+    patch: float = 300.0
+    copied_vector: float = 2.0
+    transposed_vector: float = 4.0
+    single_element: float = 1.5
+    fetched_element: float = 0.25
+    """From beyond the second-level cache."""
+    jump: float = 60.0
+    """The latency that shows where a patch's part of the tensor stops being contiguous."""
+    spilled_patch: float = 2.0
+    """For a vector of a direct patch, and each doubling of the patches beyond the cache."""
+    packed_weight: float = 0.5
+    spilled_weight: float = 0.2
+    """Besides, for each doubling of the packed filter beyond half the second-level cache."""
+    reread_weight: float = 0.1
+    """Every brick of a direct forward goes through the packed filter."""
+    transformed_vector: float = 2.5
+    """Written to a level of Winograd's scratch and read again, in cache."""
+    spilled_vector: float = 2.5
+    """The same, for each doubling of the scratch beyond half the second-level cache."""
+    distant_vector: float = 1.5
+    """And besides, for each doubling beyond four such caches."""
+    stored_vector: float = 1.7
+    """For each such doubling of an array that all tasks share, at the points."""
+    prefetched_vector: float = 0.5
+    staged_vector: float = 6.0
+    """Of the filter, between its own format and a ladder's."""
+    filter_vector: float = 1.7
+    """Written to a level of the filter's ladder and read again."""
+    task: float = 2000.0
+    partial_vector: float = 12.0
+    """Of a filter gradient's partial sum: writing it, and adding it in later."""
+    partial_line: float = 10.0
+    """For each piece of a filter gradient that a task writes, besides its elements."""
+
+
+_ZEN = Prices()
+
+_XEON = Prices(
+    product_call=33.0,
+    tile_store=1.1,
+    broadcast=0.5,
+    shifted_vector=1.0,
+    channel_vector=1.2,
+    summed_lanes=1.8,
+    crowding=0.027,
+    listed_row=5.1,
+    patch=150.0,
+    copied_vector=15.0,
+    transposed_vector=18.0,
+    single_element=4.6,
+    fetched_element=0.22,
+    jump=27.0,
+    spilled_patch=4.6,
+    packed_weight=0.51,
+    spilled_weight=0.75,
+    reread_weight=0.038,
+    transformed_vector=8.1,
+    spilled_vector=7.9,
+    distant_vector=0.99,
+    stored_vector=3.6,
+    prefetched_vector=0.99,
+    staged_vector=16.0,
+    filter_vector=6.5,
+    task=1000.0,
+    partial_vector=22.0,
+    partial_line=25.0,
+)
+"""Fitted on Ice Lake, whose caches are much slower beside its 512-bit arithmetic."""
+
+
+def prices() -> Prices:
+    """Those of the processor that plans are made for."""
+    cpu = target.current()
+    return _XEON if "avx512f" in cpu.features and "sse4a" not in cpu.features else _ZEN
