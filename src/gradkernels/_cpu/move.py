@@ -8,6 +8,7 @@ from gradkernels._cpu.indexing import blocks, covering_vectors, dot, grid, overl
 from gradkernels._cpu.jit import (
     Pointer,
     Var,
+    Vector,
     branch,
     cases,
     loop,
@@ -24,10 +25,13 @@ from gradkernels._cpu.view import CHANNEL, WIDTH, View
 _LONGEST_LINE = 512
 """Positions that one table of offsets covers."""
 
+MOST_SKIPPED = 4
+"""The longest stride along a row whose elements are picked out of whole vectors."""
+
 
 class _Way(IntEnum):
     RUNS = auto()
-    EVERY_OTHER = auto()
+    SKIPPING = auto()
     FROM_LINES = auto()
     TO_LINES = auto()
     ELEMENTS = auto()
@@ -46,9 +50,9 @@ def move(source: View, result: View, sizes: tuple[int, ...]) -> None:
     to_lines, to_points = (stride == 1 for stride in result.strides[WIDTH:])
     along_channels = from_points & to_points & (channels > 1)
     turns = worth_turning(channels, lanes)
-    way = int(_Way.ELEMENTS)
+    way, skip = int(_Way.ELEMENTS), source.strides[WIDTH]
     for fits, better in (
-        ((source.strides[WIDTH] == 2) & to_lines & (width >= lanes), _Way.EVERY_OTHER),
+        ((1 < skip) & (skip <= MOST_SKIPPED) & to_lines & (width >= lanes), _Way.SKIPPING),
         (from_lines & to_points & turns, _Way.FROM_LINES),
         (from_points & to_lines & turns, _Way.TO_LINES),
         (along_channels | (from_lines & to_lines), _Way.RUNS),
@@ -81,15 +85,28 @@ def _copy(source: View, result: View, sizes: tuple[int, ...], way: _Way) -> None
         if way is _Way.RUNS:
             for offset, count in covering_vectors(length):
                 new.store(offset, old.load(offset, count), count)
-        elif way is _Way.EVERY_OTHER:
-            # The second load starts one element early, so as not to pass the row's last.
-            picks = [2 * i + (2 * i >= lanes) for i in range(lanes)]
-            for offset in overlapping(length, lanes):
-                halves = old.load(2 * offset), old.load(2 * offset + lanes - 1)
-                new.store(offset, shuffle(*halves, picks))
+        elif way is _Way.SKIPPING:
+            for stride in cases(source.strides[-1], range(2, MOST_SKIPPED + 1)):
+                for offset in overlapping(length, lanes):
+                    new.store(offset, _picked(old + stride * offset, stride))
         else:
             for i in loop(length):
                 new[i * result.strides[-1]] = old[i * source.strides[-1]]
+
+
+def _picked(memory: Pointer, stride: int) -> Vector:
+    """Every `stride`-th element. The last load starts early, so as not to pass the last of them."""
+    lanes = vector_lanes()
+    picked = memory.load(0)
+    for part in range(1, stride):
+        start = min(part * lanes, (stride - 1) * (lanes - 1))
+        own = range(start, start + lanes)
+        kept = [i * (stride if part == 1 else 1) % lanes for i in range(lanes)]
+        picks = [
+            lanes + own.index(i * stride) if i * stride in own else kept[i] for i in range(lanes)
+        ]
+        picked = shuffle(picked, memory.load(start), picks)
+    return picked
 
 
 @outlined

@@ -8,7 +8,7 @@ traced scalars as well as Python's, and arithmetic written for one works on the 
 from gradkernels._cpu.jit.calls import outlined
 from gradkernels._cpu.jit.control import Var, branch, cases, loop, when
 from gradkernels._cpu.jit.memory import Pointer, on_stack
-from gradkernels._cpu.jit.trees import Const
+from gradkernels._cpu.jit.trees import Const, either
 from gradkernels._cpu.jit.values import (
     Vector,
     convert,

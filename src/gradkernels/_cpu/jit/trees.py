@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeAlias, TypeVar, get_type_hints
 
+from gradkernels._cpu.jit.values import select
+
 T = TypeVar("T")
 
 Const: TypeAlias = Annotated[T, "compiled in"]
@@ -39,6 +41,12 @@ def replace_leaves(tree: T, replace: Callable[[Any], Any]) -> T:
         copy = replace(node)
     result: T = copy
     return result
+
+
+def either(condition: bool, if_true: T, if_false: T) -> T:
+    """`select` for each number in two nests of one shape."""
+    others = iter(flatten(if_false)[1])
+    return replace_leaves(if_true, lambda leaf: select(condition, leaf, next(others)))
 
 
 def flatten(tree: Any) -> tuple[tuple[object, ...], list[Any]]:

@@ -63,6 +63,8 @@ def moving_cycles(
         work = points * ceil_div(channels, lanes) * per_vector
     # Some of a position's channels cost a cache line more than their share.
     elements = points * (min(channels + 16, tensor.channels) if tensor.channels_last else channels)
+    if tensor.channels_last and channels < tensor.channels:
+        work = work + prices().partial_position * points
     jumps, is_whole = (1 if tensor.channels_last else channels) * sides[0], True
     for axis in (3, 2):
         is_whole = is_whole & (sides[axis] >= tensor.sizes[axis])

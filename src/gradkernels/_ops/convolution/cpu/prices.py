@@ -33,6 +33,8 @@ class Prices(NamedTuple):
     """From beyond the second-level cache."""
     jump: float = 60.0
     """The latency that shows where a patch's part of the tensor stops being contiguous."""
+    partial_position: float = 2.0
+    """For each position of a channels-last tensor of which a patch takes only some channels."""
     spilled_patch: float = 2.0
     """For a vector of a direct patch, and each doubling of the patches beyond the cache."""
     packed_weight: float = 0.5

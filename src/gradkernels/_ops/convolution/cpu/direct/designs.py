@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradkernels._core.errors import DeclinedError
-from gradkernels._cpu import pairs
+from gradkernels._cpu import pairs, target
 from gradkernels._cpu.indexing import ceil_div, even_step, round_up
+from gradkernels._cpu.move import MOST_SKIPPED
 from gradkernels._cpu.product import MOST_ROWS, Lanes, panel_width
 from gradkernels._ops.convolution.cpu.costs import (
     least_moving_cycles,
@@ -74,10 +75,27 @@ def _patch_costs(
     halvings = overflow(2 * sum(floats))
     spilled = prices().spilled_patch / layout.vector * np.minimum(halvings, 3)
     is_planar = layout.is_planar(sources)
-    source = moving_cycles(geometry.source, lengths, sources, is_planar, in_place=in_place[0])
-    result = moving_cycles(geometry.result, sides, results, layout.thin, in_place=in_place[1])
+    skip, spread = (
+        (geometry.axes[-1].source_stride, geometry.axes[-1].result_stride)
+        if layout.thin
+        else (1, 1)
+    )
+    picks = skip > MOST_SKIPPED or (skip > 1 and geometry.positions[-1] < layout.vector)
+    source = moving_cycles(geometry.source, lengths, sources, is_planar, picks, in_place[0])
+    if not geometry.source.channels_last:  # Each segment loads whole rows.
+        source = source * (1 + skip) / 2
+    result = moving_cycles(geometry.result, sides, results, layout.thin, spread > 1, in_place[1])
     moving = segments * source + floats[0] * spilled, result + floats[1] * spilled
     return _PatchCosts(positions, *moving, 1 + prices().crowding * halvings**1.5)
+
+
+def _block_groups(layout: Layout) -> int:
+    """Narrow groups share a block, so that it takes long pieces of a channels-last tensor."""
+    (groups, *channels), source = layout.geometry.channels, layout.geometry.source
+    if layout.thin:
+        return even_step(groups, _THIN_CHANNELS // max(channels))
+    are_vectors = source.channels_last and channels[1] % layout.vector == 0
+    return even_step(groups, _MOST_SUMMED_OUTPUTS // max(channels)) if are_vectors else 1
 
 
 class DirectForwardDesign(ForwardDesign):
@@ -94,12 +112,14 @@ class DirectForwardDesign(ForwardDesign):
         self.panel = self.panel_width * self.layout.column
         most = self.panel if packs_in_task else _THIN_CHANNELS if thin else _WIDE_OUTPUTS
         outputs = even_step(whole.outputs, most, self.panel)
-        groups = even_step(whole.groups, _THIN_CHANNELS // max(whole[1:])) if thin else 1
+        groups = 1 if packs_in_task else _block_groups(self.layout)
         self.blocks = Blocks(whole, PerChannelAxis(groups, whole.inputs, outputs))
         self.block_multiples = PerChannelAxis(1, whole.inputs, self.panel)
         weights = geometry.taps * whole.groups * whole.inputs * round_up(whole.outputs, self.panel)
         self.filter_cycles = 0.0 if packs_in_task else self._packing_cycles(whole.groups, weights)
-        options = [(self._least_cycles(route), route) for route in routes(geometry, lanes)]
+        ways = list(routes(geometry, lanes))
+        self.chunk = self._chunk() if groups == 1 and ways[0].segments == 1 else whole.inputs
+        options = [(self._least_cycles(route), route) for route in ways]
         self._least, self.route = min(options, key=lambda option: option[0])
         self._least += self.filter_cycles or weights * prices().packed_weight
         self.units = 1, 1, 1, MOST_ROWS if self.route.window > 1 else 1
@@ -111,6 +131,19 @@ class DirectForwardDesign(ForwardDesign):
         }
         self.label = "".join(filter(notes.__getitem__, notes))
 
+    def _chunk(self) -> int:
+        """The inputs that are packed together: a divisor of all, so that one table serves."""
+        inputs, most = (
+            self.blocks.whole.inputs,
+            _THIN_CHANNELS if self.layout.thin else _WIDE_OUTPUTS,
+        )
+        if self.packs_in_task:
+            fitting = target.current().cache_bytes // 16 // (self.geometry.taps * self.panel)
+            most = min(max(fitting, _THIN_CHANNELS), most)
+        sizes = range(most, most // 3, -1) if 2 * inputs > 3 * most else ()
+        divisors = [size for size in sizes if inputs % size == 0]
+        return max(divisors, key=lambda size: size % self.layout.vector == 0, default=inputs)
+
     def _packing_cycles(self, groups: int, weights: int) -> float:
         spilled = prices().spilled_weight * min(overflow(weights), 3)
         return float(500 * groups + weights * (prices().packed_weight + spilled))
@@ -118,9 +151,10 @@ class DirectForwardDesign(ForwardDesign):
     def _product_cycles(self, route: Route, rows: Any, step: PerChannelAxis) -> Any:
         """Of all runs for a block, each with so many rows."""
         columns = ceil_div(min(step.outputs, self.blocks.whole.outputs), self.layout.column)
-        depth = self.geometry.taps * step.inputs / route.run_count
+        depth = self.geometry.taps * self.chunk / route.run_count
+        count = route.run_count * step.inputs // self.chunk
         product = product_cycles(self.lanes, rows, columns, depth, route.window)
-        return route.run_count * (step.groups * product + prices().listed_row * rows)
+        return count * (step.groups * product + prices().listed_row * rows)
 
     def _least_cycles(self, route: Route) -> float:
         """As if all positions were one brick, and but for the filter."""
@@ -136,7 +170,8 @@ class DirectForwardDesign(ForwardDesign):
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         brick = [side * unit for side, unit in zip(brick, self.units, strict=True)]
         geometry, route = self.geometry, self.route
-        costs, rows = _patch_costs(self.layout, brick, step, route), 1.0
+        part, chunks, rows = step._replace(inputs=self.chunk), step.inputs // self.chunk, 1.0
+        costs = _patch_costs(self.layout, brick, part, route)
         meeting = 1.0  # The share of the runs that have positions in a brick.
         for runs, taps, side in zip(route.runs, geometry.axes, brick[1:], strict=True):
             if (length := max(terms(runs) / len(taps.shifts), 1)) < taps.positions:
@@ -145,8 +180,8 @@ class DirectForwardDesign(ForwardDesign):
         products = costs.slowdown * self._product_cycles(route, rows * costs.positions, step)
         weights = geometry.taps * math.prod(step)
         fetching = weights * prices().reread_weight * min(1 + overflow(weights), 3)
-        packing = self._packing_cycles(1, weights) if self.packs_in_task else 0
-        moving = costs.source_cycles + route.segments * costs.result_cycles
+        packing = chunks * self._packing_cycles(1, weights // chunks) if self.packs_in_task else 0
+        moving = chunks * costs.source_cycles + route.segments * costs.result_cycles
         return moving + packing + meeting * (fetching + products)
 
 
@@ -182,7 +217,9 @@ class DirectFilterGradientDesign(FilterGradientDesign):
         if is_short and inputs < vector and self.geometry.filter.strides.inputs == 1:
             inputs = min(vector, whole.inputs)
             outputs = even_step(whole.outputs, channel_pairs // inputs, vector)
-        return PerChannelAxis(1, inputs, outputs)
+        fitting = channel_pairs // (inputs * outputs) if (inputs, outputs) == whole[1:] else 1
+        groups = even_step(whole.groups, min(_block_groups(self.layout), fitting))
+        return PerChannelAxis(groups, inputs, outputs)
 
     def _thin_step(self) -> PerChannelAxis:
         """Each sum is a whole vector. If a group's fit, a block takes several groups."""

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import pairs
 from gradkernels._cpu.ahead import Wishlist
-from gradkernels._cpu.indexing import blocks, dot, round_up, unravel, vectors
+from gradkernels._cpu.indexing import blocks, round_up, unravel, vectors
 from gradkernels._cpu.jit import (
     Pointer,
     branch,
+    either,
     loop,
     minimum,
     outlined,
@@ -49,7 +50,10 @@ from gradkernels._ops.convolution.cpu.tasks import Block
 
 @dataclass(frozen=True)
 class DirectForward:
-    """Packs the source once, then computes and unpacks each segment of the result, run by run."""
+    """Computes each segment of the result, by chunks of inputs and by runs, and unpacks it.
+
+    There are several chunks only where there is one segment, so each is packed once.
+    """
 
     source: Operand
     result: Operand
@@ -68,49 +72,55 @@ class DirectForward:
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
         (_, origin, block), result = work, self.result
-        self._prepare(work, None if self._is_thin else bias)
-        self._wish(work, following)
+        channel, outputs = block.result
+        for offset, count in vectors(0 if self._is_thin else outputs):
+            self.biases.store(offset, bias.load(offset, count) if bias else splat(0.0))
         for segment in loop(result.patch.segments):
             with when(self.adds_up > 0):
                 self._fill(work, segment)
-            for run in self.runs.meeting(segment, origin, self.sides):
-                self._multiply(work, run)
+            for first in loop(0, block.whole.inputs, self.weights.chunk):
+                part = work._replace(block=block.with_inputs(first, self.weights.chunk))
+                with when(segment == 0):
+                    self._pack(part)
+                    self._wish(part, following)
+                for run in self.runs.meeting(segment, origin, self.sides):
+                    self._multiply(part, run)
             if bias and self._is_thin:
-                planes = result.patch.packed, result.patch.storage.strides[CHANNEL]
-                add_bias(*planes, bias, block.result[1])
+                add_bias(result.patch.packed, result.patch.storage.strides[CHANNEL], bias, outputs)
             with when(result.is_in_place == 0):
-                unpack(result.patch, origin, segment, *block.result)
+                unpack(result.patch, origin, segment, channel, outputs)
 
     @property
     def _is_thin(self) -> bool:
         return not self.product.lanes.hold_columns
 
-    def _prepare(self, work: Work, bias: Pointer | None) -> None:
-        block, channels = work.block, source_channels(work.block, self.product.lanes)
+    def _pack(self, work: Work) -> None:
+        channels = source_channels(work.block, self.product.lanes)
         if self.staging:
-            self.weights.place(self.staging, block)
+            self.weights.place(self.staging, work.block)
         with when(self.source.is_in_place == 0):
             for with_zeros in branch(self.reads_padding > 0):
                 (pack if with_zeros else pack_inside)(self.source.patch, work.origin, *channels)
-        for offset, count in vectors(block.size.outputs):
-            self.biases.store(offset, bias.load(offset, count) if bias else splat(0.0))
 
     def _wish(self, work: Work, following: Work) -> None:
         """What is written in place is needed as soon as its brick starts."""
         self.wishes.clear()
-        for is_in_place in branch(self.result.is_in_place > 0):
-            _, origin, block = following if is_in_place else work
+        chunk = self.weights.chunk
+        is_last = (first := work.block.first.inputs + chunk) == work.block.whole.inputs
+        with when(is_last):
+            _, origin, block = either(self.result.is_in_place > 0, following, work)
             wish_for_patch(self.wishes, self.result.patch, origin, *block.result)
-        channels = source_channels(following.block, self.product.lanes)
-        wish_for_patch(self.wishes, self.source.patch, following.origin, *channels)
+        _, origin, block = either(is_last, following, work)
+        block = block.with_inputs(select(is_last, 0, first), chunk)
+        channels = source_channels(block, self.product.lanes)
+        wish_for_patch(self.wishes, self.source.patch, origin, *channels)
+        if self.staging:
+            self.staging.wish(self.wishes, block)
 
     def _fill(self, work: Work, segment: int) -> None:
         patch, (channel, outputs) = self.result.patch, work.block.result
-        sizes = patch.clip(work.origin, segment, channel)[2]
-        sizes = tuple(
-            select(self.result.is_in_place > 0, *pair)
-            for pair in zip(sizes, patch.lengths, strict=True)
-        )
+        within = patch.clip(work.origin, segment, channel)[2]
+        sizes = either(self.result.is_in_place > 0, within, patch.lengths)
         sums = View(self.result.start(work.origin, channel), patch.storage.strides)
         move(View(self.biases, (0, 0, 0, 0, 1)), sums, (*sizes, round_up(outputs, vector_lanes())))
 
@@ -124,23 +134,20 @@ class DirectForward:
             steps=self.product.left.steps + first,
             depth=run.taps * inputs,
         )
-        product = self.product._replace(
-            left=left, bias=0 if self._is_thin else self.biases.integer()
-        )
-        x = source.start(origin, source_channels(block, product.lanes)[0])
-        x += dot(run.corner, source.rows.strides)
-        y = result.start(origin, block.result[0]) + (
-            dot(run.corner, result.rows.strides) + run.place
-        )
+        x = source.start(origin, source_channels(block, self.product.lanes)[0], run.corner)
+        y = result.start(origin, block.result[0], run.corner) + run.place
+        w = self.weights.start(block) + first * self.weights.panel
+        fresh = (self.adds_up == 0) & (block.first.inputs == 0)
         ahead = self.wishes.ahead().share(run.first_tap, math.prod(self.runs.taps), run.taps)
         for group in loop(groups):
-            w = self.weights.start(block.first.groups + group, block.first.outputs)
-            matrices = (
+            bias = 0 if self._is_thin else (self.biases + group * outputs).integer()
+            product = self.product._replace(left=left, bias=bias).on(
                 x + group * inputs * source.patch.storage.strides[CHANNEL],
-                w + first * self.weights.panel,
+                w + group * self.weights.group_stride,
                 y + group * outputs * result.patch.storage.strides[CHANNEL],
+                outputs,
             )
-            multiply(product.on(*matrices, outputs), self.adds_up == 0, ahead.share(group, groups))
+            multiply(product, fresh, ahead.share(group, groups))
 
 
 @dataclass(frozen=True)

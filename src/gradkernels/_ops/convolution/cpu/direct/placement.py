@@ -43,13 +43,13 @@ class Operand:
     """1 if the patch's storage is the tensor itself."""
     rows: Rows
 
-    def start(self, origin: Shape, channel: int) -> Pointer:
-        """The place of a brick's first position."""
-        patch = self.patch
+    def start(self, origin: Shape, channel: int, corner: Shape = (0, 0, 0, 0)) -> Pointer:
+        """The place of the position at `corner` of the brick at `origin`."""
+        patch, within = self.patch, dot(corner, self.rows.strides)
         if patch.tensor.memory.dtype is not DType.FLOAT32:
-            return patch.packed
+            return patch.packed + within
         own = patch.tensor.memory + (dot(origin, self.rows.strides) + channel)
-        return own.moved(select(self.is_in_place > 0, own.address, patch.packed.address))
+        return own.moved(select(self.is_in_place > 0, own.address, patch.packed.address)) + within
 
 
 @outlined

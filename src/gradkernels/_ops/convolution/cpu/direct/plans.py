@@ -11,7 +11,7 @@ from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Caution, Setting
 from gradkernels._cpu.ahead import Wishlist
 from gradkernels._cpu.clear import clearing_step
-from gradkernels._cpu.indexing import ceil_div, even_step
+from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step
 from gradkernels._cpu.product import Arithmetic, Gathered, Panels, Product, panel_width
 from gradkernels._cpu.program import Memory, Program, Step, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
@@ -37,16 +37,15 @@ from gradkernels._ops.convolution.cpu.tasks import Cut
 _PACKED_INPUTS = 256
 """In a task that packs the filter. Shorter pieces of a channels-last filter are slow to fetch."""
 
+_MOST_TAPS_IN_TURN = 9
+
 
 def _depth_order(design: DirectForwardDesign) -> tuple[NumpyArray, NumpyArray]:
     """For each tap, its first input's place along the products' depth, and the step to the next."""
-    (starts, sizes, within), inputs = (
-        TapOrder.of(design.route.runs),
-        design.geometry.channels.inputs,
-    )
+    starts, sizes, within = TapOrder.of(design.route.runs)
     if design.layout.thin:
-        return starts * inputs + within, sizes
-    return (starts + within) * inputs, np.ones_like(sizes)
+        return starts * design.chunk + within, sizes
+    return (starts + within) * design.chunk, np.ones_like(sizes)
 
 
 def _packed_filter(
@@ -54,19 +53,25 @@ def _packed_filter(
 ) -> PackedFilter:
     """The product's right matrix, with its rows in the order of the depth."""
     (groups, inputs, outputs), taps = design.geometry.channels, design.geometry.taps
-    is_in_order = (firsts == np.arange(taps) * inputs).all() and (inputs == 1 or steps.max() == 1)
-    rows = design.panel, table(np.c_[firsts, steps]), int(is_in_order)
-    panel_stride = taps * inputs * design.panel
+    panel, chunk = design.panel, design.chunk
+    is_in_order = (firsts == np.arange(taps) * chunk).all() and (chunk == 1 or steps.max() == 1)
+    # Where the filter has the taps innermost, their rows are written in turn, and share cache sets.
+    is_crowded = design.geometry.filter.tap_stride == 1 and taps > _MOST_TAPS_IN_TURN
+    rows = panel, chunk, table(np.c_[firsts, steps]), int(is_in_order and not is_crowded)
     if design.packs_in_task:
-        return PackedFilter(memory.scratch(panel_stride), 0, 0, *rows)
-    group_stride = ceil_div(outputs, design.panel) * panel_stride
-    return PackedFilter(memory.shared(groups * group_stride), group_stride, panel_stride, *rows)
+        return PackedFilter(memory.scratch(taps * chunk * panel), 0, 0, 0, *rows)
+    strides = dense_strides((groups, ceil_div(outputs, panel), inputs), taps * panel)
+    return PackedFilter(memory.shared(groups * strides[0]), *strides, *rows)
 
 
 def _operands(
     design: DirectForwardDesign, memory: Memory, cut: Cut
 ) -> tuple[SourcePatch, Operand, Operand]:
-    layout, brick, step = design.layout, cut.bricks.shape, cut.blocks.step
+    layout, brick, step = (
+        design.layout,
+        cut.bricks.shape,
+        cut.blocks.step._replace(inputs=design.chunk),
+    )
     x = layout.source(memory, brick, step, design.route.reads_in_place)
     channels, placing = (
         step.groups * step.outputs,
@@ -89,9 +94,9 @@ def _operands(
 
 
 def _runs(design: DirectForwardDesign, result: Patch) -> Runs:
-    """Vectors of positions and sliding windows need whole rows, even beyond the result's end."""
+    """A thin layer's rows are vectors that cover whole planes of the brick."""
     axes = [[AxisRun((0,), 0, range(design.geometry.positions[0]))], *design.route.runs]
-    for axis in (2, WIDTH) if design.layout.thin else (WIDTH,) if design.route.window > 1 else ():
+    for axis in (2, WIDTH) if design.layout.thin else ():
         axes[axis] = [run._replace(positions=EVERYWHERE) for run in axes[axis]]
     interleaved = False, *design.route.interleaved
     return Runs.of(axes, tuple(map(operator.mul, result.storage.strides, interleaved)))
@@ -114,7 +119,7 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
     task. Phases of the result that have no taps, and no place in a patch, are filled beforehand.
     """
     geometry, layout, memory = design.geometry, design.layout, Memory(setting)
-    cut, inputs = design.cut_for(setting.threads), geometry.channels.inputs
+    cut, inputs = design.cut_for(setting.threads), design.chunk
     x, source, result = _operands(design, memory, cut)
     firsts, between = _depth_order(design)
     depth = np.empty(x.taps.size, int)
@@ -123,7 +128,8 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
     staging = Staging.of(geometry, memory, staged_inputs(geometry, design.panel), design.panel)
     steps = []
     if not design.packs_in_task:
-        chunk = even_step(inputs, _PACKED_INPUTS, staging.inputs)
+        is_cut = inputs < geometry.channels.inputs
+        chunk = inputs if is_cut else even_step(inputs, _PACKED_INPUTS, staging.inputs)
         steps.append(packing_step(geometry, staging, weights, chunk, design.filter_cycles))
     if design.route.leaves_gaps:
         steps.append(_background_step(geometry.result, result.patch.tensor, memory))
@@ -137,7 +143,11 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
         Panels(result.patch.packed, design.panel_width * column, 1, column),
         design.panel_width,
     )
-    held = sum(p.segments * math.prod(p.lengths) for p in (source.patch, result.patch))
+    channels = max(
+        inputs * cut.blocks.step.groups, cut.blocks.step.groups * cut.blocks.step.outputs
+    )
+    wished = channels * sum(p.segments * math.prod(p.lengths) for p in (x.patch, result.patch))
+    wished += design.packs_in_task * geometry.taps * inputs * design.panel
     algorithm = DirectForward(
         source,
         result,
@@ -148,10 +158,8 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
         staging if design.packs_in_task else None,
         int(design.route.reads_padding),
         int(design.route.adds_up),
-        memory.scratch(cut.blocks.step.outputs + layout.vector),
-        Wishlist.of(
-            memory, held * max(layout.block_sources(cut.blocks.step), cut.blocks.step.outputs)
-        ),
+        memory.scratch(cut.blocks.step.groups * cut.blocks.step.outputs + layout.vector),
+        Wishlist.of(memory, wished),
     )
     return forward_program(design, cut, memory, steps, algorithm)
 
@@ -170,7 +178,7 @@ def filter_gradient(design: DirectFilterGradientDesign, setting: Setting) -> Pro
         positions = positions[:half]
     left, columns = Gathered.of(x.packed, taps, positions), outputs // layout.column
     width, group_sums = panel_width(design.lanes, columns), left.row_count * outputs
-    products = memory.scratch(groups * left.row_count * columns * vector)
+    products = memory.scratch(groups * (group_products := left.row_count * columns * vector))
     channel = dy.storage.strides[CHANNEL]
     if layout.thin:  # Each product is a vector, whose lanes are then added up.
         right = Panels(dy.packed, width * channel, vector, channel)
@@ -179,7 +187,7 @@ def filter_gradient(design: DirectFilterGradientDesign, setting: Setting) -> Pro
         right, sums = Panels(dy.packed, width * vector, dy.storage.strides[WIDTH], vector), products
     result = Panels(products, width * vector, columns * vector, vector)
     product = Product(Arithmetic(design.lanes, bool(halves)), left, right, result, width)
-    group_strides = inputs * x.storage.strides[CHANNEL], outputs * channel, group_sums * vector
+    group_strides = inputs * x.storage.strides[CHANNEL], outputs * channel, group_products
     wishes = Wishlist.of(memory, x.storage.size + dy.storage.size)
     algorithm = DirectFilterGradient(
         x, dy, product, group_strides, sums, groups * group_sums, wishes, halves

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from gradkernels._core.caching import cached_property
 from gradkernels._cpu import target
-from gradkernels._cpu.product import Lanes
+from gradkernels._cpu.indexing import round_up
+from gradkernels._cpu.product import MOST_ROWS, Lanes
 from gradkernels._cpu.view import WIDTH
 from gradkernels._ops.convolution.cpu.direct.placement import fits_in_place
 from gradkernels._ops.convolution.cpu.direct.runs import AxisRun, runs_apart, runs_together, terms
@@ -84,14 +85,16 @@ def _window(taps: Taps) -> int:
 def routes(geometry: Geometry, lanes: Lanes) -> Iterator[Route]:
     """With all taps together, and then apart up to each axis that has zeros for padding."""
     source, result, axes = geometry.source, geometry.result, geometry.axes
-    fills_vectors = geometry.channels.outputs % target.current().lanes == 0
-    writes_in_place = lanes is Lanes.COLUMNS and fills_vectors and fits_in_place(result)
-    sizes = result.sizes[1:] if writes_in_place else (None,) * 3
-    together = list(map(runs_together, axes, sizes))
     window = _window(axes[-1]) if lanes is Lanes.DIAGONAL else 1
-    if window > 1:  # It slides forwards, also in an input gradient.
-        (run,) = together[-1]
-        together[-1] = [run._replace(taps=tuple(sorted(run.taps, key=axes[-1].shifts.__getitem__)))]
+    width = round_up(axes[-1].positions, MOST_ROWS if window > 1 else 1)
+    is_whole = (
+        geometry.channels.outputs % target.current().lanes == 0 and width == axes[-1].positions
+    )
+    writes_in_place = lanes.hold_columns and is_whole and fits_in_place(result)
+    together = list(map(runs_together, axes, result.sizes[1:] if writes_in_place else (None,) * 3))
+    if window > 1:  # It slides forwards, also in an input gradient, and over whole tiles.
+        taps = sorted(range(window), key=axes[-1].shifts.__getitem__)
+        together[-1] = [AxisRun(tuple(taps), axes[-1].phases[0], range(width))]
     if lanes is not Lanes.COLUMNS or source.padded_axes:
         yield Route(geometry, lanes, together, window, writes_in_place)
         return
