@@ -73,6 +73,7 @@ class Variant(NamedTuple):
     def design(self) -> Design:
         offered = list(_offered(self.geometry, self.of_filter, self.implementation))
         design = next((it for it in offered if it.label == self.label), offered[0])
+        design.fewest_threads = 1
         design.candidates = [np.full((1,) * 4, side, float) for side in self.brick]
         return design
 

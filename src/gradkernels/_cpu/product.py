@@ -27,6 +27,7 @@ from gradkernels._cpu.jit import (
     minimum,
     module,
     outlined,
+    pinned,
     select,
     splat,
     vector_lanes,
@@ -239,9 +240,8 @@ def _tile_sums(
             factor = element(row, offset, lanes is Lanes.COLUMNS)
             for i in range(max(number + 1 - tile.rows, 0), min(number + 1, window)):
                 for other, sum_ in zip(held[i], sums[number - i], strict=True):
-                    sum_.value = add_product(factor, other, sum_.value)
+                    sum_.value = pinned(add_product(factor, other, sum_.value))
 
-    # No loop is unrolled: LLVM would move loads ahead until the sums spill.
     fetching = 0
     if ahead:
         following = minimum(round_up(ahead.following, window), left.depth)

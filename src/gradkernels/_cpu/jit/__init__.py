@@ -15,6 +15,7 @@ from gradkernels._cpu.jit.values import (
     fma,
     maximum,
     minimum,
+    pinned,
     select,
     shuffle,
     splat,

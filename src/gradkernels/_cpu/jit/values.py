@@ -217,3 +217,14 @@ def minimum(value: T, bound: Any) -> T:
 def maximum(value: T, bound: Any) -> T:
     """The larger one; `value` if either is NaN."""
     return cast("T", select(bound > value, bound, value))
+
+
+def pinned(vector: Vector) -> Vector:
+    """The same value, computed before any later load or store. This takes no instruction.
+
+    Left alone, LLVM may move all of a loop's loads ahead of its arithmetic, until registers spill.
+    """
+    features = module.current().target.features
+    if {16: "avx512f", 8: "avx"}.get(vector.lanes) not in features:
+        return vector
+    return emit(vector.type, f'call {vector.type} asm sideeffect "", "=v,0"({vector})')

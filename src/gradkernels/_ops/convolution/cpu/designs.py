@@ -94,13 +94,18 @@ class ForwardDesign(Design):
 
     filter_cycles: float
     """The cycles that packing the filter takes."""
+    fewest_threads = 2
+    """`cycles` counts the time that so many would idle. The real number must not sway the choice."""
 
     @cached_property
     def cycles(self) -> float:
-        return self.filter_cycles + self._cheapest(self.blocks, 1)[0]
+        return (
+            self.filter_cycles
+            + self.fewest_threads * self._cheapest(self.blocks, self.fewest_threads)[0]
+        )
 
     def cut_for(self, threads: int) -> Cut:
-        best, work = self._cheapest(self.blocks, threads), self.cycles - self.filter_cycles
+        best, work = self._cheapest(self.blocks, threads), self._cheapest(self.blocks, 1)[0]
         for blocks in self.blocks.ever_smaller(self.block_multiples):
             if self.is_small and best[0] * threads <= _BALANCED * work:
                 break
