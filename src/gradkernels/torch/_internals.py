@@ -89,18 +89,29 @@ def pads_of(convolution: Any) -> list[int]:
     return list(convolution._reversed_padding_repeated_twice)
 
 
-def convolution_is_channels_last(input: Tensor, weight: Tensor, *attributes: Any) -> bool:
-    """The layout of PyTorch's own results, given the arguments of `convolution` from stride on."""
-    if input.stride(1) > input.stride(-1) and weight.stride(1) > weight.stride(-1):
-        return False
+def _convolution_backend(
+    input: Tensor, weight: Tensor, *attributes: Any
+) -> tuple[Tensor, Tensor, Any]:
+    """The tensors as PyTorch's own implementation gets them, and which one that is."""
     if input.ndim == 3:  # PyTorch copies the input to be contiguous, and then convolves in 2D.
         input = (input if input.is_contiguous() else input.new_empty(input.shape)).unsqueeze(2)
         weight = weight.unsqueeze(2)
         stride, padding, dilation, transposed, extra, groups = attributes
         attributes = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra], groups
-    backend = _C._select_conv_backend(input, weight, None, *attributes)
-    memory_format = _C._conv_determine_backend_memory_format(input, weight, backend)
-    return memory_format is not torch.contiguous_format
+    return input, weight, _C._select_conv_backend(input, weight, None, *attributes)
+
+
+def convolution_is_channels_last(input: Tensor, weight: Tensor, *attributes: Any) -> bool:
+    """The layout of PyTorch's own results, given the arguments of `convolution` from stride on."""
+    if input.stride(1) > input.stride(-1) and weight.stride(1) > weight.stride(-1):
+        return False
+    chosen = _convolution_backend(input, weight, *attributes)
+    return _C._conv_determine_backend_memory_format(*chosen) is not torch.contiguous_format
+
+
+def convolution_has_onednn(input: Tensor, weight: Tensor, *attributes: Any) -> bool:
+    """Whether PyTorch would run oneDNN, and not its own matrix products."""
+    return not _convolution_backend(input, weight, *attributes)[2].name.startswith("Slow")
 
 
 def suggests_channels_last(tensor: Tensor) -> bool:

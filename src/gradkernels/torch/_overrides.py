@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradkernels._core.call import Call
@@ -76,6 +77,8 @@ def _convolution(
     call = describe(*inputs, *attributes, bias=bias, filter_format=order)
     _decline_for(_rules.convolution(input, call.problem.flops))
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
+    has_onednn = functools.partial(_internals.convolution_has_onednn, input, weight, *geometry)
+    _decline_for(_rules.modelled([call.problem], input, channels_last, has_onednn))
     y: Tensor = recorder.run(call, channels_last, input.dtype)
     return y
 
@@ -95,24 +98,30 @@ def _convolution_backward(
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
     if 0 in dy.stride() and needs_dx + needs_dw + needs_db > 1:  # Else each call would copy it.
         dy = dy.contiguous()
-    dx = dw = db = None
+    of_filter = of_input = dx = dw = db = None
     if needs_dw:
         last, first = data_formats(input.ndim - 2)
         order = last if channels_last else first
         size = [weight.shape[first.index(axis)] for axis in order]
         inputs = (dy, size, input) if transposed else (input, size, dy)
-        call = _filter_gradient(*inputs, *attributes, filter_format=order)
-        dw = recorder.run(call, False, weight.dtype)
-        dw = dw.movedim(-1, 1) if channels_last else dw
-    if needs_db:
-        db = recorder.run(describer(_channel_sum)(dy), False, weight.dtype)
+        of_filter = _filter_gradient(*inputs, *attributes, filter_format=order)
     if needs_dx:
         filter, order = as_filter(weight)
         if transposed:
-            call = _forward(dy, filter, *attributes, filter_format=order)
+            of_input = _forward(dy, filter, *attributes, filter_format=order)
         else:
-            call = _input_gradient(input.shape, filter, dy, *attributes, filter_format=order)
-        dx = recorder.run(call, channels_last, input.dtype)
+            of_input = _input_gradient(input.shape, filter, dy, *attributes, filter_format=order)
+    if input.dtype != torch.float32:
+        problems = [call.problem for call in (of_filter, of_input) if call]
+        has_onednn = functools.partial(_internals.convolution_has_onednn, input, weight, *geometry)
+        _decline_for(_rules.modelled(problems, input, channels_last, has_onednn))
+    if of_filter:
+        dw = recorder.run(of_filter, False, weight.dtype)
+        dw = dw.movedim(-1, 1) if channels_last else dw
+    if needs_db:
+        db = recorder.run(describer(_channel_sum)(dy), False, weight.dtype)
+    if of_input:
+        dx = recorder.run(of_input, channels_last, input.dtype)
     return dx, dw, db
 
 

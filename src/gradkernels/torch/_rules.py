@@ -7,11 +7,17 @@ A call in a half type is never too small. PyTorch refuses some of those, and sum
 precision.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
+from gradkernels._core.dtypes import DType
+from gradkernels._core.plan import Buffer
 from gradkernels._core.problem import Port
+from gradkernels._core.settings import default_caution
 from gradkernels._cpu import target
+from gradkernels._ops.convolution.problem import Convolution, Forward
 
 FEWEST_FLOPS = 4_000_000
 """Of a convolution. PyTorch is through a smaller one before the kernels have been reached."""
@@ -32,6 +38,10 @@ sound wave, a pooling's tables are larger than its data, and take longer than Py
 MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16"}}
 """Processor features, as LLVM names them, with which PyTorch convolves faster in each type."""
 
+MOST_HANDICAP = {1: 1.5, 2: 1.1}
+"""Our modelled time over that of an ideal direct kernel, beyond which oneDNN is likely to win; by
+the terms that its instructions add to a lane. In float32 it seldom reaches that ideal."""
+
 _TOO_SMALL = "too small to gain"
 
 
@@ -42,6 +52,32 @@ def convolution(input: Tensor, flops: int) -> str | None:
     if MATRIX_UNITS[input.dtype] & target.current().features:
         return "this processor has matrix units for the type"
     return None
+
+
+def modelled(
+    problems: Sequence[Convolution],
+    input: Tensor,
+    channels_last: bool,
+    has_onednn: Callable[[], bool],
+) -> str | None:
+    """For the problems of one call, wherever oneDNN's time can be foreseen.
+
+    That is in a channels-last forward, and with the dot instructions of bfloat16.
+    """
+    cpu = target.current()
+    has_dots = input.dtype == torch.bfloat16 and "avx512bf16" in cpu.features
+    is_forward = [type(problem) for problem in problems] == [Forward]
+    is_foreseen = has_dots or (input.dtype == torch.float32 and channels_last and is_forward)
+    if not (is_foreseen and problems and cpu.is_x86 and has_onednn()):
+        return None
+    from gradkernels._ops.convolution.cpu.choice import handicap
+
+    layout, terms = (
+        Buffer(0, DType.BFLOAT16 if has_dots else DType.FLOAT32, channels_last),
+        1 + has_dots,
+    )
+    is_slower = handicap(problems, layout, default_caution(), terms) > MOST_HANDICAP[terms]
+    return "modelled to be faster in PyTorch" if is_slower else None
 
 
 def memory_bound(family: str, input: Tensor, elements: int) -> str | None:

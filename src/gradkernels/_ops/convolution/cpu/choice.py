@@ -8,7 +8,7 @@ estimate shows that it cannot win.
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gradkernels._core.errors import DeclinedError
@@ -23,6 +23,7 @@ from gradkernels._ops.convolution.cpu.direct.designs import (
     direct_forward_designs,
 )
 from gradkernels._ops.convolution.cpu.geometry import Geometry
+from gradkernels._ops.convolution.cpu.rival import rival_cycles
 from gradkernels._ops.convolution.cpu.winograd import plans as winograd
 from gradkernels._ops.convolution.cpu.winograd.designs import (
     StoredFilterGradientDesign,
@@ -34,6 +35,9 @@ from gradkernels._ops.convolution.cpu.winograd.designs import (
 from gradkernels._ops.convolution.problem import Convolution, FilterGradient
 
 _NAMES = "winograd", "depthwise", "thin", "direct"
+
+_CALL_CYCLES = 3e5
+"""Python, and the start of each step, during which two cores wait."""
 
 _PLANNERS: dict[type, Callable[[Any, Setting], Plan]] = {
     DirectForwardDesign: direct.forward,
@@ -81,16 +85,16 @@ class _Offer(NamedTuple):
         return best
 
 
-@functools.lru_cache(maxsize=1)  # The implementations ask in turn.
+@functools.lru_cache(maxsize=2)  # The implementations ask in turn, after `handicap` may have.
 def _contest(
     problem: Convolution,
-    buffers: tuple[tuple[str, Buffer], ...],
+    tensors: tuple[tuple[str, Buffer], ...],
     names: tuple[str, ...],
     caution: Caution,
     cpu: target.Target,
 ) -> dict[str, Design | str]:
     """The winner's design, and why each of the other `names` lost."""
-    geometry, of_filter = Geometry.of(problem, dict(buffers)), isinstance(problem, FilterGradient)
+    geometry, of_filter = Geometry.of(problem, dict(tensors)), isinstance(problem, FilterGradient)
     outcomes: dict[str, Design | str] = {}
     offers, costs = {}, {}
     for name in names:
@@ -116,10 +120,33 @@ def _contest(
     return outcomes
 
 
+def _tensors(problem: Convolution, buffers: Mapping[str, Buffer]) -> tuple[tuple[str, Buffer], ...]:
+    """Of a call's arrays, what the choice depends on."""
+    names = [
+        port.name for port in (*problem.inputs, *problem.results) if port and port.channel_axis
+    ]
+    return tuple((name, buffers[name]._replace(slot=0)) for name in names if name in buffers)
+
+
+def handicap(
+    problems: Sequence[Convolution], layout: Buffer, caution: Caution, terms_per_lane: int
+) -> float:
+    """Our modelled time over that of `rival_cycles`, with all tensors of one type and layout."""
+    ours = theirs = 0.0
+    for problem in problems:
+        buffers = {port.name: layout for port in (*problem.inputs, *problem.results) if port}
+        outcomes = _contest(problem, _tensors(problem, buffers), _NAMES, caution, target.current())
+        costs = [design.cycles for design in outcomes.values() if not isinstance(design, str)]
+        ours += _CALL_CYCLES + min(costs, default=math.inf)
+        theirs += rival_cycles(Geometry.of(problem, buffers), terms_per_lane)
+    return ours / theirs
+
+
 def _plan(name: str, problem: Convolution, setting: Setting) -> Plan:
     names, caution = ((name,), Caution.NONE) if setting.forced else (_NAMES, setting.caution)
-    buffers = tuple(setting.buffers.items())
-    outcome = _contest(problem, buffers, names, caution, target.current())[name]
+    outcome = _contest(
+        problem, _tensors(problem, setting.buffers), names, caution, target.current()
+    )[name]
     if isinstance(outcome, str):
         raise DeclinedError(outcome)
     return _PLANNERS[type(outcome)](outcome, setting)

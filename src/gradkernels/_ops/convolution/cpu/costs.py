@@ -98,3 +98,9 @@ def writing_cycles(geometry: Geometry, step: PerChannelAxis) -> float:
     return elements * (
         prices().partial_vector / target.current().lanes + prices().partial_line / piece
     )
+
+
+def packing_cycles(weights: int) -> float:
+    """What putting so many of a filter's elements in order for a direct forward takes."""
+    spilled = prices().spilled_weight * min(overflow(weights), 3)
+    return float(weights * (prices().packed_weight + spilled))

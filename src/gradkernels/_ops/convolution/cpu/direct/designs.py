@@ -16,6 +16,7 @@ from gradkernels._ops.convolution.cpu.costs import (
     least_moving_cycles,
     moving_cycles,
     overflow,
+    packing_cycles,
     product_cycles,
 )
 from gradkernels._ops.convolution.cpu.designs import Design, FilterGradientDesign, ForwardDesign
@@ -116,7 +117,7 @@ class DirectForwardDesign(ForwardDesign):
         self.blocks = Blocks(whole, PerChannelAxis(groups, whole.inputs, outputs))
         self.block_multiples = PerChannelAxis(1, whole.inputs, self.panel)
         weights = geometry.taps * whole.groups * whole.inputs * round_up(whole.outputs, self.panel)
-        self.filter_cycles = 0.0 if packs_in_task else self._packing_cycles(whole.groups, weights)
+        self.filter_cycles = 0.0 if packs_in_task else 500 * whole.groups + packing_cycles(weights)
         ways = list(routes(geometry, lanes))
         self.chunk = self._chunk() if groups == 1 and ways[0].segments == 1 else whole.inputs
         options = [(self._least_cycles(route), route) for route in ways]
@@ -143,10 +144,6 @@ class DirectForwardDesign(ForwardDesign):
         sizes = range(most, most // 3, -1) if 2 * inputs > 3 * most else ()
         divisors = [size for size in sizes if inputs % size == 0]
         return max(divisors, key=lambda size: size % self.layout.vector == 0, default=inputs)
-
-    def _packing_cycles(self, groups: int, weights: int) -> float:
-        spilled = prices().spilled_weight * min(overflow(weights), 3)
-        return float(500 * groups + weights * (prices().packed_weight + spilled))
 
     def _product_cycles(self, route: Route, rows: Any, step: PerChannelAxis) -> Any:
         """Of all runs for a block, each with so many rows."""
@@ -180,7 +177,7 @@ class DirectForwardDesign(ForwardDesign):
         products = costs.slowdown * self._product_cycles(route, rows * costs.positions, step)
         weights = geometry.taps * math.prod(step)
         fetching = weights * prices().reread_weight * min(1 + overflow(weights), 3)
-        packing = chunks * self._packing_cycles(1, weights // chunks) if self.packs_in_task else 0
+        packing = chunks * packing_cycles(weights // chunks) if self.packs_in_task else 0
         moving = chunks * costs.source_cycles + route.segments * costs.result_cycles
         return moving + packing + meeting * (fetching + products)
 
