@@ -84,6 +84,7 @@ def _copy(source: View, result: View, sizes: tuple[int, ...], way: _Way) -> None
         old, new = source.at(index).memory, result.at(index).memory
         if way is _Way.RUNS:
             for offset, count in covering_vectors(length):
+                new.prefetch_store(offset + 4 * lanes)
                 new.store(offset, old.load(offset, count), count)
         elif way is _Way.SKIPPING:
             for stride in cases(source.strides[-1], range(2, MOST_SKIPPED + 1)):
@@ -166,6 +167,8 @@ class _Line(NamedTuple):
         points = [self.points + (self.places[p] + channel) for p in indices(position, positions)]
         sides = [(lines, positions), (points, channels)]
         (sources, read), (results, written) = sides if self.from_lines else reversed(sides)
+        for result in results:
+            result.prefetch_store(0 if self.from_lines else 2 * vector_lanes())
         turned = transpose([source.load(0, read) for source in sources])
         stores = list(zip(results, turned, strict=True))
         # Backwards, the right value of a repeated row is the last to be stored.

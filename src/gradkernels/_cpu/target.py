@@ -40,6 +40,11 @@ class Target:
         return 16 if self.is_x86 and self.lanes < 16 else 32
 
     @property
+    def is_xeon(self) -> bool:
+        """Whether it is one of Intel's with 512-bit arithmetic, beside which its caches are slow."""
+        return "avx512f" in self.features and "sse4a" not in self.features
+
+    @property
     def converts_float16(self) -> bool:
         """Without instructions for it, LLVM would call a library that the process lacks."""
         return bool({"f16c", "neon"} & self.features)

@@ -93,6 +93,11 @@ class Pointer:
         read, locality, data = (constant(n, "i32") for n in (0, 4 - level, 1))
         intrinsic("prefetch.p0", None, self._at(offset), read, locality, data)
 
+    def prefetch_store(self, offset: int) -> None:
+        """Fetch a line that is about to be written, where each store would wait for its own."""
+        if module.current().target.is_xeon:
+            self.prefetch(offset)
+
     def take_ticket(self, offset: int) -> Any:
         """Atomically add one to an int64, and return what it held."""
         return emit(Type("i64"), f"atomicrmw add {self._at(offset)}, i64 1 monotonic")

@@ -95,10 +95,9 @@ _XEON = Prices(
     partial_vector=10.0,
     partial_line=34.0,
 )
-"""Fitted on Ice Lake, whose caches are much slower beside its 512-bit arithmetic."""
+"""Fitted on Ice Lake."""
 
 
 def prices() -> Prices:
     """Those of the processor that plans are made for."""
-    cpu = target.current()
-    return _XEON if "avx512f" in cpu.features and "sse4a" not in cpu.features else _ZEN
+    return _XEON if target.current().is_xeon else _ZEN

@@ -181,8 +181,9 @@ class StoredForwardDesign(WinogradDesign, ForwardDesign):
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
         super().__init__(geometry, tilings)
         self.label += "stored source, "
-        self.block_multiples = PerChannelAxis(1, geometry.channels.inputs, self.panel)
-        self.blocks = Blocks(geometry.channels, self.block_multiples)
+        whole = geometry.channels
+        self.block_multiples = PerChannelAxis(1, whole.inputs, 2 * self.vector)
+        self.blocks = Blocks(whole, PerChannelAxis(1, whole.inputs, self.panel))
         self.chunk, self._stored = self._chunk(), self._stored_floats(geometry.channels.inputs)
 
     def least_cycles(self) -> float:
@@ -195,17 +196,18 @@ class StoredForwardDesign(WinogradDesign, ForwardDesign):
         if 4 * self._stored > _MOST_STORED_BYTES:
             return np.inf * math.prod(brick)
         (source, result), points = (
-            self.levels(brick, self.chunk, self.panel),
+            self.levels(brick, self.chunk, step.outputs),
             math.prod(self.points),
         )
-        tiles, columns = math.prod(source.tiles), self.panel // self.vector
-        sums, vectors = points * tiles * self.panel, points * tiles * source.pitch / self.vector
-        held = sums + self._ladder[0] * self.chunk * self.panel
+        tiles, columns = math.prod(source.tiles), step.outputs // self.vector
+        sums, vectors = points * tiles * step.outputs, points * tiles * source.pitch / self.vector
+        held = sums + self._ladder[0] * self.chunk * step.outputs
         storing = vectors * _storing_cycles(self._stored)
         chunk = (
-            (_transform_cycles(source) + storing) / self.blocks.counts[-1]
+            (_transform_cycles(source) + storing)
+            / ceil_div(self.blocks.whole.outputs, step.outputs)
             + vectors * _fetching_cycles(self._stored)
-            + self._filter_cycles(self.chunk * self.panel)
+            + self._filter_cycles(self.chunk * step.outputs)
             + points * product_cycles(Lanes.COLUMNS, tiles, columns, self.chunk)
             + sums / self.vector * prices().spilled_vector * overflow(held / 2)
         )

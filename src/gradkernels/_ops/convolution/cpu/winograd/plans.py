@@ -127,8 +127,8 @@ def _store(
 
 def stored_forward(design: StoredForwardDesign, setting: Setting) -> Program:
     """Plan the source's transform, and for each panel a filter's transform and its products."""
-    geometry, panel, memory = design.geometry, design.panel, Memory(setting)
-    cut, (groups, inputs, _) = design.cut_for(setting.threads), geometry.channels
+    geometry, cut, memory = design.geometry, design.cut_for(setting.threads), Memory(setting)
+    (groups, inputs, _), panel = geometry.channels, cut.blocks.step.outputs
     steps, objection = _surveyed(design, memory, filter_survey)
     x, y = design.levels(cut.brick, design.chunk, panel)
     occupancy = Occupancy.of(memory, tuple(x.sides), x.tilings)

@@ -9,6 +9,9 @@ from gradkernels._cpu.indexing import dot, grid
 from gradkernels._cpu.jit import Pointer, Vector, cases, fma, loop, outlined, vector_lanes
 from gradkernels._ops.convolution.cpu.winograd.tiles import TILES, Matrix, Role, Tile, matrix
 
+_AHEAD = 64
+"""Elements by which fetching runs ahead of the stores."""
+
 
 class Steps(NamedTuple):
     """The strides of one of a pass's two arrays."""
@@ -70,6 +73,8 @@ def _transform(along: Pass, source: Pointer, result: Pointer, transposed: bool) 
             inputs = source + (old.first + dot(index, old.loops))
             outputs = result + (new.first + dot(index, new.loops))
             for offset in loop(0, along.run, vector_lanes()):
+                for i in range(len(rows)):
+                    outputs.prefetch_store(offset + i * new.within + _AHEAD)
                 values = [inputs.load(offset + i * old.within) for i in range(len(rows[0]))]
                 for i, row in enumerate(rows):
                     value = _weighted(row, values) if transposed else _by_parity(row, values)
