@@ -45,6 +45,9 @@ ROW_MULTIPLE = 2
 MOST_ROWS = 8
 """Enough sums to hide the multiply-add's latency, and few enough to have a pointer each."""
 
+_UNROLLED = 4
+"""Steps in one turn of a tile's main loop."""
+
 
 class Lanes(Enum):
     """What the lanes of a vector run along. Every element of the result is a vector."""
@@ -254,8 +257,14 @@ def _tile_sums(
             for i in range(window):
                 Pointer.to(DType.FLOAT32, ahead.addresses[k + i - following]).prefetch(0, level=2)
             step(k)
-    for k in loop(fetching, left.depth, window):
-        step(k)
+    unrolled = _UNROLLED if ahead and window == 1 else 1
+    rest = left.depth - (left.depth - fetching) % unrolled
+    for k in loop(fetching, rest, unrolled * window):
+        for i in range(unrolled):
+            step(k + i)
+    if unrolled > 1:
+        for k in loop(rest, left.depth):
+            step(k)
     return [[sum_.value for sum_ in row] for row in sums]
 
 

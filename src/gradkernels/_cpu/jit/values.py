@@ -224,7 +224,11 @@ def pinned(vector: Vector) -> Vector:
 
     Left alone, LLVM may move all of a loop's loads ahead of its arithmetic, until registers spill.
     """
-    features = module.current().target.features
-    if {16: "avx512f", 8: "avx"}.get(vector.lanes) not in features:
+    cpu = module.current().target
+    if cpu.is_x86 and (vector.lanes == 4 or {8: "avx", 16: "avx512f"}[vector.lanes] in cpu.features):
+        register = "v"
+    elif cpu.triple.startswith(("aarch64", "arm64")) and vector.lanes == 4:
+        register = "w"
+    else:
         return vector
-    return emit(vector.type, f'call {vector.type} asm sideeffect "", "=v,0"({vector})')
+    return emit(vector.type, f'call {vector.type} asm sideeffect "", "={register},0"({vector})')
