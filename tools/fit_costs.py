@@ -136,8 +136,8 @@ def variants(call: Invocation, of_filter: bool, rng: random.Random) -> Iterator[
 def runner(call: Invocation, variant: Variant) -> timing.Timer:
     """Times the call with a plan from the variant."""
     dispatch.forget_plans()
-    with mock.patch.object(choice, "_contest", lambda *_: dict.fromkeys(choice._NAMES, design)):
-        design, prepared = variant.design(), described(call)
+    outcomes, prepared = dict.fromkeys(choice._NAMES, variant.design()), described(call)
+    with mock.patch.object(choice, "_contest", return_value=outcomes):
         binding, addresses, results = prepared.prepare()
     binding.run(addresses)  # It compiles.
     return timing.wall_clock(lambda: (binding.run(addresses), prepared, results))

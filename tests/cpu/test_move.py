@@ -32,7 +32,7 @@ def test_a_box_arrives_and_nothing_around_it_changes(lanes, types, run):
     edges = 1, 3, lanes, 2 * lanes + 1
     shapes = [(2, 2, 3, *sizes) for sizes in itertools.product(edges, edges)] + [(1, 1, 2, 515, 5)]
     for sizes, old, new, margin, step in itertools.product(
-        shapes, STORAGE, STORAGE, (0, 1), (1, 2, 3)
+        shapes, STORAGE, STORAGE, (0, 1), (1, 2, 3, 4, 5)
     ):
         source, _ = box_within(old, sizes, margin, step, types[0])
         result, around = box_within(new, sizes, margin, 1, types[1])

@@ -12,8 +12,8 @@ def test_it_recovers_the_constants_behind_made_up_timings():
     rng, count = np.random.default_rng(0), len(fit_costs.CONSTANTS)
     factors = rng.uniform(0.5, 2, count)
     timings = [
-        fit_costs.Timing(call, 1 + parts @ factors, 1 + parts.sum(), parts.tolist())
-        for call, parts in enumerate(rng.exponential(size=(2000, count)) ** 3)
+        fit_costs.Timing(call // 5, 1 + parts @ factors, 1 + parts.sum(), parts.tolist())
+        for call, parts in enumerate(rng.exponential(size=(10_000, count)) ** 3)
     ]
     np.testing.assert_allclose(fit_costs.fit(timings), factors, rtol=0.02)
     assert fit_costs.errors(timings, fit_costs.predicted(timings, factors)) == ["0%"] * 4

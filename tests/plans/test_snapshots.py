@@ -1,4 +1,4 @@
-"""The plans that are chosen for the benchmark's layers, on three kinds of processor.
+"""The plans that are chosen for the benchmark's layers, on four kinds of processor.
 
 A change here is a change in speed, and often in the last bits of results. Measure it, and then run
 `python -m tests.plans.test_snapshots` to write the files again.
@@ -18,10 +18,12 @@ from tests.support.checks import threads
 
 X86 = {"triple": "x86_64-unknown-linux-gnu"}
 AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
-AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512bf16"}
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512bf16", "sse4a"}
 PROCESSORS = {
     "avx2": X86 | {"features": AVX2, "lanes": 8, "cache_bytes": 512 << 10},
     "avx512": X86 | {"features": AVX512, "lanes": 16, "cache_bytes": 1 << 20},
+    "xeon": X86
+    | {"features": AVX512 - {"avx512bf16", "sse4a"}, "lanes": 16, "cache_bytes": 1280 << 10},
     "neon": {
         "triple": "aarch64-unknown-linux-gnu",
         "features": frozenset({"neon"}),

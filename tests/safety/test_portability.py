@@ -93,6 +93,7 @@ def assert_compiles(python, name, calls, instructions=()):
     assert int(lanes) == processor.lanes
     assert not missing
     assert not called
+    return code
 
 
 @pytest.mark.parametrize(
@@ -111,6 +112,27 @@ window = (1,) * 5, (0,) * 6, (1,) * 5, 1, "NCDHW"
 gk.conv3d_backprop_filter(x, (16, 16, 1, 1, 1), x, *window, implementation="direct")
 """
     assert_compiles(python, "AVX-512 with bfloat16", calls, [_SIGMOID, _BFLOAT16_DOT])
+
+
+@pytest.mark.parametrize("processor", ["Arm Linux", "AVX2", "AVX-512"])
+def test_the_products_sums_stay_in_registers(python, processor):
+    calls = """
+window = (1,) * 4, (0,) * 4, (1,) * 4
+gk.conv2d(normal(1, 2, 2, 16), normal(16, 1, 1, 16), *window, implementation="direct")
+listings[:] = [listing for listing in listings if "multiply_panel:" in listing]
+"""
+    code = assert_compiles(python, processor, calls)
+    loops = re.findall(
+        r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t(?:j|b\.|cbn?z)\w*\s.*\1$", code, re.MULTILINE
+    )
+    products = [body for _, body in loops if re.search("fmla|vfmadd", body)]
+    spills = r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d+|\bq\d+, \[sp"
+    assert len(products) > 10
+    assert not [
+        body
+        for body in products
+        if len(re.findall("fmla|vfmadd", body)) > 8 and re.search(spills, body)
+    ]
 
 
 @pytest.mark.stress

@@ -21,5 +21,6 @@ def _clean_state():
 def no_rules(monkeypatch):
     """Under `enable`, the kernels take every call that they can, however small."""
     monkeypatch.setattr(_rules, "convolution", lambda *_: None)
+    monkeypatch.setattr(_rules, "modelled", lambda *_: None)
     monkeypatch.setattr(_rules, "memory_bound", lambda *_: None)
     monkeypatch.setattr(_rules, "long_axes", lambda *_: None)

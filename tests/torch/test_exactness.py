@@ -82,7 +82,7 @@ def test_pooling_a_mask_gives_exactly_one_inside_it(no_rules, kernel):
 
 
 def test_winograd_false_holds_for_its_block(monkeypatch):
-    x, w = torch.randn(2, 32, 12, 12, 12), torch.randn(32, 32, 3, 3, 3)
+    x, w = torch.randn(2, 64, 12, 18, 18), torch.randn(64, 64, 3, 3, 3)
 
     def is_causal():
         y, frames = functional.conv3d(x, w), torch.arange(12).reshape(-1, 1, 1)

@@ -52,7 +52,7 @@ def move(source: View, result: View, sizes: tuple[int, ...]) -> None:
     turns = worth_turning(channels, lanes)
     way, skip = int(_Way.ELEMENTS), source.strides[WIDTH]
     for fits, better in (
-        ((1 < skip) & (skip <= MOST_SKIPPED) & to_lines & (width >= lanes), _Way.SKIPPING),
+        ((skip > 1) & (skip <= MOST_SKIPPED) & to_lines & (width >= lanes), _Way.SKIPPING),
         (from_lines & to_points & turns, _Way.FROM_LINES),
         (from_points & to_lines & turns, _Way.TO_LINES),
         (along_channels | (from_lines & to_lines), _Way.RUNS),

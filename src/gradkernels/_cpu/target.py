@@ -41,8 +41,8 @@ class Target:
 
     @property
     def is_xeon(self) -> bool:
-        """Whether it is one of Intel's with 512-bit arithmetic, beside which its caches are slow."""
-        return "avx512f" in self.features and "sse4a" not in self.features
+        """Whether it is Intel's and has AVX-512, beside which its caches are slow."""
+        return "avx512f" in self.features and "sse4a" not in self.features  # That is AMD's.
 
     @property
     def converts_float16(self) -> bool:

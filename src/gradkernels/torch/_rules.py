@@ -8,6 +8,7 @@ precision.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from gradkernels._core.plan import Buffer
 from gradkernels._core.problem import Port
 from gradkernels._core.settings import default_caution
 from gradkernels._cpu import target
-from gradkernels._ops.convolution.problem import Convolution, Forward
+from gradkernels._ops.convolution.problem import Forward
 
 FEWEST_FLOPS = 4_000_000
 """Of a convolution. PyTorch is through a smaller one before the kernels have been reached."""
@@ -55,7 +56,7 @@ def convolution(input: Tensor, flops: int) -> str | None:
 
 
 def modelled(
-    problems: Sequence[Convolution],
+    problems: Sequence[Any],
     input: Tensor,
     channels_last: bool,
     has_onednn: Callable[[], bool],

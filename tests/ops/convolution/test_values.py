@@ -68,9 +68,9 @@ def test_matches_float64(name, direction, dtype, layout):
     check(direction(LAYERS[name], dtype, layout))
 
 
-def test_the_input_gradient_of_a_filter_as_large_as_its_input_is_scattered(layout):
+def test_the_input_gradient_of_a_filter_as_large_as_its_input_multiplies_no_padding(layout):
     case = LAYERS["filter as large as the input"].input_gradient(layout=layout)
-    assert "scattered" in case.but(implementation="direct").explain().tiling
+    assert f"{5 * 6 * 7} runs" in case.but(implementation="direct").explain().tiling
 
 
 def test_exact_on_small_integers_at_every_vector_width(direction, variant):

@@ -225,7 +225,8 @@ def pinned(vector: Vector) -> Vector:
     Left alone, LLVM may move all of a loop's loads ahead of its arithmetic, until registers spill.
     """
     cpu = module.current().target
-    if cpu.is_x86 and (vector.lanes == 4 or {8: "avx", 16: "avx512f"}[vector.lanes] in cpu.features):
+    needed = {8: "avx", 16: "avx512f"}.get(vector.lanes)
+    if cpu.is_x86 and (needed is None or needed in cpu.features):
         register = "v"
     elif cpu.triple.startswith(("aarch64", "arm64")) and vector.lanes == 4:
         register = "w"

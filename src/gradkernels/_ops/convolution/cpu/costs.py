@@ -52,6 +52,7 @@ def moving_cycles(
     lanes, rows = target.current().lanes, math.prod(sides[:WIDTH])
     points, turns = rows * sides[WIDTH], planar == tensor.channels_last and tensor.channels > 1
     per_vector = prices().transposed_vector if turns else prices().copied_vector
+    work: Any
     if in_place:
         work = 0
     elif (turns and not worth_turning(channels, lanes)) or (picks and not tensor.channels_last):

@@ -95,7 +95,7 @@ class ForwardDesign(Design):
     filter_cycles: float
     """The cycles that packing the filter takes."""
     fewest_threads = 2
-    """`cycles` counts the time that so many would idle. The real number must not sway the choice."""
+    """`cycles` counts what so many would idle. The real number must not sway the choice."""
 
     @cached_property
     def cycles(self) -> float:

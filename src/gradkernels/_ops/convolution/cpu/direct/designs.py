@@ -3,23 +3,22 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu import pairs, target
 from gradkernels._cpu.indexing import ceil_div, even_step, round_up
-from gradkernels._cpu.move import MOST_SKIPPED
 from gradkernels._cpu.product import MOST_ROWS, Lanes, panel_width
 from gradkernels._ops.convolution.cpu.costs import (
     least_moving_cycles,
-    moving_cycles,
     overflow,
     packing_cycles,
     product_cycles,
 )
 from gradkernels._ops.convolution.cpu.designs import Design, FilterGradientDesign, ForwardDesign
+from gradkernels._ops.convolution.cpu.direct.costs import patch_costs
 from gradkernels._ops.convolution.cpu.direct.layout import Layout
 from gradkernels._ops.convolution.cpu.direct.routes import Route, routes
 from gradkernels._ops.convolution.cpu.direct.runs import terms
@@ -27,7 +26,7 @@ from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick
 
-_WIDE_OUTPUTS = 256
+_WIDE_CHANNELS = 256
 _MOST_SUMMED_OUTPUTS = 128
 _THIN_CHANNELS = 32
 """Of a block. Fewer would use only parts of the cache lines of a channels-last tensor."""
@@ -44,50 +43,6 @@ _PAIRING = 1.15
 _SHORT_RUN_TERMS = 4096
 """With fewer terms behind each run of a block in the filter, writing that run costs more than its
 sums do. A block then takes a whole vector of inputs, if they are the filter's innermost axis."""
-
-
-class _PatchCosts(NamedTuple):
-    positions: Any
-    """The length of `SourcePatch.positions`."""
-    source_cycles: Any
-    result_cycles: Any
-    slowdown: Any
-    """Of the arithmetic, once the patches outgrow the cache."""
-
-
-def _patch_costs(
-    layout: Layout, brick: Brick, step: PerChannelAxis, route: Route | None = None
-) -> _PatchCosts:
-    geometry, (segments, lengths) = layout.geometry, layout.source_extent(brick)
-    sources = min(layout.block_sources(step), geometry.source.channels)
-    results = min(step.groups * step.outputs, geometry.result.channels)
-    positions, sides, in_place = math.prod(brick), list(brick), (False, False)
-    if layout.thin:
-        positions = brick[0] * brick[1] * layout.plane_vectors(brick, lengths[-1])
-    if route:
-        in_place = route.reads_in_place, route.writes_in_place
-        for axis, (taps, together) in enumerate(zip(geometry.axes, route.interleaved, strict=True)):
-            if together and taps.result_stride > 1:
-                sides[axis + 1] = sides[axis + 1] * taps.result_stride
-        if not route.reads_padding:
-            lengths = list(map(np.minimum, lengths, geometry.source.sizes))
-    floats = segments * math.prod(lengths) * sources, math.prod(sides) * results
-    # What is being fetched for the next brick takes as much of the cache again.
-    halvings = overflow(2 * sum(floats))
-    spilled = prices().spilled_patch / layout.vector * np.minimum(halvings, 3)
-    is_planar = layout.is_planar(sources)
-    skip, spread = (
-        (geometry.axes[-1].source_stride, geometry.axes[-1].result_stride)
-        if layout.thin
-        else (1, 1)
-    )
-    picks = skip > MOST_SKIPPED or (skip > 1 and geometry.positions[-1] < layout.vector)
-    source = moving_cycles(geometry.source, lengths, sources, is_planar, picks, in_place[0])
-    if not geometry.source.channels_last:  # Each segment loads whole rows.
-        source = source * (1 + skip) / 2
-    result = moving_cycles(geometry.result, sides, results, layout.thin, spread > 1, in_place[1])
-    moving = segments * source + floats[0] * spilled, result + floats[1] * spilled
-    return _PatchCosts(positions, *moving, 1 + prices().crowding * halvings**1.5)
 
 
 def _block_groups(layout: Layout) -> int:
@@ -111,7 +66,7 @@ class DirectForwardDesign(ForwardDesign):
         whole, thin = geometry.channels, self.layout.thin
         self.panel_width = panel_width(lanes, ceil_div(whole.outputs, self.layout.column))
         self.panel = self.panel_width * self.layout.column
-        most = self.panel if packs_in_task else _THIN_CHANNELS if thin else _WIDE_OUTPUTS
+        most = self.panel if packs_in_task else _THIN_CHANNELS if thin else _WIDE_CHANNELS
         outputs = even_step(whole.outputs, most, self.panel)
         groups = 1 if packs_in_task else _block_groups(self.layout)
         self.blocks = Blocks(whole, PerChannelAxis(groups, whole.inputs, outputs))
@@ -134,12 +89,11 @@ class DirectForwardDesign(ForwardDesign):
 
     def _chunk(self) -> int:
         """The inputs that are packed together: a divisor of all, so that one table serves."""
-        inputs, most = (
-            self.blocks.whole.inputs,
-            _THIN_CHANNELS if self.layout.thin else _WIDE_OUTPUTS,
-        )
+        inputs = self.blocks.whole.inputs
+        most = _THIN_CHANNELS if self.layout.thin else _WIDE_CHANNELS
         if self.packs_in_task:
-            fitting = target.current().cache_bytes // 16 // (self.geometry.taps * self.panel)
+            floats = target.current().cache_bytes // 4
+            fitting = floats // 4 // (self.geometry.taps * self.panel)
             most = min(max(fitting, _THIN_CHANNELS), most)
         sizes = range(most, most // 3, -1) if 2 * inputs > 3 * most else ()
         divisors = [size for size in sizes if inputs % size == 0]
@@ -154,7 +108,7 @@ class DirectForwardDesign(ForwardDesign):
         return count * (step.groups * product + prices().listed_row * rows)
 
     def _least_cycles(self, route: Route) -> float:
-        """As if all positions were one brick, and but for the filter."""
+        """Without packing the filter, and as if all positions were one brick."""
         geometry = self.geometry
         rows = geometry.positions[0] * math.prod(map(terms, route.runs)) / geometry.taps
         rows *= self.layout.column / self.layout.vector
@@ -168,7 +122,7 @@ class DirectForwardDesign(ForwardDesign):
         brick = [side * unit for side, unit in zip(brick, self.units, strict=True)]
         geometry, route = self.geometry, self.route
         part, chunks, rows = step._replace(inputs=self.chunk), step.inputs // self.chunk, 1.0
-        costs = _patch_costs(self.layout, brick, part, route)
+        costs = patch_costs(self.layout, brick, part, route)
         meeting = 1.0  # The share of the runs that have positions in a brick.
         for runs, taps, side in zip(route.runs, geometry.axes, brick[1:], strict=True):
             if (length := max(terms(runs) / len(taps.shifts), 1)) < taps.positions:
@@ -240,7 +194,7 @@ class DirectFilterGradientDesign(FilterGradientDesign):
         return float(products + least_moving_cycles(self.geometry))
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        costs, in_pairs = _patch_costs(self.layout, brick, step), self.in_pairs(brick)
+        costs, in_pairs = patch_costs(self.layout, brick, step), self.in_pairs(brick)
         rows, columns = self.geometry.taps * step.inputs, step.outputs // self.layout.column
         depth = np.where(in_pairs, costs.positions / 2, costs.positions)
         packing = (costs.source_cycles + costs.result_cycles) * np.where(in_pairs, _PAIRING, 1)

@@ -60,8 +60,8 @@ def _packed_filter(
     rows = panel, chunk, table(np.c_[firsts, steps]), int(is_in_order and not is_crowded)
     if design.packs_in_task:
         return PackedFilter(memory.scratch(taps * chunk * panel), 0, 0, 0, *rows)
-    strides = dense_strides((groups, ceil_div(outputs, panel), inputs), taps * panel)
-    return PackedFilter(memory.shared(groups * strides[0]), *strides, *rows)
+    group, across, down = dense_strides((groups, ceil_div(outputs, panel), inputs), taps * panel)
+    return PackedFilter(memory.shared(groups * group), group, across, down, *rows)
 
 
 def _operands(

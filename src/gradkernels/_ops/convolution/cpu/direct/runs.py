@@ -125,9 +125,10 @@ class Runs:
     def of(axes: Sequence[Sequence[AxisRun]], phase_strides: Shape) -> "Runs":
         """Along an axis whose stride is 0, each phase is a segment. Otherwise there is one."""
         entries: list[Shape] = []
-        edges, segments, taps = [], [], []
+        edges: list[int] = []
+        segments, taps = [], []
         for runs, stride in zip(axes, phase_strides, strict=True):
-            before, starts = 0, {}
+            before, starts = 0, dict[int, int]()
             for members, phase, where in runs:
                 starts.setdefault(0 if stride else phase, _FIELDS * len(entries))
                 entries.append((before, len(members), where.start, where.stop, phase * stride))

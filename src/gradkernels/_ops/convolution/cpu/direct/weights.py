@@ -12,7 +12,7 @@ from gradkernels._ops.convolution.cpu.tasks import Block
 class PackedFilter:
     """[group][panel][chunk of inputs][run][tap and input][panel's outputs].
 
-    Taps are outermost in a run, unless the layer is thin: there an input's taps read the same lines.
+    Taps are outermost in a run, but not in a thin layer, where an input's taps share cache lines.
     """
 
     memory: Pointer

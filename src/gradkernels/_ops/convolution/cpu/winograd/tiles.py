@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -150,7 +150,9 @@ def phases(tilings: Sequence[Tiling]) -> int:
 @functools.lru_cache(maxsize=64)
 def _accurate(taps: Shape) -> NumpyArray:
     """For each choice of a tile along the three axes, whether its errors are small enough."""
-    factors = [[amplification(tile) for tile in TILES if tile.taps == count] for count in taps]
+    factors: list[Any] = [
+        [amplification(tile) for tile in TILES if tile.taps == count] for count in taps
+    ]
     return np.less_equal(functools.reduce(np.multiply.outer, factors), _MOST_AMPLIFICATION)
 
 
@@ -167,7 +169,7 @@ def tilings(geometry: Geometry) -> Iterator[tuple[Tiling, ...]]:
         raise DeclinedError("tiles for so many taps would round too much")
     samples, *sizes = geometry.positions
     points, tiles = (
-        functools.reduce(np.multiply.outer, counts)
+        functools.reduce(np.multiply.outer, list[Any](counts))
         for counts in (
             [[tiling.tile.points for tiling in axis] for axis in along],
             [[t.tiles(size) for t in axis] for axis, size in zip(along, sizes, strict=True)],

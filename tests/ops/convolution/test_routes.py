@@ -1,0 +1,91 @@
+"""Each way through the direct forward, on a layer that takes it."""
+
+import numpy as np
+import pytest
+
+from gradkernels._cpu import target
+from tests.support.checks import assert_equal_values, same_bits, threads
+from tests.support.data import small_integers
+from tests.support.layers import Conv
+
+ONE, TWO, SAME = (1, 1), (2, 2), (1,) * 4
+
+# For each: a layer, its implementation, and what `explain` says of its channels-last forward.
+ROUTES = {
+    "taps apart": (Conv((2, 64, 7, 9), 32, (3, 3), ONE, (5,) * 4, (5, 5)), "direct", "9 runs"),
+    "a tap that meets nothing": (
+        Conv((1, 64, 2, 3), 16, (3, 3), (7, 1), (6, 6, 1, 1), (3, 1)),
+        "direct",
+        "runs",
+    ),
+    "windows of only padding": (
+        Conv((2, 64, 3, 3), 16, TWO, ONE, (4, 3, 0, 5), ONE),
+        "direct",
+        "4 runs",
+    ),
+    "in place": (
+        Conv((2, 48, 5, 7), 32, ONE, ONE, (0,) * 4, ONE),
+        "direct",
+        "read in place, written in place",
+    ),
+    "phases in place": (Conv((2, 32, 9, 11), 48, (3, 3), TWO, SAME, ONE), "direct", "written in"),
+    "gaps": (Conv((2, 32, 11, 14), 16, TWO, (3, 4), (0,) * 4, ONE), "direct", "written in place"),
+    "long gaps": (Conv((1, 20, 23, 25), 18, TWO, (9, 11), (0,) * 4, ONE), "direct", "bricks"),
+    "a heavy filter": (
+        Conv((1, 192, 5, 5), 136, (3, 3), TWO, SAME, ONE),
+        "direct",
+        "filter packed by each task",
+    ),
+    "many taps": (Conv((1, 96, 6, 6), 80, (5, 5), ONE, (2,) * 4, ONE), "direct", "25 runs"),
+    "chunks of inputs": (Conv((1, 520, 6, 45), 18, (1, 3), ONE, SAME, ONE), "direct", "bricks"),
+    "thin chunks": (Conv((2, 96, 9, 21), 3, (3, 3), ONE, SAME, ONE), "thin", "96 inputs"),
+    "groups together": (
+        Conv((2, 80, 6, 7), 80, (3, 3), ONE, SAME, ONE, groups=5),
+        "direct",
+        "5 groups",
+    ),
+    **{
+        f"a window of {taps}": (
+            Conv((2, 32, 5, width), 32, (2, taps), ONE, (1, 0, 0, taps - 1), ONE, groups=32),
+            "depthwise",
+            "written in place" if width == 16 else "bricks",
+        )
+        for taps, width in [(2, 16), (3, 5), (5, 19), (7, 16), (8, 16)]
+    },
+    **{
+        f"every {stride} elements": (
+            Conv((1, 4, 3, 37 * stride), 5, (1, 3), (1, stride), (0,) * 4, ONE),
+            "thin",
+            "bricks",
+        )
+        for stride in (3, 4, 5)
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def one_cache_size():
+    with target.use(cache_bytes=512 << 10), threads(1):
+        yield
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_the_layer_takes_its_route(name):
+    layer, implementation, words = ROUTES[name]
+    assert words in layer.forward(layout="last").but(implementation=implementation).explain().tiling
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_it_is_exact_on_small_integers(name, direction, layout):
+    layer, implementation, _ = ROUTES[name]
+    case = direction(layer, layout=layout, all=small_integers).but(implementation=implementation)
+    assert_equal_values(*case.run_guarded(), case.reference()[0].astype(np.float32))
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_it_has_the_same_bits_on_any_thread_count(name, direction, layout):
+    layer, implementation, _ = ROUTES[name]
+    case = direction(layer, layout=layout).but(implementation=implementation)
+    alone = case.run()
+    with threads(7):
+        assert same_bits(case.run(), alone)
