@@ -283,3 +283,12 @@ def test_out_must_not_be_the_residual():
 def test_a_transposed_convolution_pads_only_with_zeros():
     case = padded(Conv.input_gradient, SAME, MODES).but(bias=np.ones(19, np.float32))
     assert_refused(case, "bias", "zeros")
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_residual_where_a_brick_has_several_samples(rank, layout):
+    layer = Conv((24, 64, 1, 6, 6), 64, pads=(1,) * 6).of_rank(rank)
+    case = fused(layer, ("relu", None), layout=layout)
+    with threads(1):
+        assert "bricks of 1×" not in case.but(implementation="winograd").explain().tiling
+        check(layer, case)

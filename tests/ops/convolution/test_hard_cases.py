@@ -5,7 +5,7 @@ import pytest
 
 import gradkernels as gk
 from tests.support import storage
-from tests.support.checks import assert_refused, check
+from tests.support.checks import assert_refused, check, threads
 from tests.support.data import BFLOAT16, FLOAT16, constant, normal, rectified
 from tests.support.layers import Conv
 
@@ -95,3 +95,12 @@ def test_the_gradient_of_a_tap_that_meets_only_padding_is_exactly_zero():
     (expected,) = case.reference()
     for planned in case.plans():
         assert np.array_equal(planned.run_guarded()[0] == 0, expected == 0)
+
+
+def test_a_threads_scratch_is_bounded_under_a_huge_filter():
+    layer = Conv((2, 257, 33, 33, 33), 64, (16,) * 3, (8,) * 3, (15,) * 6, (2,) * 3)
+    x, filter = (np.empty(shape, np.float32) for shape in (layer.x, layer.filter))
+    window = (1, 1, *layer.strides), layer.pads, (1, 1, *layer.dilations), 1, "NCDHW"
+    with threads(1):
+        plan = gk.explain(gk.conv3d, x, filter, *window)
+    assert plan.workspace_bytes < filter.nbytes + (64 << 20)

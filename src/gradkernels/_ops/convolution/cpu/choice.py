@@ -105,17 +105,18 @@ def _contest(
     winner, lowest = None, math.inf
     for name in sorted(offers, key=lambda name: offers[name].least_cycles):
         if (least := offers[name].least_cycles) >= lowest:
-            costs[name] = f"at least {least:.3g}"
+            costs[name] = least, "at least "
             continue
         outcomes[name] = design = offers[name].cheapest()
-        costs[name] = f"{design.cycles:.3g}"
+        costs[name] = design.cycles, ""
         if design.cycles < lowest:
             winner, lowest = name, design.cycles
     for name in offers.keys() - {winner}:
+        cycles, bound = costs[name]
         outcomes[name] = (
             "it would take too much memory"
-            if costs[name].endswith("inf")
-            else f"modelled at {costs[name]} cycles against {lowest:.3g} for {winner!r}"
+            if math.isinf(cycles)
+            else f"modelled at {bound}{cycles:.3g} cycles against {lowest:.3g} for {winner!r}"
         )
     return outcomes
 

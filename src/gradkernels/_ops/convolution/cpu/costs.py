@@ -17,6 +17,9 @@ from gradkernels._ops.convolution.cpu.geometry import Activation, Geometry, PerC
 from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Brick
 
+MOST_SCRATCH_BYTES = 48 << 20
+"""Of a thread's patches, levels and sums. With the smaller buffers, a thread stays under 64 MiB."""
+
 
 def overflow(floats: Any) -> Any:
     """The halvings that would make `floats` elements fit half the second-level cache."""

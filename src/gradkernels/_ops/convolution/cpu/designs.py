@@ -50,7 +50,7 @@ class Design(ABC):
 
     @abstractmethod
     def least_cycles(self) -> float:
-        """A lower estimate of `cycles` that takes no search: the arithmetic, whatever the brick."""
+        """A lower estimate of `cycles` that takes no search: what no choice of brick can save."""
 
     @abstractmethod
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:

@@ -83,7 +83,7 @@ def _uncopied(axis: Axis) -> range:
     return range(head, max(axis.input - tail, head))
 
 
-class Layout(NamedTuple):
+class Pieced(NamedTuple):
     """An array, and along each of its spatial axes the pieces that it holds."""
 
     offset: int
@@ -91,7 +91,7 @@ class Layout(NamedTuple):
     axes: Sequence[Sequence[Piece]]
 
 
-def shells(dx: Activation) -> tuple[list[Layout], int]:
+def shells(dx: Activation) -> tuple[list[Pieced], int]:
     """The rim's shells, which have the channels last, and the elements in all of them."""
     layouts, size = [], 0
     for number, axis in enumerate(dx.padded_axes):
@@ -102,7 +102,7 @@ def shells(dx: Activation) -> tuple[list[Layout], int]:
             *([_extent(inner)] for inner in dx.padded_axes[number + 1 :]),
         ]
         sizes = dx.sizes[0], *(sum(map(len, along)) for along in spans), dx.channels
-        layouts.append(Layout(size, dense_strides(sizes), list(map(_side_by_side, spans))))
+        layouts.append(Pieced(size, dense_strides(sizes), list(map(_side_by_side, spans))))
         size += math.prod(sizes)
     return layouts, size
 
@@ -116,7 +116,7 @@ def _box(samples: int, spans: Sequence[range]) -> Box:
     return Box((0, *(span.start for span in spans)), (samples, *(span.stop for span in spans)))
 
 
-def _rows(samples: int, layout: Layout) -> Iterator[Shape]:
+def _rows(samples: int, layout: Pieced) -> Iterator[Shape]:
     """For `Margins.table`, each combination of the axes' pieces."""
     sample, *spatial, channel = layout.strides
     for chosen in itertools.product(*layout.axes):
@@ -176,6 +176,6 @@ def regions(memory: Memory, tensor: Activation) -> tuple[Box, Margins | None]:
         rows = [row for shell in shells(tensor)[0] for row in _rows(samples, shell)]
     else:
         name = tensor.name
-        _core, *rows = _rows(samples, Layout(0, tensor.strides, list(map(pieces, axes))))
+        _core, *rows = _rows(samples, Pieced(0, tensor.strides, list(map(pieces, axes))))
     extent = _box(samples, list(map(_extent, axes)))
     return core, Margins(memory.array(name), extent, table(sum(rows, ())), len(rows))

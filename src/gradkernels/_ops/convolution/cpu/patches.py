@@ -73,8 +73,13 @@ class Patch:
 
     @staticmethod
     def of(
-        memory: Memory, activation: Activation, axes: Sequence[PatchAxis], storage: Storage
+        memory: Memory,
+        activation: Activation,
+        axes: Sequence[PatchAxis],
+        storage: Storage,
+        copies: int = 1,
     ) -> "Patch":
+        """Its scratch has room for so many `copies` side by side."""
         lengths, starts, strides, steps = zip(*axes, strict=True)
         segments = np.array(list(itertools.product(*starts)))
         core, margins = regions(memory, activation)
@@ -82,7 +87,7 @@ class Patch:
             segments += margins.extent.lows
         tensor = View(memory.array(activation.name), activation.strides)
         sampling = lengths, strides, steps, table(segments), len(segments)
-        packed = memory.scratch(storage.size)
+        packed = memory.scratch(copies * storage.size)
         epilogue = activation.finish and Epilogue.of(memory, activation.finish, storage.size)
         return Patch(tensor, core, packed, storage, *sampling, margins, epilogue)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradkernels._cpu.move import MOST_SKIPPED
-from gradkernels._ops.convolution.cpu.costs import moving_cycles, overflow
+from gradkernels._ops.convolution.cpu.costs import MOST_SCRATCH_BYTES, moving_cycles, overflow
 from gradkernels._ops.convolution.cpu.direct.layout import Layout
 from gradkernels._ops.convolution.cpu.direct.routes import Route
 from gradkernels._ops.convolution.cpu.geometry import PerChannelAxis
@@ -49,8 +49,11 @@ def patch_costs(
         for axis, (taps, together) in enumerate(zip(geometry.axes, route.interleaved, strict=True)):
             if together and taps.result_stride > 1:
                 sides[axis + 1] = sides[axis + 1] * taps.result_stride
-        if not route.reads_padding:
-            lengths = list(map(np.minimum, lengths, geometry.source.sizes))
+    room = segments * math.prod(lengths) * sources * (not reads) + math.prod(sides) * results * (
+        not writes
+    )
+    if route and not route.reads_padding:
+        lengths = list(map(np.minimum, lengths, geometry.source.sizes))
     singly = layout.thin and geometry.axes[-1].result_stride > 1
     source = segments * _source_cycles(layout, lengths, sources, reads)
     result = moving_cycles(geometry.result, sides, results, layout.thin, singly, writes)
@@ -59,6 +62,8 @@ def patch_costs(
     halvings = overflow(2 * sum(floats))
     spilled = prices().spilled_patch / layout.vector * np.minimum(halvings, 3)
     slowdown = 1 + prices().crowding * halvings**1.5
+    # Some brick must be chosen, so one that takes too much scratch is only made hopeless.
+    source = source + np.where(4 * room > MOST_SCRATCH_BYTES, 1e6 * room, 0)
     return PatchCosts(
         positions, source + floats[0] * spilled, result + floats[1] * spilled, slowdown
     )

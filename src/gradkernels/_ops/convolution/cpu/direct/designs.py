@@ -27,12 +27,22 @@ from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick
 
 _WIDE_CHANNELS = 256
+"""Of a wide forward's block of outputs, and of its chunk of inputs."""
+
 _MOST_SUMMED_OUTPUTS = 128
+"""Of a wide filter gradient's block."""
+
+_GROUPED_CHANNELS = 128
+"""Of a wide block that has several groups."""
+
 _THIN_CHANNELS = 32
-"""Of a block. Fewer would use only parts of the cache lines of a channels-last tensor."""
+"""Of a block or a chunk. Fewer would use only parts of the cache lines of a channels-last tensor."""
 
 _FEW_POSITIONS = 1024
 """Up to so many are about one brick, so that a task can pack the filter which it uses."""
+
+_MOST_PANEL_BYTES = 8 << 20
+"""Of the part that such a task packs at a time."""
 
 _MOST_SUMS = 1 << 16
 """float32 elements that a task accumulates in: a quarter of a megabyte."""
@@ -51,7 +61,7 @@ def _block_groups(layout: Layout) -> int:
     if layout.thin:
         return even_step(groups, _THIN_CHANNELS // max(channels))
     are_vectors = source.channels_last and channels[1] % layout.vector == 0
-    return even_step(groups, _MOST_SUMMED_OUTPUTS // max(channels)) if are_vectors else 1
+    return even_step(groups, _GROUPED_CHANNELS // max(channels)) if are_vectors else 1
 
 
 class DirectForwardDesign(ForwardDesign):
@@ -140,7 +150,9 @@ def direct_forward_designs(geometry: Geometry, lanes: Lanes) -> Iterator[Design]
     """A filter that outweighs the activations may also be packed by the tasks that use it."""
     is_heavy = overflow(geometry.taps * math.prod(geometry.channels)) > 0
     if is_heavy and lanes is Lanes.COLUMNS and math.prod(geometry.positions) <= _FEW_POSITIONS:
-        yield DirectForwardDesign(geometry, lanes, packs_in_task=True)
+        design = DirectForwardDesign(geometry, lanes, packs_in_task=True)
+        if 4 * geometry.taps * design.chunk * design.panel <= _MOST_PANEL_BYTES:
+            yield design
     yield DirectForwardDesign(geometry, lanes)
 
 

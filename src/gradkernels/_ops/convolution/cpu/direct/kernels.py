@@ -32,7 +32,7 @@ from gradkernels._cpu.move import move
 from gradkernels._cpu.product import ROW_MULTIPLE, Lanes, Product, multiply
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
 from gradkernels._ops.convolution.cpu.direct.layout import source_channels
-from gradkernels._ops.convolution.cpu.direct.placement import Operand, list_rows
+from gradkernels._ops.convolution.cpu.direct.placement import Placed, list_rows
 from gradkernels._ops.convolution.cpu.direct.runs import Run, Runs
 from gradkernels._ops.convolution.cpu.direct.weights import PackedFilter
 from gradkernels._ops.convolution.cpu.filters import Staging
@@ -55,8 +55,8 @@ class DirectForward:
     There are several chunks only where there is one segment, so each is packed once.
     """
 
-    source: Operand
-    result: Operand
+    source: Placed
+    result: Placed
     sides: Shape
     runs: Runs
     product: Product

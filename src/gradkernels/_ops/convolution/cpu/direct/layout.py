@@ -51,8 +51,10 @@ class Segments(NamedTuple):
     def of(taps: Taps, step: int, classes: Sequence[int]) -> "Segments":
         """Taps share a segment if they have the same number in `classes`."""
         members = list(zip(classes, taps.shifts, strict=True))
-        starts = {kind: min(s for k, s in members if k == kind) for kind in sorted(set(classes))}
-        segment = tuple(map(list(starts).index, classes))
+        lowest = dict(sorted(members, reverse=True))
+        starts = dict(sorted(lowest.items()))
+        numbers = {kind: number for number, kind in enumerate(starts)}
+        segment = tuple([numbers[kind] for kind in classes])
         place = tuple([(shift - starts[kind]) // step for kind, shift in members])
         return Segments(taps.source_stride, step, tuple(starts.values()), segment, place)
 

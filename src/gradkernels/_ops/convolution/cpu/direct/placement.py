@@ -35,8 +35,8 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Operand:
-    """The source or the result."""
+class Placed:
+    """The source or the result, where the products meet it."""
 
     patch: Patch
     is_in_place: int

@@ -25,7 +25,7 @@ from gradkernels._ops.convolution.cpu.direct.kernels import (
     FillWithBias,
 )
 from gradkernels._ops.convolution.cpu.direct.layout import SourcePatch
-from gradkernels._ops.convolution.cpu.direct.placement import AT_ONCE, Operand, Rows
+from gradkernels._ops.convolution.cpu.direct.placement import AT_ONCE, Placed, Rows
 from gradkernels._ops.convolution.cpu.direct.runs import EVERYWHERE, AxisRun, Runs, TapOrder
 from gradkernels._ops.convolution.cpu.direct.weights import PackedFilter
 from gradkernels._ops.convolution.cpu.filters import Staging, packing_step, staged_inputs
@@ -66,7 +66,7 @@ def _packed_filter(
 
 def _operands(
     design: DirectForwardDesign, memory: Memory, cut: Cut
-) -> tuple[SourcePatch, Operand, Operand]:
+) -> tuple[SourcePatch, Placed, Placed]:
     layout, brick, step = (
         design.layout,
         cut.bricks.shape,
@@ -88,8 +88,8 @@ def _operands(
     )
     return (
         x,
-        Operand(x.patch, int(design.route.reads_in_place), source),
-        Operand(y, int(design.route.writes_in_place), result),
+        Placed(x.patch, int(design.route.reads_in_place), source),
+        Placed(y, int(design.route.writes_in_place), result),
     )
 
 
@@ -177,8 +177,8 @@ def filter_gradient(design: DirectFilterGradientDesign, setting: Setting) -> Pro
         halves = (int(positions[half]), half * dy.storage.strides[WIDTH])
         positions = positions[:half]
     left, columns = Gathered.of(x.packed, taps, positions), outputs // layout.column
-    width, group_sums = panel_width(design.lanes, columns), left.row_count * outputs
-    products = memory.scratch(groups * (group_products := left.row_count * columns * vector))
+    width, group_sums = panel_width(design.lanes, columns), len(taps) * outputs
+    products = memory.scratch(groups * (group_products := len(taps) * columns * vector))
     channel = dy.storage.strides[CHANNEL]
     if layout.thin:  # Each product is a vector, whose lanes are then added up.
         right = Panels(dy.packed, width * channel, vector, channel)

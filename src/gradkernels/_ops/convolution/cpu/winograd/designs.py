@@ -13,6 +13,7 @@ from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, even_step, odd_lines, round_up
 from gradkernels._cpu.product import SHORT_SUM, Lanes, panel_width
 from gradkernels._ops.convolution.cpu.costs import (
+    MOST_SCRATCH_BYTES,
     least_moving_cycles,
     moving_cycles,
     overflow,
@@ -38,9 +39,6 @@ _MOST_STORED_BYTES = 32 << 20
 _MOST_CHANNELS = 64
 """On each side of a filter gradient's block, for a 3-D filter. Larger ones repeat fewer
 transforms, but their sums leave the caches."""
-
-_MOST_SCRATCH_BYTES = 48 << 20
-"""Of a thread's levels and sums. With the smaller buffers, a thread stays under 64 MiB."""
 
 _LADDER_SHARE = 0.4
 """Of the second-level cache, for the levels of a block of the filter."""
@@ -81,11 +79,14 @@ def _transform_cycles(*together: LevelSizes, other_floats: Any = 0) -> Any:
         picks = levels.role is Role.SOURCE and tilings[-1].stride > 1
         moving = moving_cycles(levels.tensor, levels.sides, levels.channels, False, picks)
         cycles = cycles + levels.phases * moving
-    return np.where(4 * (sum(sizes) + other_floats) > _MOST_SCRATCH_BYTES, np.inf, cycles)
+    return np.where(4 * (sum(sizes) + other_floats) > MOST_SCRATCH_BYTES, np.inf, cycles)
 
 
 class WinogradDesign(Design):
     """What all the ways share. A brick's sides count stretches of tiles."""
+
+    _stored = 0
+    """The elements of the activations that it stores at the points."""
 
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
         self.geometry, self.tilings, self.vector = geometry, tilings, target.current().lanes
@@ -137,6 +138,10 @@ class WinogradDesign(Design):
         filter = self._filter_cycles(inputs * columns * self.vector)
         return float(groups * (at_points + filter) + least_moving_cycles(self.geometry))
 
+    @property
+    def _stores_too_much(self) -> bool:
+        return 4 * self._stored > _MOST_STORED_BYTES
+
     def _stored_floats(self, channels: int) -> int:
         """What so many channels of each group take at the points."""
         size = self.geometry.channels.groups * round_up(channels, self.vector)
@@ -187,13 +192,13 @@ class StoredForwardDesign(WinogradDesign, ForwardDesign):
         self.chunk, self._stored = self._chunk(), self._stored_floats(geometry.channels.inputs)
 
     def least_cycles(self) -> float:
-        if 4 * self._stored > _MOST_STORED_BYTES:
+        if self._stores_too_much:
             return math.inf
         storing = self._stored / self.vector * _storing_cycles(self._stored)
         return self._least_cycles(self._all_tiles, self.geometry.channels.inputs) + float(storing)
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        if 4 * self._stored > _MOST_STORED_BYTES:
+        if self._stores_too_much:
             return np.inf * math.prod(brick)
         (source, result), points = (
             self.levels(brick, self.chunk, step.outputs),
@@ -256,7 +261,7 @@ class StoredFilterGradientDesign(WinogradDesign):
         self._stored = self._stored_floats(self.phases * inputs) + self._stored_floats(outputs)
 
     def least_cycles(self) -> float:
-        if 4 * self._stored > _MOST_STORED_BYTES:
+        if self._stores_too_much:
             return math.inf
         storing = self._stored / self.vector * _storing_cycles(self._stored)
         rows = self.phases * self.geometry.channels.inputs
@@ -277,7 +282,7 @@ class StoredFilterGradientDesign(WinogradDesign):
 
     @property
     def cycles(self) -> float:
-        return self._cheapest[0] if 4 * self._stored <= _MOST_STORED_BYTES else math.inf
+        return math.inf if self._stores_too_much else self._cheapest[0]
 
     def cut_for(self, threads: int) -> Cut:
         return Cut(self._cheapest[1], self._bricks(self._cheapest[1]), self.blocks)

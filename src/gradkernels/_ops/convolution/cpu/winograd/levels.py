@@ -128,11 +128,8 @@ class LevelSizes:
         With a `point_stride`, the last level keeps its points, that far apart.
         """
         slab, points = self._slab(memory), [tiling.tile.points for tiling in self.tilings]
-        # Each point has room for a spare tile, since a product writes an even number of them.
-        steps = [odd_lines(size + self.pitch) for size in self.point_sizes]
+        steps = list(map(odd_lines, self.point_sizes))
         sample_stride = self.point_sizes[0] // self.sides[0]
-        if self.is_flat:  # The other samples follow the first one's slab.
-            memory.scratch(steps[0] - sample_stride)
         top = slab.packed if self.is_flat else memory.scratch(points[0] * steps[0])
         levels = (
             Level(self._depth_pass(slab, steps[0]), top, is_skipped=1),
@@ -162,7 +159,8 @@ class LevelSizes:
         # With an odd number of positions, planes use different cache sets.
         plane = (rows * width if self.is_flat else rows * width | 1) * self.pitch
         storage = Storage((0, plane, row, self.pitch, 1), self.channels, depth * plane)
-        return Patch.of(memory, self.tensor, [PatchAxis(1), *axes], storage)
+        copies = self.sides[0] if self.is_flat else 1  # Then the slabs are level 0.
+        return Patch.of(memory, self.tensor, [PatchAxis(1), *axes], storage, copies)
 
     def _depth_pass(self, slab: Patch, point_step: int) -> Pass:
         """Between the slab and level 0. An element of a tile is one plane of the slab.

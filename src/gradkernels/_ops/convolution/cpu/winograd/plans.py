@@ -8,17 +8,9 @@ import numpy as np
 
 from gradkernels._core.plan import Caution, Setting
 from gradkernels._cpu.ahead import Wishlist
-from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum, round_up
+from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum
 from gradkernels._cpu.jit import Pointer
-from gradkernels._cpu.product import (
-    ROW_MULTIPLE,
-    Arithmetic,
-    Gathered,
-    Lanes,
-    Panels,
-    Product,
-    panel_width,
-)
+from gradkernels._cpu.product import Arithmetic, Gathered, Lanes, Panels, Product, panel_width
 from gradkernels._cpu.program import Memory, Program, Step, table
 from gradkernels._cpu.view import View
 from gradkernels._ops.convolution.cpu.filters import Filter, Staging, packing_step, staged_inputs
@@ -137,7 +129,7 @@ def stored_forward(design: StoredForwardDesign, setting: Setting) -> Program:
     source, step = _store(design, memory, x, cut.bricks, noted)
     staging = Staging.of(geometry, memory, design.chunk, panel)
     block = staging.memory, staging.tap_stride, design.chunk * panel
-    point_stride = odd_lines(y.point_sizes[-1] + y.pitch)
+    point_stride = odd_lines(y.point_sizes[-1])
     sums = memory.scratch(math.prod(design.points) * point_stride)
     algorithm = StoredForward(
         source,
@@ -162,7 +154,7 @@ def _gradient(
     Along an axis, the filter's tap k is the tile's tap k // stride in phase k % stride.
     """
     (_, inputs, outputs), taps = step, [tiling.tile.taps for tiling in design.tilings]
-    size, run = inputs * outputs, round_up(design.phases * inputs, ROW_MULTIPLE) * outputs
+    size, run = inputs * outputs, design.phases * inputs * outputs
     tap_stride = odd_lines(run)
     top = memory.scratch(math.prod(taps) * tap_stride)
     run = min(run, _COLLECTED) if point_stride else run
@@ -200,7 +192,7 @@ def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> P
     memory, cut = Memory(setting), design.cut_for(setting.threads)
     steps, _ = _surveyed(design, memory, terms_survey)
     x, dy = design.levels(cut.brick, *cut.blocks.step[1:])
-    size, tiles = round_up(x.phases * x.channels, ROW_MULTIPLE) * dy.pitch, math.prod(x.tiles)
+    size, tiles = x.phases * x.channels * dy.pitch, math.prod(x.tiles)
     point_stride = odd_lines(size)
     sums = memory.scratch(math.prod(design.points) * point_stride)
     gradient = _gradient(design, memory, cut.blocks.step, point_stride)

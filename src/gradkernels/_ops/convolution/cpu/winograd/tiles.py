@@ -153,7 +153,7 @@ def _accurate(taps: Shape) -> NumpyArray:
     factors: list[Any] = [
         [amplification(tile) for tile in TILES if tile.taps == count] for count in taps
     ]
-    return np.less_equal(functools.reduce(np.multiply.outer, factors), _MOST_AMPLIFICATION)
+    return np.asarray(functools.reduce(np.multiply.outer, factors) <= _MOST_AMPLIFICATION)
 
 
 def tilings(geometry: Geometry) -> Iterator[tuple[Tiling, ...]]:
