@@ -39,7 +39,7 @@ sound wave, a pooling's tables are larger than its data, and take longer than Py
 MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16"}}
 """Processor features, as LLVM names them, with which PyTorch convolves faster in each type."""
 
-MOST_HANDICAP = {1: 1.5, 2: 1.1}
+MOST_HANDICAP = {1: 1.45, 2: 1.1}
 """Our modelled time over that of an ideal direct kernel, beyond which oneDNN is likely to win; by
 the terms that its instructions add to a lane. In float32 it seldom reaches that ideal."""
 

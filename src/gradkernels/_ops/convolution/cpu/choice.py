@@ -36,8 +36,8 @@ from gradkernels._ops.convolution.problem import Convolution, FilterGradient
 
 _NAMES = "winograd", "depthwise", "thin", "direct"
 
-_CALL_CYCLES = 3e5
-"""Python, and the start of each step, during which two cores wait."""
+_CALL_CYCLES = 1e5
+"""What our way through Python adds to a call."""
 
 _PLANNERS: dict[type, Callable[[Any, Setting], Plan]] = {
     DirectForwardDesign: direct.forward,

@@ -23,7 +23,8 @@ MOST_SCRATCH_BYTES = 48 << 20
 
 def overflow(floats: Any) -> Any:
     """The halvings that would make `floats` elements fit half the second-level cache."""
-    return np.log2(np.maximum(8 * floats / target.current().cache_bytes, 1))
+    halves = 8 * floats / target.current().cache_bytes
+    return math.log2(max(halves, 1)) if type(halves) is float else np.log2(np.maximum(halves, 1))
 
 
 def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any, window: int = 1) -> Any:
@@ -36,7 +37,7 @@ def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any, window: in
     else:
         per_step = width / 2 + prices().shifted_vector
         per_step *= prices().summed_lanes if lanes is Lanes.DEPTH else 1
-    per_row = depth * per_step + np.ceil(depth / SHORT_SUM) * (width + 2) * prices().tile_store
+    per_row = depth * per_step + ceil_div(depth, SHORT_SUM) * (width + 2) * prices().tile_store
     return prices().product_call + round_up(rows, ROW_MULTIPLE) * per_row * columns / width
 
 

@@ -18,6 +18,9 @@ from gradkernels._ops.convolution.cpu.tasks import Block, Blocks
 _STAGED_ELEMENTS = 1 << 13
 """A block of the filter that fits the first-level cache."""
 
+_MOST_STAGED_ELEMENTS = 1 << 20
+"""Up to here, a block has whole cache lines of inputs all the same."""
+
 
 @dataclass(frozen=True)
 class Filter:
@@ -114,8 +117,9 @@ class PackFilter(Kernel):
 
 def staged_inputs(geometry: Geometry, panel: int) -> int:
     """The inputs that are staged together, for panels of `panel` outputs."""
-    most = max(_STAGED_ELEMENTS // (geometry.taps * panel), 16)
-    return min(even_step(geometry.channels.inputs, most, 16), geometry.channels.inputs)
+    inputs, each = geometry.channels.inputs, geometry.taps * panel
+    multiple = 16 if 16 * each <= _MOST_STAGED_ELEMENTS else 1
+    return min(even_step(inputs, max(_STAGED_ELEMENTS // each, multiple), multiple), inputs)
 
 
 def packing_step(

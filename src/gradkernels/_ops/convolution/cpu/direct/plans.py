@@ -34,8 +34,8 @@ from gradkernels._ops.convolution.cpu.patches import Patch
 from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forward_program
 from gradkernels._ops.convolution.cpu.tasks import Cut
 
-_PACKED_INPUTS = 256
-"""In a task that packs the filter. Shorter pieces of a channels-last filter are slow to fetch."""
+_PACKED_INPUTS, _PACKED_ELEMENTS = 256, 1 << 18
+"""The most in a task that packs the filter. Shorter pieces of a channels-last filter are slow to fetch."""
 
 _MOST_TAPS_IN_TURN = 9
 
@@ -128,9 +128,11 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
     staging = Staging.of(geometry, memory, staged_inputs(geometry, design.panel), design.panel)
     steps = []
     if not design.packs_in_task:
-        is_cut = inputs < geometry.channels.inputs
-        chunk = inputs if is_cut else even_step(inputs, _PACKED_INPUTS, staging.inputs)
-        steps.append(packing_step(geometry, staging, weights, chunk, design.filter_cycles))
+        most = min(_PACKED_INPUTS, _PACKED_ELEMENTS // (geometry.taps * design.panel))
+        part = even_step(inputs, most, staging.inputs)
+        if inputs < geometry.channels.inputs:  # A task must stay within a chunk.
+            part = math.gcd(part, inputs) if part % 16 == inputs % 16 == 0 else inputs
+        steps.append(packing_step(geometry, staging, weights, part, design.filter_cycles))
     if design.route.leaves_gaps:
         steps.append(_background_step(geometry.result, result.patch.tensor, memory))
 
