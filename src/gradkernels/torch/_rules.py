@@ -4,7 +4,7 @@ The rules are static: they look at types, sizes and the processor, never at a cl
 takes the same route on every run. Each returns the reason that `report` shows, or None.
 
 A call in a half type is never too small. PyTorch refuses some of those, and sums others in half
-precision.
+precision. Only oneDNN, which sums in float32, may be given one.
 """
 
 from collections.abc import Callable, Sequence
@@ -73,10 +73,8 @@ def modelled(
         return None
     from gradkernels._ops.convolution.cpu.choice import handicap
 
-    layout, terms = (
-        Buffer(0, DType.BFLOAT16 if has_dots else DType.FLOAT32, channels_last),
-        1 + has_dots,
-    )
+    dtype, terms = (DType.BFLOAT16, 2) if has_dots else (DType.FLOAT32, 1)
+    layout = Buffer(0, dtype, channels_last)
     is_slower = handicap(problems, layout, default_caution(), terms) > MOST_HANDICAP[terms]
     return "modelled to be faster in PyTorch" if is_slower else None
 

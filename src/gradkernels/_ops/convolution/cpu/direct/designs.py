@@ -36,7 +36,7 @@ _GROUPED_CHANNELS = 128
 """Of a wide block that has several groups."""
 
 _THIN_CHANNELS = 32
-"""Of a block or a chunk. Fewer would use only parts of the cache lines of a channels-last tensor."""
+"""Of a block or a chunk. Fewer would use only parts of a channels-last tensor's cache lines."""
 
 _FEW_POSITIONS = 1024
 """Up to so many are about one brick, so that a task can pack the filter which it uses."""

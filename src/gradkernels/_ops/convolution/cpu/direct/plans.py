@@ -35,9 +35,10 @@ from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forw
 from gradkernels._ops.convolution.cpu.tasks import Cut
 
 _PACKED_INPUTS, _PACKED_ELEMENTS = 256, 1 << 18
-"""The most in a task that packs the filter. Shorter pieces of a channels-last filter are slow to fetch."""
+"""The most in a task that packs the filter. Short pieces of it are slow to fetch."""
 
 _MOST_TAPS_IN_TURN = 9
+"""Where the filter has the taps innermost, their rows are written in turn. More are staged."""
 
 
 def _depth_order(design: DirectForwardDesign) -> tuple[NumpyArray, NumpyArray]:
@@ -55,7 +56,6 @@ def _packed_filter(
     (groups, inputs, outputs), taps = design.geometry.channels, design.geometry.taps
     panel, chunk = design.panel, design.chunk
     is_in_order = (firsts == np.arange(taps) * chunk).all() and (chunk == 1 or steps.max() == 1)
-    # Where the filter has the taps innermost, their rows are written in turn, and share cache sets.
     is_crowded = design.geometry.filter.tap_stride == 1 and taps > _MOST_TAPS_IN_TURN
     rows = panel, chunk, table(np.c_[firsts, steps]), int(is_in_order and not is_crowded)
     if design.packs_in_task:
@@ -64,20 +64,14 @@ def _packed_filter(
     return PackedFilter(memory.shared(groups * group), group, across, down, *rows)
 
 
-def _operands(
+def _placed(
     design: DirectForwardDesign, memory: Memory, cut: Cut
 ) -> tuple[SourcePatch, Placed, Placed]:
-    layout, brick, step = (
-        design.layout,
-        cut.bricks.shape,
-        cut.blocks.step._replace(inputs=design.chunk),
-    )
-    x = layout.source(memory, brick, step, design.route.reads_in_place)
-    channels, placing = (
-        step.groups * step.outputs,
-        (design.route.interleaved, design.route.writes_in_place),
-    )
-    y = layout.result(memory, x, brick, channels, *placing)
+    layout, route, brick = design.layout, design.route, cut.bricks.shape
+    step = cut.blocks.step._replace(inputs=design.chunk)
+    x = layout.source(memory, brick, step, route.reads_in_place)
+    channels = step.groups * step.outputs
+    y = layout.result(memory, x, brick, channels, route.interleaved, route.writes_in_place)
     along = zip(y.storage.strides, y.origin_scales, y.steps, strict=False)
     strides = tuple([stride * scale // spacing for stride, scale, spacing in along])
     if layout.thin:
@@ -88,8 +82,8 @@ def _operands(
     )
     return (
         x,
-        Placed(x.patch, int(design.route.reads_in_place), source),
-        Placed(y, int(design.route.writes_in_place), result),
+        Placed(x.patch, int(route.reads_in_place), source),
+        Placed(y, int(route.writes_in_place), result),
     )
 
 
@@ -120,7 +114,7 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
     """
     geometry, layout, memory = design.geometry, design.layout, Memory(setting)
     cut, inputs = design.cut_for(setting.threads), design.chunk
-    x, source, result = _operands(design, memory, cut)
+    x, source, result = _placed(design, memory, cut)
     firsts, between = _depth_order(design)
     depth = np.empty(x.taps.size, int)
     depth[firsts[:, None] + between[:, None] * np.arange(inputs)] = x.taps
@@ -145,9 +139,8 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
         Panels(result.patch.packed, design.panel_width * column, 1, column),
         design.panel_width,
     )
-    channels = max(
-        inputs * cut.blocks.step.groups, cut.blocks.step.groups * cut.blocks.step.outputs
-    )
+    groups, _, outputs = cut.blocks.step
+    channels = groups * max(inputs, outputs)
     wished = channels * sum(p.segments * math.prod(p.lengths) for p in (x.patch, result.patch))
     wished += design.packs_in_task * geometry.taps * inputs * design.panel
     algorithm = DirectForward(
@@ -160,7 +153,7 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
         staging if design.packs_in_task else None,
         int(design.route.reads_padding),
         int(design.route.adds_up),
-        memory.scratch(cut.blocks.step.groups * cut.blocks.step.outputs + layout.vector),
+        memory.scratch(groups * outputs + layout.vector),
         Wishlist.of(memory, wished),
     )
     return forward_program(design, cut, memory, steps, algorithm)
