@@ -11,17 +11,10 @@ from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, UnavailableError
 from gradkernels._core.settings import default_caution, get_num_threads
 from gradkernels.torch import _internals, _report
-from gradkernels.torch._overrides import OVERRIDES
+from gradkernels.torch._overrides import OUT_OVERLOADS, OVERRIDES
 from gradkernels.torch._replay import Recorder, Replay
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-_OUT_OVERLOADS = [
-    overload
-    for name in ("avg_pool2d", "avg_pool3d", "upsample_bicubic2d", "_upsample_bicubic2d_aa")
-    for overload in (f"{name}.out", f"{name}_backward.grad_input")
-]
-"""Those of the other operators go through the plain overload."""
 
 _report.operators.update(OVERRIDES)
 
@@ -107,6 +100,6 @@ def _out_kernel(name: str, functional: Callable[..., Tensor]) -> Callable[..., T
 def kernels() -> dict[str, Callable[..., Any]]:
     """By ATen's name and overload. Call it while PyTorch's own are in place."""
     made = {name: _kernel(name) for name in OVERRIDES}
-    for overload in _OUT_OVERLOADS:
+    for overload in OUT_OVERLOADS:
         made[overload] = _out_kernel(overload, made[overload.partition(".")[0]])
     return made
