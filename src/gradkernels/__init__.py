@@ -16,7 +16,8 @@ from gradkernels._ops.convolution.operators import (
     conv3d_backprop_input,
 )
 from gradkernels._ops.convolution.windows import same_pads
-from gradkernels._ops.normalisation.operators import group_norm_swish, group_norm_swish_grad
+from gradkernels._ops.normalisation.group_norm_swish import group_norm_swish, group_norm_swish_grad
+from gradkernels._ops.normalisation.operators import norm, norm_grad
 from gradkernels._ops.resampling.pooling import (
     avg_pool2d,
     avg_pool2d_grad,
@@ -44,6 +45,8 @@ __all__ = [
     "group_norm_swish",
     "group_norm_swish_grad",
     "hifloat8",
+    "norm",
+    "norm_grad",
     "reference",
     "resize_bicubic",
     "resize_bicubic_grad",

@@ -13,6 +13,7 @@ Example:
 from gradkernels._core.reference import in_float64
 from gradkernels._ops.convolution import operators as _convolution
 from gradkernels._ops.convolution.windows import same_pads
+from gradkernels._ops.normalisation import group_norm_swish as _group_norm
 from gradkernels._ops.normalisation import operators as _normalisation
 from gradkernels._ops.resampling import pooling as _pooling
 from gradkernels._ops.resampling import resizing as _resizing
@@ -30,6 +31,8 @@ __all__ = [
     "conv3d_backprop_input",
     "group_norm_swish",
     "group_norm_swish_grad",
+    "norm",
+    "norm_grad",
     "resize_bicubic",
     "resize_bicubic_grad",
     "same_pads",
@@ -45,7 +48,9 @@ conv2d_backprop_input = in_float64(_convolution.conv2d_backprop_input)
 conv3d = in_float64(_convolution.conv3d)
 conv3d_backprop_filter = in_float64(_convolution.conv3d_backprop_filter)
 conv3d_backprop_input = in_float64(_convolution.conv3d_backprop_input)
-group_norm_swish = in_float64(_normalisation.group_norm_swish)
-group_norm_swish_grad = in_float64(_normalisation.group_norm_swish_grad)
+group_norm_swish = in_float64(_group_norm.group_norm_swish)
+group_norm_swish_grad = in_float64(_group_norm.group_norm_swish_grad)
+norm = in_float64(_normalisation.norm)
+norm_grad = in_float64(_normalisation.norm_grad)
 resize_bicubic = in_float64(_resizing.resize_bicubic)
 resize_bicubic_grad = in_float64(_resizing.resize_bicubic_grad)

@@ -84,7 +84,9 @@ def real(name: str, value: Any, low: float = -math.inf) -> float:
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> str:
-    """One of the upper-case names in `allowed`, given in any case."""
-    if isinstance(value, str) and (upper := value.upper()) in allowed:
-        return upper
+    """One of the upper-case or lower-case names in `allowed`, given in any case."""
+    if isinstance(value, str) and (
+        (it := value.upper()) in allowed or (it := it.lower()) in allowed
+    ):
+        return it
     raise invalid(name, value, f"be one of {', '.join(allowed)}")

@@ -4,7 +4,7 @@ from typing import Any
 
 from gradkernels._core.arguments import flag
 from gradkernels._core.arrays import Array
-from gradkernels._ops.normalisation.operators import group_norm_swish, group_norm_swish_grad
+from gradkernels._ops.normalisation.group_norm_swish import group_norm_swish, group_norm_swish_grad
 from gradkernels.aclnn._executor import Executor, Part, first_phase, part, second_phase
 
 _NAMES = {

@@ -1,170 +1,203 @@
-"""The normalisation operators: GroupNorm with or without Swish, and its gradients."""
+"""The general normalisation, with any statistics and activation, and its gradients."""
 
 from typing import Any
 
-from gradkernels._core.arguments import Shape, choice, flag, integer, real
+from gradkernels._core.arguments import Shape, choice, integer, real
 from gradkernels._core.arrays import Array, operand, optional_operand
 from gradkernels._core.call import Call
 from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.errors import invalid
 from gradkernels._core.operator import declare
-from gradkernels._core.plan import BackEnd, BackEnds, Implementations
+from gradkernels._core.plan import BackEnds
+from gradkernels._ops.activations import Function, Nonlinearity, nonlinearity
 from gradkernels._ops.normalisation import problem, reference
+from gradkernels._ops.normalisation.back_ends import on_cpu
+from gradkernels._ops.normalisation.problem import PARAMETERS, Statistics
 
-_FORMATS = ("NCL", "NCHW", "NCDHW", "ND", "NLC", "NHWC", "NDHWC")
-
-
-def _normalisation(
-    shape: Shape, num_groups: int, data_format: str | None, swish_scale: float, activate: bool
-) -> tuple[Shape, int, int, float | None]:
-    last = data_format is not None and choice("data_format", data_format, _FORMATS)[-1] == "C"
-    scale = real("swish_scale", swish_scale)
-    if abs(scale) > 2.0**64:  # Its product with z has to stay finite in float32.
-        raise invalid("swish_scale", swish_scale, "be at most 2**64 in magnitude")
-    return (
-        shape,
-        len(shape) - 1 if last else 1,
-        integer("num_groups", num_groups, 1),
-        scale if flag("activate", activate) else None,
-    )
+_KINDS = {
+    "group": Statistics.GROUP,
+    "instance": Statistics.GROUP,
+    "batch": Statistics.BATCH,
+    "rms": Statistics.RMS,
+    "clamped_rms": Statistics.CLAMPED_RMS,
+}
+_ACTIVATIONS = "relu", "leaky_relu", "prelu", "gelu", "swish"
 
 
-def _on_cpu() -> Implementations:
-    from gradkernels._ops.normalisation.cpu.plans import plan
+def _present(name: str, value: object, is_needed: bool, condition: str) -> None:
+    if (value is not None) != is_needed:
+        given = value if value is None or isinstance(value, (int, float)) else type(value).__name__
+        raise invalid(name, given, f"be given if {condition}, and only then")
 
-    return {"direct": plan}
+
+def _activation(name: Any, slope: Any, slopes: Array | None) -> Nonlinearity:
+    name = "identity" if name is None else choice("activation", name, _ACTIVATIONS)
+    _present("slopes", slopes, name == "prelu", 'activation is "prelu"')
+    if name == "prelu" and slope is not None:
+        raise invalid("slope", slope, "be None, since prelu has slopes")
+    activation = nonlinearity("leaky_relu" if name == "prelu" else name, slope)
+    if activation.function is Function.SWISH and abs(activation.slope) > problem.LARGEST_SCALE:
+        raise invalid("slope", slope, "be at most 2**64 in magnitude")
+    return activation
 
 
-def _on_gpu() -> BackEnd:
-    from gradkernels._ops.normalisation.gpu.plans import BACK_END
-
-    return BACK_END
+def _statistics(
+    shape: Shape, kind: Any, num_groups: Any, data_format: Any, mean: Any, variance: Any
+) -> tuple[Shape, int, Statistics, int]:
+    axis, kind = problem.channel_axis(shape, data_format), choice("kind", kind, _KINDS)
+    _present("num_groups", num_groups, kind == "group", 'kind is "group"')
+    _present("running_variance", variance, mean is not None, "running_mean is")
+    if mean is not None and kind != "batch":
+        raise invalid("kind", kind, 'be "batch", since running statistics are given')
+    groups = integer("num_groups", num_groups, 1) if kind == "group" else max(shape[axis], 1)
+    return shape, axis, _KINDS[kind] if mean is None else Statistics.RUNNING, groups
 
 
 def _example(batch: int) -> dict[str, Any]:
     arrays = {"x": (batch, 6, 5, 7), "gamma": (6,), "beta": (6,)}
-    return arrays | {"num_groups": 3, "data_format": "NCHW"}
+    return arrays | {"kind": "instance", "data_format": "NCHW", "activation": "gelu"}
 
 
 def _gradients(tape: Tape, dy: Array) -> Any:
-    mean, rstd = tape.further_results
-    wanted = {"dgamma_is_require": tape.needs("gamma"), "dbeta_is_require": tape.needs("beta")}
-    dy = tape.stored_like("x", dy)
-    return tape.apply(group_norm_swish_grad, dy=dy, mean=mean, rstd=rstd, **wanted)
+    mean, rstd, _ = tape.further_results
+    if "running_mean" not in tape.attributes:  # Then it is an array.
+        mean = rstd = None
+    elif _KINDS[tape.attributes["kind"].lower()].is_rms:
+        mean = None
+    return tape.apply(norm_grad, dy=tape.stored_like("x", dy), mean=mean, rstd=rstd)
+
+
+def _refuse(tape: Tape, dy: Array) -> Any:
+    raise NotImplementedError("norm has no derivative by running_mean or running_variance")
 
 
 @declare(
     reference=reference.gradient,
-    back_ends=BackEnds(_on_cpu, _on_gpu),
-    example=lambda n: {"dy": (n, 6, 5, 7), "mean": (n, 3), "rstd": (n, 3)} | _example(n),
+    back_ends=BackEnds(on_cpu),
+    example=lambda n: {"dy": (n, 6, 5, 7), "mean": (n, 6), "rstd": (n, 6)} | _example(n),
 )
-def group_norm_swish_grad(
+def norm_grad(
     dy: Array,
-    mean: Array,
-    rstd: Array,
+    mean: Array | None,
+    rstd: Array | None,
     x: Array,
     gamma: Array | None,
     beta: Array | None,
-    num_groups: int,
+    kind: str,
     data_format: str | None = "NCHW",
-    swish_scale: float = 1.0,
-    dgamma_is_require: bool = True,
-    dbeta_is_require: bool = True,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    slopes: Array | None = None,
+    running_mean: Array | None = None,
+    running_variance: Array | None = None,
     *,
-    activate: bool = True,
-    out: tuple[Array | None, Array | None, Array | None] | None = None,
+    slope: float | None = None,
+    num_groups: int | None = None,
+    out: tuple[Array | None, Array | None, Array | None, Array | None] | None = None,
     implementation: str | None = None,
-) -> Call[tuple[Array, Array | None, Array | None]]:
-    """The gradients of `group_norm_swish` (GroupNormSwishGrad).
+) -> Call[tuple[Array, Array | None, Array | None, Array | None]]:
+    """The gradients of `norm`, from dy, the `mean` and `rstd` that it returned, and its arguments.
 
-    Args:
-        dy: The gradient of y, with x's shape and type.
-        mean: The forward's, (N, num_groups) or flat, in x's type or float32. Used as given.
-        rstd: Likewise.
-        x: The forward input, with 2 to 8 axes.
-        gamma: (C,), in x's type or float32, or None for ones.
-        beta: Likewise, or None for zeros.
-        num_groups: Divides C.
-        data_format: At any rank, "NCL", "NCHW", "NCDHW", "ND" or None put the channels second;
-            "NLC", "NHWC" or "NDHWC" put them last.
-        swish_scale: The activation is z * sigmoid(swish_scale * z).
-        dgamma_is_require: Whether to return dgamma.
-        dbeta_is_require: Whether to return dbeta.
-        activate: False for plain GroupNorm.
-        out: Where to put the three results; None for any to allocate or not asked for.
-        implementation: Force one by name.
+    The statistics are used as given, and are None where the forward's are.
 
     Returns:
-        dx, dgamma and dbeta, each with the shape and type of its argument. dgamma and dbeta are
-        None if they are not required or their parameter is None.
+        dx, dgamma, dbeta and dslopes, each with the shape and type of its argument, or None if
+        that is None.
 
     Raises:
         InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
 
     Example:
         >>> import numpy as np, gradkernels as gk
-        >>> x, gamma = np.ones((2, 8, 5, 5), np.float32), np.ones(8, np.float32)
-        >>> y, mean, rstd = gk.group_norm_swish(x, gamma, None, 4)
-        >>> dx, dgamma, dbeta = gk.group_norm_swish_grad(y, mean, rstd, x, gamma, None, 4)
-        >>> dx.shape, dgamma.shape, dbeta
-        ((2, 8, 5, 5), (8,), None)
+        >>> x, gamma = np.array([[1, 7], [-7, 1]], np.float32), np.ones(2, np.float32)
+        >>> y, mean, rstd, _ = gk.norm(x, gamma, None, "rms", eps=0)
+        >>> dx, dgamma, _, _ = gk.norm_grad(np.ones_like(y), mean, rstd, x, gamma, None, "rms")
+        >>> [round(value, 3) for value in dgamma.tolist()]
+        [-1.2, 1.6]
     """
-    inputs = (
-        operand("dy", dy),
-        operand("mean", mean),
-        operand("rstd", rstd),
-        operand("x", x),
-        optional_operand("gamma", gamma),
-        optional_operand("beta", beta),
+    parameters = gamma, beta, slopes, running_mean, running_variance
+    gradient, source = operand("dy", dy), operand("x", x)
+    saved = optional_operand("mean", mean), optional_operand("rstd", rstd), source
+    described = problem.gradient(
+        *_statistics(source.form.shape, kind, num_groups, data_format, *parameters[3:]),
+        _activation(activation, slope, slopes),
+        real("eps", eps, 0),
+        (gamma is not None, beta is not None, slopes is not None),
     )
-    gradient = problem.gradient(
-        *_normalisation(inputs[3].form.shape, num_groups, data_format, swish_scale, activate),
-        len(inputs[1].form.shape) == 1,
-        len(inputs[2].form.shape) == 1,
-        flag("dgamma_is_require", dgamma_is_require) and gamma is not None,
-        flag("dbeta_is_require", dbeta_is_require) and beta is not None,
-    )
-    return Call(gradient, inputs, out, implementation)
+    has_rstd = described.statistics is not Statistics.RUNNING
+    _present("mean", mean, has_rstd and not described.statistics.is_rms, "norm returns one")
+    _present("rstd", rstd, has_rstd, "norm returns one")
+    inputs = gradient, *saved, *map(optional_operand, PARAMETERS, parameters)
+    return Call(described, inputs, out, implementation)
 
 
 @declare(
     reference=reference.forward,
-    back_ends=BackEnds(_on_cpu, _on_gpu),
-    derivative=[Rule(["x", "gamma", "beta"], ["x", "gamma", "beta"], _gradients)],
+    back_ends=BackEnds(on_cpu),
+    derivative=[
+        Rule(["x", *PARAMETERS[:3]], ["x", *PARAMETERS], _gradients),
+        Rule(PARAMETERS[3:], [], _refuse),
+    ],
     example=_example,
 )
-def group_norm_swish(
+def norm(
     x: Array,
     gamma: Array | None,
     beta: Array | None,
-    num_groups: int,
+    kind: str,
     data_format: str | None = "NCHW",
     eps: float = 1e-5,
-    swish_scale: float = 1.0,
+    activation: str | None = None,
+    slopes: Array | None = None,
+    running_mean: Array | None = None,
+    running_variance: Array | None = None,
     *,
-    activate: bool = True,
-    out: tuple[Array | None, Array | None, Array | None] | None = None,
+    slope: float | None = None,
+    num_groups: int | None = None,
+    out: tuple[Array | None, Array | None, Array | None, Array | None] | None = None,
     implementation: str | None = None,
-) -> Call[tuple[Array, Array, Array]]:
-    """GroupNorm and Swish: y = z * sigmoid(swish_scale * z), z = gamma * (x - mean) * rstd + beta.
+) -> Call[tuple[Array, Array | None, Array | None, Array | None]]:
+    """Normalise and activate: y = activation(gamma * (x - mean) * rstd + beta).
 
-    `eps` is added to the biased variance; `group_norm_swish_grad` describes the other arguments.
+    Args:
+        x: 2 to 8 axes, of which the first is the batch.
+        gamma: (C,), in x's type or float32, or None for ones.
+        beta: Likewise, or None for zeros.
+        kind: What the statistics are taken over, and so their shape. "group": each sample's group
+            of channels, (N, num_groups). "instance": each sample's channel, (N, C). "batch": each
+            channel of all samples, (C,). "rms": each position's channels, (N, ...), with no mean.
+            "clamped_rms": likewise, with `eps` as a floor under the mean square.
+        data_format: At any rank, "NCL", "NCHW", "NCDHW", "ND" or None put the channels second;
+            "NLC", "NHWC" or "NDHWC" put them last.
+        eps: rstd is 1 / sqrt(variance + eps).
+        activation: None, "relu", "leaky_relu", "prelu", "gelu" or "swish".
+        slopes: PReLU's, like gamma.
+        running_mean: For "batch": like gamma, and used in place of x's own, as in evaluation.
+        running_variance: Likewise.
+        slope: LeakyReLU's, 0.01 by default; or s in Swish's z * sigmoid(s * z), 1 by default.
+        num_groups: For "group". It divides C.
+        out: Where to put the four results; None for any to allocate or not returned.
+        implementation: Force one by name.
 
     Returns:
-        y, with x's shape and type; mean and rstd, (N, num_groups) in float32.
+        y, with x's shape and type; mean, rstd and the biased variance, in float32. An RMS norm has
+        only rstd, and with running statistics all three are None.
 
     Raises:
         InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
 
     Example:
         >>> import numpy as np, gradkernels as gk
-        >>> x = np.array([[1, 3, 10, 30]], np.float32)
-        >>> gk.group_norm_swish(x, None, None, 2)[1].tolist()
-        [[2.0, 20.0]]
+        >>> x = np.array([[1, 10], [3, 30]], np.float32)
+        >>> y, mean, rstd, variance = gk.norm(x, None, None, "batch", eps=0, activation="relu")
+        >>> y.round(3).tolist(), mean.tolist(), variance.tolist()
+        ([[0.0, 0.0], [1.0, 1.0]], [2.0, 20.0], [1.0, 100.0])
     """
-    inputs = operand("x", x), optional_operand("gamma", gamma), optional_operand("beta", beta)
-    forward = problem.forward(
-        *_normalisation(inputs[0].form.shape, num_groups, data_format, swish_scale, activate),
+    source, parameters = operand("x", x), (gamma, beta, slopes, running_mean, running_variance)
+    described = problem.forward(
+        *_statistics(source.form.shape, kind, num_groups, data_format, *parameters[3:]),
+        _activation(activation, slope, slopes),
         real("eps", eps, 0),
     )
-    return Call(forward, inputs, out, implementation)
+    inputs = source, *map(optional_operand, PARAMETERS, parameters)
+    return Call(described, inputs, out, implementation)

@@ -1,14 +1,44 @@
-"""The GroupNorm+Swish problems."""
+"""The normalisation problems."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
 
-from gradkernels._core.arguments import Shape
+from gradkernels._core.arguments import Shape, choice
 from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import invalid, named
 from gradkernels._core.problem import Port, Problem
+from gradkernels._ops.activations import Function, Nonlinearity
+
+_FORMATS = "NCL", "NCHW", "NCDHW", "ND", "NLC", "NHWC", "NDHWC"
+
+PARAMETERS = "gamma", "beta", "slopes", "running_mean", "running_variance"
+"""The inputs that have a value for each channel."""
+
+LARGEST_SCALE = 2.0**64
+"""Of a Swish: its product with z has to stay finite in float32."""
+
+
+class Statistics(Enum):
+    """What x is normalised by."""
+
+    GROUP = auto()
+    """The mean and variance of each sample's group of channels."""
+    BATCH = auto()
+    """Those of each channel, over all samples."""
+    RUNNING = auto()
+    """A given mean and variance for each channel."""
+    RMS = auto()
+    """The mean square of each position's channels."""
+    CLAMPED_RMS = auto()
+    """Likewise, with eps as its floor and not added to it."""
+
+    @property
+    def is_rms(self) -> bool:
+        return self in (Statistics.RMS, Statistics.CLAMPED_RMS)
 
 
 @dataclass(frozen=True)
@@ -17,13 +47,13 @@ class Normalisation(Problem):
 
     shape: Shape
     channel_axis: int
+    statistics: Statistics
     groups: int
-    swish_scale: float | None
-    """None for plain GroupNorm."""
+    """As many as channels, unless the statistics are a group's."""
+    activation: Nonlinearity
+    eps: float
 
     def __post_init__(self) -> None:
-        if not 2 <= len(self.shape) <= 8:
-            raise invalid("x", self.shape, "have 2 to 8 axes")
         if self.channels % self.groups != 0:
             allowed = f"divide {named('x')}'s {self.channels} channels"
             raise invalid("num_groups", self.groups, allowed)
@@ -37,64 +67,126 @@ class Normalisation(Problem):
         return self.shape[self.channel_axis]
 
     @property
+    def spatial(self) -> Shape:
+        return self.shape[2:] if self.channel_axis == 1 else self.shape[1:-1]
+
+    @property
     def positions(self) -> int:
         """The elements of one channel of one sample."""
-        return math.prod(self.shape[2:] if self.channel_axis == 1 else self.shape[1:-1])
+        return math.prod(self.spatial)
+
+    @property
+    def swish_scale(self) -> float | None:
+        """None for any other activation."""
+        return self.activation.slope if self.activation.function is Function.SWISH else None
+
+    @property
+    def largest_rstd(self) -> float:
+        """What a floor under the mean square allows."""
+        is_clamped = self.statistics is Statistics.CLAMPED_RMS and self.eps > 0
+        return float(self.eps**-0.5) if is_clamped else math.inf
+
+    @property
+    def clamped_from(self) -> float:
+        """An rstd that is at least this, however it was rounded, does not depend on x."""
+        return self.largest_rstd * (1 - 2**-22)
 
     def _activation(self, name: str) -> Port:
         return Port(name, self.shape, self.channel_axis, why=f"that of {named('x')}")
 
-    def _parameter(self, name: str) -> Port:
-        return Port(name, (self.channels,), other_type=DType.FLOAT32, why="one for each channel")
+    def _parameters(self, *names: str) -> list[Port]:
+        why = "one for each channel"
+        return [Port(name, (self.channels,), other_type=DType.FLOAT32, why=why) for name in names]
 
-    def _statistic(self, name: str, flat: bool = False) -> Port:
-        shape = (self.batch * self.groups,) if flat else (self.batch, self.groups)
-        return Port(name, shape, other_type=DType.FLOAT32, why="one for each sample and group")
+    def _statistic(self, name: str) -> Port:
+        if self.statistics is Statistics.GROUP:
+            shape, why = (self.batch, self.groups), "one for each sample and group"
+            return Port(name, shape, other_type=DType.FLOAT32, why=why)
+        if self.statistics.is_rms:
+            why = "one for each sample and position"
+            return Port(name, (self.batch, *self.spatial), other_type=DType.FLOAT32, why=why)
+        return self._parameters(name)[0]
 
 
 @dataclass(frozen=True)
 class NormForward(Normalisation):
-    """y, mean and rstd from x."""
-
-    eps: float
+    """y, and the statistics that come from x."""
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        return self._activation("x"), self._parameter("gamma"), self._parameter("beta")
+        return self._activation("x"), *self._parameters(*PARAMETERS)
 
     @cached_property
-    def results(self) -> Sequence[Port]:
-        return self._activation("y"), self._statistic("mean"), self._statistic("rstd")
+    def results(self) -> Sequence[Port | None]:
+        mean, rstd, variance = map(self._statistic, ("mean", "rstd", "variance"))
+        if self.statistics is Statistics.RUNNING:
+            return self._activation("y"), None, None, None
+        if self.statistics.is_rms:
+            return self._activation("y"), None, rstd, None
+        return self._activation("y"), mean, rstd, variance
 
 
 @dataclass(frozen=True)
 class NormGradient(Normalisation):
-    """dx, and dgamma and dbeta where wanted, from dy and the forward's inputs and statistics."""
+    """dx and the parameters' gradients, from dy and the forward's inputs and statistics."""
 
-    flat_mean: bool
-    flat_rstd: bool
-    wants_dgamma: bool
-    wants_dbeta: bool
+    wanted: tuple[bool, ...]
+    """Whether the gradients of gamma, beta and the slopes are."""
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        return (
-            self._activation("dy"),
-            self._statistic("mean", self.flat_mean),
-            self._statistic("rstd", self.flat_rstd),
-            self._activation("x"),
-            self._parameter("gamma"),
-            self._parameter("beta"),
-        )
+        saved = self._statistic("mean"), self._statistic("rstd"), self._activation("x")
+        return self._activation("dy"), *saved, *self._parameters(*PARAMETERS)
 
     @cached_property
     def results(self) -> Sequence[Port | None]:
-        return (
-            self._activation("dx"),
-            Port("dgamma", (self.channels,), typed_like="gamma") if self.wants_dgamma else None,
-            Port("dbeta", (self.channels,), typed_like="beta") if self.wants_dbeta else None,
-        )
+        parameters = [
+            Port(f"d{name}", (self.channels,), typed_like=name) if is_wanted else None
+            for name, is_wanted in zip(PARAMETERS, self.wanted, strict=False)
+        ]
+        return self._activation("dx"), *parameters
+
+
+@dataclass(frozen=True)
+class GroupNormSwish(NormForward):
+    """The forward with CANN's ports: x, gamma and beta give y, mean and rstd."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return self._activation("x"), *self._parameters("gamma", "beta")
+
+    @cached_property
+    def results(self) -> Sequence[Port | None]:
+        return self._activation("y"), self._statistic("mean"), self._statistic("rstd")
+
+
+@dataclass(frozen=True)
+class GroupNormSwishGradient(NormGradient):
+    """The gradient with CANN's ports, where a statistic may be flat."""
+
+    flat_mean: bool
+    flat_rstd: bool
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        def statistic(name: str, is_flat: bool) -> Port:
+            port = self._statistic(name)
+            return replace(port, shape=(math.prod(port.shape),)) if is_flat else port
+
+        saved = statistic("mean", self.flat_mean), statistic("rstd", self.flat_rstd)
+        parameters = self._parameters("gamma", "beta")
+        return self._activation("dy"), *saved, self._activation("x"), *parameters
 
 
 forward = remembered(NormForward)
 gradient = remembered(NormGradient)
+group_norm_swish = remembered(GroupNormSwish)
+group_norm_swish_gradient = remembered(GroupNormSwishGradient)
+
+
+def channel_axis(shape: Shape, data_format: Any) -> int:
+    """Check x's rank, and a `data_format`. At any rank, that says only if channels are last."""
+    is_last = data_format is not None and choice("data_format", data_format, _FORMATS)[-1] == "C"
+    if not 2 <= len(shape) <= 8:
+        raise invalid("x", shape, "have 2 to 8 axes")
+    return len(shape) - 1 if is_last else 1

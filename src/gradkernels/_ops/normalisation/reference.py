@@ -1,12 +1,24 @@
-"""GroupNorm+Swish and its gradients, on (sample, group, channel, position) arrays.
+"""Normalisation and its gradients, on (sample, group, channel, position) arrays.
 
 They work on tensors as well as on NumPy arrays, since second derivatives are taken from them.
 """
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from gradkernels._core.arrays import Array
-from gradkernels._ops.normalisation.problem import Normalisation, NormForward, NormGradient
+from gradkernels._ops.activations import Function
+from gradkernels._ops.normalisation.problem import (
+    Normalisation,
+    NormForward,
+    NormGradient,
+    Statistics,
+)
+
+_AXES = {Statistics.GROUP: (2, 3), Statistics.BATCH: (0, 2, 3)}
+"""Those that the statistics are taken over. An RMS norm's are the channels."""
 
 
 def _grouped(problem: Normalisation, activation: Array) -> Array:
@@ -14,50 +26,121 @@ def _grouped(problem: Normalisation, activation: Array) -> Array:
     return activation.ravel().reshape(shape)
 
 
-def _per_channel(problem: Normalisation, values: Array | None, default: float) -> Array:
+def _per_channel(problem: Normalisation, values: Array | None, default: float = 0) -> Array:
     return default if values is None else values.reshape(problem.groups, -1, 1)
 
 
-def _group_average(values: Array) -> Array:
-    return values.mean(axis=(2, 3), keepdims=True)
+def _per_set(problem: Normalisation, statistic: Array | None) -> Array:
+    if problem.statistics.is_rms:
+        return 0 if statistic is None else statistic.reshape(problem.batch, 1, 1, -1)
+    assert statistic is not None
+    return statistic.reshape(-1, problem.groups, 1, 1)
+
+
+def _average(problem: Normalisation, values: Array) -> Array:
+    return values.mean(axis=_AXES.get(problem.statistics, (1, 2)), keepdims=True)
+
+
+def _where(condition: Array, if_true: Array, if_false: Array) -> Array:
+    if isinstance(if_true, np.ndarray):
+        return np.where(condition, if_true, if_false)
+    return if_true.where(condition, if_false)
+
+
+def _exp(t: Array) -> Array:
+    return np.exp(t) if isinstance(t, np.ndarray) else t.exp()
 
 
 def _sigmoid(t: Array) -> Array:
     return 1 / (1 + np.exp(-t)) if isinstance(t, np.ndarray) else t.sigmoid()
 
 
+def _normal_distribution(z: Array) -> Array:
+    t = -z * math.sqrt(0.5)
+    return (np.vectorize(math.erfc)(t) if isinstance(t, np.ndarray) else t.erfc()) / 2
+
+
+def _activated(function: Function, slope: Array, z: Array) -> Array:
+    match function:
+        case Function.RELU:
+            return _where(~(z <= 0), z, 0)
+        case Function.LEAKY_RELU:
+            return _where(z > 0, z, slope * z)
+        case Function.SWISH:
+            return z * _sigmoid(slope * z)
+        case Function.GELU:
+            return z * _normal_distribution(z)
+    return z
+
+
+def _through(function: Function, slope: Array, z: Array, dy: Array) -> Array:
+    """The gradient of z."""
+    match function:
+        case Function.RELU:
+            return _where(~(z <= 0), dy, 0)
+        case Function.LEAKY_RELU:
+            return _where(z > 0, dy, slope * dy)
+        case Function.SWISH:
+            sigmoid = _sigmoid(slope * z)
+            return dy * sigmoid * (1 + slope * z * (1 - sigmoid))
+        case Function.GELU:
+            return dy * (_normal_distribution(z) + z * _exp(-z * z / 2) / math.sqrt(2 * math.pi))
+    return dy
+
+
 def forward(
-    problem: NormForward, x: Array, gamma: Array | None, beta: Array | None
-) -> tuple[Array, Array, Array]:
-    """y = z·sigmoid(swish_scale·z) with z = gamma·(x − mean)·rstd + beta; mean; rstd."""
+    problem: NormForward,
+    x: Array,
+    gamma: Array | None,
+    beta: Array | None,
+    slopes: Array | None = None,
+    running_mean: Array | None = None,
+    running_variance: Array | None = None,
+) -> Sequence[Array]:
+    """y = activation(gamma·(x − mean)·rstd + beta); mean; rstd; the biased variance."""
     grouped = _grouped(problem, x)
-    mean = _group_average(grouped)
-    centred = grouped - mean
-    rstd = 1 / (_group_average(centred**2) + problem.eps) ** 0.5
-    z = _per_channel(problem, gamma, 1) * (centred * rstd) + _per_channel(problem, beta, 0)
-    y = z if problem.swish_scale is None else z * _sigmoid(problem.swish_scale * z)
-    return y.reshape(x.shape), mean[:, :, 0, 0], rstd[:, :, 0, 0]
+    if problem.statistics is Statistics.RUNNING:
+        mean, variance = _per_set(problem, running_mean), _per_set(problem, running_variance)
+    else:
+        mean = 0 if problem.statistics.is_rms else _average(problem, grouped)
+        variance = _average(problem, (grouped - mean) ** 2)
+    if problem.statistics is Statistics.CLAMPED_RMS:
+        rstd = 1 / _where(~(variance < problem.eps), variance, problem.eps) ** 0.5
+    else:
+        rstd = 1 / (variance + problem.eps) ** 0.5
+    z = _per_channel(problem, gamma, 1) * ((grouped - mean) * rstd) + _per_channel(problem, beta)
+    function, slope = problem.activation
+    y = _activated(function, _per_channel(problem, slopes, slope), z)
+    statistics = zip(problem.results[1:], (mean, rstd, variance), strict=False)
+    return y.reshape(x.shape), *(port and it.reshape(port.shape) for port, it in statistics)
 
 
 def gradient(
     problem: NormGradient,
     dy: Array,
-    mean: Array,
-    rstd: Array,
+    mean: Array | None,
+    rstd: Array | None,
     x: Array,
     gamma: Array | None,
     beta: Array | None,
-) -> tuple[Array, Array, Array]:
-    """dx, dgamma and dbeta, with `mean` and `rstd` as given. `g` is the gradient of z."""
-    mean, rstd = (values.reshape(problem.batch, problem.groups, 1, 1) for values in (mean, rstd))
-    gamma, beta = _per_channel(problem, gamma, 1), _per_channel(problem, beta, 0)
-    normalised = (_grouped(problem, x) - mean) * rstd
-    g = _grouped(problem, dy)
-    if problem.swish_scale is not None:
-        t = problem.swish_scale * (gamma * normalised + beta)
-        sigmoid = _sigmoid(t)
-        g = g * sigmoid * (1 + t * (1 - sigmoid))
-    scaled = gamma * g
-    dx = rstd * (scaled - _group_average(scaled) - normalised * _group_average(scaled * normalised))
-    dgamma, dbeta = (g * normalised).sum(axis=(0, 3)), g.sum(axis=(0, 3))
-    return dx.reshape(x.shape), dgamma.ravel(), dbeta.ravel()
+    slopes: Array | None = None,
+    running_mean: Array | None = None,
+    running_variance: Array | None = None,
+) -> Sequence[Array]:
+    """dx, dgamma, dbeta and dslopes, with the statistics as given. `g` is the gradient of z."""
+    if running_variance is not None:
+        mean, rstd = running_mean, 1 / (running_variance + problem.eps) ** 0.5
+    factor, weight = _per_set(problem, rstd), _per_channel(problem, gamma, 1)
+    normalised = (_grouped(problem, x) - _per_set(problem, mean)) * factor
+    z, dy = weight * normalised + _per_channel(problem, beta), _grouped(problem, dy)
+    function, slope = problem.activation
+    g = _through(function, _per_channel(problem, slopes, slope), z, dy)
+    dx = scaled = weight * g
+    if problem.statistics in _AXES:
+        dx = dx - _average(problem, scaled)
+    if problem.statistics is not Statistics.RUNNING:
+        along = _average(problem, scaled * normalised)
+        dx = dx - normalised * _where(~(factor >= problem.clamped_from), along, 0)
+    terms = g * normalised, g, _where(~(z > 0), dy * z, 0)
+    sums = [term.sum(axis=(0, 3)).ravel() for term in terms[: len(problem.wanted)]]
+    return (factor * dx).reshape(x.shape), *sums

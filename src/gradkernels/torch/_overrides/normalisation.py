@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.operator import describer
-from gradkernels._ops.normalisation.operators import group_norm_swish, group_norm_swish_grad
+from gradkernels._ops.normalisation.group_norm_swish import group_norm_swish, group_norm_swish_grad
 from gradkernels.torch import _internals, _rules
 from gradkernels.torch._overrides.common import Override, decline_for
 from gradkernels.torch._replay import Recorder

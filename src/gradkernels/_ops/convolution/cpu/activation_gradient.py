@@ -8,7 +8,7 @@ from gradkernels._cpu.indexing import ceil_div, vectors
 from gradkernels._cpu.jit import Pointer, minimum
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Program, Step
-from gradkernels._ops.convolution.cpu.activating import Activator
+from gradkernels._ops.activating import Activator
 from gradkernels._ops.convolution.problem import ActivationGradient
 
 _TASK_ELEMENTS = 1 << 14

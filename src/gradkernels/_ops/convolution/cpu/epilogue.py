@@ -8,7 +8,7 @@ from gradkernels._cpu.jit import Pointer, outlined, select
 from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import CHANNEL, View
-from gradkernels._ops.convolution.cpu.activating import Activator
+from gradkernels._ops.activating import Activator
 from gradkernels._ops.convolution.cpu.geometry import Finish
 
 

@@ -1,4 +1,4 @@
-"""The two schedules of GroupNorm+Swish."""
+"""The two schedules of group, instance and batch norm."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,7 @@ from gradkernels._cpu.indexing import ceil_div, unravel
 from gradkernels._cpu.jit import Pointer, loop, minimum, outlined
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.partials import add_rows
-from gradkernels._ops.normalisation.cpu.passes import GradientPasses, Group, Kept, Passes, Sums
+from gradkernels._ops.normalisation.cpu.passes import GradientPasses, Kept, Passes, Sums, shifted
 from gradkernels._ops.normalisation.cpu.sweeps import Region, Sweep
 
 
@@ -17,19 +17,26 @@ class NormKernel(Kernel):
     passes: Passes
     sweep: Sweep
     sums: Sums
-    parameter_sums: Sums | None
-    """Partial sums of dbeta and dgamma: a row of channels for each block of samples."""
+    parameter_sums: Sums
+    """Partial sums of the parameters' gradients: a row of channels for each block of pools."""
     channel_step: int
 
-    def _reduce(self, group: Group, sums: Sums, block: int, fresh: bool) -> None:
-        self.passes.reduce(group, sums)
-        if isinstance(self.passes, GradientPasses) and self.parameter_sums:
-            row = self.parameter_sums.shifted(block * self.sweep.channels)
-            self.passes.add_to_parameters(group, sums, row, fresh)
+    def _reduce(
+        self, pool: int, channels: tuple[int, int], sums: Sums, row: int, fresh: bool
+    ) -> None:
+        for groups in self.sweep.groups(pool, *channels):
+            self.passes.reduce(groups, sums)
+            if isinstance(self.passes, GradientPasses) and self.parameter_sums:
+                into = shifted(self.parameter_sums, row * self.sweep.extent.channels)
+                self.passes.add_to_parameters(groups, sums, into, fresh)
+
+    @property
+    def _channel_blocks(self) -> int:
+        return ceil_div(self.sweep.extent.channels, self.channel_step)
 
     def _channels(self, block: int) -> tuple[int, int]:
         first = block * self.channel_step
-        return first, minimum(first + self.channel_step, self.sweep.channels)
+        return first, minimum(first + self.channel_step, self.sweep.extent.channels)
 
 
 @outlined
@@ -44,42 +51,50 @@ def _second_pass(sweep: Sweep, passes: Passes, region: Region) -> None:
 
 @dataclass(frozen=True)
 class Resident(NormKernel):
-    """Both passes over whole groups while they are in cache, for a block of samples in turn."""
+    """Both passes over whole groups while they are in cache, for a block of pools in turn."""
 
-    batch: int
-    sample_step: int
+    pool_step: int
     kept: Pointer | None
 
     def run(self, task: int) -> None:
-        sweep, passes = self.sweep, self.passes
-        block, channel_block = unravel(task, [ceil_div(sweep.channels, self.channel_step)])
-        first_sample = block * self.sample_step
-        for sample in loop(first_sample, minimum(first_sample + self.sample_step, self.batch)):
-            region = Region(sample, *self._channels(channel_block), 0, sweep.positions)
+        sweep, passes, extent = self.sweep, self.passes, self.sweep.extent
+        block, channel_block = unravel(task, [self._channel_blocks])
+        first_pool, channels = block * self.pool_step, self._channels(channel_block)
+        for pool in loop(first_pool, minimum(first_pool + self.pool_step, extent.pools)):
+            region = Region(pool, 0, extent.samples, *channels, 0, extent.positions)
             if isinstance(passes, GradientPasses) and self.kept:
-                origin = sweep.element(sample, region.first_channel, 0)
+                origin = sweep.element(pool, 0, region.first_channel, 0)
                 passes = replace(passes, kept=Kept(self.kept, origin))
-            sums = self.sums.shifted(-region.first_channel)
+            sums = shifted(self.sums, -region.first_channel)
             _first_pass(sweep, passes, region, sums)
-            for group in sweep.groups(region):
-                self._reduce(group, sums, block, fresh=sample == first_sample)
+            self._reduce(pool, channels, sums, block, fresh=pool == first_pool)
             _second_pass(sweep, passes, region)
 
 
 @dataclass(frozen=True)
 class Streaming(NormKernel):
-    """A stage for groups that are cut into pieces. `sums` has a row for each sample and piece."""
+    """A stage for groups that are cut into pieces. `sums` has a row for each pool and piece."""
 
+    sample_step: int
     position_step: int
     pieces: int
 
     def _piece(self, task: int) -> tuple[Region, Sums]:
-        channel_blocks = ceil_div(self.sweep.channels, self.channel_step)
-        sample, channel_block, piece = unravel(task, [channel_blocks, self.pieces])
-        first = piece * self.position_step
-        end = minimum(first + self.position_step, self.sweep.positions)
-        row = self.sums.shifted((sample * self.pieces + piece) * self.sweep.channels)
-        return Region(sample, *self._channels(channel_block), first, end), row
+        _, samples, channels, positions, _ = self.sweep.extent
+        sample_blocks = ceil_div(samples, self.sample_step)
+        stretches = self.pieces // sample_blocks
+        pool, block, channel_block, stretch = unravel(
+            task, [sample_blocks, self._channel_blocks, stretches]
+        )
+        sample, position = block * self.sample_step, stretch * self.position_step
+        region = Region(
+            pool,
+            *(sample, minimum(sample + self.sample_step, samples)),
+            *self._channels(channel_block),
+            *(position, minimum(position + self.position_step, positions)),
+        )
+        piece = block * stretches + stretch
+        return region, shifted(self.sums, (pool * self.pieces + piece) * channels)
 
 
 @dataclass(frozen=True)
@@ -91,17 +106,18 @@ class AddUpPieces(Streaming):
 
 
 @dataclass(frozen=True)
-class ReducePieces(Streaming):
-    """Add up one group's pieces in order, and reduce it."""
+class ReducePieces(NormKernel):
+    """Add up the pieces of a block of whole groups in order, and reduce those."""
+
+    pieces: int
 
     def run(self, task: int) -> None:
-        channels, size = self.sweep.channels, self.sweep.group_channels
-        sample, index = unravel(task, [channels // size])
-        group = self.sweep.group(sample, index)
-        sums = self.sums.shifted(sample * self.pieces * channels)
-        for rows in sums:
-            add_rows(rows + group.first_channel, self.pieces, channels, size, rows + index * size)
-        self._reduce(group, sums, sample, fresh=True)
+        pool, block = unravel(task, [self._channel_blocks])
+        (first, end), pitch = self._channels(block), self.sweep.extent.channels
+        sums = shifted(self.sums, pool * self.pieces * pitch)
+        for rows in shifted(sums, first):
+            add_rows(rows, self.pieces, pitch, end - first, rows)
+        self._reduce(pool, (first, end), sums, pool, fresh=True)
 
 
 @dataclass(frozen=True)

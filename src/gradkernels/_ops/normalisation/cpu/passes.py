@@ -1,79 +1,56 @@
-"""The arithmetic of GroupNorm+Swish, apart from layouts and schedules.
+"""The arithmetic of group, instance and batch norm, apart from layouts and schedules.
 
-The forward and the gradient have one outline. A first pass adds up two summands for each channel
-of a sample. A group's sums are reduced to two terms. A second pass writes the result.
+The forward and the gradient have one outline. A first pass adds up some summands for each channel.
+A group's sums are reduced to two terms. A second pass writes the result. With running statistics
+nothing waits for a sum, and one pass is enough.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._core.dtypes import DType
-from gradkernels._cpu.indexing import vectors
 from gradkernels._cpu.jit import Pointer, Var, Vector, convert, fma, maximum, select, splat, sqrt
-from gradkernels._cpu.lanes import total
-from gradkernels._cpu.sigmoid import TO_POWER, sigmoid_of_power
-from gradkernels._ops.activations import swish, swish_gradient
+from gradkernels._ops.activations import Function
+from gradkernels._ops.normalisation.cpu.elements import Activation, Span
+from gradkernels._ops.normalisation.cpu.groups import Channels, Groups
 
-MOST_COEFFICIENTS = 6
+MOST_COEFFICIENTS = 7
 
-_AHEAD = 4096
-"""Bytes. So many instructions wait for a sigmoid that the core cannot hide a late load itself."""
-
-
-class Span(NamedTuple):
-    """Consecutive elements of the activations that are worked on as one vector."""
-
-    offset: int
-    lanes: int
-    used: int | None
-    """The lanes in use, if not all are."""
-
-    def load(self, memory: Pointer, origin: int = 0) -> Vector:
-        return memory.load(self.offset - origin, self.used, self.lanes)
-
-    def store(self, memory: Pointer, value: Vector, origin: int = 0) -> None:
-        memory.store(self.offset - origin, value, self.used)
-
-    def prefetch(self, *memories: Pointer, distance: int = _AHEAD) -> None:
-        """Fetch the lines that lie `distance` bytes further on."""
-        for memory in memories:
-            size = memory.dtype.size
-            for lane in range(0, self.lanes, CACHE_LINE // size):
-                memory.prefetch(self.offset + lane + distance // size)
+Sums: TypeAlias = tuple[Pointer, ...]
+"""For each summand, a float64 array that is indexed by channel."""
 
 
-class Group(NamedTuple):
-    """One sample's group of channels."""
-
-    number: int
-    """sample · groups + group."""
-    first_channel: int
-    first_element: int
+def shifted(sums: Sums, offset: int) -> Sums:
+    return tuple(pointer + offset for pointer in sums)
 
 
-class Channels(NamedTuple):
-    """A vector's worth of one group's channels."""
-
-    group: Group
-    first: int
-    used: int | None
-    """The lanes in use, if not all are."""
-
-    def load(self, parameter: Pointer | None, default: float) -> Vector:
-        return splat(default) if parameter is None else parameter.load(self.first, self.used)
+def _rstd(variance: Any, eps: float) -> Any:
+    return 1.0 / sqrt(convert(variance, "double") + convert(eps, "double"))
 
 
-class Sums(NamedTuple):
-    """Two float64 arrays, each indexed by channel."""
+class Saved(NamedTuple):
+    """The statistics that a forward takes from x."""
 
-    first: Pointer
-    second: Pointer
+    mean: Pointer
+    rstd: Pointer
 
-    def shifted(self, offset: int) -> "Sums":
-        return Sums(self.first + offset, self.second + offset)
+    def of(self, groups: Groups) -> tuple[Any, Any]:
+        """The mean and rstd."""
+        return groups.load(self.mean), groups.load(self.rstd)
+
+
+class Running(NamedTuple):
+    """Statistics that are given, and so are constants to the gradient."""
+
+    mean: Pointer
+    variance: Pointer
+    eps: float
+
+    def of(self, groups: Groups) -> tuple[Any, Any]:
+        """The mean and rstd."""
+        return groups.load(self.mean), convert(_rstd(groups.load(self.variance), self.eps), "float")
 
 
 @dataclass(frozen=True)
@@ -86,50 +63,60 @@ class Passes(ABC):
     x: Pointer
     gamma: Pointer | None
     beta: Pointer | None
-    mean: Pointer
-    rstd: Pointer
-    terms: Pointer
-    """Two float64 for each group, from `reduce` to the second pass."""
-    swish_scale: float | None
-    group_channels: int
+    activation: Activation
+    statistics: Saved | Running
+    terms: tuple[Pointer, Pointer]
+    """In float64, for each group, from `reduce` to the second pass."""
     group_elements: int
 
+    @property
     @abstractmethod
-    def first_coefficients(self, channels: Channels) -> Sequence[Vector]:
+    def sum_count(self) -> int:
+        """The number of summands. With none, there is no first pass."""
+
+    @property
+    def has_second_pass(self) -> bool:
+        return True
+
+    @abstractmethod
+    def first_coefficients(self, groups: Groups, channels: Channels) -> Sequence[Any]:
         """What `summands` needs to know of each channel."""
 
     @abstractmethod
-    def summands(self, at: Span, coefficients: Sequence[Vector]) -> tuple[Vector, Vector]:
+    def summands(self, at: Span, coefficients: Sequence[Vector]) -> Sequence[Vector]:
         """The first pass."""
 
     @abstractmethod
-    def reduce(self, group: Group, sums: Sums) -> None:
+    def reduce(self, groups: Groups, sums: Sums) -> None:
         """From the sums of a group's channels to its terms."""
 
     @abstractmethod
-    def second_coefficients(self, channels: Channels) -> Sequence[Vector]:
+    def second_coefficients(self, groups: Groups, channels: Channels) -> Sequence[Any]:
         """What `write` needs to know of each channel."""
 
     @abstractmethod
     def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
         """The second pass."""
 
-    def _weight(self, channels: Channels) -> Vector:
+    def _slopes(self, channels: Channels) -> list[Vector]:
+        return [channels.load(self.activation.slopes)] if self.activation.slopes else []
+
+    def _weight(self, groups: Groups, channels: Channels) -> Vector:
         return splat(1.0)
 
-    def _averages(self, group: Group, sums: Sums) -> list[Any]:
-        """Of the two summands over a group, each times its channel's `_weight`."""
-        totals = [Var(convert(splat(0.0), "double")) for _ in sums]
-        for first, count in vectors(group.first_channel + self.group_channels, group.first_channel):
-            weight = convert(self._weight(Channels(group, first, count)), "double")
-            for running, channel_sums in zip(totals, sums, strict=True):
-                running.value += weight * channel_sums.load(first, count)
-        return [total(running.value) / convert(self.group_elements, "double") for running in totals]
+    def _averages(self, groups: Groups, sums: Sums) -> list[Any]:
+        """Of the first two summands over a group, each times its channel's `_weight`."""
+        totals = [Var(convert(splat(0.0), "double")) for _ in range(2)]
+        for channels in groups.channels():
+            weight = convert(self._weight(groups, channels), "double")
+            for running, channel_sums in zip(totals, sums, strict=False):
+                running.value += weight * channels.load(channel_sums)
+        return [groups.total(it.value) / convert(self.group_elements, "double") for it in totals]
 
 
 @dataclass(frozen=True)
 class ForwardPasses(Passes):
-    """y = z · sigmoid(swish_scale · z), where z = gamma · (x - mean) · rstd + beta.
+    """y = activation(z), where z = gamma · (x - mean) · rstd + beta.
 
     The moments are taken in float64 about the group's first element, so that neither a large mean
     nor constant data cancels. The terms are the mean and rstd before they are rounded.
@@ -138,37 +125,46 @@ class ForwardPasses(Passes):
     sum_type = DType.FLOAT64
 
     y: Pointer
+    variance: Pointer | None
     eps: float
 
-    def first_coefficients(self, channels: Channels) -> Sequence[Vector]:
-        return (splat(self.x[channels.group.first_element]),)
+    @property
+    def sum_count(self) -> int:
+        return 2 if isinstance(self.statistics, Saved) else 0
 
-    def summands(self, at: Span, coefficients: Sequence[Vector]) -> tuple[Vector, Vector]:
+    def first_coefficients(self, groups: Groups, channels: Channels) -> Sequence[Any]:
+        return (groups.leading(self.x),)
+
+    def summands(self, at: Span, coefficients: Sequence[Vector]) -> Sequence[Vector]:
         at.prefetch(self.x)
         deviation = convert(at.load(self.x), "double") - convert(coefficients[0], "double")
         return deviation, deviation * deviation
 
-    def reduce(self, group: Group, sums: Sums) -> None:
-        shift, square = self._averages(group, sums)
-        mean = convert(self.x[group.first_element], "double") + shift
-        rstd = 1.0 / sqrt(maximum(square - shift * shift, 0.0) + convert(self.eps, "double"))
-        self.mean[group.number] = self.terms[2 * group.number] = mean
-        self.rstd[group.number] = self.terms[2 * group.number + 1] = rstd
+    def reduce(self, groups: Groups, sums: Sums) -> None:
+        assert isinstance(self.statistics, Saved)
+        shift, square = self._averages(groups, sums)
+        mean = convert(groups.leading(self.x), "double") + shift
+        variance = maximum(square - shift * shift, 0.0)
+        for results in self.statistics, self.terms:
+            for result, value in zip(results, (mean, _rstd(variance, self.eps)), strict=True):
+                groups.store(result, value)
+        if self.variance:
+            groups.store(self.variance, variance)
 
-    def second_coefficients(self, channels: Channels) -> Sequence[Vector]:
-        mean, rstd = (self.terms[2 * channels.group.number + i] for i in range(2))
+    def second_coefficients(self, groups: Groups, channels: Channels) -> Sequence[Any]:
+        exact = Saved(*self.terms) if isinstance(self.statistics, Saved) else self.statistics
+        mean, rstd = exact.of(groups)
         rounded_mean = convert(mean, "float")
-        excess = convert(convert(rounded_mean, "double") - mean, "float")
         scale = channels.load(self.gamma, 1.0) * convert(rstd, "float")
-        return splat(rounded_mean), scale, fma(excess, scale, channels.load(self.beta, 0.0))
+        shift = channels.load(self.beta)
+        if isinstance(self.statistics, Saved):
+            shift = fma(convert(convert(rounded_mean, "double") - mean, "float"), scale, shift)
+        return rounded_mean, scale, shift, *self._slopes(channels)
 
     def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
-        mean, scale, shift = coefficients
+        mean, scale, shift, *slopes = coefficients
         at.prefetch(self.x, self.y)
-        z = fma(at.load(self.x) - mean, scale, shift)
-        if self.swish_scale is not None:
-            z = swish(z, sigmoid_of_power(z * (self.swish_scale * TO_POWER)))
-        at.store(self.y, z)
+        at.store(self.y, self.activation.apply(fma(at.load(self.x) - mean, scale, shift), slopes))
 
 
 class Kept(NamedTuple):
@@ -182,8 +178,9 @@ class Kept(NamedTuple):
 class GradientPasses(Passes):
     """dx = scale · g - avg(scale · g) - (x - mean) · rstd² · avg(scale · g · (x - mean)).
 
-    Here scale = gamma · rstd, and g = dy · σ · (1 + swish_scale · z · (1 - σ)) is the gradient of
-    z. The summands are g and g · (x - mean); the terms are the two averages, rstd² included.
+    Here scale = gamma · rstd, and g = dy · activation′(z) is the gradient of z. The summands are g,
+    g · (x - mean) and a PReLU's dy · min(z, 0). The terms are the two averages, rstd² included.
+    With running statistics dx is just scale · g, which the first pass writes.
     """
 
     sum_type = DType.FLOAT32
@@ -192,59 +189,75 @@ class GradientPasses(Passes):
     dx: Pointer
     kept: Kept | None = None
 
-    def _weight(self, channels: Channels) -> Vector:
-        return channels.load(self.gamma, 1.0) * splat(self.rstd[channels.group.number])
+    @property
+    def sum_count(self) -> int:
+        return 3 if self.activation.slopes else 2
 
-    def _g(self, at: Span, deviation: Vector, to_power: Sequence[Vector]) -> Vector:
+    @property
+    def has_second_pass(self) -> bool:
+        return isinstance(self.statistics, Saved)
+
+    def _weight(self, groups: Groups, channels: Channels) -> Vector:
+        return channels.load(self.gamma, 1.0) * self.statistics.of(groups)[1]
+
+    def _for_g(self, groups: Groups, channels: Channels) -> list[Vector]:
+        """The line that takes x - mean straight to what the activation needs, and the slopes."""
+        if self.activation.function is Function.IDENTITY:
+            return []
+        line = self._weight(groups, channels), channels.load(self.beta)
+        return [*map(self.activation.scaled, line), *self._slopes(channels)]
+
+    def _g(self, at: Span, deviation: Vector, for_g: Sequence[Vector]) -> list[Vector]:
+        """g, and the slopes' summand."""
         dy = at.load(self.dy)
-        if self.swish_scale is None:
-            return dy
-        power = fma(deviation, *to_power)  # swish_scale · z is power / TO_POWER.
-        g: Vector = swish_gradient(dy, power, sigmoid_of_power(power), 1 / TO_POWER, fma)
-        return g
+        if not for_g:
+            return [dy]
+        t = fma(deviation, *for_g[:2])
+        return [self.activation.gradient(dy, t, for_g[2:]), *self.activation.slope_summands(dy, t)]
 
-    def first_coefficients(self, channels: Channels) -> Sequence[Vector]:
-        """The mean, and the line that takes x - mean straight to the sigmoid's power of two."""
-        mean = splat(self.mean[channels.group.number])
-        if self.swish_scale is None:
-            return (mean,)
-        factor = self.swish_scale * TO_POWER
-        return mean, self._weight(channels) * factor, channels.load(self.beta, 0.0) * factor
+    def first_coefficients(self, groups: Groups, channels: Channels) -> Sequence[Any]:
+        scale = [] if self.has_second_pass else [self._weight(groups, channels)]
+        return self.statistics.of(groups)[0], *self._for_g(groups, channels), *scale
 
-    def summands(self, at: Span, coefficients: Sequence[Vector]) -> tuple[Vector, Vector]:
-        mean, *to_power = coefficients
+    def summands(self, at: Span, coefficients: Sequence[Vector]) -> Sequence[Vector]:
+        mean, *for_g = coefficients if self.has_second_pass else coefficients[:-1]
         deviation = at.load(self.x) - mean
-        g = self._g(at, deviation, to_power)
+        g, *further = self._g(at, deviation, for_g)
         at.prefetch(self.x, self.dy)
-        if self.kept:
-            at.prefetch(self.dx, distance=0)
+        if not self.has_second_pass:
+            at.prefetch(self.dx)
+            at.store(self.dx, coefficients[-1] * g)
+        elif self.kept:
+            at._replace(ahead=0).prefetch(self.dx)
             at.store(self.kept.memory, g, self.kept.origin)
-        return g, g * deviation
+        return g, g * deviation, *further
 
-    def reduce(self, group: Group, sums: Sums) -> None:
-        rstd = convert(self.rstd[group.number], "double")
-        offset, slope = self._averages(group, sums)
-        self.terms[2 * group.number] = offset
-        self.terms[2 * group.number + 1] = slope * rstd * rstd
+    def reduce(self, groups: Groups, sums: Sums) -> None:
+        if self.has_second_pass:
+            rstd = convert(self.statistics.of(groups)[1], "double")
+            offset, slope = self._averages(groups, sums)
+            groups.store(self.terms[0], offset)
+            groups.store(self.terms[1], slope * rstd * rstd)
 
-    def second_coefficients(self, channels: Channels) -> Sequence[Vector]:
-        terms = [splat(convert(self.terms[2 * channels.group.number + i], "float")) for i in (0, 1)]
-        first = self.first_coefficients(channels)
-        return self._weight(channels), *terms, *(first[:1] if self.kept else first)
+    def second_coefficients(self, groups: Groups, channels: Channels) -> Sequence[Any]:
+        terms = [convert(groups.load(term), "float") for term in self.terms]
+        first = self.first_coefficients(groups, channels)
+        return self._weight(groups, channels), *terms, *(first[:1] if self.kept else first)
 
     def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
-        scale, offset, slope, mean, *to_power = coefficients
+        scale, offset, slope, mean, *for_g = coefficients
         deviation = at.load(self.x) - mean
         if not self.kept:
             at.prefetch(self.x, self.dy, self.dx)
-        g = at.load(*self.kept) if self.kept else self._g(at, deviation, to_power)
+        g = at.load(*self.kept) if self.kept else self._g(at, deviation, for_g)[0]
         # scale · g is rounded like its average, so that a group of one element gives exactly 0.
         at.store(self.dx, fma(deviation, -slope, scale * g - offset))
 
-    def add_to_parameters(self, group: Group, sums: Sums, into: Sums, fresh: bool) -> None:
-        """Add a group's part of dbeta and dgamma to `into`; if `fresh`, start them with it."""
-        rstd = convert(self.rstd[group.number], "double")
-        for first, count in vectors(group.first_channel + self.group_channels, group.first_channel):
-            parts = sums.first.load(first, count), sums.second.load(first, count) * rstd
+    def add_to_parameters(self, groups: Groups, sums: Sums, into: Sums, fresh: bool) -> None:
+        """Add a group's part of dbeta, dgamma and dslopes to `into`; if `fresh`, start with it."""
+        rstd = convert(self.statistics.of(groups)[1], "double")
+        for channels in groups.channels():
+            parts = list(map(channels.load, sums))
+            parts[1] *= rstd
             for running, part in zip(into, parts, strict=True):
-                running.store(first, select(fresh, part, running.load(first, count) + part), count)
+                channels.store(running, select(fresh, part, channels.load(running) + part))

@@ -1,4 +1,4 @@
-"""Plans for GroupNorm+Swish on the CPU.
+"""Plans for normalisation on the CPU.
 
 Groups that fit in cache are "resident": a task makes both passes over them, and the gradient keeps
 its sigmoids in between. Larger ones stream through every thread twice, and the sigmoids are
@@ -6,22 +6,26 @@ recomputed. Every cut depends on the problem alone, so sums do not depend on the
 """
 
 import math
+from dataclasses import dataclass
 
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Setting
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, even_step, round_up
-from gradkernels._cpu.partials import adding_step
 from gradkernels._cpu.program import Memory, Program, Step
-from gradkernels._ops.normalisation.cpu import kernels, sweeps
+from gradkernels._ops.normalisation.cpu import kernels, parameters, rms, sweeps
+from gradkernels._ops.normalisation.cpu.elements import AHEAD
+from gradkernels._ops.normalisation.cpu.parameters import MOST_PARTIAL_SUMS
 from gradkernels._ops.normalisation.cpu.passes import (
     MOST_COEFFICIENTS,
     ForwardPasses,
     GradientPasses,
     Passes,
-    Sums,
+    Running,
+    Saved,
 )
-from gradkernels._ops.normalisation.problem import Normalisation, NormForward
+from gradkernels._ops.normalisation.cpu.sweeps import Extent
+from gradkernels._ops.normalisation.problem import Normalisation, NormForward, Statistics
 
 _TASK_ELEMENTS = 1 << 14
 """With x, dy, g and dx, a quarter of a megabyte: it stays in the second-level cache."""
@@ -31,125 +35,140 @@ _LARGEST_RESIDENT = 1 << 19
 """Elements. Between the two, groups are resident if there are enough to share among threads."""
 _ENOUGH_TASKS = 32
 
-_MOST_PARTIAL_SUMS = 128
-"""For each channel: pieces of a sample, and blocks of samples."""
+_SHORTEST_RUN = 512
+"""Elements that a task takes from each sample of a batch, so that it uses whole cache lines."""
 
 _CYCLES_PER_ELEMENT = 2
 
 
-def _passes(problem: Normalisation, memory: Memory) -> Passes:
-    group_channels = problem.channels // problem.groups
-    shared = (
-        memory.array("x"),
-        memory.optional_array("gamma"),
-        memory.optional_array("beta"),
-        memory.array("mean"),
-        memory.array("rstd"),
-        memory.shared(2 * problem.batch * problem.groups, DType.FLOAT64),
-        problem.swish_scale,
-        group_channels,
-        group_channels * problem.positions,
-    )
-    size = problem.batch * problem.channels * problem.positions
-    run = problem.positions
-    if _is_channels_last(problem, memory):
-        line = sweeps.period(problem.channels, target.current().lanes)
-        run = math.gcd(problem.positions * problem.channels, line)
-    if isinstance(problem, NormForward):
-        return ForwardPasses(*shared, memory.written_once("y", size, run), problem.eps)
-    return GradientPasses(*shared, memory.array("dy"), memory.written_once("dx", size, run))
+@dataclass(frozen=True)
+class _Planner:
+    problem: Normalisation
+    memory: Memory
+    extent: Extent
+    channels_last: bool
 
+    @property
+    def _size(self) -> int:
+        return math.prod(self.problem.shape)
 
-def _is_channels_last(problem: Normalisation, memory: Memory) -> bool:
-    """With one position or one channel the layouts coincide; take the one with long lines."""
-    if 1 in (problem.positions, problem.channels):
-        return problem.positions == 1
-    return memory.setting.buffers["x"].channels_last
+    @property
+    def unit(self) -> int:
+        """The fewest channels that can go through both passes by themselves."""
+        return self.extent.channels if self.channels_last else self.extent.group_channels
 
+    def _passes(self) -> Passes:
+        problem, memory, (pools, samples, channels, positions, size) = (
+            self.problem, self.memory, self.extent
+        )  # fmt: skip
+        statistics: Saved | Running
+        if problem.statistics is Statistics.RUNNING:
+            statistics = Running(
+                *map(memory.array, ("running_mean", "running_variance")), problem.eps
+            )
+        else:
+            statistics = Saved(memory.array("mean"), memory.array("rstd"))
+        first, second = (memory.shared(pools * problem.groups, DType.FLOAT64) for _ in range(2))
+        inputs = parameters.inputs(problem, memory)
+        shared = *inputs, statistics, (first, second), samples * size * positions
+        run = positions
+        if self.channels_last:
+            run = math.gcd(positions * channels, sweeps.period(channels, target.current().lanes))
+        if isinstance(problem, NormForward):
+            results = memory.written_once("y", self._size, run), memory.optional_array("variance")
+            return ForwardPasses(*shared, *results, problem.eps)
+        return GradientPasses(
+            *shared, memory.array("dy"), memory.written_once("dx", self._size, run)
+        )
 
-def _sweep(problem: Normalisation, memory: Memory, passes: Passes, channels: int) -> sweeps.Sweep:
-    """The sweep over regions of at most `channels` channels."""
-    lanes, last = target.current().lanes, _is_channels_last(problem, memory)
-    line = sweeps.period(channels, lanes) if last else channels
-    pitch = round_up(line, 16) + 16
-    table = memory.scratch(MOST_COEFFICIENTS * pitch)
-    shared = problem.channels, problem.positions, passes.group_channels, table, pitch
-    if last:
-        return sweeps.ChannelsLast(*shared, line, memory.scratch(2 * pitch, passes.sum_type))
-    return sweeps.ChannelsFirst(*shared)
+    def _sweep(self, passes: Passes, channels: int, samples: int) -> sweeps.Sweep:
+        """The sweep over regions of at most so many channels and samples."""
+        extent, memory = self.extent, self.memory
+        line = sweeps.period(channels, target.current().lanes) if self.channels_last else channels
+        pitch, ahead = round_up(line, 16) + 16, AHEAD // passes.x.dtype.size
+        if samples > 1 and channels * extent.positions < 4 * ahead:
+            ahead = extent.channels * extent.positions  # What lies in between is another task's.
+        table = memory.scratch(MOST_COEFFICIENTS * pitch)
+        shared = extent, extent.group_channels == 1, ahead, table, pitch
+        if self.channels_last:
+            short_sums = memory.scratch(passes.sum_count * pitch, passes.sum_type)
+            return sweeps.ChannelsLast(*shared, line, short_sums)
+        return sweeps.ChannelsFirst(*shared)
 
+    def _channel_step(self, elements: int, multiple: int) -> int:
+        """For regions of about so many elements, were they to have all samples and positions."""
+        _, samples, channels, positions, _ = self.extent
+        least = ceil_div(_SHORTEST_RUN, positions) if samples > 1 else 1
+        return even_step(channels, max(elements // (samples * positions), least), multiple)
 
-def _shared_sums(memory: Memory, count: int) -> Sums:
-    return Sums(memory.shared(count, DType.FLOAT64), memory.shared(count, DType.FLOAT64))
+    def resident(self) -> Program:
+        memory, passes = self.memory, self._passes()
+        pools, samples, channels, positions, _ = self.extent
+        channel_step = self._channel_step(_TASK_ELEMENTS, self.unit)
+        elements = samples * channel_step * positions
+        pool_step = max(_TASK_ELEMENTS // elements, ceil_div(pools, MOST_PARTIAL_SUMS))
+        pool_blocks = ceil_div(pools, pool_step)
+        partial, finish = parameters.gradient_steps(self.problem, memory, pool_blocks)
+        keeps = isinstance(passes, GradientPasses) and passes.activation.is_costly and samples == 1
+        kernel = kernels.Resident(
+            passes,
+            self._sweep(passes, channel_step, samples),
+            tuple(memory.scratch(channel_step, DType.FLOAT64) for _ in range(passes.sum_count)),
+            partial,
+            channel_step,
+            pool_step,
+            memory.scratch(elements) if keeps else None,
+        )
+        tasks = pool_blocks * ceil_div(channels, channel_step)
+        tiling = (
+            f"resident: {tasks} tasks of {pool_step * samples} samples × {channel_step} channels"
+        )
+        step = Step(kernel, tasks, _CYCLES_PER_ELEMENT * self._size)
+        return Program(tiling, memory, [step, *finish])
 
-
-def _parameter_steps(
-    problem: Normalisation, memory: Memory, rows: int
-) -> tuple[Sums | None, list[Step]]:
-    """`rows` of partial sums of dbeta and dgamma, and the step that adds them up, if wanted."""
-    results = memory.optional_array("dbeta"), memory.optional_array("dgamma")
-    if not any(results):
-        return None, []
-    partial, channels = _shared_sums(memory, rows * problem.channels), problem.channels
-    wanted = [(sums, result) for sums, result in zip(partial, results, strict=True) if result]
-    return partial, [adding_step(rows, channels, channels, *wanted)]
-
-
-def _cycles(problem: Normalisation) -> int:
-    return _CYCLES_PER_ELEMENT * problem.batch * problem.channels * problem.positions
-
-
-def _resident(problem: Normalisation, memory: Memory, least_channels: int) -> Program:
-    passes = _passes(problem, memory)
-    channel_step = even_step(problem.channels, _TASK_ELEMENTS // problem.positions, least_channels)
-    elements = channel_step * problem.positions
-    sample_step = max(_TASK_ELEMENTS // elements, ceil_div(problem.batch, _MOST_PARTIAL_SUMS))
-    sample_blocks = ceil_div(problem.batch, sample_step)
-    partial, finish = _parameter_steps(problem, memory, sample_blocks)
-    keeps = isinstance(passes, GradientPasses) and problem.swish_scale is not None
-    kernel = kernels.Resident(
-        passes,
-        _sweep(problem, memory, passes, channel_step),
-        Sums(*(memory.scratch(channel_step, DType.FLOAT64) for _ in range(2))),
-        partial,
-        channel_step,
-        problem.batch,
-        sample_step,
-        memory.scratch(elements) if keeps else None,
-    )
-    tasks = sample_blocks * ceil_div(problem.channels, channel_step)
-    tiling = f"resident: {tasks} tasks of {sample_step} samples × {channel_step} channels"
-    return Program(tiling, memory, [Step(kernel, tasks, _cycles(problem)), *finish])
-
-
-def _streaming(problem: Normalisation, memory: Memory, least_channels: int) -> Program:
-    passes = _passes(problem, memory)
-    elements = 4 * _TASK_ELEMENTS
-    channel_step = even_step(problem.channels, elements // problem.positions, least_channels)
-    positions = max(elements // channel_step, ceil_div(problem.positions, _MOST_PARTIAL_SUMS))
-    position_step = even_step(problem.positions, positions, 32)
-    pieces = ceil_div(problem.positions, position_step)
-    partial, finish = _parameter_steps(problem, memory, problem.batch)
-    sum_count = problem.batch * pieces * problem.channels
-    sweep = _sweep(problem, memory, passes, channel_step)
-    stage = passes, sweep, _shared_sums(memory, sum_count), partial, channel_step
-    cuts = position_step, pieces
-    tasks = problem.batch * ceil_div(problem.channels, channel_step) * pieces
-    steps = [
-        Step(kernels.AddUpPieces(*stage, *cuts), tasks, _cycles(problem)),
-        Step(kernels.ReducePieces(*stage, *cuts), problem.batch * problem.groups, sum_count),
-        Step(kernels.WritePieces(*stage, *cuts), tasks, _cycles(problem)),
-    ]
-    tiling = f"streaming: {tasks} tasks of {channel_step} channels × {position_step} positions"
-    return Program(tiling, memory, [*steps, *finish])
+    def streaming(self) -> Program:
+        memory, passes, elements = self.memory, self._passes(), 4 * _TASK_ELEMENTS
+        pools, samples, channels, positions, group_channels = self.extent
+        channel_step = self._channel_step(elements, channels if self.channels_last else 1)
+        sample_step = even_step(samples, elements // (channel_step * positions))
+        sample_step = max(sample_step, ceil_div(samples, MOST_PARTIAL_SUMS))
+        sample_blocks = ceil_div(samples, sample_step)
+        least = ceil_div(positions * sample_blocks, MOST_PARTIAL_SUMS)
+        position_step = even_step(positions, max(elements // channel_step, least), 32)
+        pieces = sample_blocks * ceil_div(positions, position_step)
+        partial, finish = parameters.gradient_steps(self.problem, memory, pools)
+        sum_count = pools * pieces * channels
+        sums = tuple(memory.shared(sum_count, DType.FLOAT64) for _ in range(passes.sum_count))
+        shared = passes, self._sweep(passes, channel_step, sample_step), sums, partial
+        cuts = channel_step, sample_step, position_step, pieces
+        tasks = pools * ceil_div(channels, channel_step) * pieces
+        cycles, steps = _CYCLES_PER_ELEMENT * self._size, []
+        if sums:
+            whole = round_up(64, group_channels)
+            reduce = kernels.ReducePieces(*shared, whole, pieces)
+            steps.append(Step(kernels.AddUpPieces(*shared, *cuts), tasks, cycles))
+            steps.append(Step(reduce, pools * ceil_div(channels, whole), sum_count))
+        if passes.has_second_pass:
+            steps.append(Step(kernels.WritePieces(*shared, *cuts), tasks, cycles))
+        tiling = f"streaming: {tasks} tasks of {channel_step} channels × {position_step} positions"
+        return Program(tiling, memory, [*steps, *finish])
 
 
 def plan(problem: Normalisation, setting: Setting) -> Program:
-    """The resident schedule if a group, or channels-last a sample, fits in cache."""
-    memory = Memory(setting)
-    last = _is_channels_last(problem, memory)
-    unit = problem.channels if last else problem.channels // problem.groups
-    elements, units = unit * problem.positions, problem.batch * problem.channels // unit
-    if elements <= (_LARGEST_RESIDENT if units >= _ENOUGH_TASKS else _ALWAYS_RESIDENT):
-        return _resident(problem, memory, unit)
-    return _streaming(problem, memory, problem.channels if last else 1)
+    """The resident schedule if a group, or channels-last a pool, fits in cache."""
+    memory, channels, positions = Memory(setting), problem.channels, problem.positions
+    # With one position or one channel the layouts coincide; take the one with long lines.
+    last = positions == 1 or (channels > 1 and setting.buffers["x"].channels_last)
+    if problem.statistics.is_rms:
+        return rms.plan(problem, memory, last)
+    pools, samples = (
+        (problem.batch, 1) if problem.statistics is Statistics.GROUP else (1, problem.batch)
+    )
+    if last:
+        samples, positions = 1, samples * positions
+    extent = Extent(pools, samples, channels, positions, channels // problem.groups)
+    planner = _Planner(problem, memory, extent, last)
+    elements, units = samples * planner.unit * positions, pools * channels // planner.unit
+    fits = elements <= (_LARGEST_RESIDENT if units >= _ENOUGH_TASKS else _ALWAYS_RESIDENT)
+    has_two_passes = problem.statistics is not Statistics.RUNNING
+    return planner.resident() if fits and has_two_passes else planner.streaming()

@@ -1,0 +1,97 @@
+"""What every normalisation kernel does to a vector of elements: fetch it, and activate it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+from gradkernels._core.arrays import CACHE_LINE
+from gradkernels._cpu.indexing import vectors
+from gradkernels._cpu.jit import Pointer, Vector, fma, loop, select, vector_lanes, when
+from gradkernels._cpu.jit.memory import first_lanes
+from gradkernels._cpu.sigmoid import TO_POWER, sigmoid_of_power
+from gradkernels._ops.activating import Activator
+from gradkernels._ops.activations import Function, swish, swish_gradient
+
+IN_FLIGHT = 4
+"""Vectors worked on together: one sigmoid's chain of dependent instructions would idle the core."""
+
+AHEAD = 4096
+"""Bytes. So many instructions wait for a sigmoid that the core cannot hide a late load itself."""
+
+
+class Span(NamedTuple):
+    """Consecutive elements of the activations that are worked on as one vector."""
+
+    offset: int
+    lanes: int
+    used: int | None
+    """The lanes in use, if not all are."""
+    ahead: int
+    """Elements from here to some that will be needed soon."""
+
+    def load(self, memory: Pointer, origin: int = 0) -> Vector:
+        return memory.load(self.offset - origin, self.used, self.lanes)
+
+    def store(self, memory: Pointer, value: Vector, origin: int = 0) -> None:
+        memory.store(self.offset - origin, value, self.used)
+
+    def prefetch(self, *memories: Pointer) -> None:
+        """Fetch the lines that lie `ahead`."""
+        for memory in memories:
+            for lane in range(0, self.lanes, CACHE_LINE // memory.dtype.size):
+                memory.prefetch(self.offset + self.ahead + lane)
+
+    def masked(self, summands: Sequence[Vector]) -> Sequence[Vector]:
+        """With zeros in the lanes that are not in use."""
+        if self.used is None:
+            return summands
+        return [select(first_lanes(self.used, self.lanes), summand, 0.0) for summand in summands]
+
+
+def spans(start: int, size: int, ahead: int) -> Iterator[tuple[Span, int]]:
+    """A run-time loop over `size` elements: each span, and its distance from `start`."""
+    lanes = vector_lanes()
+    wide = size - size % (IN_FLIGHT * lanes)
+    for place in loop(0, wide, IN_FLIGHT * lanes):
+        yield Span(start + place, IN_FLIGHT * lanes, None, ahead), place
+    with when(wide < size):
+        for place, count in vectors(size, wide):
+            yield Span(start + place, lanes, count, ahead), place
+
+
+class Activation(NamedTuple):
+    """An activation whose function is compiled in. Its methods take one vector of `slopes`, if any.
+
+    Normalised values are moderate, so a Swish can take the sigmoid that is not clamped.
+    """
+
+    function: Function
+    slope: float
+    slopes: Pointer | None
+    """A PReLU's, one for each channel."""
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether keeping its gradient is cheaper than computing that again."""
+        return self.function in (Function.SWISH, Function.GELU)
+
+    def scaled(self, z: Vector) -> Vector:
+        """z as `gradient` takes it. This is linear, so it can be applied to z's coefficients."""
+        return z * (self.slope * TO_POWER) if self.function is Function.SWISH else z
+
+    def apply(self, z: Vector, slopes: Sequence[Vector]) -> Vector:
+        if self.function is Function.SWISH:
+            return cast("Vector", swish(z, sigmoid_of_power(self.scaled(z))))
+        return cast("Vector", self._activator(slopes).apply(z))
+
+    def gradient(self, dy: Vector, t: Vector, slopes: Sequence[Vector]) -> Vector:
+        """That of z, given t = `scaled(z)`."""
+        if self.function is Function.SWISH:
+            return cast("Vector", swish_gradient(dy, t, sigmoid_of_power(t), 1 / TO_POWER, fma))
+        return cast("Vector", self._activator(slopes).gradient(dy, t))
+
+    def slope_summands(self, dy: Vector, z: Vector) -> list[Vector]:
+        """What the gradient of `slopes` adds up, if there are any."""
+        return [select(z > 0.0, 0.0, dy * z)] if self.slopes else []
+
+    def _activator(self, slopes: Sequence[Any]) -> Activator:
+        return Activator(self.function, slopes[0] if slopes else self.slope)
