@@ -16,6 +16,8 @@ from gradkernels.torch import _available, _operators  # noqa: F401
 from gradkernels.torch._functional import (
     avg_pool2d,
     avg_pool3d,
+    batch_norm,
+    channel_rms_norm,
     conv1d,
     conv2d,
     conv3d,
@@ -24,7 +26,9 @@ from gradkernels.torch._functional import (
     conv_transpose3d,
     group_norm,
     group_norm_swish,
+    instance_norm,
     interpolate_bicubic,
+    rms_norm,
 )
 from gradkernels.torch._fuse import fuse
 from gradkernels.torch._modules import GroupNormSwish
@@ -35,6 +39,8 @@ __all__ = [
     "GroupNormSwish",
     "avg_pool2d",
     "avg_pool3d",
+    "batch_norm",
+    "channel_rms_norm",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -46,6 +52,8 @@ __all__ = [
     "fuse",
     "group_norm",
     "group_norm_swish",
+    "instance_norm",
     "interpolate_bicubic",
     "report",
+    "rms_norm",
 ]

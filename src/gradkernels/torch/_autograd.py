@@ -17,7 +17,7 @@ from gradkernels._core.arguments import Shape
 from gradkernels._core.derivative import RESULT, Rule
 from gradkernels._core.operator import Operator, operator_of
 from gradkernels._core.problem import Port
-from gradkernels.torch import _internals
+from gradkernels.torch import _internals, _turning
 
 
 def _registered(operator: Operator) -> Any:
@@ -49,7 +49,7 @@ class _Tape:
             return array
         order = sorted(range(array.ndim), key=lambda axis: -strides[axis])
         back = [order.index(axis) for axis in range(array.ndim)]
-        return array.permute(order).contiguous().permute(back)
+        return _turning.contiguous(array.permute(order)).permute(back)
 
     def repeated(self, name: str, array: Tensor) -> Tensor:
         return array.expand(self.shape(name))
@@ -129,15 +129,16 @@ class _Derivative(torch.autograd.Function):
         operator, tape, saved = ctx.operator, copy.copy(ctx.tape), ctx.saved_tensors
         tape.tensors = dict(zip(ctx.kept, saved, strict=False))
         tape.further_results = saved[len(ctx.kept) :]
-        found = {}
+        found, dy = {}, None
         if operator.derivative and first is not None:
-            found, first = _by_rules(operator, tape, first.to(ctx.dtype)), None
+            dy, first = first.to(ctx.dtype), None
+            found = _by_rules(operator, tape, dy)
         if any(gradient is not None for gradient in (first, *further)):
             for name, part in _by_formula(operator, tape, (first, *further)).items():
                 found[name] = found[name] + part if name in found else part
-        wanted = {
-            name: gradient if 0 in gradient.stride() else tape.stored_like(name, gradient)
-            for name, gradient in found.items()
+        wanted = {  # One that is broadcast, or passes straight through, is not worth a copy.
+            name: it if it is dy or 0 in it.stride() else tape.stored_like(name, it)
+            for name, it in found.items()
             if tape.needs(name)
         }
         return None, None, *map(wanted.get, ctx.names)

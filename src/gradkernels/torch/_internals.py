@@ -121,6 +121,12 @@ def suggests_channels_last(tensor: Tensor) -> bool:
     return torch._prims_common.suggest_memory_format(tensor) is not torch.contiguous_format
 
 
+def batch_norm_is_channels_last(tensor: Tensor) -> bool:
+    """Whether PyTorch's batch norm gives a channels-last result for this input."""
+    is_dense = tensor.ndim in (4, 5) and tensor.movedim(1, -1).is_contiguous()
+    return is_dense and not tensor.is_contiguous()
+
+
 def unregister(library: Any) -> None:
     """Remove a library's kernels now, and not when it is collected."""
     library._destroy()

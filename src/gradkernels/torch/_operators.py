@@ -14,6 +14,7 @@ from gradkernels._core.arguments import Integers, Pair, Sizes, Triple
 from gradkernels._core.arrays import Array, ArrayOrShape, Form
 from gradkernels._core.call import Call
 from gradkernels._core.operator import OPERATORS, Operator
+from gradkernels._ops import contiguous  # noqa: F401
 from gradkernels._ops.convolution import any_rank  # noqa: F401
 from gradkernels.torch import _autograd, _broadcast, _internals, _report
 from gradkernels.torch._gpu import STAND_INS

@@ -21,7 +21,7 @@ _KINDS = {
     "rms": Statistics.RMS,
     "clamped_rms": Statistics.CLAMPED_RMS,
 }
-_ACTIVATIONS = "relu", "leaky_relu", "prelu", "gelu", "swish"
+ACTIVATIONS = "relu", "leaky_relu", "prelu", "gelu", "swish"
 
 
 def _present(name: str, value: object, is_needed: bool, condition: str) -> None:
@@ -31,7 +31,7 @@ def _present(name: str, value: object, is_needed: bool, condition: str) -> None:
 
 
 def _activation(name: Any, slope: Any, slopes: Array | None) -> Nonlinearity:
-    name = "identity" if name is None else choice("activation", name, _ACTIVATIONS)
+    name = "identity" if name is None else choice("activation", name, ACTIVATIONS)
     _present("slopes", slopes, name == "prelu", 'activation is "prelu"')
     if name == "prelu" and slope is not None:
         raise invalid("slope", slope, "be None, since prelu has slopes")

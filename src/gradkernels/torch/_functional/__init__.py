@@ -11,12 +11,20 @@ from gradkernels.torch._functional.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from gradkernels.torch._functional.normalisation import group_norm, group_norm_swish
+from gradkernels.torch._functional.normalisation import (
+    batch_norm,
+    group_norm,
+    group_norm_swish,
+    instance_norm,
+)
 from gradkernels.torch._functional.resampling import avg_pool2d, avg_pool3d, interpolate_bicubic
+from gradkernels.torch._functional.rms import channel_rms_norm, rms_norm
 
 __all__ = [
     "avg_pool2d",
     "avg_pool3d",
+    "batch_norm",
+    "channel_rms_norm",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -25,5 +33,7 @@ __all__ = [
     "conv_transpose3d",
     "group_norm",
     "group_norm_swish",
+    "instance_norm",
     "interpolate_bicubic",
+    "rms_norm",
 ]

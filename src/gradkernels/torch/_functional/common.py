@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradkernels._core.errors import UnavailableError, invalid
 from gradkernels._cpu import target
-from gradkernels.torch import _internals, _report
+from gradkernels.torch import _internals, _report, _turning
 
 ops = torch.ops.gradkernels
 
@@ -18,6 +18,8 @@ NAMES = {
     **dict.fromkeys(["x", "image", "out_backprop", "input_size"], "input"),
     **dict.fromkeys(["filter", "gamma"], "weight"),
     "beta": "bias",
+    "slopes": "slope",
+    "running_variance": "running_var",
     "strides": "stride",
     "pads": "padding",
     "dilations": "dilation",
@@ -28,8 +30,13 @@ NAMES = {
 """torch's names for the operators' arguments."""
 
 
-def left_to_pytorch(name: str, input: Tensor, *parameters: Any, eps: float = 0) -> bool:
-    """Whether this is a call that PyTorch takes and the kernels do not. `report` says why."""
+def left_to_pytorch(
+    name: str, input: Tensor, *parameters: Any, eps: float = 0, cpu_only: bool = False
+) -> bool:
+    """Whether this is a call that PyTorch takes and the kernels do not. `report` says why.
+
+    A `cpu_only` function also leaves it whatever is not a strided tensor of floats with elements.
+    """
     if not isinstance(input, Tensor):
         raise invalid("input", type(input).__name__, "be a torch tensor")
     is_compiling = torch.compiler.is_compiling()
@@ -49,6 +56,14 @@ def left_to_pytorch(name: str, input: Tensor, *parameters: Any, eps: float = 0) 
         reason = "per-sample gradients"
     elif isinstance(eps, (int, float)) and eps < 0:
         reason = "a negative eps"
+    elif cpu_only and input.is_cuda:
+        reason = "no GPU kernel"
+    elif cpu_only and input.dtype not in _turning.KERNEL_TYPES:
+        reason = str(input.dtype).removeprefix("torch.")
+    elif cpu_only and (input.layout != torch.strided or input.is_nested):
+        reason = "arguments that the kernels refuse"
+    elif cpu_only and input.numel() == 0:
+        reason = "empty"
     elif is_compiling or not input.is_cpu or not (reason := _obstacle()):
         return False
     if not is_compiling:
@@ -72,7 +87,7 @@ def in_its_format(input: Tensor) -> Tensor:
     """
     if input.ndim < 3 or input.layout != torch.strided or input.stride(1) >= input.stride(-1):
         return input
-    return input if _internals.suggests_channels_last(input) else input.contiguous()
+    return input if _internals.suggests_channels_last(input) else _turning.contiguous(input)
 
 
 def autocast_type(input: Tensor) -> torch.dtype | None:

@@ -1,14 +1,15 @@
-"""GroupNorm as `torch.nn.functional` has it, and with a Swish."""
+"""Group, instance and batch norm as `torch.nn.functional` has them, each with an activation."""
 
+import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradkernels._core.arguments import integer, real
-from gradkernels._core.errors import renaming
-from gradkernels.torch import _internals, _report
+from gradkernels._core.arguments import flag, integer, real
+from gradkernels._core.errors import invalid, renaming
+from gradkernels.torch import _internals, _report, _running, _turning
+from gradkernels.torch._functional.activation import Activation, activation_of
 from gradkernels.torch._functional.common import (
     NAMES,
     autocast_type,
@@ -19,23 +20,39 @@ from gradkernels.torch._functional.common import (
     quantised_like,
 )
 
-_report.operators.add("group_norm")
+_report.operators.update(["group_norm", "instance_norm", "batch_norm"])
 
 
-def _normalised(
-    input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, **swish: Any
-) -> Tensor:
-    check_parameter("weight", weight)
-    check_parameter("bias", bias)
-    if autocast_type(input) is not None:  # A half-precision model then meets other types too.
-        weight, bias = (
-            p if p is None or p.dtype == input.dtype else p.float() for p in (weight, bias)
-        )
-    attributes = integer("num_groups", groups, 1), "NCHW", real("eps", eps, 0)
+def _parameters(input: Tensor, **given: Tensor | None) -> list[Tensor | None]:
+    for name, parameter in given.items():
+        check_parameter(name, parameter)
+    if autocast_type(input) is None:
+        return list(given.values())
+    # A half-precision model then meets other types too.
+    return [p if p is None or p.dtype == input.dtype else p.float() for p in given.values()]
+
+
+def normalised(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kind: str,
+    eps: float,
+    activation: Activation,
+    running: tuple[Tensor | None, Tensor | None] = (None, None),
+    groups: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The operator `norm` of (N, C, ...): y, the mean and the variance."""
+    if input.ndim < 2:
+        raise invalid("input", tuple(input.shape), "have 2 to 8 axes")
+    weight, bias, mean, variance = _parameters(
+        input, weight=weight, bias=bias, running_mean=running[0], running_var=running[1]
+    )
+    further = activation.arguments(input.shape[1])
+    further.update(running_mean=mean, running_variance=variance, num_groups=groups)
     with renaming(NAMES):
-        results = ops.group_norm_swish(in_its_format(input), weight, bias, *attributes, **swish)
-    y: Tensor = results[0]
-    return y
+        results = ops.norm(input, weight, bias, kind, "NCHW", real("eps", eps, 0), **further)
+    return activation.typed(results[0]), results[1], results[3]
 
 
 def _stock_group_norm(input: Tensor, *arguments: Any) -> Tensor:
@@ -45,16 +62,48 @@ def _stock_group_norm(input: Tensor, *arguments: Any) -> Tensor:
     return functional.group_norm(input if is_safe else input.contiguous(), *arguments)
 
 
+def _group_norm(
+    name: str,
+    input: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    activation: Activation,
+) -> Tensor:
+    has_gpu_kernel = activation.name in (None, "swish")
+    if left_to_pytorch(
+        name, input, weight, bias, activation.weight, eps=eps, cpu_only=not has_gpu_kernel
+    ):
+        z = _stock_group_norm(input, groups, weight, bias, eps)
+        return quantised_like(input, activation.stock(z))
+    x, groups = in_its_format(input), integer("num_groups", groups, 1)
+    if not has_gpu_kernel:
+        return normalised(x, weight, bias, "group", eps, activation, groups=groups)[0]
+    attributes = groups, "NCHW", real("eps", eps, 0), activation.slope
+    weight, bias = _parameters(input, weight=weight, bias=bias)
+    with renaming(NAMES):
+        results = ops.group_norm_swish(x, weight, bias, *attributes, activate=bool(activation.name))
+    y: Tensor = results[0]
+    return y
+
+
 def group_norm(
     input: Tensor,
     num_groups: int,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    slope: float | Tensor | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.group_norm`, on (N, C, ...) with up to 8 axes.
+    """As `torch.nn.functional.group_norm`, on (N, C, ...) with up to 8 axes, and then activated.
 
-    `weight` and `bias` are (C,), in `input`'s type or float32.
+    `weight` and `bias` are (C,), in `input`'s type or float32. `activation` is None, "relu",
+    "leaky_relu", "prelu", "gelu" or "swish". `slope` is LeakyReLU's, 0.01 by default; s in Swish's
+    z * sigmoid(s * z), 1 by default; or PReLU's weight. For its gradient the function saves the
+    input, the parameters and the statistics.
 
     Raises:
         InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
@@ -63,9 +112,8 @@ def group_norm(
         >>> group_norm(torch.tensor([[1.0, 3.0]]), 1, eps=0).tolist()
         [[-1.0, 1.0]]
     """
-    if left_to_pytorch("group_norm", input, weight, bias, eps=eps):
-        return quantised_like(input, _stock_group_norm(input, num_groups, weight, bias, eps))
-    return _normalised(input, num_groups, weight, bias, eps, activate=False)
+    chosen = activation_of(activation, slope)
+    return _group_norm("group_norm", input, num_groups, weight, bias, eps, chosen)
 
 
 def group_norm_swish(
@@ -87,9 +135,102 @@ def group_norm_swish(
         >>> group_norm_swish(torch.tensor([[1.0, 3.0]]), 1).round(decimals=3)
         tensor([[-0.2690,  0.7310]])
     """
-    if left_to_pytorch("group_norm_swish", input, weight, bias, eps=eps):
-        z = _stock_group_norm(input, num_groups, weight, bias, eps)
-        y = functional.silu(z) if swish_scale == 1 else z * torch.sigmoid(swish_scale * z)
-        return quantised_like(input, y)
-    scale = real("swish_scale", swish_scale)
-    return _normalised(input, num_groups, weight, bias, eps, swish_scale=scale)
+    swish = Activation("swish", real("swish_scale", swish_scale))
+    return _group_norm("group_norm_swish", input, num_groups, weight, bias, eps, swish)
+
+
+def _tracking(
+    kind: str,
+    input: Tensor,
+    running: tuple[Tensor | None, Tensor | None],
+    parameters: tuple[Tensor | None, Tensor | None],
+    uses_input: bool,
+    momentum: float,
+    eps: float,
+    activation: Activation,
+) -> Tensor:
+    """Batch or instance norm: by the input's statistics, which `running` follow, or by those."""
+    name, tensors = f"{kind}_norm", (*running, *parameters, activation.weight)
+    if left_to_pytorch(name, input, *tensors, eps=eps, cpu_only=True):
+        stock = functional.batch_norm if kind == "batch" else functional.instance_norm
+        x = input.dequantize() if input.is_quantized else input
+        z = stock(x, *running, *parameters, uses_input, momentum, eps)
+        return quantised_like(input, activation.stock(z))
+    keeps_layout = kind == "batch" and _internals.batch_norm_is_channels_last(input)
+    x = input if keeps_layout else _turning.contiguous(input)
+    if not uses_input:
+        if running[0] is None or running[1] is None:
+            raise invalid("running_mean and running_var", None, "be given in evaluation")
+        return normalised(x, *parameters, "batch", eps, activation, running)[0]
+    terms = math.prod(input.shape[2:]) * (len(input) if kind == "batch" and input.ndim else 1)
+    if terms == 1 and input.ndim > 1:
+        raise invalid("input", tuple(input.shape), "have more than 1 value for each statistic")
+    y, mean, variance = normalised(x, *parameters, kind, eps, activation)
+    if running[0] is not None or running[1] is not None:
+        for key, kept in zip(("running_mean", "running_var"), running, strict=True):
+            check_parameter(key, kept)
+            if kept is not None and (kept.shape, kept.device) != (input.shape[1:2], input.device):
+                allowed = f"have shape ({input.shape[1]},), and be on input's device"
+                raise invalid(key, (tuple(kept.shape), str(kept.device)), allowed)
+        if kind == "instance":
+            mean, variance = mean.detach().mean(0), variance.detach().mean(0)
+        _running.track(running, mean, variance, terms, real("momentum", momentum))
+    return y
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    slope: float | Tensor | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.instance_norm`, and then activated as `group_norm` describes.
+
+    Like PyTorch's, the result is contiguous even for a channels-last input.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
+
+    Example:
+        >>> instance_norm(torch.tensor([[[1.0, 3.0]]]), eps=0, activation="leaky_relu", slope=0.5)
+        tensor([[[-0.5000,  1.0000]]])
+    """
+    tensors = input, (running_mean, running_var), (weight, bias)
+    uses_input, chosen = flag("use_input_stats", use_input_stats), activation_of(activation, slope)
+    return _tracking("instance", *tensors, uses_input, momentum, eps, chosen)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    slope: float | Tensor | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.batch_norm`, and then activated as `group_norm` describes.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
+
+    Example:
+        >>> x, mean, variance = torch.tensor([[1.0], [3.0]]), torch.zeros(1), torch.ones(1)
+        >>> batch_norm(x, mean, variance, training=True, activation="relu").round(), mean
+        (tensor([[0.],
+                [1.]]), tensor([0.2000]))
+    """
+    tensors = input, (running_mean, running_var), (weight, bias)
+    uses_input, chosen = flag("training", training), activation_of(activation, slope)
+    return _tracking("batch", *tensors, uses_input, momentum, eps, chosen)

@@ -148,7 +148,7 @@ class ChannelsFirst(Sweep):
                                 short.value += fold(summand, lanes)
                         for stack, short in zip(stacks, short_sums, strict=True):
                             stack.store(index * lanes, short.value)
-                    # Adding up lanes apart from the sigmoids keeps both chains of instructions short.
+                    # Lanes add up apart from the sigmoids: both chains of instructions stay short.
                     has_begun = (first > 0) | (sample > region.first_sample)
                     for stack, long in zip(stacks, sums, strict=True):
                         lines = [stack.load(minimum(i, count - 1) * lanes) for i in range(lanes)]

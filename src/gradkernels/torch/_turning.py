@@ -1,0 +1,24 @@
+"""Changing a tensor's layout. PyTorch transposes one element at a time; the kernel, 16 × 16."""
+
+import torch
+from torch import Tensor
+
+KERNEL_TYPES = torch.float32, torch.bfloat16, torch.float16
+
+_FEWEST_ELEMENTS = 1 << 17
+"""PyTorch is through fewer before the kernel has been reached."""
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    """As `tensor.contiguous()`, and faster if it is only its second or last axis that has moved."""
+    if tensor.is_contiguous() or tensor.ndim < 3 or torch.compiler.is_compiling():
+        return tensor.contiguous()
+    if tensor.is_cpu and tensor.dtype in KERNEL_TYPES and tensor.numel() >= _FEWEST_ELEMENTS:
+        turn = torch.ops.gradkernels._contiguous.default
+        if tensor.movedim(1, -1).is_contiguous():
+            turned: Tensor = turn(tensor)
+            return turned
+        if tensor.movedim(-1, 1).is_contiguous():
+            turned = turn(tensor.flatten(1, -2))
+            return turned.view(tensor.shape)
+    return tensor.contiguous()
