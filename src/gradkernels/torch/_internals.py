@@ -52,6 +52,13 @@ def in_onnx_export() -> bool:
     return hasattr(onnx, "is_in_onnx_export") and bool(torch.onnx.is_in_onnx_export())
 
 
+def is_eager(keys: Any) -> bool:
+    """Whether a call with these dispatch keys meets only autograd, in reverse mode, and the CPU."""
+    if in_function_transform() or in_forward_mode() or _C._is_tracing():
+        return False
+    return bool((keys & _C._after_autograd_keyset).highestPriorityTypeId() == _C.DispatchKey.CPU)
+
+
 def is_expanded_weight(value: object) -> bool:
     """Whether `value` stands in for a parameter to collect per-sample gradients, as in Opacus."""
     return type(value).__name__ == "ExpandedWeight"
@@ -124,7 +131,7 @@ def suggests_channels_last(tensor: Tensor) -> bool:
 def batch_norm_is_channels_last(tensor: Tensor) -> bool:
     """Whether PyTorch's batch norm gives a channels-last result for this input."""
     is_dense = tensor.ndim in (4, 5) and tensor.movedim(1, -1).is_contiguous()
-    return is_dense and not tensor.is_contiguous()
+    return not tensor.is_contiguous() and (is_dense or suggests_channels_last(tensor))
 
 
 def unregister(library: Any) -> None:

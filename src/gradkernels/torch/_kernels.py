@@ -10,11 +10,9 @@ from gradkernels._core import dispatch
 from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, UnavailableError
 from gradkernels._core.settings import default_caution, get_num_threads
-from gradkernels.torch import _internals, _report
-from gradkernels.torch._overrides import OUT_OVERLOADS, OVERRIDES
+from gradkernels.torch import _internals, _report, _turning
+from gradkernels.torch._overrides import COMPOSITES, OUT_OVERLOADS, OVERRIDES
 from gradkernels.torch._replay import Recorder, Replay
-
-_KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _report.operators.update(OVERRIDES)
 
@@ -25,35 +23,43 @@ def _remember(key: Hashable, route: Replay | str | None) -> None:
     dispatch.prepared[key] = route
 
 
-def _record(name: str, key: Hashable, arguments: tuple[Any, ...], addresses: list[int]) -> Any:
-    """An override's results, or the reason to leave the call to PyTorch."""
-    first, recorder = arguments[0], Recorder()
+def _checked(first: Tensor) -> Tensor:
+    if first.dtype not in _turning.KERNEL_TYPES:
+        raise DeclinedError(str(first.dtype).removeprefix("torch."))
+    if first.numel() == 0:
+        raise DeclinedError("empty")
+    return first
+
+
+def _or_reason(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What `function` returns, or the reason to leave the call to PyTorch."""
     try:
-        if first.dtype not in _KERNEL_TYPES:
-            raise DeclinedError(str(first.dtype).removeprefix("torch."))
-        if first.numel() == 0:
-            raise DeclinedError("empty")
-        results = OVERRIDES[name](recorder, *arguments)
+        return function(*arguments)
     except DeclinedError as declined:
-        _remember(key, str(declined))
         return str(declined)
-    _remember(key, recorder.replay(addresses, results))
-    return results
-
-
-def _attempt(name: str, key: Hashable, arguments: tuple[Any, ...], addresses: list[int]) -> Any:
-    """As `_record`, by the route of the last call with this key if there is one."""
-    route = dispatch.prepared.get(key)
-    try:
-        if type(route) is Replay and all(addresses):
-            return route(addresses)
-        return route if type(route) is str else _record(name, key, arguments, addresses)
     except InvalidArgumentError:  # PyTorch takes them, or refuses them in its own words.
         return "arguments that the kernels refuse"
     except UnavailableError as error:
         return error.args[0]
     except MemoryError:
         return "too little memory for the workspace"
+
+
+def _attempt(name: str, key: Hashable, arguments: tuple[Any, ...], addresses: list[int]) -> Any:
+    """Run an override, by the route of the last call with this key if there is one."""
+    route = dispatch.prepared.get(key)
+    if type(route) is Replay and all(addresses):
+        return route(addresses)
+    if type(route) is str:
+        return route
+    recorder = Recorder()
+    try:
+        results = OVERRIDES[name](recorder, _checked(arguments[0]), *arguments[1:])
+    except DeclinedError as declined:
+        _remember(key, str(declined))
+        raise
+    _remember(key, recorder.replay(addresses, results))
+    return results
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -70,7 +76,7 @@ def _kernel(name: str) -> Callable[..., Any]:
                 addresses.append(0 if is_freed else argument.data_ptr())
             else:
                 described.append(tuple(argument) if type(argument) is list else argument)
-        outcome = _attempt(name, tuple(described), arguments, addresses)
+        outcome = _or_reason(_attempt, name, tuple(described), arguments, addresses)
         if type(outcome) is str:
             _report.record(name, outcome)
             return stock.call_boxed(keys, *arguments)
@@ -97,9 +103,26 @@ def _out_kernel(name: str, functional: Callable[..., Tensor]) -> Callable[..., T
     return _internals.untraced(kernel)
 
 
-def kernels() -> dict[str, Callable[..., Any]]:
-    """By ATen's name and overload. Call it while PyTorch's own are in place."""
+def _composite_kernel(name: str) -> Callable[..., Any]:
+    """Modes, transforms, traces and tensor subclasses still see the parts that PyTorch has."""
+    stock = torch.library.get_kernel(f"aten::{name}", "AutogradCPU")
+
+    def kernel(keys: Any, input: Tensor, *arguments: Any) -> Any:
+        if _internals.is_eager(keys):
+            outcome = _or_reason(lambda: COMPOSITES[name](_checked(input), *arguments))
+            if type(outcome) is not str:
+                return outcome
+            _report.record(name, outcome)
+        return stock.call_boxed(keys, input, *arguments)
+
+    return _internals.untraced(kernel)
+
+
+def kernels() -> dict[tuple[str, str], Callable[..., Any]]:
+    """By ATen's name and overload, and dispatch key. Call it while PyTorch's own are in place."""
     made = {name: _kernel(name) for name in OVERRIDES}
     for overload in OUT_OVERLOADS:
         made[overload] = _out_kernel(overload, made[overload.partition(".")[0]])
-    return made
+    above = {name: _composite_kernel(name) for name in COMPOSITES}
+    by_key = {"CPU": made | above, "AutogradCPU": above}
+    return {(name, key): it for key, named in by_key.items() for name, it in named.items()}

@@ -38,12 +38,17 @@ class Replay(NamedTuple):
 
 
 class Recorder:
-    """Runs an override's calls. The override must change its results through these alone."""
+    """Runs an override's calls, through which alone it should change any tensor."""
 
     def __init__(self) -> None:
         self._steps: list[tuple[Binding, list[int]]] = []
+        self._is_repeatable = True
         self._alive: list[object] = []
         """Every array that was used, so that no two can have had the same address."""
+
+    def forbid_replay(self) -> None:
+        """For an override that does more than run calls."""
+        self._is_repeatable = False
 
     def run(self, call: Call[Any], channels_last: bool, *dtypes: Any) -> Any:
         """Run `call`, with results of the given layout and torch types."""
@@ -72,7 +77,7 @@ class Recorder:
         known = [0, *arguments, *(0 if result is None else result.data_ptr() for result in results)]
         arrays = [address for address in known if address]
         used = {address for _, addresses in self._steps for address in addresses}
-        if len(set(arrays)) < len(arrays) or not used <= set(known):
+        if not self._is_repeatable or len(set(arrays)) < len(arrays) or not used <= set(known):
             return None
         steps = [(binding, list(map(known.index, addresses))) for binding, addresses in self._steps]
         return Replay(list(map(_allocator, results)), isinstance(returned, tuple), steps)

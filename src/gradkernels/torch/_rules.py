@@ -28,9 +28,15 @@ FEWEST_ELEMENTS = {
     "3D pooling": (32_768, 32_768),
     "resizing": (4_096, 4_096),
     "normalisation": (524_288, 262_144),
+    "batch norm": (524_288, 524_288),
+    "RMS norm": (131_072, 131_072),
 }
 """Of the larger activation, channels-first and channels-last. Around these sizes, a forward and
 backward pass stops losing more to the way through Python than it gains."""
+
+MOST_NAIVE_TERMS = 128
+"""For each channel. Channels-last, PyTorch's batch norm adds them one by one in float32, and more
+would put the mean off by several roundings. A call that has more is never too small."""
 
 FEWEST_ROWS = 8
 """Elements for each one along the result's longest axis. With fewer, as in the gradient of one

@@ -27,8 +27,8 @@ class _Installation:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             kernels = _kernels.kernels()
             library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-            for name, kernel in kernels.items():
-                library.impl(name, kernel, "CPU", with_keyset=True)
+            for (name, key), kernel in kernels.items():
+                library.impl(name, kernel, key, with_keyset=True)
         self.library = library
         _report.clear()
 
@@ -76,7 +76,7 @@ class Enabled:
 
 
 def enable(*, winograd: bool | None = None) -> Enabled:
-    """Put the kernels under PyTorch's convolutions, average pooling, bicubic and GroupNorm.
+    """Put the kernels under PyTorch's convolutions, normalisations, pooling and resizing.
 
     This holds for CPU tensors in every thread, forward and backward, until `disable`; or, as a
     context manager or a decorator, to the end of the block or function. A call that the kernels do

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from gradkernels._core.arguments import real
 from gradkernels._core.errors import invalid
-from gradkernels.torch import _report
+from gradkernels.torch import _internals, _report, _turning
 from gradkernels.torch._functional.activation import Activation, activation_of
 from gradkernels.torch._functional.common import check_parameter, left_to_pytorch, quantised_like
 from gradkernels.torch._functional.normalisation import normalised
@@ -70,11 +70,15 @@ def rms_norm(
         if weight.shape != shape:
             raise invalid("weight", tuple(weight.shape), f"have shape {shape}")
         weight = weight.flatten() if weight.dtype == input.dtype else weight.flatten().float()
-    x, eps = input.flatten(-len(shape)), torch.finfo(torch.float32).eps if eps is None else eps
+    is_last = _internals.suggests_channels_last(input)
+    x = (input if is_last else _turning.contiguous(input)).flatten(-len(shape))
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
     # A PReLU's weights go along axis 1, whichever is normalised.
     is_apart = chosen.weight is not None and chosen.weight.numel() > 1 and input.ndim != 2
     y = _along(x.ndim - 1, x, (weight, None), "rms", eps, Activation() if is_apart else chosen)
     y = y.unflatten(-1, shape)
+    if is_last:
+        y = _turning.contiguous(y.movedim(1, -1)).movedim(-1, 1)
     return chosen.stock(y) if is_apart else y
 
 

@@ -9,5 +9,8 @@ from gradkernels.torch._overrides import convolution, normalisation, resampling
 OVERRIDES = convolution.OVERRIDES | normalisation.OVERRIDES | resampling.OVERRIDES
 """By ATen's name."""
 
+COMPOSITES = normalisation.COMPOSITES
+"""Operators that PyTorch makes of others. These take no recorder, and record their own history."""
+
 OUT_OVERLOADS = resampling.OUT_OVERLOADS
 """The overloads that fill a given tensor, where they do not go through the plain one."""

@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.operator import describer
 from gradkernels._ops.normalisation.group_norm_swish import group_norm_swish, group_norm_swish_grad
-from gradkernels.torch import _internals, _rules
-from gradkernels.torch._overrides.common import Override, decline_for
+from gradkernels._ops.normalisation.operators import norm, norm_grad
+from gradkernels.torch import _internals, _rules, _running
+from gradkernels.torch._functional import rms_norm
+from gradkernels.torch._overrides.common import Override, Sizes, decline_for
 from gradkernels.torch._replay import Recorder
 
 
@@ -55,7 +58,75 @@ def _group_norm_backward(
     return dx if needs_dx else None, dgamma, dbeta
 
 
+def _parameter_type(input: Tensor, *parameters: Tensor | None) -> torch.dtype:
+    """ATen's type for the statistics and the parameters' gradients of a batch norm."""
+    types = {parameter.dtype for parameter in parameters if parameter is not None} or {input.dtype}
+    if len(types) > 1:
+        raise DeclinedError("parameters of different types")
+    return types.pop()
+
+
+def _batch_norm(recorder: Recorder, input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """PyTorch's instance norm comes here too, as one sample with many channels."""
+    weight, bias, running_mean, running_var, training, momentum, eps = arguments
+    last = _internals.batch_norm_is_channels_last(input)
+    statistics = _parameter_type(input, weight, bias, running_mean, running_var)
+    running = {} if training else {"running_mean": running_mean, "running_variance": running_var}
+    call = describer(norm)(input, weight, bias, "batch", eps=eps, **running)
+    terms = input.numel() // input.shape[1]
+    if not (training and last and terms > _rules.MOST_NAIVE_TERMS):
+        decline_for(_rules.memory_bound("batch norm", input, input.numel()))
+    if not training:
+        if running_mean is None:
+            raise DeclinedError("no running statistics")
+        y = recorder.run(call, last, input.dtype, *[statistics] * 3)[0]
+        return y, y.new_empty(0, dtype=statistics), y.new_empty(0, dtype=statistics)
+    kept = running_mean, running_var
+    if terms == 1 or any(it is not None and it.shape != input.shape[1:2] for it in kept):
+        raise DeclinedError("arguments that the kernels refuse")
+    y, mean, rstd, variance = recorder.run(call, last, input.dtype, *[torch.float32] * 3)
+    recorder.forbid_replay()
+    _running.track(kept, mean, variance, terms, momentum)
+    return y, mean.to(statistics), rstd.to(statistics)
+
+
+def _batch_norm_without_running(recorder: Recorder, *arguments: Any) -> tuple[Tensor, ...]:
+    input, weight, bias, *attributes = arguments
+    return _batch_norm(recorder, input, weight, bias, None, None, *attributes)
+
+
+def _batch_norm_backward(
+    recorder: Recorder, dy: Tensor, input: Tensor, *arguments: Any
+) -> tuple[Tensor | None, ...]:
+    weight, running_mean, running_var, mean, rstd, training, eps, needs = arguments
+    last, dy_is_last = map(_internals.batch_norm_is_channels_last, (input, dy))
+    if last == dy_is_last or len(input) > 1:  # PyTorch can misread one sample's dy otherwise.
+        decline_for(_rules.memory_bound("batch norm", input, input.numel()))
+    saved = (mean, rstd) if training else (None, None)
+    running = (None, None) if training else (running_mean, running_var)
+    parameters = _parameter_type(input, weight, *saved, *running)
+    if (needs[1] or needs[2]) and weight is None:
+        weight = input.new_ones(input.shape[1:2], dtype=parameters)
+    bias = weight if needs[2] else None  # Without an activation, its values are not read.
+    call = describer(norm_grad)(
+        dy, *saved, input, weight, bias, "batch", "NCHW", eps, None, None, *running
+    )
+    gradients = recorder.run(call, last, input.dtype, *[parameters] * 3)
+    return tuple(it if is_needed else None for it, is_needed in zip(gradients, needs, strict=False))
+
+
+def _rms_norm(input: Tensor, shape: Sizes, weight: Any = None, eps: Any = None) -> Tensor:
+    decline_for(_rules.memory_bound("RMS norm", input, input.numel()))
+    return rms_norm(input, shape, weight, eps)
+
+
+COMPOSITES = {"rms_norm": _rms_norm}
+
 OVERRIDES: dict[str, Override] = {
+    "native_batch_norm": _batch_norm,
+    "_native_batch_norm_legit": _batch_norm,
+    "_native_batch_norm_legit.no_stats": _batch_norm_without_running,
+    "native_batch_norm_backward": _batch_norm_backward,
     "native_group_norm": _group_norm,
     "native_group_norm_backward": _group_norm_backward,
 }
