@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import gradkernels as gk
-from gradkernels._bench.layers import FORWARD, GRAD, Conv, Conv3d, GroupNorm
+from gradkernels._bench.layers import FORWARD, GRAD, Conv, Conv3d, GroupNorm, Norm
 from gradkernels._bench.layers.base import described
 from gradkernels._bench.suites import SUITES
 from gradkernels._core import dispatch, signature
@@ -52,9 +52,9 @@ def invocation(layer, direction, dtype, last):
     """A benchmark layer's call, on arrays whose memory is never touched."""
     shapes = layer.operands | {"dy": layer.y}
     arrays = {name: _blank(shape, dtype, last) for name, shape in shapes.items()}
-    if isinstance(layer, GroupNorm):
-        statistic = _blank((layer.x[0], layer.groups), DType.FLOAT32)
-        arrays |= {"mean": statistic, "rstd": statistic}
+    if direction == GRAD and isinstance(layer, (GroupNorm, Norm)):
+        statistics = described(layer.ours(FORWARD, arrays, last)).problem.results[1:3]
+        arrays |= {port.name: _blank(port.shape, DType.FLOAT32) for port in statistics if port}
     return layer.ours(direction, arrays, last)
 
 
@@ -76,7 +76,7 @@ def launches(call, chip="sm_90"):
 
 def _benchmark_calls():
     for suite in SUITES.values():
-        for entry in suite.entries:
+        for entry in filter(lambda entry: entry.layer.has_gpu_kernel, suite.entries):
             layer = entry.sized(full=True)
             directions = (GRAD,) if isinstance(layer, Conv) else (GRAD, FORWARD)
             for direction, last in itertools.product(directions, (False, True)):

@@ -42,8 +42,9 @@ class Cuda(Device):
         return torch.cuda.get_device_name()
 
     def runs(self, case: Case) -> bool:
-        """A convolution's forward pass and input gradient are PyTorch's own on a GPU."""
-        return case.direction == GRAD or not isinstance(case.layer, Conv)
+        """Of a convolution, only the filter gradient is the library's own on a GPU."""
+        is_pytorchs = isinstance(case.layer, Conv) and case.direction != GRAD
+        return case.layer.has_gpu_kernel and not is_pytorchs
 
     def place(self, array: NumpyArray) -> Array:
         return tensors.tensor(array).to(self._device)

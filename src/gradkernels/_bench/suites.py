@@ -7,7 +7,16 @@ measures in seconds; the second is a size that such a model trains at, and is wh
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from gradkernels._bench.layers import AvgPool, Bicubic, Conv1d, Conv2d, Conv3d, GroupNorm, Layer
+from gradkernels._bench.layers import (
+    AvgPool,
+    Bicubic,
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    GroupNorm,
+    Layer,
+    Norm,
+)
 from gradkernels._core.arguments import Shape
 
 
@@ -162,6 +171,19 @@ _GROUP_NORM = (
     Named("SegResNet", GroupNorm((1, 16, 96, 112, 96), 8), (1, 16, 144, 224, 224)),
 )
 
+_NORM = (
+    Named(
+        "nnU-Net instance",
+        Norm((1, 32, 64, 64, 64), "instance", "leaky_relu"),
+        (2, 32, 128, 128, 128),
+    ),
+    Named("UNet PReLU", Norm((2, 16, 48, 48, 48), "instance", "prelu"), (4, 16, 96, 96, 96)),
+    Named("SegResNet ReLU", Norm((1, 32, 48, 64, 64), "group", "relu", 8), (1, 32, 72, 112, 112)),
+    Named("ResNet batch", Norm((16, 64, 56, 56), "batch", "relu"), (256, 64, 56, 56)),
+    Named("ResNet evaluation", Norm((8, 256, 28, 28), "running", "relu"), (256, 256, 28, 28)),
+    Named("Wan VAE RMS", Norm((1, 96, 4, 96, 96), "rms", "swish"), (1, 96, 4, 480, 832)),
+)
+
 SUITES = {
     "conv-3x3x3": Suite("3×3×3 convolutions at stride 1", _CONV_3X3X3),
     "conv-general": Suite("strided, dilated, pointwise and flat convolutions", _CONV_GENERAL),
@@ -172,5 +194,6 @@ SUITES = {
     "avg-pool": Suite("average pooling", _AVG_POOL),
     "bicubic": Suite("bicubic resizing, up and down", _BICUBIC),
     "group-norm": Suite("GroupNorm followed by Swish", _GROUP_NORM),
+    "norm": Suite("other normalisations, each with its activation", _NORM),
     "conv-large": Suite("a video VAE's convolution, not cropped", _CONV_LARGE, by_default=False),
 }

@@ -1,5 +1,7 @@
 """Changing a tensor's layout. PyTorch transposes one element at a time; the kernel, 16 × 16."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -14,11 +16,9 @@ def contiguous(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() or tensor.ndim < 3 or torch.compiler.is_compiling():
         return tensor.contiguous()
     if tensor.is_cpu and tensor.dtype in KERNEL_TYPES and tensor.numel() >= _FEWEST_ELEMENTS:
-        turn = torch.ops.gradkernels._contiguous.default
+        turn: Callable[[Tensor], Tensor] = torch.ops.gradkernels._contiguous.default
         if tensor.movedim(1, -1).is_contiguous():
-            turned: Tensor = turn(tensor)
-            return turned
+            return turn(tensor)
         if tensor.movedim(-1, 1).is_contiguous():
-            turned = turn(tensor.flatten(1, -2))
-            return turned.view(tensor.shape)
+            return turn(tensor.flatten(1, -2)).view(tensor.shape)
     return tensor.contiguous()

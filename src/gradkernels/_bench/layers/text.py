@@ -3,14 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
-from gradkernels._bench.layers import AvgPool, Bicubic, Conv1d, Conv2d, Conv3d, GroupNorm, Layer
+from gradkernels._bench.layers import (
+    AvgPool,
+    Bicubic,
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    GroupNorm,
+    Layer,
+    Norm,
+)
 from gradkernels._bench.usage import UsageError
 from gradkernels._core import workspace
 
 KINDS: dict[str, type[Layer]] = {
-    k.operator: k for k in (Conv3d, Conv2d, Conv1d, AvgPool, Bicubic, GroupNorm)
+    k.operator: k for k in (Conv3d, Conv2d, Conv1d, AvgPool, Bicubic, GroupNorm, Norm)
 }
 
 _BYTES_PER_ELEMENT = 24
@@ -64,6 +73,10 @@ def _value(field: dataclasses.Field[Any], text: str) -> Any:
         if text.lower() not in ("true", "false"):
             raise UsageError(f"{field.name} must be true or false, got {text!r}")
         return text.lower() == "true"
+    if get_origin(field.type) is Literal:
+        if text.lower() not in (names := get_args(field.type)):
+            raise UsageError(f"{field.name} must be one of {', '.join(names)}, got {text!r}")
+        return text.lower()
     least, parts = int(field.name != "padding"), text.split(",")
     valid = all(part.isdecimal() and len(part) < 10 and int(part) >= least for part in parts)
     if not valid or (field.type is int and len(parts) > 1):

@@ -76,7 +76,7 @@ def rms_norm(
     # A PReLU's weights go along axis 1, whichever is normalised.
     is_apart = chosen.weight is not None and chosen.weight.numel() > 1 and input.ndim != 2
     y = _along(x.ndim - 1, x, (weight, None), "rms", eps, Activation() if is_apart else chosen)
-    y = y.unflatten(-1, shape)
+    y = y.view(input.shape)
     if is_last:
         y = _turning.contiguous(y.movedim(1, -1)).movedim(-1, 1)
     return chosen.stock(y) if is_apart else y

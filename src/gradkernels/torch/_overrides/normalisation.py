@@ -102,15 +102,13 @@ def _batch_norm_backward(
     last, dy_is_last = map(_internals.batch_norm_is_channels_last, (input, dy))
     if last == dy_is_last or len(input) > 1:  # PyTorch can misread one sample's dy otherwise.
         decline_for(_rules.memory_bound("batch norm", input, input.numel()))
-    saved = (mean, rstd) if training else (None, None)
-    running = (None, None) if training else (running_mean, running_var)
-    parameters = _parameter_type(input, weight, *saved, *running)
+    mean, rstd = (mean, rstd) if training else (None, None)
+    running = {} if training else {"running_mean": running_mean, "running_variance": running_var}
+    parameters = _parameter_type(input, weight, mean, rstd, *running.values())
     if (needs[1] or needs[2]) and weight is None:
         weight = input.new_ones(input.shape[1:2], dtype=parameters)
     bias = weight if needs[2] else None  # Without an activation, its values are not read.
-    call = describer(norm_grad)(
-        dy, *saved, input, weight, bias, "batch", "NCHW", eps, None, None, *running
-    )
+    call = describer(norm_grad)(dy, mean, rstd, input, weight, bias, "batch", eps=eps, **running)
     gradients = recorder.run(call, last, input.dtype, *[parameters] * 3)
     return tuple(it if is_needed else None for it, is_needed in zip(gradients, needs, strict=False))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._cpu.indexing import vectors
-from gradkernels._cpu.jit import Pointer, Vector, fma, loop, select, vector_lanes, when
+from gradkernels._cpu.jit import Pointer, Vector, fma, loop, select, splat, vector_lanes, when
 from gradkernels._cpu.jit.memory import first_lanes
 from gradkernels._cpu.sigmoid import TO_POWER, sigmoid_of_power
 from gradkernels._ops.activating import Activator
@@ -91,7 +91,7 @@ class Activation(NamedTuple):
 
     def slope_summands(self, dy: Vector, z: Vector) -> list[Vector]:
         """What the gradient of `slopes` adds up, if there are any."""
-        return [select(z > 0.0, 0.0, dy * z)] if self.slopes else []
+        return [select(z > 0.0, splat(0.0, z.lanes), dy * z)] if self.slopes else []
 
     def _activator(self, slopes: Sequence[Any]) -> Activator:
         return Activator(self.function, slopes[0] if slopes else self.slope)

@@ -198,7 +198,8 @@ class GradientPasses(Passes):
         return isinstance(self.statistics, Saved)
 
     def _weight(self, groups: Groups, channels: Channels) -> Vector:
-        return channels.load(self.gamma, 1.0) * self.statistics.of(groups)[1]
+        rstd: Vector = self.statistics.of(groups)[1]
+        return channels.load(self.gamma, 1.0) * rstd
 
     def _for_g(self, groups: Groups, channels: Channels) -> list[Vector]:
         """The line that takes x - mean straight to what the activation needs, and the slopes."""

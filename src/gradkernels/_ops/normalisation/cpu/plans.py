@@ -63,9 +63,8 @@ class _Planner:
         )  # fmt: skip
         statistics: Saved | Running
         if problem.statistics is Statistics.RUNNING:
-            statistics = Running(
-                *map(memory.array, ("running_mean", "running_variance")), problem.eps
-            )
+            mean, variance = memory.array("running_mean"), memory.array("running_variance")
+            statistics = Running(mean, variance, problem.eps)
         else:
             statistics = Saved(memory.array("mean"), memory.array("rstd"))
         first, second = (memory.shared(pools * problem.groups, DType.FLOAT64) for _ in range(2))

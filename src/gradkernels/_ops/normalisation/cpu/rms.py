@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.indexing import ceil_div, even_step, fill_zeros, unravel, vectors
-from gradkernels._cpu.jit import Pointer, Vector, convert, fma, loop, minimum, select, sqrt
+from gradkernels._cpu.jit import Pointer, Vector, convert, fma, loop, minimum, select, splat, sqrt
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._ops.normalisation.cpu import parameters
@@ -144,7 +144,7 @@ class RmsGradient(_Rms):
         for first, count in vectors(sheet.positions):
             average = convert(self.sums.load(first, count) * share, "float")
             is_clamped = rstd.load(first, count) >= self.clamped_from
-            self.factors.store(first, select(is_clamped, 0.0, -average), count)
+            self.factors.store(first, select(is_clamped, splat(0.0), -average), count)
         for cell in sheet._replace(by_position=(rstd, self.factors)).cells():
             at, (factor, along) = cell.at, cell.of_position
             normalised = at.load(self.x) * factor
