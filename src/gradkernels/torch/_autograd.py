@@ -108,9 +108,10 @@ class _Derivative(torch.autograd.Function):
     """Saves only what the wanted gradients read, and gives each its input's memory format."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Operator, arguments: dict[str, Any], *tensors: Tensor) -> Any:
-        with _internals.below_autograd():
-            results = _registered(operator)(**arguments)
+    def forward(
+        ctx: Any, operator: Operator, compute: Any, arguments: dict[str, Any], *tensors: Tensor
+    ) -> Any:
+        results = compute()
         inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         attributes = {name: value for name, value in arguments.items() if name not in inputs}
         ctx.operator, ctx.tape, ctx.names = operator, _Tape(attributes, inputs), list(inputs)
@@ -141,21 +142,26 @@ class _Derivative(torch.autograd.Function):
             for name, it in found.items()
             if tape.needs(name)
         }
-        return None, None, *map(wanted.get, ctx.names)
+        return None, None, None, *map(wanted.get, ctx.names)
 
 
 def _has_tangent(tensor: Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def kernel(operator: Operator) -> Callable[..., Any]:
+def kernel(operator: Operator, on_cpu: Callable[..., Any]) -> Callable[..., Any]:
     """What the dispatcher calls to run `operator` and record its derivative as history."""
     derivative: Any = type(operator.name, (_Derivative,), {})  # Histories then show the name.
-    return recording(_registered(operator), functools.partial(derivative.apply, operator))
+    return recording(_registered(operator), functools.partial(derivative.apply, operator), on_cpu)
 
 
-def recording(registered: Any, apply: Callable[..., Any]) -> Callable[..., Any]:
-    """An autograd kernel that leaves reverse mode to `apply(arguments by name, *tensors)`."""
+def recording(
+    registered: Any, apply: Callable[..., Any], on_cpu: Callable[..., Any]
+) -> Callable[..., Any]:
+    """An autograd kernel that leaves reverse mode to `apply(compute, arguments by name, *tensors)`.
+
+    Where nothing lies between it and `on_cpu`, it saves the second way through the dispatcher.
+    """
     defaults = {name: default for name, (_, default) in _internals.arguments_of(registered).items()}
 
     def unsupported(what: str) -> NotImplementedError:
@@ -164,16 +170,23 @@ def recording(registered: Any, apply: Callable[..., Any]) -> Callable[..., Any]:
             "do, by handing such calls to PyTorch"
         )
 
-    def differentiate(*args: Any, **kwargs: Any) -> Any:
+    def differentiate(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        def compute() -> Any:
+            if is_eager:
+                return on_cpu(*args, **kwargs)
+            with _internals.below_autograd():
+                return registered(*args, **kwargs)
+
+        if (is_eager := _internals.is_eager(keys)) and not torch.is_grad_enabled():
+            return compute()
         arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
         if _internals.in_forward_mode() and any(map(_has_tangent, tensors)):
             raise unsupported("forward-mode differentiation")
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-            with _internals.below_autograd():
-                return registered(*args, **kwargs)
+            return compute()
         if _internals.in_function_transform():
             raise unsupported("differentiation by torch.func")
-        return apply(arguments, *tensors)
+        return apply(compute, arguments, *tensors)
 
     return differentiate

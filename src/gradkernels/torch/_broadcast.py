@@ -3,6 +3,7 @@
 It is an operator because a strict `torch.export` drops a plain autograd function's gradient.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +19,9 @@ def broadcast(bias: Tensor, size: list[int], dtype: torch.dtype) -> Tensor:
 
 class Broadcast(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, arguments: dict[str, Any], bias: Tensor) -> Any:
-        return torch.ops.gradkernels._broadcast(**arguments)
+    def forward(ctx: Any, compute: Callable[[], Tensor], arguments: Any, bias: Tensor) -> Tensor:
+        return compute()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor]:
-        return None, torch.ops.gradkernels._channel_sum(dy)
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, torch.ops.gradkernels._channel_sum(dy)

@@ -1,26 +1,16 @@
 """The overrides as kernels for PyTorch's dispatcher, with its own behind them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradkernels._core import dispatch
-from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, UnavailableError
-from gradkernels._core.settings import default_caution, get_num_threads
-from gradkernels.torch import _internals, _report, _turning
+from gradkernels.torch import _internals, _replay, _report, _turning
 from gradkernels.torch._overrides import COMPOSITES, OUT_OVERLOADS, OVERRIDES
-from gradkernels.torch._replay import Recorder, Replay
 
 _report.operators.update(OVERRIDES)
-
-
-def _remember(key: Hashable, route: Replay | str | None) -> None:
-    if len(dispatch.prepared) >= KEPT_CALLS:
-        dispatch.prepared.clear()
-    dispatch.prepared[key] = route
 
 
 def _checked(first: Tensor) -> Tensor:
@@ -45,38 +35,16 @@ def _or_reason(function: Callable[..., Any], *arguments: Any) -> Any:
         return "too little memory for the workspace"
 
 
-def _attempt(name: str, key: Hashable, arguments: tuple[Any, ...], addresses: list[int]) -> Any:
-    """Run an override, by the route of the last call with this key if there is one."""
-    route = dispatch.prepared.get(key)
-    if type(route) is Replay and all(addresses):
-        return route(addresses)
-    if type(route) is str:
-        return route
-    recorder = Recorder()
-    try:
-        results = OVERRIDES[name](recorder, _checked(arguments[0]), *arguments[1:])
-    except DeclinedError as declined:
-        _remember(key, str(declined))
-        raise
-    _remember(key, recorder.replay(addresses, results))
-    return results
-
-
 def _kernel(name: str) -> Callable[..., Any]:
     """An override, with the kernel that is registered now for whatever it declines."""
     stock = torch.library.get_kernel(f"aten::{name}", "CPU")
 
     def kernel(keys: Any, *arguments: Any) -> Any:
-        described = [name, get_num_threads(), default_caution(), _internals.convolution_state()]
-        addresses = []
-        for argument in arguments:
-            if isinstance(argument, Tensor):
-                described += argument.shape, argument.stride(), argument.dtype, argument.is_cpu
-                is_freed = argument.storage_offset() and not argument.untyped_storage().nbytes()
-                addresses.append(0 if is_freed else argument.data_ptr())
-            else:
-                described.append(tuple(argument) if type(argument) is list else argument)
-        outcome = _or_reason(_attempt, name, tuple(described), arguments, addresses)
+        def first_time(recorder: _replay.Recorder) -> Any:
+            return OVERRIDES[name](recorder, _checked(arguments[0]), *arguments[1:])
+
+        state = name, _internals.convolution_state()
+        outcome = _or_reason(_replay.repeated, state, arguments, first_time)
         if type(outcome) is str:
             _report.record(name, outcome)
             return stock.call_boxed(keys, *arguments)

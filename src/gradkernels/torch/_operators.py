@@ -16,7 +16,7 @@ from gradkernels._core.call import Call
 from gradkernels._core.operator import OPERATORS, Operator
 from gradkernels._ops import contiguous  # noqa: F401
 from gradkernels._ops.convolution import any_rank  # noqa: F401
-from gradkernels.torch import _autograd, _broadcast, _internals, _report
+from gradkernels.torch import _autograd, _broadcast, _internals, _replay, _report
 from gradkernels.torch._gpu import STAND_INS
 
 _TYPES: dict[object, str] = {
@@ -102,11 +102,17 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         call = operator.describe(*args, **kwargs)
-        first = call.inputs[0]
-        borrows = type(call.problem) in STAND_INS and first and first.array.is_cuda
+        borrows = type(call.problem) in STAND_INS and args[0].is_cuda
         results = borrowed(call) if borrows else _returned(call.run())
-        name = counted_as.format(getattr(call.problem, "rank", None))
-        _report.record(name, "no GPU kernel" if borrows else None)
+        _report.record(counted_as.format(args[0].ndim - 2), "no GPU kernel" if borrows else None)
+        return results
+
+    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+        def first_time(recorder: _replay.Recorder) -> Any:
+            return _returned(recorder.run_as_it_is(operator.describe(*args, **kwargs)))
+
+        results = _replay.repeated((function, *kwargs), (*args, *kwargs.values()), first_time)
+        _report.record(counted_as.format(args[0].ndim - 2))
         return results
 
     def fake(*args: Any, **kwargs: Any) -> Any:
@@ -116,7 +122,9 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
         return operator.describe(*args, **kwargs).problem.flops
 
     _define(operator.name, _schema(function), kernel, fake)
-    _library.impl(operator.name, _internals.untraced(_autograd.kernel(operator)), "Autograd")
+    _library.impl(operator.name, _internals.untraced(on_cpu), "CPU")
+    autograd = _internals.untraced(_autograd.kernel(operator, on_cpu))
+    _library.impl(operator.name, autograd, "Autograd", with_keyset=True)
     if "conv" in operator.name:  # PyTorch counts only matrix products and convolutions.
         register_flop_formula(getattr(torch.ops.gradkernels, operator.name), get_raw=True)(flops)
 
@@ -124,8 +132,8 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
 def _register_broadcast() -> None:
     _define("_broadcast", _broadcast.SCHEMA, _broadcast.broadcast, _broadcast.broadcast)
     registered = torch.ops.gradkernels._broadcast.default
-    autograd = _autograd.recording(registered, _broadcast.Broadcast.apply)
-    _library.impl("_broadcast", _internals.untraced(autograd), "Autograd")
+    autograd = _autograd.recording(registered, _broadcast.Broadcast.apply, _broadcast.broadcast)
+    _library.impl("_broadcast", _internals.untraced(autograd), "Autograd", with_keyset=True)
 
 
 for _declared in OPERATORS.items():

@@ -1,19 +1,22 @@
-"""Running an override again without its Python: only the addresses differ from last time.
+"""Running a call again without its Python: only the addresses differ from last time.
 
 After a kernel has swept the caches, validating and looking up a call takes 0.1 ms or more, which is
 all that PyTorch needs for a layer of moderate size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradkernels._core import layouts, signature
+from gradkernels._core import dispatch, layouts, signature
 from gradkernels._core.arrays import Allocator, Operand, operand
+from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.call import Call
 from gradkernels._core.dispatch import Binding
 from gradkernels._core.dtypes import FLOAT_TYPES
+from gradkernels._core.errors import DeclinedError
+from gradkernels._core.settings import default_caution, get_num_threads
 
 
 class Replay(NamedTuple):
@@ -61,6 +64,10 @@ class Recorder:
         )
         signature.check_shapes(call.problem, call.forms()[0], forms)
         call.outs = tuple([form and Operand(Allocator(form)()[0], form) for form in forms])
+        return self.run_as_it_is(call)
+
+    def run_as_it_is(self, call: Call[Any]) -> Any:
+        """Run `call`, with the results that its operator gives."""
         binding, addresses, results = call.prepare()
         binding.run(addresses)
         self._steps.append((binding, addresses))
@@ -85,3 +92,38 @@ class Recorder:
 
 def _allocator(like: Tensor | None) -> Allocator | None:
     return None if like is None else Allocator(operand("result", like).form)
+
+
+def _remember(key: Hashable, route: Replay | str | None) -> None:
+    if len(dispatch.prepared) >= KEPT_CALLS:
+        dispatch.prepared.clear()
+    dispatch.prepared[key] = route
+
+
+def repeated(
+    state: Hashable, arguments: Iterable[Any], first_time: Callable[[Recorder], Any]
+) -> Any:
+    """What `first_time` returns, or the reason why it declines.
+
+    It is not called again for the same `state` and `arguments` that differ only in address.
+    """
+    described, addresses = [state, get_num_threads(), default_caution()], []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            described += argument.shape, argument.stride(), argument.dtype, argument.is_cpu
+            is_freed = argument.storage_offset() and not argument.untyped_storage().nbytes()
+            addresses.append(0 if is_freed else argument.data_ptr())
+        else:
+            described.append(tuple(argument) if type(argument) is list else argument)
+    route = dispatch.prepared.get(key := tuple(described))
+    if type(route) is Replay and all(addresses):
+        return route(addresses)
+    if type(route) is str:
+        return route
+    try:
+        results = first_time(recorder := Recorder())
+    except DeclinedError as declined:
+        _remember(key, str(declined))
+        return str(declined)
+    _remember(key, recorder.replay(addresses, results))
+    return results

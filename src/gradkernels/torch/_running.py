@@ -15,8 +15,12 @@ def track(
 
     `variance` is biased, and the running one is not. As in PyTorch, autograd is not told.
     """
-    shares = momentum, momentum * terms / (terms - 1)
-    for kept, new, share in zip(running, (mean, variance), shares, strict=True):
+    is_compiling = torch.compiler.is_compiling()
+    for kept, new, unbias in zip(running, (mean, variance), (0, 1), strict=True):
         if kept is not None:
-            unseen = kept.detach() if torch.compiler.is_compiling() else kept.data
-            unseen.copy_((unseen.float() * (1 - momentum)).add_(new.detach(), alpha=share))
+            unseen, value = kept.detach() if is_compiling else kept.data, new.detach()
+            wide = unseen.float().lerp_(value, momentum)
+            if unbias:
+                wide.add_(value, alpha=momentum / (terms - 1))
+            if kept.dtype != torch.float32:
+                unseen.copy_(wide)

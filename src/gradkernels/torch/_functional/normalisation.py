@@ -51,7 +51,9 @@ def normalised(
     further = activation.arguments(input.shape[1])
     further.update(running_mean=mean, running_variance=variance, num_groups=groups)
     with renaming(NAMES):
-        results = ops.norm(input, weight, bias, kind, "NCHW", real("eps", eps, 0), **further)
+        results = ops.norm.default(
+            input, weight, bias, kind, "NCHW", real("eps", eps, 0), **further
+        )
     return activation.typed(results[0]), results[1], results[3]
 
 
