@@ -61,6 +61,8 @@ def test_result_types(operator, dtype):
         "conv3d_backprop_filter": [FLOAT32],
         "group_norm_swish": [dtype, FLOAT32, FLOAT32],
         "group_norm_swish_grad": [dtype] * 3,
+        "norm": [dtype, FLOAT32, FLOAT32, FLOAT32],
+        "norm_grad": [dtype] * 4,
     }
     results = SMALL[operator](dtype).run()
     assert [result.dtype for result in results] == expected.get(operator, [dtype])

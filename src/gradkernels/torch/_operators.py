@@ -100,11 +100,16 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
     counted_as = _COUNTED_AS.get(operator.name, operator.name)
     _report.operators.update(map(counted_as.format, (1, 2, 3)))
 
+    def count(results: Any, reason: str | None = None) -> None:
+        name = counted_as.format(results.ndim - 2) if operator.name in _COUNTED_AS else counted_as
+        _report.record(name, reason)
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         call = operator.describe(*args, **kwargs)
-        borrows = type(call.problem) in STAND_INS and args[0].is_cuda
+        first = call.inputs[0]
+        borrows = type(call.problem) in STAND_INS and first and first.array.is_cuda
         results = borrowed(call) if borrows else _returned(call.run())
-        _report.record(counted_as.format(args[0].ndim - 2), "no GPU kernel" if borrows else None)
+        count(results, "no GPU kernel" if borrows else None)
         return results
 
     def on_cpu(*args: Any, **kwargs: Any) -> Any:
@@ -112,7 +117,7 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
             return _returned(recorder.run_as_it_is(operator.describe(*args, **kwargs)))
 
         results = _replay.repeated((function, *kwargs), (*args, *kwargs.values()), first_time)
-        _report.record(counted_as.format(args[0].ndim - 2))
+        count(results)
         return results
 
     def fake(*args: Any, **kwargs: Any) -> Any:

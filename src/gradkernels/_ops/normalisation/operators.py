@@ -54,8 +54,8 @@ def _statistics(
 
 
 def _example(batch: int) -> dict[str, Any]:
-    arrays = {"x": (batch, 6, 5, 7), "gamma": (6,), "beta": (6,)}
-    return arrays | {"kind": "instance", "data_format": "NCHW", "activation": "gelu"}
+    arrays = {"x": (batch, 6, 5, 7), "gamma": (6,), "beta": (6,), "slopes": (6,)}
+    return arrays | {"kind": "instance", "data_format": "NCHW", "activation": "prelu"}
 
 
 def _gradients(tape: Tape, dy: Array) -> Any:
