@@ -1,0 +1,262 @@
+"""Finding where a method passes a norm's result to an activation alone, and saying so in its tree.
+
+Each step keeps the method's meaning, whatever the layers turn out to be:
+
+    if c:                       if c:                       if c:
+        h = norm(x)                 h = act(norm(x))            h = in_turn(x, norm, act)
+    y = conv(act(h))      →         y = conv(h)       →         y = conv(h)
+                                else:                       else:
+                                    y = conv(act(h))            y = conv(act(h))
+
+The second step needs no proof, since nothing else can see a value that has no name. The first
+needs the variable to have no other reader.
+"""
+
+import ast
+import copy
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Any, TypeAlias
+
+from gradkernels.torch._fuse.chain import in_turn
+from gradkernels.torch._fuse.layers import Bound
+
+NORM, BETWEEN, ACTIVATION = "norm", "between", "activation"
+LONER = "loner"
+"""A norm that is worth `in_turn` even without an activation."""
+SEQUENCE = "sequence"
+"""A container of layers that is worth `in_turn`."""
+
+Roles: TypeAlias = frozenset[tuple[str, str]]
+"""The text of expressions, such as "self.norm1", each with something that it may be."""
+
+IN_TURN, _BOUND = "__in_turn__", "__bound__"
+HELPERS = {IN_TURN: in_turn, _BOUND: Bound}
+"""The names that a rewritten tree uses."""
+
+_SEE_VARIABLES = {"locals", "vars", "eval", "exec", "currentframe", "_getframe"}
+_INERT = (
+    *(ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.keyword, ast.expr_context),
+    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare),
+    *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
+)
+
+
+def _is_setting(node: ast.AST) -> bool:
+    """Whether the expression calls and binds nothing, like `self.norms[i + 1]`."""
+    return all(isinstance(part, _INERT) for part in ast.walk(node))
+
+
+def _is_configuration(test: ast.expr, receiver: str) -> bool:
+    """Whether the test reads only the module, like `self.act is not None`."""
+    names = {part.id for part in ast.walk(test) if isinstance(part, ast.Name)}
+    return _is_setting(test) and names <= {receiver}
+
+
+def _reads(node: ast.AST, name: str) -> int:
+    """How often the variable is read within `node`."""
+    parts = list(ast.walk(node))
+    updated = [part.target for part in parts if isinstance(part, ast.AugAssign)]
+    uses = [part for part in parts if isinstance(part, ast.Name) and part.id == name]
+    return sum(isinstance(use.ctx, ast.Load) or use in updated for use in uses)
+
+
+def _ends_life(statement: ast.stmt, name: str) -> bool:
+    match statement:
+        case ast.Return():
+            return True
+        case ast.Assign([ast.Name(target)]):
+            return target == name
+        case ast.Assign([ast.Tuple(targets)]):
+            return any(isinstance(it, ast.Name) and it.id == name for it in targets)
+    return False
+
+
+def _is_live(name: str, following: Sequence[ast.stmt]) -> bool:
+    """Whether the statements that run next may read the variable's present value."""
+    for statement in following:
+        jumps = any(isinstance(part, (ast.Break, ast.Continue)) for part in ast.walk(statement))
+        if jumps or _reads(statement, name):
+            return True
+        if _ends_life(statement, name):
+            return False
+    return False
+
+
+def _first_operation(node: ast.AST) -> ast.AST | None:
+    """The first part of an expression to do more than look a value up, or one that holds it."""
+    match node:
+        case ast.Name() | ast.Constant():
+            return None
+        case ast.Attribute(value):
+            return _first_operation(value)
+        case ast.Call(function, arguments):
+            parts = arguments if _is_setting(function) else [function]
+        case ast.BinOp(left, _, right):
+            parts = [left, right]
+        case ast.Tuple(items) | ast.List(items):
+            parts = items
+        case _:
+            return node
+    is_layer = isinstance(node, ast.Call) and parts and isinstance(parts[0], ast.Name)
+    if is_layer and all(map(_is_setting, parts)):
+        return node
+    return next(filter(None, map(_first_operation, parts)), node)
+
+
+def _branches(statement: ast.If) -> list[list[ast.stmt]]:
+    return [branch for branch in (statement.body, statement.orelse) if branch]
+
+
+class _Substitution(ast.NodeTransformer):
+    def __init__(self, old: ast.AST, new: ast.AST) -> None:
+        self._old, self._new = old, new
+
+    def visit(self, node: ast.AST) -> Any:
+        return self._new if node is self._old else self.generic_visit(node)
+
+
+class _Rewriter(ast.NodeTransformer):
+    """`block` takes the first step, and `visit` the second."""
+
+    def __init__(self, tree: ast.FunctionDef, code: CodeType, roles: Roles) -> None:
+        self._tree, self._roles, self._receiver = tree, roles, code.co_varnames[0]
+        is_watched = _SEE_VARIABLES & set(code.co_names)
+        self._private = set() if is_watched else set(code.co_varnames) - set(code.co_cellvars)
+
+    def _is(self, node: ast.AST | None, *roles: str) -> bool:
+        """Whether `node` applies to one input what may have one of the roles."""
+        match node:
+            case ast.Call(layer, [input, *rest], options) if not isinstance(input, ast.Starred):
+                text = ast.unparse(layer)
+                if rest or options:
+                    roles = (ACTIVATION,) if ACTIVATION in roles else ()
+                has_role = any((text, role) in self._roles for role in roles)
+                return has_role and all(map(_is_setting, [layer, *rest, *options]))
+        return False
+
+    def _chain(self, node: Any) -> list[Any]:
+        """The calls from `node` inwards as far as a norm; none if they do not lead to one."""
+        if not self._is(node, NORM, LONER, BETWEEN):
+            return []
+        inner = self._chain(node.args[0])
+        return [node, *inner] if inner or self._is(node, NORM, LONER) else []
+
+    def _normalised(self, statement: ast.stmt) -> Iterator[str]:
+        """The variables in which the statement, at its end, may have left a norm's result."""
+        match statement:
+            case ast.Assign([ast.Name(name)], value) if name in self._private and self._chain(value):
+                yield name
+            case ast.If():
+                for branch in _branches(statement):
+                    yield from self._normalised(branch[-1])
+
+    def _consumer(self, statement: ast.stmt, name: str) -> Any:
+        """The call that continues a chain from the variable, if the statement starts with it."""
+        match statement:
+            case ast.If(test) if _is_configuration(test, self._receiver):
+                calls = (self._consumer(branch[0], name) for branch in _branches(statement))
+                return next(filter(None, calls), None)
+            case ast.Assign(value=value) | ast.Return(value) | ast.AugAssign(ast.Name(), _, value):
+                call: Any = value and _first_operation(value)
+                if self._is(call, ACTIVATION, BETWEEN) and ast.unparse(call.args[0]) == name:
+                    return call if _reads(statement, name) == 1 else None
+        return None
+
+    def _joined(
+        self, first: Any, second: Any, following: Sequence[ast.stmt], guarded: bool
+    ) -> list[ast.stmt] | None:
+        """What to put for two neighbours, to bring a norm nearer its activation; else None."""
+        name = next((it for it in self._normalised(first) if self._consumer(second, it)), None)
+        if name is None:
+            return None
+        if isinstance(first, ast.If):
+            first.body.append(second)
+            first.orelse.append(copy.deepcopy(second))
+            return [first]
+        if isinstance(second, ast.If):
+            return self._moved_into(second, first, name)
+        call = self._consumer(second, name)
+        is_update = ast.unparse(second) == f"{name} = {ast.unparse(call)}"
+        is_dead = _ends_life(second, name) or not _is_live(name, following)
+        if not (is_update or _reads(self._tree, name) == 1 or (is_dead and not guarded)):
+            return None
+        second = _Substitution(call, call.args[0]).visit(second)
+        call.args[0], first.value = first.value, call
+        return [first] if is_update else [first, second]
+
+    def _moved_into(self, choice: ast.If, step: ast.Assign, name: str) -> list[ast.stmt] | None:
+        """Only the layers pass the test: working out their input might change its outcome."""
+        norm = self._chain(step.value)[-1]
+        if _reads(step, name) != _reads(norm.args[0], name):
+            return None
+        before = ast.copy_location(ast.Assign(step.targets, norm.args[0]), step)
+        norm.args[0] = ast.Name(name, ast.Load())
+        choice.body.insert(0, step)
+        choice.orelse.insert(0, copy.deepcopy(step))
+        return [before, choice]
+
+    def _unrolled(self, statement: ast.stmt) -> ast.stmt:
+        """`for layer in layers: x = layer(x)` as one chain; any other statement as it is."""
+        match statement:
+            case ast.For(ast.Name(layer), layers, [ast.Assign([ast.Name(x)]) as step], []) if (
+                (ast.unparse(layers), SEQUENCE) in self._roles
+                and ast.unparse(step) == f"{x} = {layer}({x})"
+                and x != layer
+                and {x, layer} <= self._private
+                and _reads(self._tree, layer) == 1
+            ):
+                arguments = [ast.Name(x, ast.Load()), ast.Starred(layers, ast.Load())]
+                step.value = _helper(IN_TURN, step, arguments)
+                return step
+        return statement
+
+    def block(self, body: list[ast.stmt], following: Sequence[ast.stmt], guarded: bool) -> None:
+        """Nest the chains that are spread over statements. A `try` is left as it is.
+
+        `following` runs after the block. In a `guarded` one, an exception may lead there too.
+        """
+        index = 0
+        while index + 1 < len(body):
+            first, second, *rest = body[index:]
+            joined = self._joined(first, second, [*rest, *following], guarded)
+            if joined is None:
+                index += 1
+            else:
+                body[index : index + 2] = joined
+        for index, statement in enumerate(body):
+            rest = [*body[index + 1 :], *following]
+            if isinstance(statement, ast.With):
+                self.block(statement.body, rest, guarded=True)
+            elif isinstance(statement, (ast.If, ast.For, ast.While)):
+                again = [] if isinstance(statement, ast.If) else [statement]
+                self.block(statement.body, [*again, *rest], guarded)
+                self.block(statement.orelse, rest, guarded)
+                body[index] = statement if guarded else self._unrolled(statement)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        chain = self._chain(node.args[0]) if self._is(node, ACTIVATION) else []
+        binds = any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))
+        if binds or not (chain or self._is(node, LONER)):
+            return self.generic_visit(node)
+        calls = [*reversed(chain), node]
+        layers = [call.func for call in calls]
+        if node.args[1:] or node.keywords:
+            layers[-1] = _helper(_BOUND, node, [node.func, *node.args[1:]], node.keywords)
+        return _helper(IN_TURN, node, [self.visit(calls[0].args[0]), *layers])
+
+
+def _helper(
+    name: str, place: ast.AST, arguments: list[ast.expr], options: Sequence[ast.keyword] = ()
+) -> ast.expr:
+    return ast.copy_location(ast.Call(ast.Name(name, ast.Load()), arguments, list(options)), place)
+
+
+def rewrite(tree: ast.FunctionDef, code: CodeType, roles: Roles) -> bool:
+    """Put `in_turn` in a method's tree wherever it may fuse; return whether that was anywhere."""
+    if not code.co_argcount:
+        return False
+    rewriter = _Rewriter(tree, code, roles)
+    rewriter.block(tree.body, [], guarded=False)
+    tree.body = [rewriter.visit(statement) for statement in tree.body]
+    return _reads(tree, IN_TURN) > 0

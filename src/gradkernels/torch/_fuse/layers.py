@@ -1,0 +1,132 @@
+"""Recognising activations, and the layers that may stand between a norm and one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gradkernels.torch import _internals
+from gradkernels.torch._functional.common import autocast_type
+
+Layer = Callable[..., Any]
+
+_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
+_RECTIFIERS = "relu", "leaky_relu", "prelu"
+
+
+class Activation(NamedTuple):
+    """An activation as the library's functions take it."""
+
+    name: str | None = None
+    slope: float | Tensor | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        return {"activation": self.name, "slope": self.slope}
+
+    def suits(self, input: Tensor, channels: int) -> bool:
+        """Whether PReLU's weight, if any, fits `channels` on axis 1 and keeps the input's type."""
+        if not isinstance(weight := self.slope, Tensor):
+            return True
+        fits = weight.ndim == 1 and weight.shape[0] in (1, channels)
+        keeps_type = (autocast_type(input) or weight.dtype) == input.dtype
+        return fits and keeps_type and weight.dtype in (input.dtype, torch.float32)
+
+
+class Bound:
+    """A function with all of its arguments but the first, such as `F.leaky_relu(·, 0.2)`."""
+
+    def __init__(self, function: Layer, /, *arguments: Any, **options: Any) -> None:
+        self.function, self.arguments, self.options = function, arguments, options
+
+    def __call__(self, input: Any) -> Any:
+        return self.function(input, *self.arguments, **self.options)
+
+
+def qualified(kind: type) -> str:
+    """A class's package and name, such as "monai.Swish"."""
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+def is_untouched(module: Any) -> bool:
+    """Whether calling the module runs its class's `forward`, and nothing else."""
+    return "forward" not in module.__dict__ and not _internals.has_call_hooks(module)
+
+
+def activation_of(layer: Layer) -> Activation | None:
+    """What the layer computes, if the kernels have that activation."""
+    if isinstance(layer, Bound):
+        return _of_function(layer.function, layer.arguments, layer.options)
+    if not isinstance(layer, nn.Module):
+        return _of_function(layer, (), {})
+    return _of_module(layer) if is_untouched(layer) else None
+
+
+def _with_number(name: str, slope: object) -> Activation | None:
+    if isinstance(slope, (int, float)) and abs(slope) < 1e30:
+        return Activation(name, float(slope))
+    return None
+
+
+def _of_module(module: Any) -> Activation | None:
+    kind = type(module)
+    if kind is nn.ReLU:
+        return Activation("relu")
+    if kind is nn.LeakyReLU:
+        return _with_number("leaky_relu", module.negative_slope)
+    if kind is nn.PReLU:
+        return Activation("prelu", module.weight)
+    if kind is nn.GELU:
+        return Activation("gelu") if module.approximate == "none" else None
+    if kind is nn.SiLU:
+        return Activation("swish", 1.0)
+    if qualified(kind) == "monai.Swish":
+        return _with_number("swish", getattr(module, "alpha", None))
+    return None
+
+
+_FUNCTIONS: list[tuple[Layer, str, dict[str, Any]]] = [
+    (functional.relu, "relu", {"inplace": False}),
+    (torch.relu, "relu", {}),
+    (torch.relu_, "relu", {}),
+    (functional.leaky_relu, "leaky_relu", {"negative_slope": 0.01, "inplace": False}),
+    (functional.leaky_relu_, "leaky_relu", {"negative_slope": 0.01}),
+    (functional.prelu, "prelu", {"weight": None}),
+    (functional.gelu, "gelu", {"approximate": "none"}),
+    (functional.silu, "swish", {"inplace": False}),
+]
+"""Each function, its activation, and the defaults of its arguments after the first."""
+
+
+def is_activation_function(value: object) -> bool:
+    """Whether `value` is one of PyTorch's functions that the kernels have, for some arguments."""
+    return any(value is function for function, _, _ in _FUNCTIONS)
+
+
+def _of_function(
+    layer: Layer, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> Activation | None:
+    for function, name, defaults in _FUNCTIONS:
+        if layer is not function:
+            continue
+        given = {**defaults, **dict(zip(defaults, arguments, strict=False)), **options}
+        if len(given) > len(defaults) or given.get("approximate", "none") != "none":
+            return None
+        if name == "leaky_relu":
+            return _with_number(name, given["negative_slope"])
+        if name == "prelu":
+            return Activation(name, given["weight"]) if given["weight"] is not None else None
+        return Activation(name, 1.0 if name == "swish" else None)
+    return None
+
+
+def may_stand_between(layer: object) -> bool:
+    """Whether the layer is an identity or a dropout, which some activations may overtake."""
+    return (type(layer) is nn.Identity or type(layer) in _DROPOUTS) and is_untouched(layer)
+
+
+def commutes(between: Any, activation: Activation) -> bool:
+    """Whether the activation may go first. A rectifier commutes with any factor of 0 or more."""
+    does_nothing = type(between) is nn.Identity or not between.training or between.p == 0
+    return does_nothing or activation.name in _RECTIFIERS

@@ -1,0 +1,113 @@
+"""What each of PyTorch's normalisation modules computes, in the library's functions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradkernels.torch import _functional, _internals, _rules
+from gradkernels.torch._fuse.layers import Activation
+
+_TYPES = torch.float32, torch.float16, torch.bfloat16
+_MOST_AXES = 8
+
+
+class Norm(NamedTuple):
+    """How the kernels stand in for one class of modules."""
+
+    apply: Callable[[Any, Tensor, Activation], Tensor | None]
+    """Gives None, and changes nothing, for a call that the module itself should take: one that the
+    kernels do not have, or at which the module raises or warns."""
+    family: str
+    """Its entry in `_rules.FEWEST_ELEMENTS`."""
+    also_alone: bool = False
+    """Whether it gains more without an activation than `enable` gives it."""
+
+
+def gains(layer: object, input: object) -> bool:
+    """Whether this is a norm on a dense CPU tensor worth the kernels, and nothing records it."""
+    if type(layer) not in NORMS or not isinstance(input, Tensor) or _internals.in_jit_trace():
+        return False
+    if not input.is_cpu or input.layout != torch.strided or input.is_nested:
+        return False
+    if not torch.compiler.is_compiling():
+        is_small = _rules.memory_bound(NORMS[type(layer)].family, input, input.numel())
+        if is_small or _internals.has_own_dispatch(input):
+            return False
+    is_taken = input.dtype in _TYPES and 2 <= input.ndim <= _MOST_AXES and input.numel() > 0
+    return is_taken and not _internals.has_global_hooks()
+
+
+def types_agree(input: Tensor, *tensors: Tensor | None) -> bool:
+    """Whether the tensors all have the input's type, or all float32."""
+    types = [tensor.dtype for tensor in tensors if tensor is not None]
+    return all(it == input.dtype for it in types) or all(it == torch.float32 for it in types)
+
+
+def _group(norm: nn.GroupNorm, input: Tensor, activation: Activation) -> Tensor | None:
+    channels, parameters = norm.num_channels, (norm.weight, norm.bias)
+    if input.shape[1] != channels or input.numel() <= norm.num_groups:
+        return None
+    if not types_agree(input, *parameters) or not activation.suits(input, channels):
+        return None
+    options = activation.keywords()
+    return _functional.group_norm(input, norm.num_groups, *parameters, norm.eps, **options)
+
+
+def _fits(norm: Any, input: Tensor, activation: Activation) -> bool:
+    """Whether a batch suits an instance or batch norm."""
+    tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
+    has_channels = input.shape[1] == norm.num_features
+    return has_channels and types_agree(input, *tensors) and activation.suits(input, input.shape[1])
+
+
+def _instance(rank: int, norm: Any, input: Tensor, activation: Activation) -> Tensor | None:
+    if input.ndim != rank or not _fits(norm, input, activation):
+        return None
+    if input.numel() == input.shape[0] * input.shape[1]:
+        return None
+    tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
+    measures, momentum = norm.training or not norm.track_running_stats, norm.momentum or 0.0
+    options = activation.keywords()
+    return _functional.instance_norm(input, *tensors, measures, momentum, norm.eps, **options)
+
+
+def _batch(ranks: list[int], norm: Any, input: Tensor, activation: Activation) -> Tensor | None:
+    if input.ndim not in ranks or not _fits(norm, input, activation) or norm.eps <= 0:
+        return None
+    mean, variance, momentum = norm.running_mean, norm.running_var, norm.momentum or 0.0
+    measures = norm.training or (mean is None and variance is None)
+    if measures and input.numel() == input.shape[1]:
+        return None
+    if norm.training and not norm.track_running_stats:
+        mean = variance = None
+    elif norm.training and norm.num_batches_tracked is not None:
+        norm.num_batches_tracked.add_(1)
+        if norm.momentum is None:
+            momentum = 1 / float(norm.num_batches_tracked)
+    tensors, options = (mean, variance, norm.weight, norm.bias), activation.keywords()
+    return _functional.batch_norm(input, *tensors, measures, momentum, norm.eps, **options)
+
+
+def _rms(norm: nn.RMSNorm, input: Tensor, activation: Activation) -> Tensor | None:
+    shape = norm.normalized_shape
+    if tuple(input.shape[-len(shape) :]) != tuple(shape):
+        return None
+    if not types_agree(input, norm.weight) or not activation.suits(input, channels=1):
+        return None
+    return _functional.rms_norm(input, shape, norm.weight, norm.eps, **activation.keywords())
+
+
+NORMS: dict[type, Norm] = {
+    nn.GroupNorm: Norm(_group, "fused norm"),
+    nn.InstanceNorm1d: Norm(partial(_instance, 3), "fused norm", also_alone=True),
+    nn.InstanceNorm2d: Norm(partial(_instance, 4), "fused norm", also_alone=True),
+    nn.InstanceNorm3d: Norm(partial(_instance, 5), "fused norm", also_alone=True),
+    nn.BatchNorm1d: Norm(partial(_batch, [2, 3]), "fused norm"),
+    nn.BatchNorm2d: Norm(partial(_batch, [4]), "fused norm"),
+    nn.BatchNorm3d: Norm(partial(_batch, [5]), "fused norm"),
+    nn.RMSNorm: Norm(_rms, "fused RMS norm", also_alone=True),
+}
+"""By exact class. The fused class of each RMS norm over channels joins when it is made."""

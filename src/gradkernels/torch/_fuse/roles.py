@@ -1,0 +1,87 @@
+"""Guessing from a module's children what the expressions in its methods stand for."""
+
+import ast
+import re
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from gradkernels.torch import _internals
+from gradkernels.torch._fuse import layers, source
+from gradkernels.torch._fuse.dataflow import ACTIVATION, BETWEEN, LONER, NORM, SEQUENCE, Roles
+from gradkernels.torch._fuse.norms import NORMS
+
+
+def _members(module: object) -> list[Any]:
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential)):
+        return [child for _, child in _internals.children(module)]
+    return []
+
+
+def _role_of(value: Any) -> str | None:
+    if not isinstance(value, nn.Module):
+        return ACTIVATION if layers.is_activation_function(value) else None
+    if not layers.is_untouched(value):
+        return None
+    if norm := NORMS.get(type(value)):
+        return LONER if norm.also_alone else NORM
+    if layers.may_stand_between(value):
+        return BETWEEN
+    if layers.activation_of(value):
+        return ACTIVATION
+    initials = "".join((_role_of(member) or "?")[0] for member in _members(value))
+    return SEQUENCE if re.search("nb*a|l", initials) else None
+
+
+def _listed(module: nn.Module) -> Iterator[nn.Module]:
+    """What a loop over the module's lists may meet."""
+    for child in module.children():
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            yield from child.children()
+            yield from _listed(child)
+
+
+def _candidates(node: ast.expr, method: FunctionType, module: nn.Module) -> list[Any]:
+    """The values that an expression may have."""
+    variables = method.__code__.co_varnames
+    match node:
+        case _ if (value := source.static_value(node, method)) is not None:
+            return [value]
+        case ast.Name(name) if name in variables[:1] or name == "self":
+            return [module]
+        case ast.Name(name) if name in variables:
+            return list(_listed(module))
+        case ast.Attribute(owner, name):
+            owners = [it for it in _candidates(owner, method, module) if isinstance(it, nn.Module)]
+            return [(vars(it) | dict(_internals.children(it))).get(name) for it in owners]
+        case ast.Subscript(owner):
+            return [it for each in _candidates(owner, method, module) for it in _members(each)]
+    return []
+
+
+def _norms_among_children(module: nn.Module) -> set[str]:
+    """The names of the children that are norms, or containers of some."""
+    return {
+        name
+        for name, child in _internals.children(module)
+        if child is not None
+        and any(type(it) in NORMS for it in [child, *_members(child), *_listed(child)])
+    }
+
+
+def roles_in(module: nn.Module, kind: type[nn.Module]) -> Roles:
+    """The roles of what the methods of `kind`, the module's class before fusing, call or walk."""
+    if kind.forward is nn.Sequential.forward:
+        return frozenset({("self", SEQUENCE)} if _role_of(module) == SEQUENCE else ())
+    found, names = set(), _norms_among_children(module)
+    for method in map(source.undecorated, source.methods_of(kind).values() if names else ()):
+        used = {name for code in source.codes_in(method.__code__) for name in code.co_names}
+        tree = source.tree_of(method) if names & used else None
+        for node in ast.walk(tree) if tree else ():
+            match node:
+                case ast.Call(func=expression) | ast.For(iter=expression):
+                    roles = map(_role_of, _candidates(expression, method, module))
+                    found |= {(ast.unparse(expression), role) for role in roles if role}
+    return frozenset(found)

@@ -1,0 +1,148 @@
+"""From a method to its syntax tree, and from a changed tree to a method."""
+
+import __future__
+
+import ast
+import copy
+import dis
+import functools
+import inspect
+import linecache
+from collections.abc import Iterator, Mapping
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+_LEFT_OUT = "PUSH_NULL", "EXTENDED_ARG", "NOP", "RESUME"
+
+
+def methods_of(kind: type) -> dict[str, FunctionType]:
+    """The ordinary methods that a class has from outside PyTorch."""
+    found: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        is_pytorchs = base.__module__.partition(".")[0] == "torch"
+        found |= {name: None if is_pytorchs else value for name, value in vars(base).items()}
+    return {
+        name: value
+        for name, value in found.items()
+        if isinstance(value, FunctionType) and not name.startswith("__")
+    }
+
+
+def _contents(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # Its variable has no value yet.
+        return None
+
+
+def _cell_of_wrapped(function: FunctionType) -> CellType | None:
+    """Where a decorator's wrapper keeps the function that it wraps."""
+    wrapped = getattr(function, "__wrapped__", None)
+    if not isinstance(wrapped, FunctionType):
+        return None
+    return next((it for it in function.__closure__ or () if _contents(it) is wrapped), None)
+
+
+def undecorated(function: FunctionType) -> FunctionType:
+    """The function under its decorators, as far as `recompiled` can put those back."""
+    cell = _cell_of_wrapped(function)
+    return function if cell is None else undecorated(cell.cell_contents)
+
+
+@functools.lru_cache(maxsize=8)
+def _definitions(text: str) -> dict[int, ast.FunctionDef]:
+    """The functions in a file, by their first lines."""
+    try:
+        nodes = ast.walk(ast.parse(text))
+    except (SyntaxError, ValueError):
+        return {}
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    return {min(node.lineno for node in [it, *it.decorator_list]): it for it in functions}
+
+
+def tree_of(function: FunctionType) -> ast.FunctionDef | None:
+    """A fresh tree of the function, if its source is there and compiles to the code that runs."""
+    code = function.__code__
+    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    tree = _definitions(text).get(code.co_firstlineno)
+    if tree is None or tree.name != code.co_name:
+        return None
+    try:
+        is_current = _instructions(_compiled(tree, code, ())) == _instructions(code)
+    except SyntaxError:
+        return None
+    return copy.deepcopy(tree) if is_current else None
+
+
+def _instructions(code: CodeType) -> list[object]:
+    """What the code does, less what depends on the imports of the file that it was compiled in."""
+    listed: list[object] = [code.co_varnames, code.co_freevars]
+    for it in dis.get_instructions(code):
+        if it.opname not in _LEFT_OUT:
+            value = _instructions(it.argval) if isinstance(it.argval, CodeType) else it.argval
+            value = None if it.opcode in dis.hasjrel else value
+            name = it.opname.replace("LOAD_METHOD", "LOAD_ATTR")
+            place = it.positions and (it.positions.end_lineno, it.positions.end_col_offset)
+            listed.append((name, type(value), value, place))
+    return listed
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """The code, and then that of all the functions and classes within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def _compiled(tree: ast.FunctionDef, original: CodeType, helpers: tuple[str, ...]) -> CodeType:
+    """The tree's code in scopes like the original's, which mangle names and serve `super()`."""
+    owner = ["", *original.co_qualname.split(".")][-2]
+    free = [name for name in (*original.co_freevars, *helpers) if name != "__class__"]
+    lines = [f"def __scope__({', '.join(free)}):"]
+    bound = owner if owner.isidentifier() else tree.name
+    lines += [] if bound in free else [f" global {bound}"]
+    lines += [f" class {owner}: pass" if owner.isidentifier() else " if True: pass"]
+    module: Any = ast.parse("\n".join(lines))
+    module.body[0].body[-1].body = [tree]
+    flags = original.co_flags & __future__.annotations.compiler_flag
+    outer = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
+    code = next(it for it in codes_in(outer) if it.co_name == tree.name)
+    return code.replace(co_qualname=original.co_qualname)
+
+
+def _cells(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def recompiled(
+    function: FunctionType, tree: ast.FunctionDef, helpers: Mapping[str, object]
+) -> FunctionType:
+    """A copy of `function` and its decorators, in which `tree` is the undecorated function.
+
+    The tree may use the names in `helpers`. Tracebacks and `inspect` show the original's source.
+    """
+    code, cells = function.__code__, _cells(function)
+    if (wrapped := _cell_of_wrapped(function)) is None:
+        code = _compiled(ast.fix_missing_locations(tree), code, tuple(helpers))
+        cells |= {name: CellType(value) for name, value in helpers.items()}
+    else:
+        inner = CellType(recompiled(wrapped.cell_contents, tree, helpers))
+        cells = {name: inner if cell is wrapped else cell for name, cell in cells.items()}
+    closure = tuple(cells[name] for name in code.co_freevars)
+    twin = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(twin, function)
+    return twin
+
+
+def static_value(node: ast.expr, function: FunctionType) -> object:
+    """What a dotted name such as `F.relu` means in the function, found without running any code."""
+    match node:
+        case ast.Name(name) if name not in function.__code__.co_varnames:
+            cell = _cells(function).get(name)
+            return function.__globals__.get(name) if cell is None else _contents(cell)
+        case ast.Attribute(owner, name):
+            module = static_value(owner, function)
+            return vars(module).get(name) if inspect.ismodule(module) else None
+    return None
