@@ -10,8 +10,8 @@ from typing import TypeVar
 from torch import nn
 
 from gradkernels._core.errors import invalid
+from gradkernels.torch import _internals
 from gradkernels.torch._fuse import classes, roles, swish
-from gradkernels.torch._internals import has_hooks
 from gradkernels.torch._padded import PADDED
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -19,8 +19,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def _fuse_padding(convolution: nn.Module) -> None:
     """It computes the same as before, so it may change in place wherever else it is in use."""
-    is_changed = {"forward", "_conv_forward"} & vars(convolution).keys()
-    if convolution.padding_mode != "zeros" and not (is_changed or has_hooks(convolution)):
+    is_changed = "_conv_forward" in vars(convolution) or _internals.has_hooks(convolution)
+    if convolution.padding_mode != "zeros" and not is_changed:
         convolution.__class__ = PADDED[type(convolution)]
 
 
@@ -51,12 +51,15 @@ def fuse(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise invalid("model", type(model).__name__, "be a torch.nn.Module")
-    modules = list(model.modules())
+    # Leaves come first, since an RMS norm over channels is known as a norm only once it is fused.
+    modules = sorted(model.modules(), key=lambda module: len(_internals.children(module)))
     told_apart = classes.told_apart({type(module) for module in modules})
-    for module in reversed(modules):  # A module's children first: one may become a known norm.
+    for module in modules:
+        if "forward" in vars(module):
+            continue
         if type(module) in PADDED:
             _fuse_padding(module)
-        elif "forward" not in vars(module):
+        else:
             swish.replace_pairs(module)
             _fuse_calls(module, told_apart)
     return model

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradkernels.torch._functional.activation import Activation
 from gradkernels.torch._fuse import layers, norms
-from gradkernels.torch._fuse.layers import Activation, Layer
+from gradkernels.torch._fuse.layers import Layer
 
 
 def _activation_among(following: Sequence[Layer]) -> tuple[int, Activation] | None:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from gradkernels.torch import _functional
+from gradkernels.torch._functional.activation import Activation
 from gradkernels.torch._fuse import norms, source
-from gradkernels.torch._fuse.layers import Activation
 
 _AXIS = r"dim=1( if self\.(?P<flag>\w+) else -1)?"
 _AFFINE = r" \* self\.scale \* self\.gamma(?P<bias> \+ self\.bias)?"
@@ -41,13 +41,10 @@ def apply(spelling: Spelling, norm: Any, input: Tensor, activation: Activation) 
     shape = (channels, *[1] * (input.ndim - 2))
     if not all(isinstance(it, Tensor) and it.shape == shape for it in parameters):
         return None
-    if not norms.types_agree(input, *parameters):
-        return None
-    input = input.to(gamma.dtype)  # The product with gamma has that type.
-    if not activation.suits(input, channels):
+    if not norms.types_agree(input, *parameters) or not norms.suits(activation, gamma, channels):
         return None
     flat = [it.flatten() for it in parameters]
-    return _functional.channel_rms_norm(input, *flat, **activation.keywords())
+    return _functional.channel_rms_norm(input, *flat, **norms.keywords(activation))
 
 
 class _WrittenOut(ast.NodeTransformer):

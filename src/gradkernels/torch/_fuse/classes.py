@@ -10,10 +10,10 @@ from typing import Any, Generic, SupportsIndex
 
 from torch import nn
 
+from gradkernels.torch._functional.activation import Activation
 from gradkernels.torch._fuse import channels, dataflow, norms, source
 from gradkernels.torch._fuse.chain import in_turn
 from gradkernels.torch._fuse.dataflow import SEQUENCE, Roles
-from gradkernels.torch._fuse.layers import Activation
 
 _STOCK: dict[type, type[nn.Module]] = {}
 """The class that each fused class was made from."""

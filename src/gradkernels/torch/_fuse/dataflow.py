@@ -145,7 +145,9 @@ class _Rewriter(ast.NodeTransformer):
     def _normalised(self, statement: ast.stmt) -> Iterator[str]:
         """The variables in which the statement, at its end, may have left a norm's result."""
         match statement:
-            case ast.Assign([ast.Name(name)], value) if name in self._private and self._chain(value):
+            case ast.Assign([ast.Name(name)], value) if name in self._private and self._chain(
+                value
+            ):
                 yield name
             case ast.If():
                 for branch in _branches(statement):

@@ -1,37 +1,30 @@
 """Recognising activations, and the layers that may stand between a norm and one."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
 from gradkernels.torch import _internals
-from gradkernels.torch._functional.common import autocast_type
+from gradkernels.torch._functional.activation import Activation
 
 Layer = Callable[..., Any]
 
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
 _RECTIFIERS = "relu", "leaky_relu", "prelu"
 
-
-class Activation(NamedTuple):
-    """An activation as the library's functions take it."""
-
-    name: str | None = None
-    slope: float | Tensor | None = None
-
-    def keywords(self) -> dict[str, Any]:
-        return {"activation": self.name, "slope": self.slope}
-
-    def suits(self, input: Tensor, channels: int) -> bool:
-        """Whether PReLU's weight, if any, fits `channels` on axis 1 and keeps the input's type."""
-        if not isinstance(weight := self.slope, Tensor):
-            return True
-        fits = weight.ndim == 1 and weight.shape[0] in (1, channels)
-        keeps_type = (autocast_type(input) or weight.dtype) == input.dtype
-        return fits and keeps_type and weight.dtype in (input.dtype, torch.float32)
+_FUNCTIONS: list[tuple[Layer, str, dict[str, Any]]] = [
+    (functional.relu, "relu", {"inplace": False}),
+    (torch.relu, "relu", {}),
+    (torch.relu_, "relu", {}),
+    (functional.leaky_relu, "leaky_relu", {"negative_slope": 0.01, "inplace": False}),
+    (functional.leaky_relu_, "leaky_relu", {"negative_slope": 0.01}),
+    (functional.gelu, "gelu", {"approximate": "none"}),
+    (functional.silu, "swish", {"inplace": False}),
+]
+"""Each function, its activation, and the defaults of its arguments after the first."""
 
 
 class Bound:
@@ -54,69 +47,48 @@ def is_untouched(module: Any) -> bool:
     return "forward" not in module.__dict__ and not _internals.has_call_hooks(module)
 
 
-def activation_of(layer: Layer) -> Activation | None:
+def activation_of(layer: object) -> Activation | None:
     """What the layer computes, if the kernels have that activation."""
+    if isinstance(layer, nn.Module):
+        return _of_module(layer) if is_untouched(layer) else None
     if isinstance(layer, Bound):
         return _of_function(layer.function, layer.arguments, layer.options)
-    if not isinstance(layer, nn.Module):
-        return _of_function(layer, (), {})
-    return _of_module(layer) if is_untouched(layer) else None
+    return _of_function(layer, (), {})
 
 
-def _with_number(name: str, slope: object) -> Activation | None:
+def _with_slope(name: str, slope: object) -> Activation | None:
     if isinstance(slope, (int, float)) and abs(slope) < 1e30:
         return Activation(name, float(slope))
     return None
 
 
-def _of_module(module: Any) -> Activation | None:
-    kind = type(module)
-    if kind is nn.ReLU:
+def _of_module(module: nn.Module) -> Activation | None:
+    if type(module) is nn.ReLU:
         return Activation("relu")
-    if kind is nn.LeakyReLU:
-        return _with_number("leaky_relu", module.negative_slope)
-    if kind is nn.PReLU:
-        return Activation("prelu", module.weight)
-    if kind is nn.GELU:
+    if type(module) is nn.LeakyReLU:
+        return _with_slope("leaky_relu", module.negative_slope)
+    if type(module) is nn.PReLU:
+        return Activation("prelu", weight=module.weight)
+    if type(module) is nn.GELU:
         return Activation("gelu") if module.approximate == "none" else None
-    if kind is nn.SiLU:
+    if type(module) is nn.SiLU:
         return Activation("swish", 1.0)
-    if qualified(kind) == "monai.Swish":
-        return _with_number("swish", getattr(module, "alpha", None))
+    if qualified(type(module)) == "monai.Swish":
+        return _with_slope("swish", getattr(module, "alpha", None))
     return None
 
 
-_FUNCTIONS: list[tuple[Layer, str, dict[str, Any]]] = [
-    (functional.relu, "relu", {"inplace": False}),
-    (torch.relu, "relu", {}),
-    (torch.relu_, "relu", {}),
-    (functional.leaky_relu, "leaky_relu", {"negative_slope": 0.01, "inplace": False}),
-    (functional.leaky_relu_, "leaky_relu", {"negative_slope": 0.01}),
-    (functional.prelu, "prelu", {"weight": None}),
-    (functional.gelu, "gelu", {"approximate": "none"}),
-    (functional.silu, "swish", {"inplace": False}),
-]
-"""Each function, its activation, and the defaults of its arguments after the first."""
-
-
-def is_activation_function(value: object) -> bool:
-    """Whether `value` is one of PyTorch's functions that the kernels have, for some arguments."""
-    return any(value is function for function, _, _ in _FUNCTIONS)
-
-
 def _of_function(
-    layer: Layer, arguments: tuple[Any, ...], options: dict[str, Any]
+    layer: object, arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> Activation | None:
     for function, name, defaults in _FUNCTIONS:
-        if layer is not function:
+        if layer is not function or len(arguments) + len(options) > len(defaults):
             continue
         given = {**defaults, **dict(zip(defaults, arguments, strict=False)), **options}
         if len(given) > len(defaults) or given.get("approximate", "none") != "none":
             return None
         if name == "leaky_relu":
-            return _with_number(name, given["negative_slope"])
-        if name == "prelu":
-            return Activation(name, given["weight"]) if given["weight"] is not None else None
+            return _with_slope(name, given["negative_slope"])
         return Activation(name, 1.0 if name == "swish" else None)
     return None
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradkernels.torch import _functional, _internals, _rules
-from gradkernels.torch._fuse.layers import Activation
+from gradkernels.torch._functional.activation import Activation
 
 _TYPES = torch.float32, torch.float16, torch.bfloat16
 _MOST_AXES = 8
@@ -46,13 +46,27 @@ def types_agree(input: Tensor, *tensors: Tensor | None) -> bool:
     return all(it == input.dtype for it in types) or all(it == torch.float32 for it in types)
 
 
+def suits(activation: Activation, like: Tensor, channels: int) -> bool:
+    """Whether PReLU's weight, if any, fits `channels` on axis 1 and the type of `like`."""
+    if (weight := activation.weight) is None:
+        return True
+    has_type = weight.dtype == like.dtype or torch.is_autocast_enabled("cpu")
+    return has_type and weight.ndim == 1 and weight.shape[0] in (1, channels)
+
+
+def keywords(activation: Activation) -> dict[str, Any]:
+    """The activation as the library's functions take it."""
+    slope = activation.slope if activation.weight is None else activation.weight
+    return {"activation": activation.name, "slope": slope}
+
+
 def _group(norm: nn.GroupNorm, input: Tensor, activation: Activation) -> Tensor | None:
     channels, parameters = norm.num_channels, (norm.weight, norm.bias)
     if input.shape[1] != channels or input.numel() <= norm.num_groups:
         return None
-    if not types_agree(input, *parameters) or not activation.suits(input, channels):
+    if not types_agree(input, *parameters) or not suits(activation, input, channels):
         return None
-    options = activation.keywords()
+    options = keywords(activation)
     return _functional.group_norm(input, norm.num_groups, *parameters, norm.eps, **options)
 
 
@@ -60,7 +74,9 @@ def _fits(norm: Any, input: Tensor, activation: Activation) -> bool:
     """Whether a batch suits an instance or batch norm."""
     tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
     has_channels = input.shape[1] == norm.num_features
-    return has_channels and types_agree(input, *tensors) and activation.suits(input, input.shape[1])
+    return (
+        has_channels and types_agree(input, *tensors) and suits(activation, input, input.shape[1])
+    )
 
 
 def _instance(rank: int, norm: Any, input: Tensor, activation: Activation) -> Tensor | None:
@@ -70,7 +86,7 @@ def _instance(rank: int, norm: Any, input: Tensor, activation: Activation) -> Te
         return None
     tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
     measures, momentum = norm.training or not norm.track_running_stats, norm.momentum or 0.0
-    options = activation.keywords()
+    options = keywords(activation)
     return _functional.instance_norm(input, *tensors, measures, momentum, norm.eps, **options)
 
 
@@ -87,7 +103,7 @@ def _batch(ranks: list[int], norm: Any, input: Tensor, activation: Activation) -
         norm.num_batches_tracked.add_(1)
         if norm.momentum is None:
             momentum = 1 / float(norm.num_batches_tracked)
-    tensors, options = (mean, variance, norm.weight, norm.bias), activation.keywords()
+    tensors, options = (mean, variance, norm.weight, norm.bias), keywords(activation)
     return _functional.batch_norm(input, *tensors, measures, momentum, norm.eps, **options)
 
 
@@ -95,9 +111,9 @@ def _rms(norm: nn.RMSNorm, input: Tensor, activation: Activation) -> Tensor | No
     shape = norm.normalized_shape
     if tuple(input.shape[-len(shape) :]) != tuple(shape):
         return None
-    if not types_agree(input, norm.weight) or not activation.suits(input, channels=1):
+    if not types_agree(input, norm.weight) or not suits(activation, input, input.shape[1]):
         return None
-    return _functional.rms_norm(input, shape, norm.weight, norm.eps, **activation.keywords())
+    return _functional.rms_norm(input, shape, norm.weight, norm.eps, **keywords(activation))
 
 
 NORMS: dict[type, Norm] = {

@@ -20,13 +20,9 @@ def _members(module: object) -> list[Any]:
     return []
 
 
-def _role_of(value: Any) -> str | None:
-    if not isinstance(value, nn.Module):
-        return ACTIVATION if layers.is_activation_function(value) else None
-    if not layers.is_untouched(value):
-        return None
+def _role_of(value: object) -> str | None:
     if norm := NORMS.get(type(value)):
-        return LONER if norm.also_alone else NORM
+        return (LONER if norm.also_alone else NORM) if layers.is_untouched(value) else None
     if layers.may_stand_between(value):
         return BETWEEN
     if layers.activation_of(value):

@@ -4,15 +4,15 @@ import __future__
 
 import ast
 import copy
-import dis
 import functools
 import inspect
 import linecache
+import warnings
 from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-_LEFT_OUT = "PUSH_NULL", "EXTENDED_ARG", "NOP", "RESUME"
+_LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 
 
 def methods_of(kind: type) -> dict[str, FunctionType]:
@@ -50,41 +50,35 @@ def undecorated(function: FunctionType) -> FunctionType:
 
 
 @functools.lru_cache(maxsize=8)
-def _definitions(text: str) -> dict[int, ast.FunctionDef]:
-    """The functions in a file, by their first lines."""
+def _definitions(text: str, flags: int) -> dict[CodeType, ast.FunctionDef]:
+    """The functions in a file, by the code that they compile to."""
     try:
-        nodes = ast.walk(ast.parse(text))
+        with warnings.catch_warnings(action="ignore"):  # The import has given them.
+            whole = ast.parse(text)
+            # A notebook compiles one statement at a time, which can give other instructions.
+            units = [whole, *(ast.Module([it], []) for it in whole.body)]
+            roots = [compile(it, "", "exec", flags, dont_inherit=True) for it in units]
     except (SyntaxError, ValueError):
         return {}
-    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
-    return {min(node.lineno for node in [it, *it.decorator_list]): it for it in functions}
+    trees = {
+        (it.name, min(node.lineno for node in [it, *it.decorator_list])): it
+        for it in ast.walk(whole)
+        if isinstance(it, ast.FunctionDef)
+    }
+    places = {code: (code.co_name, code.co_firstlineno) for it in roots for code in codes_in(it)}
+    return {code: trees[place] for code, place in places.items() if place in trees}
 
 
 def tree_of(function: FunctionType) -> ast.FunctionDef | None:
     """A fresh tree of the function, if its source is there and compiles to the code that runs."""
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    tree = _definitions(text).get(code.co_firstlineno)
-    if tree is None or tree.name != code.co_name:
+    tree = _definitions(text, code.co_flags & _LAZY_ANNOTATIONS).get(code)
+    if tree is None:
         return None
-    try:
-        is_current = _instructions(_compiled(tree, code, ())) == _instructions(code)
-    except SyntaxError:
-        return None
-    return copy.deepcopy(tree) if is_current else None
-
-
-def _instructions(code: CodeType) -> list[object]:
-    """What the code does, less what depends on the imports of the file that it was compiled in."""
-    listed: list[object] = [code.co_varnames, code.co_freevars]
-    for it in dis.get_instructions(code):
-        if it.opname not in _LEFT_OUT:
-            value = _instructions(it.argval) if isinstance(it.argval, CodeType) else it.argval
-            value = None if it.opcode in dis.hasjrel else value
-            name = it.opname.replace("LOAD_METHOD", "LOAD_ATTR")
-            place = it.positions and (it.positions.end_lineno, it.positions.end_col_offset)
-            listed.append((name, type(value), value, place))
-    return listed
+    twin = _compiled(tree, code, ())
+    has_same_scopes = (twin.co_names, twin.co_freevars) == (code.co_names, code.co_freevars)
+    return copy.deepcopy(tree) if has_same_scopes else None
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -105,7 +99,7 @@ def _compiled(tree: ast.FunctionDef, original: CodeType, helpers: tuple[str, ...
     lines += [f" class {owner}: pass" if owner.isidentifier() else " if True: pass"]
     module: Any = ast.parse("\n".join(lines))
     module.body[0].body[-1].body = [tree]
-    flags = original.co_flags & __future__.annotations.compiler_flag
+    flags = original.co_flags & _LAZY_ANNOTATIONS
     outer = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
     code = next(it for it in codes_in(outer) if it.co_name == tree.name)
     return code.replace(co_qualname=original.co_qualname)

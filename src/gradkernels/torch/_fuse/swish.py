@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from gradkernels.torch import _internals
+from gradkernels.torch._functional.activation import Activation
 from gradkernels.torch._fuse import dataflow, layers, source
 from gradkernels.torch._modules import AutoencoderBlock, EmbeddingActivation, GroupNormSwish
 
@@ -55,7 +56,7 @@ def _is_group_norm(module: nn.Module | None) -> bool:
 def _swish_scale(module: nn.Module | None) -> float | None:
     """s if the module computes z * sigmoid(s * z)."""
     match module is not None and _is_replaceable(module) and layers.activation_of(module):
-        case layers.Activation("swish", float(scale)):
+        case Activation("swish", float(scale)):
             return scale
     return None
 
