@@ -1,4 +1,4 @@
-"""What `fuse` changes, and what it leaves alone."""
+"""Where `fuse` puts `GroupNormSwish`, and what it leaves alone."""
 
 import copy
 import pickle
@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import gradkernels.torch as gkt
-from gradkernels.torch import _dataflow
 from tests.support.checks import assert_all_accurate, refuses, same_bits
 from tests.torch.helpers import step
 
@@ -153,50 +152,61 @@ def test_monai_blocks():
     check(Convolution(2, 8, 8, norm=norm, act=swish), [IMAGE], fused=1)
 
 
-class Fusable(nn.Module):
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm1, self.norm2, self.nonlinearity = (
+            nn.GroupNorm(2, 8),
+            nn.GroupNorm(4, 8),
+            nn.SiLU(),
+        )
+
+
+class Fusable(Block):
     def forward(self, x, temb):
         if temb is None:
-            h = self.norm(x)
+            h = self.norm1(x)
         else:
-            x = x + self.act(temb)
-            h = self.norm(x)
-        h = self.act(h)
-        return h + 1
+            x = x + self.nonlinearity(temb).sum()
+            h = self.norm1(x)
+        h = self.nonlinearity(h)
+        return h + self.nonlinearity(self.norm2(x))
 
 
-class Modulated(nn.Module):
+class Modulated(Block):
     def forward(self, x, temb):
-        h = self.norm(x)
-        h = h * temb
-        h = self.act(h)
-        return h + 1
+        h = self.norm1(x)
+        h = h * temb.sum()
+        h = self.nonlinearity(h)
+        return h + self.nonlinearity(self.norm2(x))
 
 
-class Reused(nn.Module):
+class Reused(Block):
     def forward(self, x, temb):
-        z = self.norm(x)
-        h = self.act(z)
-        return h + z
+        z = self.norm1(x)
+        h = self.nonlinearity(z)
+        return h + z + self.nonlinearity(self.norm2(x))
 
 
-class Optional(nn.Module):
+class Optional(Block):
     def forward(self, h, temb):
-        if temb is None:
-            h = self.norm(h)
-        h = self.act(h)
-        return h + 1
+        if temb is not None:
+            h = self.norm1(h)
+        h = self.nonlinearity(h)
+        return self.nonlinearity(self.norm2(h))
 
 
-class ActivatedTwice(nn.Module):
+class ActivatedTwice(Block):
     def forward(self, x, temb):
-        h = self.norm(x)
-        h = self.act(h)
-        return self.act(h + x)
+        h = self.norm1(x)
+        h = self.nonlinearity(h)
+        return self.nonlinearity(h + x) + self.nonlinearity(self.norm2(x))
 
 
 @pytest.mark.parametrize("kind", [Fusable, Modulated, Reused, Optional, ActivatedTwice])
 def test_a_blocks_forward_is_read_and_not_trusted(kind):
-    assert _dataflow.activates_only(kind(), ("norm",), "act", ("temb",)) == (kind is Fusable)
+    namesake = type("ResnetBlock2D", (kind,), {"__module__": "diffusers.models"})
+    check(namesake(), [IMAGE, EMBEDDING], fused=2 if kind is Fusable else 0)
 
 
 def test_a_fused_model_can_be_traced_symbolically():

@@ -1,12 +1,14 @@
 """PyTorch's other tools, on a fused model and on the library's functions."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradkernels.torch as gkt
@@ -14,13 +16,24 @@ from tests.support.checks import assert_accurate, assert_all_accurate
 from tests.torch.helpers import LAYERS, step
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.activation = nn.InstanceNorm3d(8, affine=True), nn.LeakyReLU(0.2)
+
+    def forward(self, x):
+        x = self.norm(x)
+        return self.activation(x)
+
+
 @pytest.fixture
 def stock():
-    return nn.Sequential(nn.Conv3d(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv3d(8, 4, 1))
+    first = nn.Conv3d(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU()
+    return nn.Sequential(*first, Block(), nn.GroupNorm(2, 8), nn.ReLU(), nn.Conv3d(8, 4, 1))
 
 
 @pytest.fixture
-def fused(stock):
+def fused(stock, no_rules):
     model = gkt.fuse(copy.deepcopy(stock))
     assert isinstance(model[1], gkt.GroupNormSwish)
     return model
@@ -54,6 +67,40 @@ def test_eager_static_quantisation(stock, fused):
     model(X)
     y, expected = quantization.convert(model)(X), stock(X)
     assert (y - expected).norm() < 0.1 * expected.norm()
+
+
+def with_batch_norm():
+    stock = nn.Sequential(nn.Conv3d(3, 8, 1, bias=False), nn.BatchNorm3d(8), nn.ReLU(), Block())
+    return stock, gkt.fuse(copy.deepcopy(stock))
+
+
+TOOLS = {
+    "compile": lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
+    "export": lambda model: torch.export.export(model, (X,)).module(),
+    "strict export": lambda model: torch.export.export(model, (X,), strict=True).module(),
+    "checkpoint": lambda model: functools.partial(checkpoint, model, use_reentrant=False),
+    "fx": torch.fx.symbolic_trace,
+    "script": torch.jit.script,
+    "trace": lambda model: torch.jit.trace(model, X),
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+def test_a_tool_takes_layers_that_are_fused_where_they_are_called(no_rules, tool):
+    def results(model):
+        y, dx = step(TOOLS[tool](model), [X.clone().requires_grad_()])
+        return y, dx, model[1].running_mean, model[1].running_var
+
+    stock, fused = with_batch_norm()
+    assert_all_accurate(results(fused), results(stock))
+    assert fused[1].num_batches_tracked == stock[1].num_batches_tracked
+    assert gkt.report().count("norm_grad") == (0 if tool in ("fx", "script", "trace") else 2)
+
+
+def test_a_batch_norm_can_still_be_folded_into_its_convolution(no_rules):
+    stock, fused = (model.eval() for model in with_batch_norm())
+    assert_accurate(torch.ao.quantization.fuse_modules(fused, ["0", "1", "2"])(X), stock(X))
 
 
 @pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d"])

@@ -86,6 +86,24 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any(value for name, value in vars(module).items() if name.endswith("_hooks"))
 
 
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Whether anything watches or changes the module's calls. Dynamo can follow this."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether anything watches or changes the calls of all modules."""
+    hooks = torch.nn.modules.module
+    forward = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    return bool(forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether the tensor's class implements operators itself, and so may not know ours."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | None]]:
     """As `named_children`, but a module that is used twice is listed twice."""
     return list(module._modules.items())

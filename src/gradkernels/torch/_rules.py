@@ -30,6 +30,11 @@ FEWEST_ELEMENTS = {
     "normalisation": (524_288, 262_144),
     "batch norm": (524_288, 524_288),
     "RMS norm": (131_072, 131_072),
+    "fused group norm": (524_288, 524_288),
+    "fused instance norm": (262_144, 262_144),
+    "fused batch norm": (524_288, 524_288),
+    "fused RMS norm": (262_144, 262_144),
+    "fused channel norm": (65_536, 262_144),
 }
 """Of the larger activation, channels-first and channels-last. Around these sizes, a forward and
 backward pass stops losing more to the way through Python than it gains."""

@@ -33,11 +33,12 @@ def apply(spelling: Spelling, norm: Any, input: Tensor, activation: Activation) 
     """As `norms.Norm.apply`, for a module whose class has this spelling."""
     if spelling.flag and not getattr(norm, spelling.flag):
         return None
-    scale, gamma, bias = norm.scale, norm.gamma, norm.bias if spelling.has_bias else 0
-    channels = input.shape[1]
-    if not isinstance(scale, float) or abs(scale * abs(scale) - channels) > 1e-9 * channels:
+    channels, scale, gamma = input.shape[1], norm.scale, norm.gamma
+    if not isinstance(scale, float) or abs(scale - channels**0.5) > 1e-9 * scale:
         return None
-    parameters = [gamma] if isinstance(bias, (int, float)) and bias == 0 else [gamma, bias]
+    bias = norm.bias if spelling.has_bias else 0
+    is_zero = isinstance(bias, (int, float)) and bias == 0
+    parameters: list[Any] = [gamma] if is_zero else [gamma, bias]
     shape = (channels, *[1] * (input.ndim - 2))
     if not all(isinstance(it, Tensor) and it.shape == shape for it in parameters):
         return None
@@ -55,7 +56,7 @@ class _WrittenOut(ast.NodeTransformer):
         self._forward = forward
         self.variables: dict[str, ast.AST] = {receiver: ast.Name("self"), input: ast.Name("x")}
 
-    def visit(self, node: Any) -> ast.AST:
+    def visit(self, node: Any) -> Any:
         if source.static_value(node, self._forward) is functional.normalize:
             return ast.Name("normalize")
         if isinstance(node, ast.Name):

@@ -90,7 +90,7 @@ def _fused_methods(stock: Any, roles: Roles) -> dict[str, Callable[..., Any]]:
     return methods
 
 
-def fused_class(stock: type[nn.Module], roles: Roles) -> type[nn.Module]:
+def fused_class(stock: type, roles: Roles) -> type[nn.Module]:
     """A subclass of the same name that computes the same; `stock` if it has nothing to fuse."""
     if not roles and not channels.spelling_of(stock):
         return stock
@@ -98,7 +98,7 @@ def fused_class(stock: type[nn.Module], roles: Roles) -> type[nn.Module]:
 
 
 @functools.cache
-def _subclass(stock: Any, roles: Roles, *current_methods: object) -> Any:
+def _subclass(stock: type, roles: Roles, *current_methods: object) -> type[nn.Module]:
     """The methods are part of the key, since a program may patch a class between two models."""
     methods = _fused_methods(stock, roles) if _may_subclass(stock) else {}
     if not methods:
@@ -110,15 +110,15 @@ def _subclass(stock: Any, roles: Roles, *current_methods: object) -> Any:
 
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     members = {**names, **methods, "__reduce_ex__": __reduce_ex__, "__slots__": ()}
-    fused = type(stock)(stock.__name__, (stock,), members)
+    fused: type[nn.Module] = type(stock)(stock.__name__, (stock,), members)
     _STOCK[fused] = stock
     if spelling := channels.spelling_of(stock):
         apply = functools.partial(channels.apply, spelling)
-        norms.NORMS[fused] = norms.Norm(apply, "fused RMS norm")
+        norms.NORMS[fused] = norms.Norm(apply, "fused channel norm")
     return fused
 
 
-def blank(stock: type[nn.Module], roles: list[tuple[str, str]]) -> nn.Module:
+def blank(stock: type, roles: list[tuple[str, str]]) -> nn.Module:
     """An empty fused module for a pickle to fill, with the methods of the source installed now.
 
     Pickles name this function, so its place and its arguments never change.

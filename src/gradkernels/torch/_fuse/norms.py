@@ -73,10 +73,9 @@ def _group(norm: nn.GroupNorm, input: Tensor, activation: Activation) -> Tensor 
 def _fits(norm: Any, input: Tensor, activation: Activation) -> bool:
     """Whether a batch suits an instance or batch norm."""
     tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
-    has_channels = input.shape[1] == norm.num_features
-    return (
-        has_channels and types_agree(input, *tensors) and suits(activation, input, input.shape[1])
-    )
+    channels = input.shape[1]
+    has_types = types_agree(input, *tensors)
+    return has_types and channels == norm.num_features and suits(activation, input, channels)
 
 
 def _instance(rank: int, norm: Any, input: Tensor, activation: Activation) -> Tensor | None:
@@ -117,13 +116,13 @@ def _rms(norm: nn.RMSNorm, input: Tensor, activation: Activation) -> Tensor | No
 
 
 NORMS: dict[type, Norm] = {
-    nn.GroupNorm: Norm(_group, "fused norm"),
-    nn.InstanceNorm1d: Norm(partial(_instance, 3), "fused norm", also_alone=True),
-    nn.InstanceNorm2d: Norm(partial(_instance, 4), "fused norm", also_alone=True),
-    nn.InstanceNorm3d: Norm(partial(_instance, 5), "fused norm", also_alone=True),
-    nn.BatchNorm1d: Norm(partial(_batch, [2, 3]), "fused norm"),
-    nn.BatchNorm2d: Norm(partial(_batch, [4]), "fused norm"),
-    nn.BatchNorm3d: Norm(partial(_batch, [5]), "fused norm"),
-    nn.RMSNorm: Norm(_rms, "fused RMS norm", also_alone=True),
+    nn.GroupNorm: Norm(_group, "fused group norm"),
+    nn.InstanceNorm1d: Norm(partial(_instance, 3), "fused instance norm", also_alone=True),
+    nn.InstanceNorm2d: Norm(partial(_instance, 4), "fused instance norm", also_alone=True),
+    nn.InstanceNorm3d: Norm(partial(_instance, 5), "fused instance norm", also_alone=True),
+    nn.BatchNorm1d: Norm(partial(_batch, [2, 3]), "fused batch norm"),
+    nn.BatchNorm2d: Norm(partial(_batch, [4]), "fused batch norm"),
+    nn.BatchNorm3d: Norm(partial(_batch, [5]), "fused batch norm"),
+    nn.RMSNorm: Norm(_rms, "fused RMS norm"),
 }
 """By exact class. The fused class of each RMS norm over channels joins when it is made."""

@@ -61,7 +61,7 @@ def _definitions(text: str, flags: int) -> dict[CodeType, ast.FunctionDef]:
     except (SyntaxError, ValueError):
         return {}
     trees = {
-        (it.name, min(node.lineno for node in [it, *it.decorator_list])): it
+        (it.name, (it.decorator_list[0] if it.decorator_list else it).lineno): it
         for it in ast.walk(whole)
         if isinstance(it, ast.FunctionDef)
     }
