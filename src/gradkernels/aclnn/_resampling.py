@@ -5,8 +5,8 @@ from typing import Any
 from gradkernels._core.arguments import Integers, integers
 from gradkernels._core.arrays import Array
 from gradkernels._core.errors import invalid
+from gradkernels._ops.resampling.bicubic import resize_bicubic_grad
 from gradkernels._ops.resampling.pooling import avg_pool2d_grad, avg_pool3d_grad
-from gradkernels._ops.resampling.resizing import resize_bicubic_grad
 from gradkernels.aclnn._executor import (
     Executor,
     Part,

@@ -3,8 +3,8 @@
 from gradkernels._core.plan import BackEnd, BackEnds, Implementations
 
 
-def back_ends(*names: str) -> BackEnds:
-    """Those with these names, on whichever device has them."""
+def back_ends(*names: str, gpu: bool = True) -> BackEnds:
+    """Those with these names, on whichever device has them; without `gpu`, on the CPU alone."""
 
     def on_cpu() -> Implementations:
         from gradkernels._ops.resampling.cpu.plans import implementations
@@ -16,4 +16,4 @@ def back_ends(*names: str) -> BackEnds:
 
         return back_end(names)
 
-    return BackEnds(on_cpu, on_gpu)
+    return BackEnds(on_cpu, on_gpu if gpu else None)

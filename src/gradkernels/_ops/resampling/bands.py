@@ -68,11 +68,15 @@ def enumerate_taps(count: NumpyArray) -> tuple[NumpyArray, NumpyArray, NumpyArra
     return first, window, np.arange(len(window)) - first[window]
 
 
+def picking(source_size: int, sources: NumpyArray) -> Band:
+    """The band whose results are copies of these sources."""
+    ones = np.ones(len(sources), np.int64)
+    return Band(source_size, sources, ones, ones - 1, np.ones(1))
+
+
 def identity(size: int) -> Band:
     """The band that changes nothing."""
-    return Band(
-        size, np.arange(size), np.ones(size, np.int64), np.zeros(size, np.int64), np.ones(1)
-    )
+    return picking(size, np.arange(size))
 
 
 class Division(NamedTuple):

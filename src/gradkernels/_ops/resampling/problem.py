@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import cached_property
@@ -22,15 +23,41 @@ class PoolingAxis(NamedTuple):
     """If set, that of every window."""
 
 
-class CubicAxis(NamedTuple):
-    """Samples of a cubic through the inputs."""
+class AdaptiveAxis(NamedTuple):
+    """Means of the inputs that each of `output` equal parts of the axis touches."""
 
     input: int
     output: int
+
+
+class Mode(Enum):
+    """How a sample follows from the inputs around it."""
+
+    NEAREST = "nearest"
+    NEAREST_EXACT = "nearest-exact"
+    NEAREST_FUSED = "_nearest-fused"
+    """`NEAREST_EXACT` as one of PyTorch's kernels rounds it, by a fused multiply-add."""
+    LINEAR = "linear"
+    CUBIC = "cubic"
+
+    @property
+    def interpolates(self) -> bool:
+        return self in (Mode.LINEAR, Mode.CUBIC)
+
+
+class SamplingAxis(NamedTuple):
+    """Evenly spaced samples of a curve through the inputs."""
+
+    input: int
+    output: int
+    mode: Mode
     align_corners: bool
     scale: float | None
     """None where the sizes set it."""
     antialias: bool
+
+
+Axis: TypeAlias = PoolingAxis | AdaptiveAxis | SamplingAxis
 
 
 class Names(NamedTuple):
@@ -53,7 +80,7 @@ class Resampling(Problem):
     """Empty where the batch axis is absent."""
     channels: int
     channel_axis_last: bool
-    axes: tuple[PoolingAxis | CubicAxis, ...]
+    axes: tuple[Axis, ...]
     """All of one kind."""
 
     @property

@@ -1,18 +1,26 @@
 """Resampling and its transpose in float64, one axis and one term at a time.
 
 Every tap of a window is multiplied, even one whose weight happens to be zero, and nothing else is.
-An axis that is not resized is copied.
+An axis that is not resized is copied. Only the choice of a nearest input is defined in float32.
 """
 
 import functools
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
 from gradkernels._core.arrays import NumpyArray
-from gradkernels._ops.resampling.problem import CubicAxis, PoolingAxis, Resampling
+from gradkernels._ops.resampling.problem import (
+    AdaptiveAxis,
+    Axis,
+    Mode,
+    PoolingAxis,
+    Resampling,
+    SamplingAxis,
+)
 
 
 class _Term(NamedTuple):
@@ -33,6 +41,33 @@ def _pooling_terms(axis: PoolingAxis) -> Iterator[_Term]:
         yield _Term(j, held, 1.0, axis.divisor or count)
 
 
+def _adaptive_terms(axis: AdaptiveAxis) -> Iterator[_Term]:
+    part = Fraction(axis.input, axis.output)
+    for j in range(axis.output):
+        start, stop = math.floor(j * part), math.ceil((j + 1) * part)
+        yield _Term(j, slice(start, stop), 1.0, stop - start)
+
+
+def _nearest_terms(axis: SamplingAxis) -> Iterator[_Term]:
+    size, count = np.float32(axis.input), np.float32(axis.output)
+    ratio = float(np.float32(1 / axis.scale) if axis.scale else size / count)
+    for j in range(axis.output):
+        if axis.mode is Mode.NEAREST:
+            u = ratio * float(np.float32(j))
+        elif axis.mode is Mode.NEAREST_EXACT:
+            u = ratio * (j + 0.5)
+        else:
+            u = float(np.float32(ratio * float(np.float32(j) + np.float32(0.5)) - 0.5)) + 0.5
+        i = min(math.floor(np.float32(u)), axis.input - 1)
+        yield _Term(j, slice(i, i + 1), 1.0)
+
+
+def _linear_window(u: float, size: int) -> list[tuple[int, float]]:
+    """The input at or before `u`, and the next if there is one. `u` stops at the borders."""
+    left, t = divmod(min(max(u, 0), size - 1), 1)
+    return [(i, weight) for i, weight in enumerate((1 - t, t), int(left)) if i < size]
+
+
 def _cubic(t: float, a: float) -> float:
     t = abs(t)
     if t <= 1:
@@ -40,24 +75,27 @@ def _cubic(t: float, a: float) -> float:
     return a * t**3 - 5 * a * t**2 + 8 * a * t - 4 * a if t < 2 else 0.0
 
 
-def _clamped_window(u: float, size: int) -> list[tuple[int, float]]:
+def _cubic_window(u: float, size: int) -> list[tuple[int, float]]:
     """The four inputs around `u`, with their weights. A border input may appear repeatedly."""
     floor = math.floor(u)
     weights = [_cubic(u - floor + 1 - k, -0.75) for k in range(4)]
     return [(min(max(floor - 1 + k, 0), size - 1), weight) for k, weight in enumerate(weights)]
 
 
-def _antialiased_window(centre: float, width: float, size: int) -> list[tuple[int, float]]:
+def _antialiased_window(
+    mode: Mode, centre: float, width: float, size: int
+) -> list[tuple[int, float]]:
     """Empty if a scale puts the centre so far outside the image that no input has any weight."""
-    distances = (np.arange(size) + 0.5 - centre) / width
-    held = np.flatnonzero(np.abs(distances) < 2).tolist()
-    weights = [_cubic(float(distances[i]), -0.5) for i in held]
+    distances = np.abs(np.arange(size) + 0.5 - centre) / width
+    held = np.flatnonzero(distances < (2 if mode is Mode.CUBIC else 1)).tolist()
+    weights = [_cubic(t, -0.5) if mode is Mode.CUBIC else 1 - t for t in distances[held].tolist()]
     total = math.fsum(weights)
     return [(i, weight / total) for i, weight in zip(held, weights, strict=True) if total]
 
 
-def _cubic_terms(axis: CubicAxis) -> Iterator[_Term]:
-    size, count, align_corners, scale, antialias = axis
+def _interpolating_terms(axis: SamplingAxis) -> Iterator[_Term]:
+    size, count, mode, align_corners, scale, antialias = axis
+    around = _cubic_window if mode is Mode.CUBIC else _linear_window
     if align_corners:
         ratio = (size - 1) / (count - 1) if count > 1 else 0.0
     else:
@@ -66,16 +104,18 @@ def _cubic_terms(axis: CubicAxis) -> Iterator[_Term]:
         if (size, ratio) == (count, 1):
             window = [(j, 1.0)]
         elif antialias:
-            window = _antialiased_window(ratio * (j + 0.5), max(ratio, 1), size)
+            window = _antialiased_window(mode, ratio * (j + 0.5), max(ratio, 1), size)
         elif align_corners:
-            window = _clamped_window(j * (size - 1) / max(count - 1, 1), size)
+            window = around(j * (size - 1) / max(count - 1, 1), size)
         else:
-            window = _clamped_window(ratio * (j + 0.5) - 0.5, size)
+            window = around(ratio * (j + 0.5) - 0.5, size)
         yield from (_Term(j, slice(i, i + 1), weight) for i, weight in window)
 
 
-def _terms(axis: PoolingAxis | CubicAxis) -> Iterator[_Term]:
-    return _pooling_terms(axis) if isinstance(axis, PoolingAxis) else _cubic_terms(axis)
+def _terms(axis: Axis) -> Iterator[_Term]:
+    if isinstance(axis, SamplingAxis):
+        return _interpolating_terms(axis) if axis.mode.interpolates else _nearest_terms(axis)
+    return _pooling_terms(axis) if isinstance(axis, PoolingAxis) else _adaptive_terms(axis)
 
 
 def _divisors(problem: Resampling) -> NumpyArray:

@@ -1,168 +1,150 @@
-"""Bicubic resizing and its gradient."""
+"""Resizing and its gradient, in any mode and on one to three axes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gradkernels._core.arguments import Shape, Sizes, choice, flag, integers, listed, real
+from gradkernels._core.arguments import Shape, Sizes, flag, integers, listed, real
 from gradkernels._core.arrays import Array, ArrayOrShape, operand, operand_or_shape
-from gradkernels._core.caching import remembered
 from gradkernels._core.call import Call
 from gradkernels._core.derivative import Rule, Tape
-from gradkernels._core.errors import invalid, named
+from gradkernels._core.errors import invalid
 from gradkernels._core.operator import declare
 from gradkernels._ops.resampling.back_ends import back_ends
-from gradkernels._ops.resampling.problem import CubicAxis, Names, Resampling
+from gradkernels._ops.resampling.formats import AXES, FORWARD, GRADIENT, Activation
+from gradkernels._ops.resampling.problem import Mode, SamplingAxis
 from gradkernels._ops.resampling.reference import resample
 
-_FORMATS = ("NCHW", "NHWC")
-_SMALLEST_SCALE = 2.0**-31
-_BACK_ENDS = back_ends("matrix", "direct")
+SMALLEST_SCALE = 2.0**-31
 
-_FORWARD = Names("image", "the resized image")
-_GRADIENT = Names(
-    "grads",
-    "the gradient",
-    "original_image",
-    f"with {named('original_image')}'s batch and channels",
-)
-
-
-def _image_size(name: str, shape: Shape, data_format: str) -> Shape:
-    if len(shape) != 4:
-        raise invalid(name, shape, f"have the 4 axes {data_format}")
-    size = shape[1:3] if data_format == "NHWC" else shape[2:]
-    if size[0] == 0 or size[1] == 0:
-        raise invalid(name, shape, "have a height and width of at least 1")
-    return size
-
-
-@remembered
-def _problem(
-    names: Names, shape: Shape, size: Shape, data_format: str, *sampling: Any
-) -> Resampling:
-    """Validate the resizing of an image of `shape` to `size`."""
-    (aligned, scales, antialias), last = sampling, data_format == "NHWC"
-    original = _image_size(names.original or names.source, shape, data_format)
-    axes = tuple(
-        CubicAxis(before, after, aligned, None if aligned else scale, antialias)
-        for before, after, scale in zip(original, size, scales, strict=True)
-    )
-    return Resampling(names, shape[:1], shape[3 if last else 1], last, axes)
+_MODES = {mode.value: mode for mode in Mode}
+_BACK_ENDS = back_ends("spread", "direct", gpu=False)
 
 
 def _scale(name: str, scale: Any) -> float | None:
     if scale is None or (number := real(name, scale)) <= 0:
         return None
-    if number < _SMALLEST_SCALE:
+    if number < SMALLEST_SCALE:
         raise invalid(name, scale, "be at least 2**-31 if it is positive")
     return number
 
 
-def _sampling(align_corners: bool, scales: Any, antialias: bool) -> tuple[Any, ...]:
-    pair: tuple[float | None, ...] = (None, None)
-    if scales is not None:
-        items = listed(scales)
-        if not isinstance(items, (tuple, list)) or len(items) != 2:
-            raise invalid("scales", scales, "be None or two numbers, for H and W")
-        pair = _scale("scales[0]", items[0]), _scale("scales[1]", items[1])
-    return flag("align_corners", align_corners), pair, flag("antialias", antialias)
+def checked_scales(scales: Any, rank: int) -> tuple[float | None, ...]:
+    """A positive number or None for each axis."""
+    items = (None,) * rank if scales is None else listed(scales)
+    if not isinstance(items, (tuple, list)) or len(items) != rank:
+        wanted = ("one number, for L", "two numbers, for H and W", "three numbers, for D, H and W")
+        raise invalid("scales", scales, f"be None or {wanted[rank - 1]}")
+    return tuple(_scale(f"scales[{axis}]", item) for axis, item in enumerate(items))
 
 
-def _resized_again(tape: Tape, ddx: Array) -> Any:
-    size = _image_size("grads", tape.shape("grads"), tape.attributes["data_format"].upper())
-    return tape.apply(resize_bicubic, image=ddx, size=size)
+def _axes(before: Shape, after: Shape, *sampling: Any) -> Iterator[SamplingAxis]:
+    """Validate `mode`, `align_corners`, `scales` and `antialias`."""
+    name, align_corners, scales, antialias = sampling
+    if not isinstance(name, str) or (mode := _MODES.get(name)) is None:
+        public = [known for known in _MODES if not known.startswith("_")]
+        raise invalid("mode", name, f"be one of {', '.join(public)}")
+    aligned, antialias = flag("align_corners", align_corners), flag("antialias", antialias)
+    if (aligned or antialias) and not mode.interpolates:
+        raise invalid("align_corners" if aligned else "antialias", True, f"be False in mode {name}")
+    for size, count, scale in zip(before, after, checked_scales(scales, len(before)), strict=True):
+        yield SamplingAxis(size, count, mode, aligned, None if aligned else scale, antialias)
 
 
 def _spread(tape: Tape, dy: Array) -> Any:
-    grads = tape.stored_like("image", dy)
-    return tape.apply(resize_bicubic_grad, grads=grads, original_image=tape.shape("image"))
+    return tape.apply(resize_grad, grad_output=tape.stored_like("x", dy), x=tape.shape("x"))
+
+
+def _resized_again(tape: Tape, ddx: Array) -> Any:
+    after = Activation.of("grad_output", tape.shape("grad_output"), tape.attributes["data_format"])
+    return tape.apply(resize, x=ddx, size=after.spatial)
 
 
 @declare(
     reference=resample,
     back_ends=_BACK_ENDS,
-    derivative=[Rule(["grads"], [], _resized_again)],
-    example=lambda n: {
-        "grads": (n, 6, 8, 11),
-        "original_image": (n, 6, 5, 7),
-        "data_format": "NCHW",
-    },
+    derivative=[Rule(["grad_output"], [], _resized_again)],
+    example=lambda n: {"grad_output": (n, 6, 8, 11), "x": (n, 6, 5, 7), "data_format": "NCHW"},
 )
-def resize_bicubic_grad(
-    grads: Array,
-    original_image: ArrayOrShape,
+def resize_grad(
+    grad_output: Array,
+    x: ArrayOrShape,
+    mode: str = "linear",
     align_corners: bool = False,
     scales: Sequence[float | None] | None = None,
-    data_format: str = "NCHW",
+    data_format: str | None = None,
     *,
     antialias: bool = False,
     out: Array | None = None,
     implementation: str | None = None,
 ) -> Call[Array]:
-    """The gradient of `resize_bicubic` with respect to its image (ResizeBicubicV2Grad).
+    """The gradient of `resize` with respect to x: the transpose of that map.
+
+    `grad_output` has the shape of the resized result, and x is the forward input or just its shape.
+    `resize` describes the other arguments.
+
+    Returns:
+        An array of x's shape and grad_output's type.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
+
+    Example:
+        >>> import numpy as np, gradkernels as gk
+        >>> dy = np.ones((1, 1, 6), np.float32)
+        >>> gk.resize_grad(dy, (1, 1, 3), "nearest", scales=[2.3]).tolist()
+        [[[3.0, 2.0, 1.0]]]
+    """
+    source, (original, shape) = operand("grad_output", grad_output), operand_or_shape("x", x, AXES)
+    before = Activation.of("x", shape, data_format)
+    size = before.size_in(source.form.shape, data_format)
+    axes = _axes(before.spatial, size, mode, align_corners, scales, antialias)
+    return Call(before.resampled(GRADIENT, axes), (source, original), out, implementation)
+
+
+@declare(
+    reference=resample,
+    back_ends=_BACK_ENDS,
+    derivative=[Rule(["x"], [], _spread)],
+    example=lambda n: {"x": (n, 6, 5, 7), "size": (8, 11), "data_format": "NCHW"},
+)
+def resize(
+    x: Array,
+    size: Sizes,
+    mode: str = "linear",
+    align_corners: bool = False,
+    scales: Sequence[float | None] | None = None,
+    data_format: str | None = None,
+    *,
+    antialias: bool = False,
+    out: Array | None = None,
+    implementation: str | None = None,
+) -> Call[Array]:
+    """Resize x to the spatial size `size`.
 
     Args:
-        grads: The gradient of the resized image: (N, C, H', W') or (N, H', W', C).
-        original_image: The forward input, or just its shape: (N, C, H, W) or (N, H, W, C).
-        align_corners: Map the centres of the corner pixels onto each other.
-        scales: For H and W. A positive one replaces the ratio of the sizes, unless corners align.
-        data_format: "NCHW" or "NHWC".
-        antialias: Widen the filter when shrinking.
+        x: An activation with one to three spatial axes.
+        size: An integer for each of those.
+        mode: "linear" or "cubic" interpolates along each axis. With r inputs for each result,
+            "nearest" copies input floor(j · r) to result j, and "nearest-exact" input
+            floor((j + 0.5) · r); r and these products are float32.
+        align_corners: Map the centres of the corner cells onto each other. Not in nearest modes.
+        scales: For each axis. A positive one is 1 / r, unless corners align; else the sizes set r.
+        data_format: None for (N, C, ...); or "NCL", "NCHW", "NCDHW", "NLC", "NHWC" or "NDHWC", and
+            then N may be absent.
+        antialias: Widen the filter when shrinking. Not in nearest modes.
         out: Where to put the result.
         implementation: Force one by name.
 
-    Returns:
-        An array of original_image's shape and grads' type.
-
     Raises:
         InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
 
     Example:
         >>> import numpy as np, gradkernels as gk
-        >>> gk.resize_bicubic_grad(np.ones((1, 3, 8, 8), np.float32), (1, 3, 4, 4)).shape
-        (1, 3, 4, 4)
+        >>> gk.resize(np.array([[[0, 4]]], np.float32), [4]).tolist()
+        [[[0.0, 1.0, 3.0, 4.0]]]
     """
-    data_format = choice("data_format", data_format, _FORMATS)
-    gradient = operand("grads", grads)
-    original, shape = operand_or_shape("original_image", original_image, (4,))
-    size = _image_size("grads", gradient.form.shape, data_format)
-    sampling = _sampling(align_corners, scales, antialias)
-    problem = _problem(_GRADIENT, shape, size, data_format, *sampling)
-    return Call(problem, (gradient, original), out, implementation)
-
-
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["image"], [], _spread)],
-    example=lambda n: {"image": (n, 6, 5, 7), "size": (8, 11), "data_format": "NCHW"},
-)
-def resize_bicubic(
-    image: Array,
-    size: Sizes,
-    align_corners: bool = False,
-    scales: Sequence[float | None] | None = None,
-    data_format: str = "NCHW",
-    *,
-    antialias: bool = False,
-    out: Array | None = None,
-    implementation: str | None = None,
-) -> Call[Array]:
-    """Resize an image to `size`, (H', W'), by bicubic interpolation.
-
-    The image is (N, C, H, W) for "NCHW" or (N, H, W, C) for "NHWC", and so is the result, with H'
-    and W'. `resize_bicubic_grad` describes the other arguments.
-
-    Raises:
-        InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
-
-    Example:
-        >>> import numpy as np, gradkernels as gk
-        >>> gk.resize_bicubic(np.ones((1, 3, 4, 4), np.float32), (8, 6)).shape
-        (1, 3, 8, 6)
-    """
-    source, size = operand("image", image), integers("size", size, (2,), 1)
-    data_format = choice("data_format", data_format, _FORMATS)
-    sampling = _sampling(align_corners, scales, antialias)
-    problem = _problem(_FORWARD, source.form.shape, size, data_format, *sampling)
-    return Call(problem, (source,), out, implementation)
+    source = operand("x", x)
+    before = Activation.of("x", source.form.shape, data_format)
+    size = integers("size", size, (len(before.spatial),), 1)
+    axes = _axes(before.spatial, size, mode, align_corners, scales, antialias)
+    return Call(before.resampled(FORWARD, axes), (source,), out, implementation)

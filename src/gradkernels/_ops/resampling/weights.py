@@ -1,7 +1,11 @@
-"""From a resampling problem to a band for each axis. Coordinates and weights are float64."""
+"""From a resampling problem to a band for each axis.
+
+Coordinates and weights are float64. Only the choice of a nearest input is made in float32, which
+is what PyTorch does.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -9,15 +13,37 @@ from gradkernels._core import workspace
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.errors import named
 from gradkernels._core.plan import Setting
-from gradkernels._ops.resampling.bands import Band, Division, Separable, enumerate_taps, identity
-from gradkernels._ops.resampling.problem import CubicAxis, PoolingAxis, Resampling
+from gradkernels._ops.resampling.bands import (
+    Band,
+    Division,
+    Separable,
+    enumerate_taps,
+    identity,
+    picking,
+)
+from gradkernels._ops.resampling.problem import (
+    AdaptiveAxis,
+    Mode,
+    PoolingAxis,
+    Resampling,
+    SamplingAxis,
+)
 
 _LONGEST_JOINED = 4096
 """Elements of an axis that is made of several. Its tables are that long."""
 
+_RADIUS = {Mode.LINEAR: 1, Mode.CUBIC: 2}
+"""Of a mode's kernel, in inputs."""
 
-def _pooling_windows(axis: PoolingAxis) -> tuple[NumpyArray, NumpyArray, NumpyArray]:
+_Pooled: TypeAlias = PoolingAxis | AdaptiveAxis
+
+
+def _pooling_windows(axis: _Pooled) -> tuple[NumpyArray, NumpyArray, NumpyArray]:
     """Each window's first element, its elements and its divisor."""
+    if isinstance(axis, AdaptiveAxis):
+        edges, remainders = np.divmod(np.arange(axis.output + 1) * axis.input, axis.output)
+        count = np.diff(edges) + (remainders[1:] > 0)
+        return edges[:-1], count, count
     padded_start = np.arange(axis.output) * axis.stride - axis.padding
     padded_end = np.minimum(padded_start + axis.kernel, axis.input + axis.padding)
     start = np.maximum(padded_start, 0)
@@ -26,7 +52,7 @@ def _pooling_windows(axis: PoolingAxis) -> tuple[NumpyArray, NumpyArray, NumpyAr
     return start, count, divisor if axis.divisor is None else np.full(len(start), axis.divisor)
 
 
-def _pooling_bands(axes: Sequence[PoolingAxis], exact: bool) -> tuple[list[Band], list[NumpyArray]]:
+def _pooling_bands(axes: Sequence[_Pooled], exact: bool) -> tuple[list[Band], list[NumpyArray]]:
     """Bands that weigh by the divisors' reciprocals; or plain sums, and the divisors for those.
 
     Powers of two have exact reciprocals, so they need no division to be `exact`.
@@ -40,11 +66,22 @@ def _pooling_bands(axes: Sequence[PoolingAxis], exact: bool) -> tuple[list[Band]
     return bands, [divisor for *_, divisor in windows if divides]
 
 
-def _with_whole_rows_joined(axes: Sequence[PoolingAxis]) -> Sequence[PoolingAxis]:
+def _evened(axis: _Pooled) -> _Pooled:
+    """Adaptive windows that divide their axis are ordinary ones."""
+    kernel, rest = divmod(axis.input, axis.output)
+    if isinstance(axis, PoolingAxis) or rest:
+        return axis
+    return PoolingAxis(axis.input, axis.output, kernel, kernel, 0, False, None)
+
+
+def _with_whole_rows_joined(axes: Sequence[_Pooled]) -> Sequence[_Pooled]:
     """Where a window covers whole rows, those are one run of memory, and so one axis."""
     if len(axes) == 1:
         return axes
-    *outer, rows, (width, output, kernel, _, padding, count_include_pad, divisor) = axes
+    *outer, rows, columns = axes
+    if isinstance(rows, AdaptiveAxis) or isinstance(columns, AdaptiveAxis):
+        return axes
+    width, output, kernel, _, padding, count_include_pad, divisor = columns
     overlaps = rows.output > 1 and rows.stride < rows.kernel
     is_too_long = width > 1 and (overlaps or rows.input * width > _LONGEST_JOINED)
     if (kernel, padding, output) != (width, 0, 1) or is_too_long:
@@ -60,13 +97,40 @@ def _cubic(distance: NumpyArray, a: float) -> NumpyArray:
     return np.where(t <= 1, ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4))
 
 
-def _sampling_band(axis: CubicAxis, step: float) -> Band:
-    """Four taps for each sample; those past the border add their weight to the border's."""
-    size, outputs = axis.input, np.arange(axis.output)
-    if axis.align_corners:
-        position = outputs * float(size - 1) / max(axis.output - 1, 1)
+def nearest_inputs(axis: SamplingAxis) -> NumpyArray:
+    """The input that each output copies."""
+    single, outputs = np.float32, np.arange(axis.output)
+    step = single(axis.input) / single(axis.output) if axis.scale is None else 1 / axis.scale
+    step = float(single(step))  # In float64, its products are exact.
+    if axis.mode is Mode.NEAREST:
+        position = step * outputs.astype(single).astype(float)
+    elif axis.mode is Mode.NEAREST_EXACT:
+        position = step * (outputs + 0.5)
     else:
-        position = step * (outputs + 0.5) - 0.5
+        centres = (outputs.astype(single) + single(0.5)).astype(float)
+        position = (step * centres - 0.5).astype(single).astype(float) + 0.5
+    return np.asarray(np.minimum(position.astype(single).astype(np.int64), axis.input - 1))
+
+
+def _positions(axis: SamplingAxis, step: float) -> NumpyArray:
+    outputs = np.arange(axis.output)
+    if axis.align_corners:
+        return outputs * float(axis.input - 1) / max(axis.output - 1, 1)
+    return step * (outputs + 0.5) - 0.5
+
+
+def _linear_band(size: int, position: NumpyArray) -> Band:
+    """Two taps for each sample, and one from the last input on."""
+    floor, fraction = np.divmod(np.clip(position, 0, size - 1), 1)
+    start, weights = floor.astype(np.int64), np.stack([1 - fraction, fraction], axis=1)
+    return Band(
+        size, start, np.minimum(size - start, 2), 2 * np.arange(len(start)), weights.ravel()
+    )
+
+
+def _cubic_band(size: int, position: NumpyArray) -> Band:
+    """Four taps for each sample; those past the border add their weight to the border's."""
+    outputs = np.arange(len(position))
     floor, neighbours = np.floor(position)[:, None], np.arange(-1, 3)
     taps = np.clip(floor + neighbours, 0, size - 1).astype(np.int64)
     start, weights = taps[:, 0], np.zeros(taps.shape)
@@ -75,25 +139,32 @@ def _sampling_band(axis: CubicAxis, step: float) -> Band:
     return Band(size, start, taps[:, 3] + 1 - start, 4 * outputs, weights.ravel())
 
 
-def _antialiasing_band(axis: CubicAxis, step: float) -> Band:
+def _antialiasing_band(axis: SamplingAxis, step: float) -> Band:
     """The kernel is stretched to cover the step, and normalised over the inputs that exist."""
     centre, stretch = step * (np.arange(axis.output) + 0.5), max(step, 1.0)
-    start = np.clip(np.floor(centre - 2 * stretch + 0.5), 0, axis.input).astype(np.int64)
-    count = np.clip(np.ceil(centre + 2 * stretch - 0.5), 0, axis.input).astype(np.int64) - start
+    radius = _RADIUS[axis.mode] * stretch
+    start = np.clip(np.floor(centre - radius + 0.5), 0, axis.input).astype(np.int64)
+    count = np.clip(np.ceil(centre + radius - 0.5), 0, axis.input).astype(np.int64) - start
     first, window, tap = enumerate_taps(count)
-    weights = _cubic((start[window] + tap + 0.5 - centre[window]) / stretch, -0.5)
+    distance = (start[window] + tap + 0.5 - centre[window]) / stretch
+    weights = _cubic(distance, -0.5) if axis.mode is Mode.CUBIC else 1 - np.abs(distance)
     totals = np.bincount(window, weights, len(count))[window]
     return Band(axis.input, start, count, first, weights / np.where(totals == 0, 1, totals))
 
 
-def _cubic_band(axis: CubicAxis) -> Band:
+def _sampling_band(axis: SamplingAxis) -> Band:
+    if not axis.mode.interpolates:
+        return picking(axis.input, nearest_inputs(axis))
     if axis.align_corners:
         step = (axis.input - 1) / (axis.output - 1) if axis.output > 1 else 0.0
     else:  # A step of 2^60 is past the image and whole already, and its multiples stay finite.
         step = axis.input / axis.output if axis.scale is None else min(1 / axis.scale, 2.0**60)
     if (axis.input, step) == (axis.output, 1):
         return identity(axis.input)
-    return (_antialiasing_band if axis.antialias else _sampling_band)(axis, step)
+    if axis.antialias:
+        return _antialiasing_band(axis, step)
+    band = _cubic_band if axis.mode is Mode.CUBIC else _linear_band
+    return band(axis.input, _positions(axis, step))
 
 
 def separable(problem: Resampling, setting: Setting, table_bytes: int, exact: bool) -> Separable:
@@ -108,9 +179,10 @@ def separable(problem: Resampling, setting: Setting, table_bytes: int, exact: bo
     workspace.check_fits(f"the tables for {named(source)}", table_bytes * lengths)
     inner = problem.channels if setting.buffers[source].channels_last else 1
     axes: Any = problem.axes
-    if isinstance(axes[0], CubicAxis):
-        bands, divisors = list(map(_cubic_band, axes)), list[NumpyArray]()
+    if isinstance(axes[0], SamplingAxis):
+        bands, divisors = list(map(_sampling_band, axes)), list[NumpyArray]()
     else:
+        axes = list(map(_evened, axes))
         axes = _with_whole_rows_joined(axes) if exact and inner == 1 else axes
         bands, divisors = _pooling_bands(axes, exact)
     missing = 3 - len(bands)

@@ -1,0 +1,95 @@
+"""PyTorch's resizing in the terms of `resize`: which cells its CPU kernels read.
+
+It has two kernels for the nearest modes. The general one is `resize`'s formula, but for a fused
+multiply-add. The one for channels-last and small images ignores the scale of an axis that keeps or
+doubles its size. PyTorch's gradient is always the second one's, whichever ran forward.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradkernels._core.caching import remembered
+from gradkernels._ops.resampling.problem import Mode, SamplingAxis
+from gradkernels._ops.resampling.weights import nearest_inputs
+
+Scales: TypeAlias = tuple[float | None, ...]
+
+_FEWEST_CHANNELS = 4
+_LARGEST_SMALL_IMAGE = 128
+"""The result's height plus its width."""
+
+
+class Sampling(NamedTuple):
+    """The arguments of `resize` that have these names."""
+
+    mode: str
+    scales: Scales
+
+
+def _general_kernel_fuses() -> bool:
+    """That is up to PyTorch's compiler and this CPU. It moves result 23 of 47 to the second cell."""
+    cells = torch.tensor([[[0, 1]]], dtype=torch.float32, device="cpu")
+    return bool(torch.nn.functional.interpolate(cells, 47, mode="nearest-exact")[0, 0, 23])
+
+
+_GENERAL_EXACT = (Mode.NEAREST_FUSED if _general_kernel_fuses() else Mode.NEAREST_EXACT).value
+
+
+def _without_scales_at(
+    ratios: Sequence[int], before: Sequence[int], after: Sequence[int], scales: Scales
+) -> Scales:
+    kept = [
+        None if scale is None or any(b == ratio * a for ratio in ratios) else scale
+        for a, b, scale in zip(before, after, scales, strict=True)
+    ]
+    return tuple(kept)
+
+
+def interpolation(
+    mode: str, before: Sequence[int], after: Sequence[int], scales: Scales
+) -> Sampling:
+    """For all but plain bicubic resizing, an axis that keeps its size is copied."""
+    return Sampling(mode, _without_scales_at([1], before, after, scales))
+
+
+def _kernels(
+    mode: str, before: Sequence[int], after: Sequence[int], scales: Scales
+) -> tuple[Sampling, Sampling]:
+    """The general one, and the other."""
+    if mode == "nearest-exact":
+        return Sampling(_GENERAL_EXACT, scales), Sampling(mode, scales)
+    return Sampling(mode, scales), Sampling(mode, _without_scales_at([1, 2], before, after, scales))
+
+
+def _is_small_image(after: Sequence[int]) -> bool:
+    return len(after) == 2 and after[0] + after[1] <= _LARGEST_SMALL_IMAGE
+
+
+def nearest(
+    mode: str, like: Tensor, before: Sequence[int], after: Sequence[int], scales: Scales
+) -> Sampling:
+    """That of the kernel which PyTorch runs on an input with `like`'s channels and layout."""
+    general, other = _kernels(mode, before, after, scales)
+    layout = torch.channels_last if like.ndim == 4 else torch.channels_last_3d
+    is_last = like.size(1) >= _FEWEST_CHANNELS and like.is_contiguous(memory_format=layout)
+    return other if is_last or _is_small_image(after) else general
+
+
+@remembered
+def kernels_disagree(
+    mode: str, before: Sequence[int], after: Sequence[int], scales: Scales
+) -> bool:
+    """Whether the general kernel can run, and reads other cells than PyTorch's gradient writes."""
+
+    def cells(sampling: Sampling) -> list[np.ndarray]:
+        return [
+            nearest_inputs(SamplingAxis(a, b, Mode(sampling.mode), False, scale, False))
+            for a, b, scale in zip(before, after, sampling.scales, strict=True)
+        ]
+
+    pairs = map(cells, _kernels(mode, before, after, scales))
+    return not (_is_small_image(after) or all(map(np.array_equal, *pairs)))
