@@ -31,7 +31,7 @@ class Sampling(NamedTuple):
 
 
 def _general_kernel_fuses() -> bool:
-    """That is up to PyTorch's compiler and this CPU. It moves result 23 of 47 to the second cell."""
+    """That is up to PyTorch's compiler and the CPU. It moves result 23 of 47 to the next cell."""
     cells = torch.tensor([[[0, 1]]], dtype=torch.float32, device="cpu")
     return bool(torch.nn.functional.interpolate(cells, 47, mode="nearest-exact")[0, 0, 23])
 

@@ -12,7 +12,7 @@ from gradkernels._ops.resampling.formats import AXES, FORWARD, GRADIENT, Activat
 from gradkernels._ops.resampling.problem import AdaptiveAxis
 from gradkernels._ops.resampling.reference import resample
 
-_BACK_ENDS = back_ends("spread", "direct", gpu=False)
+_BACK_ENDS = back_ends("spread", "gather", "direct", gpu=False)
 
 
 def _spread(tape: Tape, dy: Array) -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gradkernels._core.arguments import Shape, choice
 from gradkernels._core.errors import invalid, named
-from gradkernels._ops.resampling.problem import Axis, Names, Resampling
+from gradkernels._ops.resampling.problem import Axis, CpuResampling, Names, Resampling
 
 AXES = (2, 3, 4, 5)
 """How many such an activation may have."""
@@ -50,4 +50,4 @@ class Activation(NamedTuple):
 
     def resampled(self, names: Names, axes: Iterable[Axis]) -> Resampling:
         """The problem that has this as the forward's input."""
-        return Resampling(names, self.batch, self.channels, self.channel_axis_last, tuple(axes))
+        return CpuResampling(names, self.batch, self.channels, self.channel_axis_last, tuple(axes))

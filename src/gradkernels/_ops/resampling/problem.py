@@ -103,3 +103,10 @@ class Resampling(Problem):
     @cached_property
     def results(self) -> Sequence[Port]:
         return (self._port(self.names.result, "input" if self.backward else "output"),)
+
+
+@dataclass(frozen=True)
+class CpuResampling(Resampling):
+    """Of an operator that has only the CPU's kernels, which take each array in its own layout."""
+
+    mixes_layouts = True

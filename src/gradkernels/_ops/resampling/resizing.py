@@ -17,7 +17,7 @@ from gradkernels._ops.resampling.reference import resample
 SMALLEST_SCALE = 2.0**-31
 
 _MODES = {mode.value: mode for mode in Mode}
-_BACK_ENDS = back_ends("spread", "direct", gpu=False)
+_BACK_ENDS = back_ends("spread", "gather", "direct", gpu=False)
 
 
 def _scale(name: str, scale: Any) -> float | None:

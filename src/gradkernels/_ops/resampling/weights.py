@@ -184,7 +184,9 @@ def separable(problem: Resampling, setting: Setting, table_bytes: int, exact: bo
     else:
         axes = list(map(_evened, axes))
         axes = _with_whole_rows_joined(axes) if exact and inner == 1 else axes
-        bands, divisors = _pooling_bands(axes, exact)
+        # Where adaptive windows overlap, a gradient's quotients would be rounded before their sum.
+        overlaps = problem.backward and any(isinstance(axis, AdaptiveAxis) for axis in axes)
+        bands, divisors = _pooling_bands(axes, exact and not overlaps)
     missing = 3 - len(bands)
     bands = [identity(1)] * missing + [b.transposed() if problem.backward else b for b in bands]
     division = Division((*[np.ones(1)] * missing, *divisors), problem.backward)

@@ -64,7 +64,7 @@ def _decline_if_faster(family: str, like: Tensor, call: Call[Any]) -> None:
 
 
 class _Resizing(NamedTuple):
-    """One of ATen's resizing operators. After the sizes, it takes `align_corners` and the scales."""
+    """One of ATen's operators. After the sizes, it takes any `align_corners`, and the scales."""
 
     rank: int
     mode: str

@@ -10,6 +10,7 @@ from gradkernels._cpu.indexing import ceil_div, covering_vectors, grid, overlapp
 from gradkernels._cpu.jit import (
     Pointer,
     Var,
+    Vector,
     cases,
     convert,
     fma,
@@ -31,7 +32,12 @@ ROW_VECTORS = 4
 """Vectors that share one load of a weight, and whose sums hide the multiply-add's latency."""
 
 _BYTES_AHEAD = 8192
-"""Windows come back to rows they have seen, which hides the new ones from the prefetcher."""
+"""Windows come back to rows they have seen, which hides the new ones from the prefetcher.
+
+They are fetched into the second-level cache, which can await more lines at once than the first."""
+
+_BYTES_AHEAD_OF_STORES = 4096
+"""A store has to wait for its line, and few can wait at once."""
 
 _LONGEST_SHORT_SUM = 128
 """Longer windows are added up in float64."""
@@ -75,6 +81,12 @@ class Windows(NamedTuple):
         return origin, self.taps.start[last] + self.taps.count[last] - origin
 
 
+def store_fetching(result: Pointer, value: Vector, count: int | None) -> None:
+    """Store a vector of a run, and start fetching a line that comes later in it."""
+    result.prefetch(_BYTES_AHEAD_OF_STORES // result.dtype.size, level=2)
+    result.store(0, value, count)
+
+
 @outlined
 def combine_rows(
     windows: Windows, source: Pointer, source_step: int, result: Pointer, result_step: int, run: int
@@ -93,14 +105,14 @@ def combine_rows(
         for row in loop(taps.fetched_rows):
             ahead = rows + (taps.count[window] + rows_ahead + row) * source_step
             for lane in range(0, vectors * lanes, CACHE_LINE // source.dtype.size):
-                ahead.prefetch(lane)
+                ahead.prefetch(lane, level=2)
         for tap in loop(taps.count[window]):
             weight = convert(weights[tap * taps.weight_step], element)
             for i, sum_ in enumerate(sums):
                 term = convert(rows.load(tap * source_step + i * lanes, count), element)
                 sum_.value = fma(term, weight, sum_.value)
         for i, sum_ in enumerate(sums):
-            result.store(j * result_step + offset + i * lanes, sum_.value, count)
+            store_fetching(result + (j * result_step + offset + i * lanes), sum_.value, count)
 
     # Twice the vectors halve the work on the tables, unless the last step would mostly overlap.
     wide = 2 * ROW_VECTORS * lanes

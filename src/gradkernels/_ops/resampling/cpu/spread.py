@@ -1,4 +1,4 @@
-"""The gradient of pooling whose windows do not overlap: kernel = stride, global pooling, and so on.
+"""Nearest resizing, and the gradient of pooling whose windows do not overlap.
 
 Every result is one source element times a weight, or over a divisor, or zero. So there are no
 passes and no scratch, and the result is written from its first element to its last.
@@ -15,7 +15,6 @@ import numpy as np
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
-from gradkernels._core.plan import Setting
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, covering_vectors, even_step, fill_zeros, unravel
 from gradkernels._cpu.jit import (
@@ -30,7 +29,7 @@ from gradkernels._cpu.jit import (
 )
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.lanes import permute
-from gradkernels._cpu.program import Memory, Program, Step, table
+from gradkernels._cpu.program import Memory, Step, table
 from gradkernels._ops.resampling.bands import Separable
 
 _TASK_ELEMENTS = 1 << 14
@@ -213,14 +212,14 @@ def _longest_row(axes: list[_Picks], lanes: int) -> tuple[PermutedRow, int]:
     return row, left
 
 
-def plan(mapping: Separable, setting: Setting) -> Program:
+def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     """Decline unless every result has at most one source."""
     if any(band.count.max() > 1 for band in mapping.bands):
         raise DeclinedError("some results have several sources")
-    lanes, memory = target.current().lanes, Memory(setting)
+    lanes = target.current().lanes
     division, longest = mapping.division, mapping.bands[-1]
     is_long = mapping.inner == 1 and longest.size >= _LONG_RUN_VECTORS * lanes * longest.source_size
-    if is_long and not setting.forced:
+    if is_long and not memory.setting.forced:
         raise DeclinedError("its tables would be larger than the runs that they describe")
     depth, height, width = (_Picks.of(mapping, axis) for axis in range(3))
     volume = math.prod(band.size for band in mapping.bands) * mapping.inner
@@ -242,4 +241,4 @@ def plan(mapping: Separable, setting: Setting) -> Program:
     kernel = Spread(*arrays, *tables, row, rows, task_rows, division is not None)
     tasks = ceil_div(rows, task_rows)
     tiling = f"{tasks} tasks of {task_rows} rows of {row.length}"
-    return Program(tiling, memory, [Step(kernel, tasks, elements / 2)])
+    return tiling, Step(kernel, tasks, elements / 2)

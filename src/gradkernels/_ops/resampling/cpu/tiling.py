@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gradkernels._core.dtypes import DType
-from gradkernels._core.plan import Setting
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, dense_strides, round_up
-from gradkernels._cpu.program import Memory, Program, Step, table
+from gradkernels._cpu.program import Memory, Step, table
 from gradkernels._cpu.view import WIDTH, View
 from gradkernels._ops.resampling.bands import Separable
 from gradkernels._ops.resampling.cpu.division import DivisorTables
@@ -170,9 +169,9 @@ def _turntable(memory: Memory, before: list[int], after: list[int], lanes: int) 
     return Turntable(*offsets, *turned)
 
 
-def plan(mapping: Separable, setting: Setting) -> Program:
+def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     """Each result's sum has the same order in any tile, so the tile may depend on the threads."""
-    memory, planner = Memory(setting), _Planner(mapping, setting.threads)
+    planner = _Planner(mapping, memory.setting.threads)
     cycles, tasks, stages = planner.best()
     between = [*map(math.prod, stages[1:-1]), 0, 0]
     narrow: Turntable | LongWindows | LongRuns | None = None
@@ -202,4 +201,4 @@ def plan(mapping: Separable, setting: Setting) -> Program:
     )
     order = ", ".join("DHW"[axis - 1] for axis in planner.order)
     tiling = f"{tasks} tiles of {' × '.join(map(str, stages[-1]))}, passes along {order}"
-    return Program(tiling, memory, [Step(kernel, tasks, cycles)])
+    return tiling, Step(kernel, tasks, cycles)
