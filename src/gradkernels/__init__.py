@@ -18,18 +18,22 @@ from gradkernels._ops.convolution.operators import (
 from gradkernels._ops.convolution.windows import same_pads
 from gradkernels._ops.normalisation.group_norm_swish import group_norm_swish, group_norm_swish_grad
 from gradkernels._ops.normalisation.operators import norm, norm_grad
+from gradkernels._ops.resampling.adaptive import adaptive_avg_pool, adaptive_avg_pool_grad
+from gradkernels._ops.resampling.bicubic import resize_bicubic, resize_bicubic_grad
 from gradkernels._ops.resampling.pooling import (
     avg_pool2d,
     avg_pool2d_grad,
     avg_pool3d,
     avg_pool3d_grad,
 )
-from gradkernels._ops.resampling.resizing import resize_bicubic, resize_bicubic_grad
+from gradkernels._ops.resampling.resizing import resize, resize_grad
 
 __version__ = "0.1.0"
 
 __all__ = [
     "InvalidArgumentError",
+    "adaptive_avg_pool",
+    "adaptive_avg_pool_grad",
     "avg_pool2d",
     "avg_pool2d_grad",
     "avg_pool3d",
@@ -48,8 +52,10 @@ __all__ = [
     "norm",
     "norm_grad",
     "reference",
+    "resize",
     "resize_bicubic",
     "resize_bicubic_grad",
+    "resize_grad",
     "same_pads",
     "set_num_threads",
 ]

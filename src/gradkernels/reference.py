@@ -15,10 +15,14 @@ from gradkernels._ops.convolution import operators as _convolution
 from gradkernels._ops.convolution.windows import same_pads
 from gradkernels._ops.normalisation import group_norm_swish as _group_norm
 from gradkernels._ops.normalisation import operators as _normalisation
+from gradkernels._ops.resampling import adaptive as _adaptive
+from gradkernels._ops.resampling import bicubic as _bicubic
 from gradkernels._ops.resampling import pooling as _pooling
 from gradkernels._ops.resampling import resizing as _resizing
 
 __all__ = [
+    "adaptive_avg_pool",
+    "adaptive_avg_pool_grad",
     "avg_pool2d",
     "avg_pool2d_grad",
     "avg_pool3d",
@@ -33,11 +37,15 @@ __all__ = [
     "group_norm_swish_grad",
     "norm",
     "norm_grad",
+    "resize",
     "resize_bicubic",
     "resize_bicubic_grad",
+    "resize_grad",
     "same_pads",
 ]
 
+adaptive_avg_pool = in_float64(_adaptive.adaptive_avg_pool)
+adaptive_avg_pool_grad = in_float64(_adaptive.adaptive_avg_pool_grad)
 avg_pool2d = in_float64(_pooling.avg_pool2d)
 avg_pool2d_grad = in_float64(_pooling.avg_pool2d_grad)
 avg_pool3d = in_float64(_pooling.avg_pool3d)
@@ -52,5 +60,7 @@ group_norm_swish = in_float64(_group_norm.group_norm_swish)
 group_norm_swish_grad = in_float64(_group_norm.group_norm_swish_grad)
 norm = in_float64(_normalisation.norm)
 norm_grad = in_float64(_normalisation.norm_grad)
-resize_bicubic = in_float64(_resizing.resize_bicubic)
-resize_bicubic_grad = in_float64(_resizing.resize_bicubic_grad)
+resize = in_float64(_resizing.resize)
+resize_bicubic = in_float64(_bicubic.resize_bicubic)
+resize_bicubic_grad = in_float64(_bicubic.resize_bicubic_grad)
+resize_grad = in_float64(_resizing.resize_grad)

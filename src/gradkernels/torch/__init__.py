@@ -14,6 +14,9 @@ Example:
 
 from gradkernels.torch import _available, _operators  # noqa: F401
 from gradkernels.torch._functional import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
     avg_pool2d,
     avg_pool3d,
     batch_norm,
@@ -27,6 +30,7 @@ from gradkernels.torch._functional import (
     group_norm,
     group_norm_swish,
     instance_norm,
+    interpolate,
     interpolate_bicubic,
     rms_norm,
 )
@@ -37,6 +41,9 @@ from gradkernels.torch._switch import disable, enable
 
 __all__ = [
     "GroupNormSwish",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
@@ -53,6 +60,7 @@ __all__ = [
     "group_norm",
     "group_norm_swish",
     "instance_norm",
+    "interpolate",
     "interpolate_bicubic",
     "report",
     "rms_norm",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, UnavailableError
 from gradkernels.torch import _internals, _replay, _report, _turning
-from gradkernels.torch._overrides import COMPOSITES, OUT_OVERLOADS, OVERRIDES
+from gradkernels.torch._overrides import COMPOSITES, OUT_OVERLOADS, OVERRIDES, WITH_HISTORY
 
 _report.operators.update(OVERRIDES)
 
@@ -27,6 +27,8 @@ def _or_reason(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     except DeclinedError as declined:
         return str(declined)
+    except IndexError:  # PyTorch would write outside its result.
+        raise
     except InvalidArgumentError:  # PyTorch takes them, or refuses them in its own words.
         return "arguments that the kernels refuse"
     except UnavailableError as error:
@@ -71,16 +73,20 @@ def _out_kernel(name: str, functional: Callable[..., Tensor]) -> Callable[..., T
     return _internals.untraced(kernel)
 
 
-def _composite_kernel(name: str) -> Callable[..., Any]:
-    """Modes, transforms, traces and tensor subclasses still see the parts that PyTorch has."""
+def _autograd_kernel(name: str, on_cpu: Callable[..., Any] | None) -> Callable[..., Any]:
+    """For eager calls alone: modes, transforms, traces and tensor subclasses see PyTorch's own."""
     stock = torch.library.get_kernel(f"aten::{name}", "AutogradCPU")
 
     def kernel(keys: Any, input: Tensor, *arguments: Any) -> Any:
-        if _internals.is_eager(keys):
-            outcome = _or_reason(lambda: COMPOSITES[name](_checked(input), *arguments))
-            if type(outcome) is not str:
+        is_eager = _internals.is_eager(keys)
+        if is_eager and on_cpu and not (input.requires_grad and torch.is_grad_enabled()):
+            return on_cpu(keys, input, *arguments)
+        if is_eager and name in WITH_HISTORY:
+            outcome = _or_reason(lambda: WITH_HISTORY[name](_checked(input), *arguments))
+            if isinstance(outcome, Tensor):
                 return outcome
-            _report.record(name, outcome)
+            if not on_cpu:  # Which would report it further down.
+                _report.record(name, outcome)
         return stock.call_boxed(keys, input, *arguments)
 
     return _internals.untraced(kernel)
@@ -90,7 +96,8 @@ def kernels() -> dict[tuple[str, str], Callable[..., Any]]:
     """By ATen's name and overload, and dispatch key. Call it while PyTorch's own are in place."""
     made = {name: _kernel(name) for name in OVERRIDES}
     for overload in OUT_OVERLOADS:
-        made[overload] = _out_kernel(overload, made[overload.partition(".")[0]])
-    above = {name: _composite_kernel(name) for name in COMPOSITES}
-    by_key = {"CPU": made | above, "AutogradCPU": above}
+        name = overload.partition(".")[0]
+        made[overload] = _out_kernel(overload, made.get(name) or made[f"_{name}"])
+    above = {name: _autograd_kernel(name, made.get(name)) for name in [*WITH_HISTORY, *COMPOSITES]}
+    by_key = {"CPU": above | made, "AutogradCPU": above}  # Inference mode skips the second.
     return {(name, key): it for key, named in by_key.items() for name, it in named.items()}

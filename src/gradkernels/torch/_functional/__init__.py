@@ -19,8 +19,17 @@ from gradkernels.torch._functional.normalisation import (
 )
 from gradkernels.torch._functional.resampling import avg_pool2d, avg_pool3d, interpolate_bicubic
 from gradkernels.torch._functional.rms import channel_rms_norm, rms_norm
+from gradkernels.torch._functional.resizing import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    interpolate,
+)
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
@@ -34,6 +43,7 @@ __all__ = [
     "group_norm",
     "group_norm_swish",
     "instance_norm",
+    "interpolate",
     "interpolate_bicubic",
     "rms_norm",
 ]

@@ -9,8 +9,12 @@ from gradkernels.torch._overrides import convolution, normalisation, resampling
 OVERRIDES = convolution.OVERRIDES | normalisation.OVERRIDES | resampling.OVERRIDES
 """By ATen's name."""
 
-COMPOSITES = normalisation.COMPOSITES
-"""Operators that PyTorch makes of others. These take no recorder, and record their own history."""
-
 OUT_OVERLOADS = resampling.OUT_OVERLOADS
 """The overloads that fill a given tensor, where they do not go through the plain one."""
+
+WITH_HISTORY = normalisation.WITH_HISTORY | resampling.WITH_HISTORY
+"""For eager calls whose backward is not to be ATen's. These take no recorder, and give a result
+that has its own history, or None where ATen's will do."""
+
+COMPOSITES: list[str] = []
+"""Overrides of what PyTorch makes of other operators. Autograd has to see those parts."""

@@ -118,7 +118,7 @@ def _rms_norm(input: Tensor, shape: Sizes, weight: Any = None, eps: Any = None) 
     return rms_norm(input, shape, weight, eps)
 
 
-COMPOSITES = {"rms_norm": _rms_norm}
+WITH_HISTORY = {"rms_norm": _rms_norm}
 
 OVERRIDES: dict[str, Override] = {
     "native_batch_norm": _batch_norm,

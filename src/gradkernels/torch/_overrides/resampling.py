@@ -200,7 +200,7 @@ OUT_OVERLOADS = [
     for overload in (f"{name}.out", f"{name}_backward.grad_input")
 ]
 
-ABOVE_AUTOGRAD = {
+WITH_HISTORY = {
     name: resizing.recorded
     for name, resizing in _RESIZINGS.items()
     if resizing.rank > 1 and resizing.mode != "linear"
