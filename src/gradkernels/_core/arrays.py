@@ -87,7 +87,11 @@ BFLOAT16_ADVICE = (
 """For the type void16."""
 
 
-def _element_type(name: str, label: str, device: str | None, encoded: bool) -> DType:
+def _element_type(name: str, label: str, device: str | None, encoded: bool, indices: bool) -> DType:
+    if indices:
+        if label != DType.INT64.label:
+            raise invalid(name, "hifloat8" if encoded else label, "be int64")
+        return DType.INT64
     dtype = DType.HIFLOAT8 if encoded else FLOAT_TYPES.get(label)
     if dtype is None:
         advice = BFLOAT16_ADVICE if label == "void16" else conversion_advice(device)
@@ -97,31 +101,29 @@ def _element_type(name: str, label: str, device: str | None, encoded: bool) -> D
 
 @functools.lru_cache(maxsize=KEPT_CALLS)
 def _array_form(
-    name: str, shape: Shape, strides: Shape, dtype: np.dtype[Any], aligned: bool, encoded: bool
+    name: str, shape: Shape, strides: Shape, dtype: np.dtype[Any], aligned: bool, *kind: bool
 ) -> Form:
-    element = _element_type(name, dtype.name, None, encoded)
+    element = _element_type(name, dtype.name, None, *kind)
     return Form(shape, strides, element, None, aligned, not dtype.isnative)
 
 
 @remembered
 def _tensor_form(
-    name: str, shape: Shape, steps: Shape, dtype: Any, device: str, encoded: bool
+    name: str, shape: Shape, steps: Shape, dtype: Any, device: str, *kind: bool
 ) -> Form:
-    element = _element_type(name, str(dtype).removeprefix("torch."), device, encoded)
+    element = _element_type(name, str(dtype).removeprefix("torch."), device, *kind)
     return Form(tuple(shape), tuple([step * element.size for step in steps]), element, device)
 
 
-def operand(name: str, value: Any) -> Operand:
-    """Describe the array passed as argument `name`."""
+def operand(name: str, value: Any, holds_indices: bool = False) -> Operand:
+    """Describe the array passed as argument `name`, which is of floats or else of int64."""
     encoded = type(value) is hifloat8.Array
     array = value._bits if encoded else value
     if isinstance(array, np.ndarray):
         if type(array) is not np.ndarray and hasattr(array, "mask"):
             raise invalid(name, type(array).__name__, "be an array without a mask")
-        aligned = array.flags.aligned
-        return Operand(
-            array, _array_form(name, array.shape, array.strides, array.dtype, aligned, encoded)
-        )
+        described = array.shape, array.strides, array.dtype, array.flags.aligned
+        return Operand(array, _array_form(name, *described, encoded, holds_indices))
     if not is_tensor(array):
         raise invalid(name, type(value).__name__, "be a NumPy array or a torch tensor")
     if array.layout is not loaded_torch().strided or array.is_nested:
@@ -130,9 +132,10 @@ def operand(name: str, value: Any) -> Operand:
         message = f"{named(name)} must not be a lazily negated view: use resolve_neg()"
         raise InvalidArgumentError(message)
     device = "cpu" if array.is_cpu else str(array.device)
-    return Operand(
-        array, _tensor_form(name, array.shape, array.stride(), array.dtype, device, encoded)
+    form = _tensor_form(
+        name, array.shape, array.stride(), array.dtype, device, encoded, holds_indices
     )
+    return Operand(array, form)
 
 
 def encodable_operand(name: str, value: Any) -> Operand:

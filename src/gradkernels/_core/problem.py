@@ -28,6 +28,8 @@ class Port:
     """False for an input that only lends its shape."""
     why: str = ""
     """Where the shape comes from, for the error that refuses another."""
+    holds_indices: bool = False
+    """It is int64 whatever the call's type, and has no gradient."""
 
     @property
     def spatial(self) -> Shape:

@@ -22,7 +22,7 @@ R = TypeVar("R")
 _DOCSTRING = """`gradkernels.{name}` in float64, with the same arguments and shapes.
 
 Inputs may have any float type, float64 and HiFloat8 included. Results are float64, unless `out`
-has another type. `implementation` is ignored.
+has another type; indices are int64. `implementation` is ignored.
 
 Raises:
     InvalidArgumentError: An argument is out of range, or the shapes disagree.
@@ -92,7 +92,8 @@ def _check_fits(port: Port) -> None:
 def _zeros(port: Port, channels_last: bool) -> NumpyArray:
     _check_fits(port)
     order = port.order(channels_last)
-    return np.zeros([port.shape[axis] for axis in order]).transpose(np.argsort(order))
+    dtype = np.int64 if port.holds_indices else np.float64
+    return np.zeros([port.shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
 
 def _canonical(port: Port, array: NumpyArray) -> NumpyArray:
@@ -103,6 +104,8 @@ def _canonical(port: Port, array: NumpyArray) -> NumpyArray:
 
 def _widened(operand: Operand) -> NumpyArray:
     array, encoded = operand.array, operand.form.dtype is DType.HIFLOAT8
+    if operand.form.dtype is DType.INT64:
+        return np.asarray(array if operand.form.device is None else array.cpu().numpy(), np.int64)
     if operand.form.device is not None:
         tensor = array.detach().cpu()
         array = (tensor if encoded else tensor.double()).numpy()

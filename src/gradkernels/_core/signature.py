@@ -48,8 +48,8 @@ def check_shapes(problem: Problem, inputs: Forms, outs: Forms) -> None:
 
 
 def check_types(problem: Problem, inputs: Forms, outs: Forms) -> None:
-    """Refuse types that the kernels do not take."""
-    arrays = given(problem.inputs, inputs)
+    """Refuse types that the kernels do not take. `operand` has seen to those of indices."""
+    arrays = [pair for pair in given(problem.inputs, inputs) if not pair[0].holds_indices]
     first_port, first = arrays[0]
     for port, form in arrays:
         if form.dtype is not DType.HIFLOAT8 or not problem.takes_hifloat8:
@@ -58,8 +58,8 @@ def check_types(problem: Problem, inputs: Forms, outs: Forms) -> None:
             other = f", or {port.other_type}" if port.other_type not in (None, first.dtype) else ""
             allowed = f"be {first.dtype}, like {named(first_port.name)}{other}"
             raise invalid(port.name, form.dtype, allowed)
-    for index, out in enumerate(outs):
-        if out is not None:
+    for index, (result, out) in enumerate(zip(problem.results, outs, strict=True)):
+        if out is not None and not (result and result.holds_indices):
             _check_kernel_type(out_name(problem, index), out)
 
 
@@ -93,6 +93,7 @@ def result_forms(problem: Problem, inputs: Forms) -> Forms:
 
     def form_of(port: Port) -> Form:
         dtype = port.other_type or by_name.get(port.typed_like or "", first).dtype
+        dtype = DType.INT64 if port.holds_indices else dtype
         return layouts.dense_form(port.shape, port.order(channels_last), dtype, first.device)
 
     return tuple(form_of(port) if port else None for port in problem.results)

@@ -24,6 +24,10 @@ def _registered(operator: Operator) -> Any:
     return getattr(torch.ops.gradkernels, operator.name).default
 
 
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
 class _Tape:
     """The `Tape` of one call. `tensors` and `further_results` are there only during `backward`."""
 
@@ -56,7 +60,7 @@ class _Tape:
 
     def apply(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         registered, known = _registered(operator_of(function)), self.attributes | self.tensors
-        some_tensor = next(it for it in (known | arguments).values() if isinstance(it, Tensor))
+        some_tensor = next(it for it in (known | arguments).values() if _is_float(it))
         for name, (is_tensor, default) in _internals.arguments_of(registered).items():
             value = arguments.setdefault(name, known.get(name, default))
             if is_tensor and isinstance(value, tuple):  # A schema takes a shape only as a tensor's.
@@ -119,7 +123,8 @@ class _Derivative(torch.autograd.Function):
         read = {name for rule in _wanted_rules(operator, ctx.tape) for name in rule.reads}
         if RESULT in read:
             inputs[RESULT] = first
-        ctx.kept = [name for name in inputs if name in read or further or not operator.derivative]
+        may_need_formula = any(map(_is_float, further)) or not operator.derivative
+        ctx.kept = [name for name in inputs if name in read or may_need_formula]
         ctx.save_for_backward(*(inputs[name] for name in ctx.kept), *further)
         ctx.set_materialize_grads(False)
         ctx.dtype = tensors[0].dtype

@@ -7,6 +7,7 @@ all that PyTorch needs for a layer of moderate size.
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradkernels._core import dispatch, layouts, signature
@@ -14,9 +15,11 @@ from gradkernels._core.arrays import Allocator, Operand, operand
 from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.call import Call
 from gradkernels._core.dispatch import Binding
-from gradkernels._core.dtypes import FLOAT_TYPES
+from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.settings import default_caution, get_num_threads
+
+_TYPES = {f"torch.{dtype}": dtype for dtype in DType}
 
 
 class Replay(NamedTuple):
@@ -55,7 +58,7 @@ class Recorder:
 
     def run(self, call: Call[Any], channels_last: bool, *dtypes: Any) -> Any:
         """Run `call`, with results of the given layout and torch types."""
-        types = [FLOAT_TYPES[str(dtype).removeprefix("torch.")] for dtype in dtypes]
+        types = [_TYPES[str(dtype)] for dtype in dtypes]
         forms = tuple(
             layouts.dense_form(port.shape, port.order(channels_last), dtype, "cpu")
             if port
@@ -91,7 +94,9 @@ class Recorder:
 
 
 def _allocator(like: Tensor | None) -> Allocator | None:
-    return None if like is None else Allocator(operand("result", like).form)
+    if like is None:
+        return None
+    return Allocator(operand("result", like, holds_indices=like.dtype == torch.int64).form)
 
 
 def _remember(key: Hashable, route: Replay | str | None) -> None:
