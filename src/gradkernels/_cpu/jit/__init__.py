@@ -6,13 +6,15 @@ traced scalars as well as Python's, and arithmetic written for one works on the 
 """
 
 from gradkernels._cpu.jit.calls import outlined
-from gradkernels._cpu.jit.control import Var, branch, cases, loop, when
+from gradkernels._cpu.jit.control import Var, branch, cases, loop, loop_down, when
 from gradkernels._cpu.jit.memory import Pointer, on_stack
 from gradkernels._cpu.jit.trees import Const, either
 from gradkernels._cpu.jit.values import (
     Vector,
     convert,
+    count_true,
     fma,
+    in_range,
     maximum,
     minimum,
     pinned,

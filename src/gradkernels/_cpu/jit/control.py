@@ -62,6 +62,15 @@ def loop(start: int, stop: int | None = None, step: int = 1) -> Iterator[int]:
         counter.value = index + step
 
 
+def loop_down(start: int, lowest: int, step: int = 1) -> Iterator[int]:
+    """A `loop` from `start` down to `lowest`, which is included."""
+    counter = Var(start)
+    with repeat_while(lambda: counter.value >= lowest):
+        index = counter.value
+        yield index
+        counter.value = index - step
+
+
 @contextmanager
 def when(condition: Any) -> Iterator[None]:
     """`if` at run time."""

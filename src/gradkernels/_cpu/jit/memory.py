@@ -100,7 +100,11 @@ class Pointer:
 
     def take_ticket(self, offset: int) -> Any:
         """Atomically add one to an int64, and return what it held."""
-        return emit(Type("i64"), f"atomicrmw add {self._at(offset)}, i64 1 monotonic")
+        return self.add_atomically(offset, 1)
+
+    def add_atomically(self, offset: int, amount: int) -> Any:
+        """Add to an int64 that other threads add to as well, and return what it held."""
+        return emit(Type("i64"), f"atomicrmw add {self._at(offset)}, {traced(amount)} monotonic")
 
     def _at(self, offset: int) -> Value:
         element = STORED_AS[self.dtype]

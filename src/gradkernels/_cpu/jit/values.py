@@ -78,6 +78,7 @@ class Value:
     __mod__, __rmod__ = _operator("urem"), _operator("urem", reflected=True)
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
     __lt__, __le__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sle", "fcmp ole")
     __gt__, __ge__ = _operator("icmp sgt", "fcmp ogt"), _operator("icmp sge", "fcmp oge")
@@ -86,6 +87,9 @@ class Value:
 
     def __neg__(self) -> "Value":
         return emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+
+    def __invert__(self) -> "Value":
+        return self ^ (1 if self.type.bits == 1 else -1)
 
     def __abs__(self) -> "Value":
         return intrinsic(f"fabs.{self.type.suffix}", self.type, self)
@@ -217,6 +221,17 @@ def minimum(value: T, bound: Any) -> T:
 def maximum(value: T, bound: Any) -> T:
     """The larger one; `value` if either is NaN."""
     return cast("T", select(bound > value, bound, value))
+
+
+def in_range(index: Any, size: Any) -> Any:
+    """Whether 0 <= index < size, in one comparison. `size` is not negative."""
+    return _operator("icmp ult")(index, size)
+
+
+def count_true(conditions: Vector) -> Any:
+    """In how many lanes a comparison of vectors holds."""
+    bits = convert(conditions.reinterpret(f"i{conditions.lanes}", 0), "i64", signed=False)
+    return intrinsic("ctpop.i64", bits.type, bits)
 
 
 def pinned(vector: Vector) -> Vector:
