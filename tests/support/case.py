@@ -53,9 +53,9 @@ class Case:
 
     @property
     def arrays(self):
-        """The input arrays, by name. The first is the one that sets the call's type."""
+        """The input arrays of floats, by name. The first is the one that sets the call's type."""
         kinds = (np.ndarray, torch.Tensor, gk.hifloat8.Array)
-        names = [port.name for port in self.describe().problem.inputs]
+        names = [port.name for port in self.describe().problem.inputs if not port.holds_indices]
         return {name: self[name] for name in names if isinstance(self.arguments.get(name), kinds)}
 
     @property
@@ -65,14 +65,21 @@ class Case:
         return [port for port in ports if port.channel_axis is not None and port.name in arrays]
 
     def map(self, transform, names=None):
-        """With `transform` applied to the named input arrays, by default to all."""
-        return self.but(**{name: transform(self[name]) for name in names or self.arrays})
+        """With `transform` applied to the named input arrays, by default to all of floats.
+
+        Indices then move to the library and device of those.
+        """
+        changes = {name: transform(self[name]) for name in names or self.arrays}
+        if not names and "indices" in self.arguments:
+            changes["indices"] = _beside(next(iter(changes.values())), self["indices"])
+        return self.but(**changes)
 
     def stored(self, layout, names=None):
         """With activations in `layout` in memory, whatever `data_format` says."""
+        of_indices = [port for port in self.describe().problem.inputs if port.holds_indices]
         changes = {
             port.name: storage.in_order(self[port.name], port.order(layout == "last"))
-            for port in self.activations
+            for port in self.activations + of_indices
             if names is None or port.name in names
         }
         return self.but(**changes)
@@ -124,6 +131,11 @@ class Case:
         inputs_unchanged = _contents(case) == before
         assert inputs_unchanged, f"wrote to an input:\n{case.explain()}"
         return tuple(outs)
+
+
+def _beside(array, indices):
+    array = gk.hifloat8.to_bits(array) if isinstance(array, gk.hifloat8.Array) else array
+    return torch.as_tensor(indices, device=array.device) if torch.is_tensor(array) else indices
 
 
 def _among_nans(array):

@@ -25,6 +25,8 @@ def assert_accurate(result, expected, *, further=0.0, terms=None, context=""):
     `terms` is what a result that cancels to zero is judged against.
     """
     dtype = to_numpy(result).dtype.newbyteorder("=")
+    if dtype == np.int64:
+        return assert_equal_values(result, expected, context)
     result, expected = widened(result), widened(expected)
     assert result.shape == expected.shape, context
     finite = np.isfinite(expected)
@@ -39,6 +41,7 @@ def assert_accurate(result, expected, *, further=0.0, terms=None, context=""):
     assert _norm(error) <= (TOLERANCE[dtype] + further) * scale, (
         f"error {_norm(error):.3g} against {scale:.3g} in {dtype}\n{context}"
     )
+    return None
 
 
 def assert_all_accurate(results, expected, **options):

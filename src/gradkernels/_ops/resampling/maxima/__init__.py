@@ -1,0 +1,1 @@
+"""Max pooling: the greatest cell of each window, and where it lies."""

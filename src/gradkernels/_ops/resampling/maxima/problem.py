@@ -1,0 +1,114 @@
+"""The problems of max pooling: finding each window's winner, and moving values to or from those.
+
+A *cell* is a position of x. Its index counts the cells of one sample and channel, in row-major
+order, whatever the layout.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gradkernels._core.arguments import Shape
+from gradkernels._core.caching import cached_property
+from gradkernels._core.errors import IndexOutOfRangeError, named
+from gradkernels._core.problem import Port, Problem
+
+NO_CELL = -1
+"""The index of a window whose taps all miss x. No gradient passes through it."""
+
+_POOLED = "that of pooling {} with this {}, stride, padding, dilation and {}".format(
+    *map(named, ("x", "kernel_size", "ceil_mode"))
+)
+
+
+class Axis(NamedTuple):
+    """Window j has a tap at j · stride - padding + i · dilation, for each i below `kernel`."""
+
+    input: int
+    output: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def reach(self) -> int:
+        """From a window's first tap to its last."""
+        return (self.kernel - 1) * self.dilation
+
+
+@dataclass(frozen=True)
+class Windows(Problem):
+    """What the three problems share."""
+
+    batch: Shape
+    """Empty where the batch axis is absent."""
+    channels: int
+    channel_axis_last: bool
+    axes: tuple[Axis, ...]
+
+    @property
+    def cells(self) -> int:
+        return math.prod(axis.input for axis in self.axes)
+
+    def out_of_range(self) -> IndexOutOfRangeError:
+        """The error for an index that is neither a cell's nor `NO_CELL`."""
+        return IndexOutOfRangeError(
+            f"{named('indices')} must be in [0, {self.cells}), the positions in a channel of "
+            f"{named('x')}, or {NO_CELL} for none; but at least one is not"
+        )
+
+    def _port(self, name: str, spatial: list[int], **details: Any) -> Port:
+        inner = (*spatial, self.channels) if self.channel_axis_last else (self.channels, *spatial)
+        axis = len(self.batch) + (len(spatial) if self.channel_axis_last else 0)
+        return Port(name, (*self.batch, *inner), axis, len(self.batch), **details)
+
+    def _of_cells(self, name: str, read: bool = True) -> Port:
+        return self._port(name, [axis.input for axis in self.axes], read=read)
+
+    def _of_windows(self, name: str) -> Port:
+        sizes = [axis.output for axis in self.axes]
+        return self._port(name, sizes, why=_POOLED, holds_indices=name == "indices")
+
+
+@dataclass(frozen=True)
+class Maxima(Windows):
+    """The forward."""
+
+    return_indices: bool
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return (self._of_cells("x"),)
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return tuple(map(self._of_windows, ("y", "indices") if self.return_indices else ("y",)))
+
+
+@dataclass(frozen=True)
+class Gradient(Windows):
+    """Each window's gradient is added to the cell that its index names."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        original = self._of_cells("x", read=False)
+        return self._of_windows("grad_output"), self._of_windows("indices"), original
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (self._of_cells("dx"),)
+
+
+@dataclass(frozen=True)
+class Lookup(Windows):
+    """The gradient's transpose: each window takes the cell that its index names."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return self._of_cells("x"), self._of_windows("indices")
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return (self._of_windows("y"),)
