@@ -23,4 +23,5 @@ def no_rules(monkeypatch):
     monkeypatch.setattr(_rules, "convolution", lambda *_: None)
     monkeypatch.setattr(_rules, "modelled", lambda *_: None)
     monkeypatch.setattr(_rules, "memory_bound", lambda *_: None)
+    monkeypatch.setattr(_rules, "max_pooling", lambda *_: None)
     monkeypatch.setattr(_rules, "long_axes", lambda *_: None)

@@ -44,6 +44,7 @@ def sample(name):
         "avg_pool2d_grad": ([last(r(2, 3, 3, 4)), image, [2]], {}),
         "avg_pool3d": ([volume[0], [2, 2, 2]], {"divisor_override": 3}),
         "avg_pool3d_grad": ([r(2, 1, 2, 3, 8), volume, [2, 2, 2]], {"data_format": "NDHWC"}),
+        "max_pool": ([image, [3, 2], None, [1, 0]], {"return_indices": True}),
         "resize_bicubic": ([image, [9, 5], False, [1.5, 0.0]], {"antialias": True}),
         "resize_bicubic_grad": ([r(2, 4, 4, 8), image, True], {"data_format": "NHWC"}),
         "group_norm_swish": ([image, r(3), None, 1], {"swish_scale": 2.0}),
@@ -55,7 +56,13 @@ def sample(name):
 
 
 def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
+    """Without indices that were not asked for."""
+    listed = results if isinstance(results, tuple) else (results,)
+    return [it for it in listed if it is None or it.is_floating_point() or it.numel()]
+
+
+def is_float(value):
+    return torch.is_tensor(value) and value.is_floating_point()
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -86,7 +93,7 @@ def test_an_operator_gives_the_functions_bits(name):
 def test_the_derivative_is_that_of_the_reference(name):
     """Each input moves in a random direction, and each result gets a random gradient."""
     arguments, reference = on_tensors(name), in_float64(DECLARED[name])
-    inputs = {key: it.requires_grad_() for key, it in arguments.items() if torch.is_tensor(it)}
+    inputs = {key: it.requires_grad_() for key, it in arguments.items() if is_float(it)}
     results = as_tuple(getattr(ops, name)(**arguments))
     weights = [torch.randn_like(result) for result in results]
     found = torch.autograd.grad(results, list(inputs.values()), weights, materialize_grads=True)
@@ -105,7 +112,7 @@ def test_the_derivative_is_that_of_the_reference(name):
 def test_opcheck(name):
     args, kwargs = sample(name)
     for value in (*args, *kwargs.values()):
-        if isinstance(value, torch.Tensor):
+        if is_float(value):
             value.requires_grad_()
     outcomes = torch.library.opcheck(getattr(ops, name).default, tuple(args), kwargs)
     assert set(outcomes.values()) == {"SUCCESS"}

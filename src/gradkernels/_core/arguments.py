@@ -13,6 +13,7 @@ Integers: TypeAlias = Sequence[int] | np.ndarray[Any, Any]
 Sizes: TypeAlias = Annotated[Integers, "they may vary between the runs of a graph"]
 Pair: TypeAlias = Annotated[int | Integers, "one for both axes, or one for each"]
 Triple: TypeAlias = Annotated[int | Integers, "one for all three axes, or one for each"]
+PerAxis: TypeAlias = Annotated[int | Integers, "one for all axes, however many, or one for each"]
 Shape: TypeAlias = tuple[int, ...]
 
 LARGEST = 2**31 - 1

@@ -108,13 +108,14 @@ def _outs(problem: Problem, out: Any) -> tuple[Operand | None, ...]:
     if count > 1 and not (isinstance(out, (tuple, list)) and len(out) == count):
         raise invalid("out", type(out).__name__, f"be a tuple of {count} arrays or Nones")
     return tuple(
-        None if array is None else _writable(signature.out_name(problem, index), array)
+        None if array is None else _writable(problem, index, array)
         for index, array in enumerate(out if count > 1 else [out])
     )
 
 
-def _writable(name: str, array: Any) -> Operand:
-    out = operand(name, array)
+def _writable(problem: Problem, index: int, array: Any) -> Operand:
+    name, port = signature.out_name(problem, index), problem.results[index]
+    out = operand(name, array, port is not None and port.holds_indices)
     if out.form.device is None:
         if not out.array.flags.writeable:
             raise InvalidArgumentError(f"{named(name)} must be writable, got a read-only array")

@@ -22,6 +22,10 @@ class InvalidArgumentError(ValueError):
         super().__init__(*(["".join(self._pieces)] if len(self._pieces) > 1 else args))
 
 
+class IndexOutOfRangeError(InvalidArgumentError, IndexError):
+    """An array holds an index that points nowhere. That shows only as the call runs."""
+
+
 class renaming:
     """Within the block, errors call the operators' arguments by a front end's `names` for them."""
 

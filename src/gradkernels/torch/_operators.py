@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from gradkernels._core import signature
-from gradkernels._core.arguments import Integers, Pair, Sizes, Triple
+from gradkernels._core.arguments import Integers, Pair, PerAxis, Sizes, Triple
 from gradkernels._core.arrays import Array, ArrayOrShape, Form
 from gradkernels._core.call import Call
 from gradkernels._core.operator import OPERATORS, Operator
@@ -27,6 +27,7 @@ _TYPES: dict[object, str] = {
     Sizes: "SymInt[]",
     Pair: "int[2]",
     Triple: "int[3]",
+    PerAxis: "int[1]",
     Sequence[float | None]: "float[]",
     Sequence[str]: "str[]",
 }
@@ -99,6 +100,12 @@ def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[.
 def _register(function: Callable[..., Any], operator: Operator) -> None:
     counted_as = _COUNTED_AS.get(operator.name, operator.name)
     _report.operators.update(map(counted_as.format, (1, 2, 3)))
+    has_several_results = len(get_args(inspect.signature(function).return_annotation)) > 1
+
+    def completed(results: Any) -> Any:
+        """A function may return its indices only on request. Here they are then empty."""
+        is_short = isinstance(results, Tensor) and has_several_results
+        return (results, results.new_empty(0, dtype=torch.int64)) if is_short else results
 
     def count(results: Any, reason: str | None = None) -> None:
         name = counted_as.format(results.ndim - 2) if operator.name in _COUNTED_AS else counted_as
@@ -110,7 +117,7 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
         borrows = type(call.problem) in STAND_INS and first and first.array.is_cuda
         results = borrowed(call) if borrows else _returned(call.run())
         count(results, "no GPU kernel" if borrows else None)
-        return results
+        return completed(results)
 
     def on_cpu(*args: Any, **kwargs: Any) -> Any:
         def first_time(recorder: _replay.Recorder) -> Any:
@@ -118,10 +125,10 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
 
         results = _replay.repeated((function, *kwargs), (*args, *kwargs.values()), first_time)
         count(results)
-        return results
+        return completed(results)
 
     def fake(*args: Any, **kwargs: Any) -> Any:
-        return _inferred(operator.describe(*args, **kwargs))
+        return completed(_inferred(operator.describe(*args, **kwargs)))
 
     def flops(*args: Any, out_val: Any, **kwargs: Any) -> int:
         return operator.describe(*args, **kwargs).problem.flops
