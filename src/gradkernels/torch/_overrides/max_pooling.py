@@ -42,7 +42,7 @@ def _backward(rank: int, recorder: Recorder, dy: Tensor, input: Tensor, *argumen
 WITHOUT_INDICES: dict[str, Override] = {
     f"max_pool{rank}d": functools.partial(_forward, rank, False) for rank in (1, 2, 3)
 }
-"""PyTorch composes these of the ones with indices, which it then drops unless autograd needs them."""
+"""PyTorch makes these of the ones with indices, which it drops unless autograd needs them."""
 
 OVERRIDES: dict[str, Override] = WITHOUT_INDICES | {
     "max_pool2d_with_indices": functools.partial(_forward, 2, True),

@@ -37,6 +37,11 @@ class Axis(NamedTuple):
         """From a window's first tap to its last."""
         return (self.kernel - 1) * self.dilation
 
+    @property
+    def overlap(self) -> int:
+        """The most windows that have a cell between their first tap and their last."""
+        return min(self.output, self.reach // self.stride + 1)
+
 
 @dataclass(frozen=True)
 class Windows(Problem):

@@ -27,6 +27,7 @@ from gradkernels._cpu.jit import (
 )
 from gradkernels._cpu.jit.values import constant
 from gradkernels._cpu.kernel import Kernel
+from gradkernels._ops.resampling.maxima.cpu.fetching import fetch_cells
 from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, Row, RowTasks, cells_under
 from gradkernels._ops.resampling.maxima.cpu.leaders import Leaders
 
@@ -74,7 +75,7 @@ class MaxAlongChannels(Forward):
                         for column in loop_down(*columns):
                             cell = plane + (first + column) * channels
                             for offset, leaders in contests:
-                                cell.prefetch(offset + 1024, 2)
+                                fetch_cells(cell, offset, self.lanes)
                                 leaders.enter(cell.load(offset, count, self.lanes), first + column)
                     for offset, leaders in contests:
                         self._store(result + offset, leaders, count)
@@ -124,9 +125,8 @@ class MaxAlongRows(Forward):
         _, depth, height, width, _ = self.geometry
         back, front, _ = cells_under(depth, row.depth)
         bottom, top, _ = cells_under(height, row.height)
-        return (front * height.input + top) * width.input, (
-            back * height.input + bottom
-        ) * width.input
+        first, last = front * height.input + top, back * height.input + bottom
+        return first * width.input, last * width.input
 
     def _contest(self, leaders: Leaders, row: Row, column: int, whole_vectors: bool) -> None:
         """Enter the cells of the windows that start at `column` and after."""
@@ -155,8 +155,7 @@ class MaxAlongRows(Forward):
                 yield tap, self._picked(row + (column + tap), 0)
         else:
             assert self.stride is not None
-            for i in range(self.stride):
-                row.prefetch(column + 1024 + 16 * i, 2)
+            fetch_cells(row, column, self.lanes * self.stride)
             for tap in reversed(range(self.taps)):
                 phase = tap % self.stride
                 yield tap, self._picked(row + (column + (tap - phase)), phase)

@@ -24,7 +24,11 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(problem: Windows, setting: Setting) -> "Geometry":
-        channels = problem.channels if setting.buffers[problem.inputs[0].name].channels_last else 1
+        return Geometry.laid_out(problem, setting.buffers[problem.inputs[0].name].channels_last)
+
+    @staticmethod
+    def laid_out(problem: Windows, channels_last: bool) -> "Geometry":
+        channels = problem.channels if channels_last else 1
         axes = list(problem.axes)
         while len(axes) > 1 and (joined := _joined(*axes[-2:])):
             axes[-2:] = [joined]
@@ -45,6 +49,15 @@ class Geometry(NamedTuple):
     def windows(self) -> int:
         """Of a plane."""
         return self.depth.output * self.height.output * self.width.output
+
+    @property
+    def elements(self) -> int:
+        """Of x."""
+        return self.planes * self.cells * self.channels
+
+    @property
+    def overlaps(self) -> tuple[int, ...]:
+        return tuple(axis.overlap for axis in self.axes)
 
     @property
     def index_type(self) -> str:

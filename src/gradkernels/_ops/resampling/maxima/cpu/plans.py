@@ -1,183 +1,203 @@
 """The CPU implementations of max pooling."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Caution, Implementations, Setting
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import ceil_div, even_step
-from gradkernels._cpu.program import Memory, Program, Step
-from gradkernels._ops.resampling.maxima.cpu import forward
+from gradkernels._cpu.indexing import ceil_div, even_step, round_up
+from gradkernels._cpu.jit import Pointer
+from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.program import Memory, Program, Step, table
+from gradkernels._ops.resampling.maxima.cpu import costs, forward, spread
 from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, RowTasks, narrowest_lanes
 from gradkernels._ops.resampling.maxima.cpu.lookup import LookUp
 from gradkernels._ops.resampling.maxima.cpu.scatter import Scatter, Tile
 from gradkernels._ops.resampling.maxima.problem import Axis, Gradient, Lookup, Maxima, Windows
 
 _TASK_CYCLES = 20_000
-_LONGEST_STRIDE = 8
+"""Long beside the taking of a task, and short beside a call that is worth a second thread."""
+
 _MOST_UNROLLED = 3
+"""Taps of a row. Each number is a kernel of its own, and networks seldom have more."""
+
 _MOST_VECTORS = 4
+"""Of channels side by side: enough to hide a comparison's latency and the loops' own cost."""
+
 _LONGEST_FLOAT32_SUM = 256
 
+_UNTRUSTED_TILE = 1 << 20
+"""Floats. Every such tile goes through all the windows of its plane, so they should be few."""
 
-def _taps(axes):
-    return math.prod(min(axis.kernel, ceil_div(axis.input, axis.dilation)) for axis in axes)
 
-
-def _cut(shape, cycles, multiple=1):
-    sizes = shape.planes, *(axis.output for axis in shape.axes)
+def _cut(shape: Geometry, cycles: float, multiple: int = 1, width: int | None = None) -> RowTasks:
+    """Rows of windows, or of `width` other positions, which take so many cycles each."""
+    sizes = shape.planes, shape.depth.output, shape.height.output, width or shape.width.output
     return RowTasks.of(sizes, int(_TASK_CYCLES / cycles), multiple)
 
 
-def _forward(kind, setting, shape, cycles, multiple, *own):
+def _forward(
+    kind: Callable[..., Kernel],
+    setting: Setting,
+    shape: Geometry,
+    cycles: float,
+    multiple: int,
+    *own: Any,
+) -> Program:
     memory, cut = Memory(setting), _cut(shape, cycles, multiple)
     windows = shape.planes * shape.windows
-    count, run = (
-        windows * shape.channels,
-        shape.channels if shape.channels > 1 else shape.width.output,
-    )
+    count = windows * shape.channels
+    run = shape.channels if shape.channels > 1 else shape.width.output
     y = memory.written_once("y", count, run)
     indices = memory.written_once("indices", count, run) if "indices" in setting.buffers else None
     kernel = kind(memory.array("x"), y, indices, shape, cut, shape.index_type, *own)
     return Program(str(cut), memory, [Step(kernel, cut.tasks, windows * cycles)])
 
 
-def _row_cycles(shape):
-    width = shape.width
-    lanes = narrowest_lanes(width.output)
-    tap = 4 + width.stride if width.stride <= _LONGEST_STRIDE else 3 * lanes
-    return (
-        ceil_div(width.output, lanes)
-        * (15 + _taps(shape.axes[:2]) * width.kernel * tap)
-        / width.output
-    )
-
-
-def _wide(problem, setting):
+def _wide(problem: Maxima, setting: Setting) -> Program:
     shape = Geometry.of(problem, setting)
     if shape.channels > 1:
         raise DeclinedError("the memory is channels-last")
     if any(axis.dilation > 1 for axis in shape.axes):
         raise DeclinedError("the windows are dilated")
-    cycles = 40 + 7 * _taps(shape.axes[:2]) * ceil_div(_taps([shape.width]), target.current().lanes)
-    if cycles > _row_cycles(shape) and not setting.forced:
+    if (cycles := costs.along_taps(shape)) > costs.along_rows(shape) and not setting.forced:
         raise DeclinedError("the windows are narrow")
     return _forward(forward.MaxAlongTaps, setting, shape, cycles, 1)
 
 
-def _direct(problem, setting):
+def _direct(problem: Maxima, setting: Setting) -> Program:
     shape = Geometry.of(problem, setting)
     if shape.channels > 1:
-        lanes = narrowest_lanes(shape.channels)
-        vectors = ceil_div(shape.channels, lanes)
-        own = lanes, even_step(vectors, _MOST_VECTORS), shape.channels < lanes
-        cycles = 15 + 4 * vectors * _taps(shape.axes)
+        lanes, cycles = narrowest_lanes(shape.channels), costs.along_channels(shape)
+        vectors = even_step(ceil_div(shape.channels, lanes), _MOST_VECTORS)
+        own = lanes, vectors, shape.channels < lanes
         return _forward(forward.MaxAlongChannels, setting, shape, cycles, 1, *own)
-    width, lanes = shape.width, narrowest_lanes(shape.width.output)
-    stride = width.stride if width.stride <= _LONGEST_STRIDE else None
-    taps = (
-        width.kernel if stride and width.dilation == 1 and width.kernel <= _MOST_UNROLLED else None
-    )
-    return _forward(
-        forward.MaxAlongRows, setting, shape, _row_cycles(shape), lanes, lanes, stride, taps
-    )
+    width, lanes, cycles = shape.width, narrowest_lanes(shape.width.output), costs.along_rows(shape)
+    stride = width.stride if width.stride <= costs.LONGEST_STRIDE else None
+    unrolls = stride and width.dilation == 1 and width.kernel <= _MOST_UNROLLED
+    taps = width.kernel if unrolls else None
+    return _forward(forward.MaxAlongRows, setting, shape, cycles, lanes, lanes, stride, taps)
+
+
+def _columns(width: Axis, lanes: int) -> Pointer:
+    """The table of `SpreadAlongRows`."""
+    shifts, phases = np.array(spread.taps_of(*width[2:])).T[:, :, None]
+    steps = np.arange(round_up(ceil_div(width.input, width.stride), lanes)).reshape(-1, 1, lanes)
+    windows, columns = steps - shifts, steps * width.stride + phases
+    exists = (windows >= 0) & (windows < width.output) & (columns < width.input)
+    return table(np.where(exists, columns, -(2**31)), DType.INT32)
+
+
+def _spread(problem: Gradient, setting: Setting) -> Program:
+    shape, memory = Geometry.of(problem, setting), Memory(setting)
+    if setting.caution >= Caution.STRICT:
+        raise DeclinedError("indices may lie outside their windows")
+    if (cycles := costs.spread(shape)) == math.inf:
+        raise DeclinedError("the windows or the channels do not fit its vectors")
+    if cycles > costs.scatter(shape) and not setting.forced:
+        raise DeclinedError("the rows are short, or the windows overlap much")
+    width, lanes = shape.width, costs.spread_lanes(shape)
+    kind: Callable[..., Kernel]
+    own: list[Any]
+    if shape.channels > 1:
+        room = target.current().registers // (4 * math.prod(shape.overlaps))
+        vectors = max(n for n in (1, 2, _MOST_VECTORS) if n <= max(room, 1))
+        vectors = math.gcd(vectors, shape.channels // lanes)
+        kind, own = spread.SpreadAlongChannels, [vectors]
+        steps, multiple, run = width.output, 1, vectors * lanes
+    else:
+        kind, own = spread.SpreadAlongRows, [_columns(width, lanes), width[2:]]
+        steps, multiple = ceil_div(width.input, width.stride), lanes
+        run = math.gcd(width.input, lanes * width.stride)
+    boxes = shape.planes * shape.depth.output * shape.height.output * steps
+    cut = _cut(shape, cycles / boxes, multiple, steps)
+    sources = map(memory.array, ("grad_output", "indices"))
+    results = memory.written_once("dx", shape.elements, run), memory.objection(Caution.STRICT)
+    kernel = kind(*sources, *results, shape, cut, shape.overlaps, lanes, *own)
+    return Program(str(cut), memory, [Step(kernel, cut.tasks, cycles)])
 
 
 class _Checked(Program):
-    def __init__(self, problem, *arguments):
-        super().__init__(*arguments)
+    """A program that has no fallback: it objects only to indices that point nowhere."""
+
+    def __init__(self, problem: Windows, tiling: str, memory: Memory, step: Step) -> None:
+        super().__init__(tiling, memory, [step])
         self.fallback, self._problem = None, problem
 
-    def run(self, addresses, workspace):
+    def run(self, addresses: Sequence[int], workspace: int) -> None:
         try:
             super().run(addresses, workspace)
         except DeclinedError:
             raise self._problem.out_of_range() from None
 
 
-def _tiles(shape, floats):
+def _tiles(shape: Geometry, floats: int) -> Iterator[Tile]:
+    """The largest of at most so many floats: with all channels, and with a few cache lines."""
     sizes = shape.planes, *(axis.input for axis in shape.axes)
     strides = 1, *(axis.stride for axis in shape.axes)
-    for channels in {min(shape.channels, most) for most in (floats, 64, 16)}:
+    for channels in sorted({min(shape.channels, most) for most in (floats, 64, 16)}):
         cut = next(i for i in range(4) if math.prod(sizes[i + 1 :]) * channels <= floats)
         most = floats // (math.prod(sizes[cut + 1 :]) * channels)
         step = even_step(sizes[cut], most, strides[cut] if strides[cut] <= most else 1)
-        yield Tile(*[1] * cut, min(step, sizes[cut]), *sizes[cut + 1 :], channels)
+        yield Tile._make([*[1] * cut, min(step, sizes[cut]), *sizes[cut + 1 :], channels])
 
 
-def _visits(axis, step):
-    if step >= axis.input:
-        return 1
-    if axis.reach < axis.stride and not (axis.padding or step % axis.stride):
-        return 1
-    return min(1 + axis.reach / step, ceil_div(axis.input, step))
+def _best_tile(shape: Geometry, budgets: Sequence[int], threads: int) -> Tile:
+    """A cell's terms come in the same order in any tile, so the thread count may have a say."""
 
-
-def _scatter_cycles(shape, tile):
-    visits = shape.windows * math.prod(map(_visits, shape.axes, tile[1:4]))
-    each = (0.2 if math.prod(tile) <= 8192 else 0.3) * shape.cells + 2 * visits
-    return shape.planes * shape.channels * each * (1 if tile.channels == shape.channels else 1.5)
-
-
-def _scatter(problem, setting):
-    shape, memory = Geometry.of(problem, setting), Memory(setting)
-    trusts = setting.caution < Caution.STRICT
-    budgets = (4096, 8192, 32768, target.current().cache_bytes // 8) if trusts else (1 << 20,)
-
-    def time(tile):
+    def time(tile: Tile) -> float:
         tasks = math.prod(tile.counts(shape))
-        return _scatter_cycles(shape, tile) * ceil_div(tasks, setting.threads) / tasks
+        return costs.scatter(shape, tile) * ceil_div(tasks, threads) / tasks
 
-    tile = min((tile for floats in budgets for tile in _tiles(shape, floats)), key=time)
+    return min((tile for floats in budgets for tile in _tiles(shape, floats)), key=time)
+
+
+def _scatter(problem: Gradient, setting: Setting) -> Program:
+    shape, memory, cpu = Geometry.of(problem, setting), Memory(setting), target.current()
+    trusts = setting.caution < Caution.STRICT
+    budgets = (8192, 4096, 32768, cpu.cache_bytes // 8) if trusts else (_UNTRUSTED_TILE,)
+    tile = _best_tile(shape, budgets, setting.threads)
     tasks, size = math.prod(tile.counts(shape)), math.prod(tile)
     is_whole = tile.channels == shape.channels
-    run = math.gcd(
-        size if is_whole else tile.channels,
-        *(n * shape.channels for n in ((shape.cells, shape.width.input) if is_whole else (1,))),
-    )
-    dx = memory.written_once("dx", shape.planes * shape.cells * shape.channels, run)
-    terms = math.prod(min(axis.output, axis.reach // axis.stride + 1) for axis in shape.axes)
-    summed_in = DType.FLOAT64 if terms > _LONGEST_FLOAT32_SUM else DType.FLOAT32
+    lengths = (size, shape.width.input * shape.channels) if is_whole else (shape.channels, tile[4])
+    dx = memory.written_once("dx", shape.elements, math.gcd(*lengths))
+    is_long = math.prod(shape.overlaps) > _LONGEST_FLOAT32_SUM
+    summed_in = DType.FLOAT64 if is_long else DType.FLOAT32
     in_place = dx.dtype is summed_in and is_whole and not dx.streams
-    lanes = narrowest_lanes(shape.channels if shape.channels > 1 else shape.windows)
+    batch = memory.scratch(cpu.lanes, DType.INT32), memory.scratch(cpu.lanes)
     kernel = Scatter(
         memory.array("grad_output"),
         memory.array("indices"),
         dx,
         memory.objection(Caution.STRICT),
         None if in_place else memory.scratch(size, summed_in),
-        memory.scratch(lanes, DType.INT32),
-        memory.scratch(lanes),
+        batch if shape.channels >= cpu.lanes else None,
         shape,
         tile,
-        lanes,
         shape.channels > 1,
         trusts,
     )
-    arguments = (
-        f"{tasks} tiles of {'×'.join(map(str, tile))}",
-        memory,
-        [Step(kernel, tasks, _scatter_cycles(shape, tile))],
-    )
-    return Program(*arguments) if trusts else _Checked(problem, *arguments)
+    tiling = f"{tasks} tiles of {'×'.join(map(str, tile))}"
+    step = Step(kernel, tasks, costs.scatter(shape, tile))
+    return Program(tiling, memory, [step]) if trusts else _Checked(problem, tiling, memory, step)
 
 
-def _lookup(problem, setting):
+def _lookup(problem: Lookup, setting: Setting) -> Program:
     shape, memory = Geometry.of(problem, setting), Memory(setting)
-    cycles = 4 * shape.channels
-    cut = _cut(shape, cycles)
-    arrays = map(memory.array, ("x", "indices", "y"))
-    kernel = LookUp(*arrays, memory.objection(Caution.STRICT), shape, cut)
-    return _Checked(
-        problem, str(cut), memory, [Step(kernel, cut.tasks, shape.planes * shape.windows * cycles)]
-    )
+    cut = _cut(shape, cycles := 4 * shape.channels)
+    x, indices, y = map(memory.array, ("x", "indices", "y"))
+    kernel = LookUp(x, indices, y, memory.objection(Caution.STRICT), shape, cut)
+    step = Step(kernel, cut.tasks, shape.planes * shape.windows * cycles)
+    return _Checked(problem, str(cut), memory, step)
 
 
 IMPLEMENTATIONS: dict[type[Windows], Implementations] = {
     Maxima: {"wide": _wide, "direct": _direct},
-    Gradient: {"direct": _scatter},
+    Gradient: {"spread": _spread, "direct": _scatter},
     Lookup: {"direct": _lookup},
 }

@@ -1,28 +1,30 @@
 """The gradient for any windows and either layout: each window adds to its cell."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradkernels._core.dtypes import DType
-from gradkernels._cpu.indexing import ceil_div, covering_vectors, dot, fill_zeros, unravel
+from gradkernels._cpu.indexing import ceil_div, covering_vectors, dot, fill_zeros, unravel, vectors
 from gradkernels._cpu.jit import (
-    Const,
     Pointer,
     Var,
-    branch,
     convert,
     count_true,
     in_range,
     loop,
     minimum,
     select,
+    vector_lanes,
     when,
 )
 from gradkernels._cpu.jit.memory import first_lanes
 from gradkernels._cpu.jit.values import constant
 from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.lanes import any_lane
+from gradkernels._ops.resampling.maxima.cpu.fetching import fetch_windows
 from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, windows_over
 from gradkernels._ops.resampling.maxima.problem import NO_CELL
 
@@ -55,15 +57,17 @@ class _Part(NamedTuple):
     is_first: bool
     """It counts the windows that have no cell."""
 
+    def add(self, place: int, term: float) -> None:
+        self.sums[place] += convert(term, "double") if self.sums.dtype is DType.FLOAT64 else term
+
 
 @dataclass(frozen=True)
 class Scatter(Kernel):
     """dx[i] = the sum of dy[j] over the windows j with indices[j] = i, in the order of j.
 
-    A task zeroes a tile of dx in its cache, and goes through the windows that overlap it. Places
-    are worked out a vector at a time and added to one by one. A window whose index lies outside
-    the tile adds zero, so no index can lead a store astray. The tasks count the windows that they
-    did add, and `missing` is left with the number of those that no task did.
+    A task zeroes a tile of dx in its cache, and goes through the windows that overlap it. One
+    whose index lies outside the tile is left out, so no index can lead a store astray. The tasks
+    count the windows that they did add, and `missing` is left with the number that no task did.
     """
 
     dy: Pointer
@@ -72,25 +76,18 @@ class Scatter(Kernel):
     missing: Pointer
     sums: Pointer | None
     """Scratch for a tile; None to add in dx itself."""
-    places: Pointer
-    terms: Pointer
-    """Scratch for a vector of each, since loading a lane is cheaper than extracting it."""
+    batch: tuple[Pointer, Pointer] | None
+    """Scratch for a vector of places and one of terms, if the channels fill them."""
     geometry: Geometry
     tile: Tile
-    lanes: Const[int]
     along_channels: bool
     trusts_windows: bool
     """If not, each tile goes through all the windows of its plane."""
 
     def run(self, task: int) -> None:
         shape = self.geometry
-        corner = [
-            i * n
-            for i, n in zip(unravel(task, self.tile.counts(shape)[1:]), self.tile, strict=True)
-        ]
-        sizes = [
-            minimum(n, all - i) for i, n, all in zip(corner, self.tile, _sizes(shape), strict=True)
-        ]
+        corner = list(map(operator.mul, unravel(task, self.tile.counts(shape)[1:]), self.tile))
+        sizes = list(map(minimum, self.tile, map(operator.sub, _sizes(shape), corner)))
         planes, cells, channels = sizes[0], math.prod(sizes[1:4]), sizes[4]
         first_cell = dot(
             corner[1:4], (shape.height.input * shape.width.input, shape.width.input, 1)
@@ -109,11 +106,11 @@ class Scatter(Kernel):
                 sums + plane * cells * channels, first_cell, cells, channels, first_cell == 0
             )
             for start, stop in self._runs(corner[0] + plane, box):
-                if self.along_channels:
-                    for window in loop(start, stop):
-                        self._add_run(part, window * shape.channels + corner[4], channels, added)
-                else:
-                    self._add_run(part, start, stop - start, added)
+                for window in loop(start, stop):
+                    if self.along_channels:
+                        self._add_channels(part, window * shape.channels + corner[4], added)
+                    else:
+                        self._add_one(part, window, 0, added)
         expected = select(task == 0, shape.planes * shape.windows * shape.channels, 0)
         self.missing.add_atomically(0, expected - added.value)
 
@@ -138,37 +135,44 @@ class Scatter(Kernel):
                 start = ((plane * depth + z) * height + y) * width + left
                 yield start, start + length
 
-    def _add_run(self, part: _Part, start: int, length: int, added: Var[int]) -> None:
-        for offset in loop(0, length, self.lanes):
-            for is_full in branch(offset + self.lanes <= length):
-                count = None if is_full else length - offset
-                self._add(part, start + offset, offset, count, added)
+    def _add_channels(self, part: _Part, start: int, added: Var[int]) -> None:
+        if self.batch is None:
+            for channel in loop(part.channels):
+                self._add_one(part, start + channel, channel, added)
+            return
+        for channel, count in vectors(part.channels):
+            self._add_vector(part, start + channel, channel, count, added)
 
-    def _add(
+    def _add_one(self, part: _Part, offset: int, channel: int, added: Var[int]) -> None:
+        index = self.indices[offset]
+        cell = index - part.first_cell
+        with when(in_range(cell, part.cells)):
+            place = cell * part.channels + channel if self.along_channels else cell
+            part.add(place, self.dy[offset])
+            added.value += 1
+        if not self.trusts_windows:
+            added.value += select((index == NO_CELL) & part.is_first, 1, 0)
+
+    def _add_vector(
         self, part: _Part, start: int, channel: int, count: int | None, added: Var[int]
     ) -> None:
-        """One vector of windows, or of a window's channels."""
-        lanes = self.lanes
-        for i in range(0, lanes, 8):
-            self.indices.prefetch(start + 256 + i, 2)
-        self.dy.prefetch(start + 256, 2)
-        indices = self.indices.load(start, count, lanes)
+        """Without a branch for each lane: those whose index lies outside the tile add zero."""
+        assert self.batch is not None
+        (places, terms), lanes = self.batch, vector_lanes()
+        fetch_windows(self.dy, self.indices, start, lanes)
+        indices = self.indices.load(start, count)
         exists = True if count is None else first_lanes(count, lanes)
         cells = indices - part.first_cell
         lands = in_range(cells, part.cells) & exists
         added.value += count_true(lands)
         if not self.trusts_windows:
             added.value += count_true((indices == NO_CELL) & exists & part.is_first)
-        with when(count_true(lands) > 0):
-            places, lane_numbers = convert(cells, "i32"), constant(range(lanes), "i32")
-            if self.along_channels:
-                places = places * convert(part.channels, "i32") + lane_numbers
-                places += convert(channel, "i32")
+        with when(any_lane(lands)):
+            channels = constant(range(lanes), "i32") + convert(channel, "i32")
+            own = convert(cells, "i32") * convert(part.channels, "i32") + channels
             # Zeros go to different places, or each would wait for the one before.
-            spare = minimum(lane_numbers, convert(part.cells * part.channels - 1, "i32"))
-            self.places.store(0, select(lands, places, spare))
-            self.terms.store(0, select(lands, self.dy.load(start, count, lanes), 0.0))
+            spare = minimum(channels, convert(part.channels - 1, "i32"))
+            places.store(0, select(lands, own, spare))
+            terms.store(0, select(lands, self.dy.load(start, count), 0.0))
             for lane in range(lanes):
-                term = self.terms[lane]
-                is_wide = part.sums.dtype is DType.FLOAT64
-                part.sums[self.places[lane]] += convert(term, "double") if is_wide else term
+                part.add(places[lane], terms[lane])
