@@ -20,6 +20,7 @@ from gradkernels._ops.normalisation.group_norm_swish import group_norm_swish, gr
 from gradkernels._ops.normalisation.operators import norm, norm_grad
 from gradkernels._ops.resampling.adaptive import adaptive_avg_pool, adaptive_avg_pool_grad
 from gradkernels._ops.resampling.bicubic import resize_bicubic, resize_bicubic_grad
+from gradkernels._ops.resampling.maxima.operators import max_pool, max_pool_grad
 from gradkernels._ops.resampling.pooling import (
     avg_pool2d,
     avg_pool2d_grad,
@@ -49,6 +50,8 @@ __all__ = [
     "group_norm_swish",
     "group_norm_swish_grad",
     "hifloat8",
+    "max_pool",
+    "max_pool_grad",
     "norm",
     "norm_grad",
     "reference",

@@ -19,6 +19,7 @@ from gradkernels._ops.resampling import adaptive as _adaptive
 from gradkernels._ops.resampling import bicubic as _bicubic
 from gradkernels._ops.resampling import pooling as _pooling
 from gradkernels._ops.resampling import resizing as _resizing
+from gradkernels._ops.resampling.maxima import operators as _maxima
 
 __all__ = [
     "adaptive_avg_pool",
@@ -35,6 +36,8 @@ __all__ = [
     "conv3d_backprop_input",
     "group_norm_swish",
     "group_norm_swish_grad",
+    "max_pool",
+    "max_pool_grad",
     "norm",
     "norm_grad",
     "resize",
@@ -64,3 +67,5 @@ resize = in_float64(_resizing.resize)
 resize_bicubic = in_float64(_bicubic.resize_bicubic)
 resize_bicubic_grad = in_float64(_bicubic.resize_bicubic_grad)
 resize_grad = in_float64(_resizing.resize_grad)
+max_pool = in_float64(_maxima.max_pool)
+max_pool_grad = in_float64(_maxima.max_pool_grad)

@@ -32,6 +32,9 @@ from gradkernels.torch._functional import (
     instance_norm,
     interpolate,
     interpolate_bicubic,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
     rms_norm,
 )
 from gradkernels.torch._fuse import fuse
@@ -62,6 +65,9 @@ __all__ = [
     "instance_norm",
     "interpolate",
     "interpolate_bicubic",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "report",
     "rms_norm",
 ]

@@ -4,7 +4,7 @@ The rules are static: they look at types, sizes and the processor, never at a cl
 takes the same route on every run. Each returns the reason that `report` shows, or None.
 
 A call in a half type is never too small. PyTorch refuses some of those, and sums others in half
-precision. Only oneDNN, which sums in float32, may be given one.
+precision. Only oneDNN, which sums in float32, may be given one, and max pooling that sums nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from gradkernels._core.problem import Port
 from gradkernels._core.settings import default_caution
 from gradkernels._cpu import target
 from gradkernels._ops.convolution.problem import Forward
+from gradkernels._ops.resampling.maxima.problem import Maxima
 
 FEWEST_FLOPS = 4_000_000
 """Of a convolution. PyTorch is through a smaller one before the kernels have been reached."""
@@ -26,6 +27,7 @@ FEWEST_FLOPS = 4_000_000
 FEWEST_ELEMENTS = {
     "2D pooling": (32_768, 1_048_576),
     "3D pooling": (32_768, 32_768),
+    "max pooling's gradient": (262_144, 131_072),
     "resizing": (4_096, 4_096),
     "2D adaptive pooling": (0, 0),
     "3D adaptive pooling": (0, 0),
@@ -50,6 +52,13 @@ backward pass stops losing more to the way through Python than it gains."""
 MOST_NAIVE_TERMS = 128
 """For each channel. Channels-last, PyTorch's batch norm adds them one by one in float32, and more
 would put the mean off by several roundings. A call that has more is never too small."""
+
+FEWEST_COMPARISONS = 16_384, 196_608, 524_288
+"""Of a max pooling: where PyTorch's kernel is scalar, where it has vectors, and where it has those
+and the indices are wanted too."""
+
+SPREAD_MARGIN = 1.4
+"""By which max pooling's gradient must win in its model, which leaves out the waits for memory."""
 
 FEWEST_ROWS = 8
 """Elements for each one along the result's longest axis. With fewer, as in the gradient of one
@@ -103,6 +112,26 @@ def memory_bound(family: str, input: Tensor, elements: int) -> str | None:
     channels_last = input.ndim > 3 and input.stride(1) < input.stride(-1)
     small = input.dtype == torch.float32 and elements < FEWEST_ELEMENTS[family][channels_last]
     return _TOO_SMALL if small else None
+
+
+def max_pooling(first: Tensor, problem: Any, channels_last: bool) -> str | None:
+    """For a forward or a gradient, which PyTorch gets right in any type unless it has to add."""
+    from gradkernels._ops.resampling.maxima.cpu import costs
+    from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry
+
+    shape, rank = Geometry.laid_out(problem, channels_last), len(problem.axes)
+    if type(problem) is Maxima:
+        has_vectors = shape.channels >= 8 or (rank == 1 and not problem.return_indices)
+        fewest = FEWEST_COMPARISONS[has_vectors and 1 + problem.return_indices]
+        return _TOO_SMALL if problem.comparisons < fewest else None
+    if first.dtype != torch.float32 and max(shape.overlaps) > 1:
+        return None
+    if shape.elements < FEWEST_ELEMENTS["max pooling's gradient"][channels_last]:
+        return _TOO_SMALL
+    if channels_last and rank == 3:  # There PyTorch is slower than any of the kernels.
+        return None
+    is_slower = SPREAD_MARGIN * costs.spread(shape) > costs.rival(shape, first.element_size())
+    return "modelled to be faster in PyTorch" if is_slower else None
 
 
 def long_axes(input: Tensor, elements: int, result: Port | None) -> str | None:

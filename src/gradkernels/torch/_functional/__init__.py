@@ -11,6 +11,7 @@ from gradkernels.torch._functional.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from gradkernels.torch._functional.max_pooling import max_pool1d, max_pool2d, max_pool3d
 from gradkernels.torch._functional.normalisation import (
     batch_norm,
     group_norm,
@@ -18,13 +19,13 @@ from gradkernels.torch._functional.normalisation import (
     instance_norm,
 )
 from gradkernels.torch._functional.resampling import avg_pool2d, avg_pool3d, interpolate_bicubic
-from gradkernels.torch._functional.rms import channel_rms_norm, rms_norm
 from gradkernels.torch._functional.resizing import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
     interpolate,
 )
+from gradkernels.torch._functional.rms import channel_rms_norm, rms_norm
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -45,5 +46,8 @@ __all__ = [
     "instance_norm",
     "interpolate",
     "interpolate_bicubic",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "rms_norm",
 ]

@@ -9,7 +9,6 @@ from torch.nn import functional
 from gradkernels._core.arguments import flag
 from gradkernels._core.errors import renaming
 from gradkernels._ops.resampling.maxima.operators import CHANNELS_FIRST, window_of
-from gradkernels.torch import _report
 from gradkernels.torch._functional.common import (
     NAMES,
     Sizes,
@@ -20,24 +19,10 @@ from gradkernels.torch._functional.common import (
 )
 
 
-def _goes_to_pytorch(input: Tensor) -> bool:
-    if left_to_pytorch("max_pool", input):
-        return True
-    if input.is_cuda:
-        reason = "no GPU kernel"
-    elif not input.is_floating_point():
-        reason = str(input.dtype).removeprefix("torch.")
-    else:
-        return False
-    if not torch.compiler.is_compiling():
-        _report.record("max_pool", reason)
-    return True
-
-
 def _pool(stock: Any, rank: int, input: Tensor, window: Any, return_indices: bool) -> Any:
     """`window` has the arguments from `kernel_size` to `ceil_mode`."""
     window, return_indices = window_of(rank, *window), flag("return_indices", return_indices)
-    if _goes_to_pytorch(input):
+    if left_to_pytorch("max_pool", input, cpu_only=True):
         return stock(input, *window, return_indices=return_indices)
     if rank == 3 and not return_indices and input.is_cpu and autocast_type(input) is not None:
         input = input.float()

@@ -35,21 +35,11 @@ _FORMATS = {2: "NCHW", 3: "NCDHW"}
 
 def _is_for_pytorch(name: str, input: Tensor, is_regular: bool) -> bool:
     """`is_regular` says whether the other arguments suit the kernels."""
-    if left_to_pytorch(name, input):
+    if left_to_pytorch(name, input, cpu_only=True):
         return True
-    if input.is_cuda:
-        reason = "no GPU kernel"
-    elif input.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        reason = str(input.dtype).removeprefix("torch.")
-    elif input.layout != torch.strided or input.is_nested or not is_regular:
-        reason = "arguments that the kernels refuse"
-    elif input.numel() == 0:
-        reason = "empty"
-    else:
-        return False
-    if not torch.compiler.is_compiling():
-        _report.record(name, reason)
-    return True
+    if not is_regular and not torch.compiler.is_compiling():
+        _report.record(name, "arguments that the kernels refuse")
+    return not is_regular
 
 
 def _per_axis(values: Any, rank: int) -> list[Any]:

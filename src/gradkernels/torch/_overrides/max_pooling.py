@@ -22,10 +22,16 @@ def _gives_channels_last(rank: int, input: Tensor, is_forward: bool) -> bool:
     return input.unsqueeze(0).is_contiguous(memory_format=torch.channels_last_3d)
 
 
+def _pytorch_may_err(problem: Any, channels_last: bool) -> bool:
+    """Its index lies outside a window of padding, or of -inf if channels-last and 3D."""
+    may_miss_x = any(axis.padding and axis.dilation > axis.input for axis in problem.axes)
+    return may_miss_x or (channels_last and len(problem.axes) == 3)
+
+
 def _forward(rank: int, with_indices: bool, recorder: Recorder, input: Tensor, *window: Any) -> Any:
     last, data_format = _gives_channels_last(rank, input, True), CHANNELS_FIRST[rank]
     call = describer(max_pool)(input, *window, data_format=data_format, return_indices=with_indices)
-    if not (last and rank == 3):  # There, PyTorch's index for a window of -inf lies outside it.
+    if not _pytorch_may_err(call.problem, last):
         decline_for(_rules.max_pooling(input, call.problem, last))
     return recorder.run(call, last, input.dtype, *[torch.int64] * with_indices)
 

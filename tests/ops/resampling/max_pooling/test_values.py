@@ -16,16 +16,7 @@ from tests.support.checks import (
     summary,
     threads,
 )
-from tests.support.data import (
-    BFLOAT16,
-    EDGES,
-    FLOAT16,
-    FLOAT32,
-    LAYOUTS,
-    TYPES,
-    constant,
-    widened,
-)
+from tests.support.data import BFLOAT16, EDGES, FLOAT16, FLOAT32, LAYOUTS, TYPES, constant, widened
 from tests.support.max_pooling import MaxPool, awkward
 
 LAYERS = {

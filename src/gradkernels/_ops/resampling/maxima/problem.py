@@ -83,6 +83,12 @@ class Maxima(Windows):
 
     return_indices: bool
 
+    @property
+    def comparisons(self) -> int:
+        """At most: one for each tap of each window."""
+        taps = math.prod(axis.output * axis.kernel for axis in self.axes)
+        return math.prod(self.batch) * self.channels * taps
+
     @cached_property
     def inputs(self) -> Sequence[Port]:
         return (self._of_cells("x"),)

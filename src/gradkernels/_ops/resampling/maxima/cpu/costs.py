@@ -20,7 +20,8 @@ _LONGEST_REACH = 256
 """Of `SpreadAlongRows`: its table of columns, and what it may copy to the stack."""
 
 _FIRST_CACHE_FLOATS = 8192
-_LAST_CACHE_FLOATS = 4 << 20
+_LAST_CACHE_BYTES = 16 << 20
+"""From this size on, clearing dx and adding to it are two trips to memory."""
 
 
 def _taps(axes: Sequence[Axis]) -> int:
@@ -82,16 +83,18 @@ def _visits(axis: Axis, step: int) -> float:
     return min(1 + axis.reach / step, ceil_div(axis.input, step))
 
 
-def is_beyond_caches(shape: Geometry) -> bool:
-    """Whether dx is so large that clearing it and adding to it are two trips to memory."""
-    return shape.elements >= _LAST_CACHE_FLOATS
-
-
 def scatter(shape: Geometry, tile: Tile | None = None) -> float:
     """Of the whole gradient. Without a tile, the least that it can be."""
-    cell, visits = 0.9 if is_beyond_caches(shape) else 0.45, 1.0
+    cell, visits = 0.9 if 4 * shape.elements >= _LAST_CACHE_BYTES else 0.45, 1.0
     if tile is not None:
         cell += 0.2 * (math.prod(tile) > _FIRST_CACHE_FLOATS)
         visits = math.prod(map(_visits, shape.axes, tile[1:4]))
     cycles = cell * shape.elements + 4 * visits * shape.planes * shape.windows * shape.channels
     return cycles * (1.5 if tile and tile.channels < shape.channels else 1)
+
+
+def rival(shape: Geometry, element_bytes: int) -> float:
+    """Of a gradient that clears all of dx and then adds to it in its own type, as PyTorch's."""
+    size, terms = shape.elements * element_bytes, shape.planes * shape.windows * shape.channels
+    byte, term = 0.22 if size >= _LAST_CACHE_BYTES else 0.06, 4.5 if element_bytes == 4 else 8
+    return byte * size + term * terms
