@@ -19,7 +19,7 @@ _CYCLES_PER_WORKER = 30_000
 """About 10 µs: less work than this does not repay waking a thread."""
 
 
-_STREAMED_BYTES = 16 << 20
+_STREAMED_BYTES = 8 << 20
 """Beside its inputs, a result of this size will have left the caches before anything reads it."""
 
 

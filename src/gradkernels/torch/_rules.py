@@ -57,7 +57,7 @@ FEWEST_COMPARISONS = 16_384, 196_608, 524_288
 """Of a max pooling: where PyTorch's kernel is scalar, where it has vectors, and where it has those
 and the indices are wanted too."""
 
-SPREAD_MARGIN = 1.4
+SCATTER_MARGIN = 1.4
 """By which max pooling's gradient must win in its model, which leaves out the waits for memory."""
 
 FEWEST_ROWS = 8
@@ -130,7 +130,8 @@ def max_pooling(first: Tensor, problem: Any, channels_last: bool) -> str | None:
         return _TOO_SMALL
     if channels_last and rank == 3:  # There PyTorch is slower than any of the kernels.
         return None
-    is_slower = SPREAD_MARGIN * costs.spread(shape) > costs.rival(shape, first.element_size())
+    ours = min(costs.spread(shape), costs.scatter(shape))
+    is_slower = SCATTER_MARGIN * ours > costs.rival(shape, first.element_size())
     return "modelled to be faster in PyTorch" if is_slower else None
 
 

@@ -96,5 +96,5 @@ def scatter(shape: Geometry, tile: Tile | None = None) -> float:
 def rival(shape: Geometry, element_bytes: int) -> float:
     """Of a gradient that clears all of dx and then adds to it in its own type, as PyTorch's."""
     size, terms = shape.elements * element_bytes, shape.planes * shape.windows * shape.channels
-    byte, term = 0.22 if size >= _LAST_CACHE_BYTES else 0.06, 4.5 if element_bytes == 4 else 8
+    byte, term = 0.45 if size >= _LAST_CACHE_BYTES else 0.06, 4.5 if element_bytes == 4 else 8
     return byte * size + term * terms
