@@ -4,8 +4,8 @@ After a kernel has swept the caches, validating and looking up a call takes 0.1 
 all that PyTorch needs for a layer of moderate size.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -22,14 +22,20 @@ from gradkernels._core.settings import default_caution, get_num_threads
 _TYPES = {f"torch.{dtype}": dtype for dtype in DType}
 
 
+Finish: TypeAlias = Callable[[Sequence[Any], Any], Any]
+"""From an override's arguments and what it returned, to what its caller gets."""
+
+
 class Replay(NamedTuple):
     """The kernels that an override ran for arguments of some shapes, strides and types."""
 
     allocators: list[Allocator | None]
-    """For each of its results."""
-    is_tuple: bool
+    """For each of its results, and then for whatever else its calls gave."""
+    result_count: int | None
+    """None for a tensor that is not in a tuple."""
     steps: list[tuple[Binding, list[int]]]
-    """Each slot's array, as a place among: no array, the tensor arguments, the results."""
+    """Each slot's array, as a place among: no array, the tensor arguments, those allocated."""
+    finish: Finish | None
 
     def __call__(self, addresses: list[int]) -> Any:
         """The results, given the address of each tensor argument."""
@@ -40,21 +46,20 @@ class Replay(NamedTuple):
             known.append(address)
         for binding, places in self.steps:
             binding.run([known[place] for place in places])
-        return tuple(results) if self.is_tuple else results[0]
+        return results[0] if self.result_count is None else tuple(results[: self.result_count])
 
 
 class Recorder:
     """Runs an override's calls, through which alone it should change any tensor."""
 
     def __init__(self) -> None:
+        self.finish: Finish | None = None
+        """For an override that does more than run calls: the rest, which is never skipped."""
         self._steps: list[tuple[Binding, list[int]]] = []
-        self._is_repeatable = True
+        self._made: dict[int, Tensor] = {}
+        """The calls' results, by address."""
         self._alive: list[object] = []
         """Every array that was used, so that no two can have had the same address."""
-
-    def forbid_replay(self) -> None:
-        """For an override that does more than run calls."""
-        self._is_repeatable = False
 
     def run(self, call: Call[Any], channels_last: bool, *dtypes: Any) -> Any:
         """Run `call`, with results of the given layout and torch types."""
@@ -75,22 +80,31 @@ class Recorder:
         binding.run(addresses)
         self._steps.append((binding, addresses))
         self._alive.append(call)
+        self._made |= {it.data_ptr(): it for it in _listed(results) if it is not None}
         return results
 
     def replay(self, arguments: Sequence[int], returned: Any) -> Replay | None:
         """For an override that took tensors at the addresses `arguments`.
 
-        None unless the addresses tell which array went where: two may be the same, or a call may
-        have used a temporary tensor.
+        None unless the addresses tell which array went where: two may be the same, or the override
+        may have made a tensor itself.
         """
-        results = returned if isinstance(returned, tuple) else (returned,)
-        known = [0, *arguments, *(0 if result is None else result.data_ptr() for result in results)]
+        results = _listed(returned)
+        given = [0 if result is None else result.data_ptr() for result in results]
+        others = {place: it for place, it in self._made.items() if place and place not in given}
+        known = [0, *arguments, *given, *others]
         arrays = [address for address in known if address]
         used = {address for _, addresses in self._steps for address in addresses}
-        if not self._is_repeatable or len(set(arrays)) < len(arrays) or not used <= set(known):
+        if len(set(arrays)) < len(arrays) or used - set(known) or set(given) - {0, *self._made}:
             return None
         steps = [(binding, list(map(known.index, addresses))) for binding, addresses in self._steps]
-        return Replay(list(map(_allocator, results)), isinstance(returned, tuple), steps)
+        allocators = list(map(_allocator, [*results, *others.values()]))
+        count = len(results) if isinstance(returned, tuple) else None
+        return Replay(allocators, count, steps, self.finish)
+
+
+def _listed(results: Any) -> tuple[Tensor | None, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
 def _allocator(like: Tensor | None) -> Allocator | None:
@@ -106,7 +120,7 @@ def _remember(key: Hashable, route: Replay | str | None) -> None:
 
 
 def repeated(
-    state: Hashable, arguments: Iterable[Any], first_time: Callable[[Recorder], Any]
+    state: Hashable, arguments: Sequence[Any], first_time: Callable[[Recorder], Any]
 ) -> Any:
     """What `first_time` returns, or the reason why it declines.
 
@@ -117,18 +131,20 @@ def repeated(
         if isinstance(argument, Tensor):
             described += argument.shape, argument.stride(), argument.dtype, argument.is_cpu
             is_freed = argument.storage_offset() and not argument.untyped_storage().nbytes()
-            addresses.append(0 if is_freed else argument.data_ptr())
+            if argument.numel():
+                addresses.append(0 if is_freed else argument.data_ptr())
         else:
             described.append(tuple(argument) if type(argument) is list else argument)
     route = dispatch.prepared.get(key := tuple(described))
-    if type(route) is Replay and all(addresses):
-        return route(addresses)
     if type(route) is str:
         return route
-    try:
-        results = first_time(recorder := Recorder())
-    except DeclinedError as declined:
-        _remember(key, str(declined))
-        return str(declined)
-    _remember(key, recorder.replay(addresses, results))
-    return results
+    if type(route) is Replay and all(addresses):
+        results, finish = route(addresses), route.finish
+    else:
+        try:
+            results, finish = first_time(recorder := Recorder()), recorder.finish
+        except DeclinedError as declined:
+            _remember(key, str(declined))
+            return str(declined)
+        _remember(key, recorder.replay(addresses, results))
+    return finish(arguments, results) if finish else results

@@ -24,27 +24,31 @@ from gradkernels._ops.resampling.maxima.problem import Maxima
 FEWEST_FLOPS = 4_000_000
 """Of a convolution. PyTorch is through a smaller one before the kernels have been reached."""
 
+_K, _M = 1 << 10, 1 << 20
+
 FEWEST_ELEMENTS = {
-    "2D pooling": (32_768, 1_048_576),
-    "3D pooling": (32_768, 32_768),
-    "max pooling's gradient": (262_144, 131_072),
-    "resizing": (4_096, 4_096),
-    "2D adaptive pooling": (0, 0),
-    "3D adaptive pooling": (0, 0),
-    "1D nearest resizing": (0, 0),
-    "2D nearest resizing": (0, 0),
-    "3D nearest resizing": (0, 0),
-    "1D linear resizing": (0, 0),
-    "2D linear resizing": (0, 0),
-    "3D linear resizing": (0, 0),
-    "normalisation": (524_288, 262_144),
-    "batch norm": (524_288, 524_288),
-    "RMS norm": (131_072, 131_072),
-    "fused group norm": (524_288, 524_288),
-    "fused instance norm": (262_144, 262_144),
-    "fused batch norm": (524_288, 524_288),
-    "fused RMS norm": (262_144, 262_144),
-    "fused channel norm": (65_536, 262_144),
+    "2D pooling": (32 * _K, _M),
+    "3D pooling": (32 * _K, 32 * _K),
+    "2D adaptive pooling": (512 * _K, 2 * _M),
+    "3D adaptive pooling": (128 * _K, 64 * _K),
+    "max pooling's gradient": (256 * _K, 512 * _K),
+    "bicubic resizing": (4 * _K, 4 * _K),
+    "1D nearest resizing": (512 * _K, 512 * _K),
+    "2D nearest resizing": (64 * _K, 2 * _M),
+    "3D nearest resizing": (128 * _K, _M),
+    "1D linear resizing": (128 * _K, 128 * _K),
+    "2D linear resizing": (32 * _K, _M),
+    "3D linear resizing": (32 * _K, _M),
+    "group norm": (512 * _K, 256 * _K),
+    "batch norm": (512 * _K, 2 * _M),
+    "batch norm in evaluation": (2 * _M, 2 * _M),
+    "RMS norm": (512 * _K, 512 * _K),
+    "fused group norm": (_M, _M),
+    "fused instance norm": (128 * _K, 128 * _K),
+    "fused batch norm": (_M, _M),
+    "fused RMS norm": (256 * _K, 256 * _K),
+    "fused channel norm": (64 * _K, 256 * _K),
+    "fused Swish or GELU": (256 * _K, 256 * _K),
 }
 """Of the larger activation, channels-first and channels-last. Around these sizes, a forward and
 backward pass stops losing more to the way through Python than it gains."""
@@ -53,7 +57,7 @@ MOST_NAIVE_TERMS = 128
 """For each channel. Channels-last, PyTorch's batch norm adds them one by one in float32, and more
 would put the mean off by several roundings. A call that has more is never too small."""
 
-FEWEST_COMPARISONS = 16_384, 196_608, 524_288
+FEWEST_COMPARISONS = 32 * _K, 512 * _K, 768 * _K
 """Of a max pooling: where PyTorch's kernel is scalar, where it has vectors, and where it has those
 and the indices are wanted too."""
 

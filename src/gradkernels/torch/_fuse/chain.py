@@ -24,12 +24,12 @@ def in_turn(input: Any, *chain: Layer) -> Any:
     rest = list(chain)
     while rest:
         layer, result = rest.pop(0), None
-        if norms.gains(layer, input) and layers.is_untouched(layer):
-            norm = norms.NORMS[type(layer)]
-            if found := _activation_among(rest):
-                if (result := norm.apply(layer, input, found[1])) is not None:
-                    rest.pop(found[0])
-            elif norm.also_alone:
-                result = norm.apply(layer, input, Activation())
+        if norm := norms.NORMS.get(type(layer)):
+            place, activation = _activation_among(rest) or (None, Activation())
+            is_wanted = (place is not None or norm.also_alone) and layers.is_untouched(layer)
+            if is_wanted and norms.gains(layer, input, activation.name):
+                result = norm.apply(layer, input, activation)
+            if result is not None and place is not None:
+                rest.pop(place)
         input = layer(input) if result is None else result
     return input

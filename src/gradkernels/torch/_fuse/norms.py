@@ -26,7 +26,7 @@ class Norm(NamedTuple):
     """Whether it gains more without an activation than `enable` gives it."""
 
 
-def gains(layer: object, input: object) -> bool:
+def gains(layer: object, input: object, activation: str | None = None) -> bool:
     """Whether this is a norm on a dense CPU tensor worth the kernels, and nothing records it."""
     if type(layer) not in NORMS or not isinstance(input, Tensor) or _internals.in_jit_trace():
         return False
@@ -34,6 +34,8 @@ def gains(layer: object, input: object) -> bool:
         return False
     if not torch.compiler.is_compiling():
         is_small = _rules.memory_bound(NORMS[type(layer)].family, input, input.numel())
+        if is_small and activation in ("swish", "gelu"):
+            is_small = _rules.memory_bound("fused Swish or GELU", input, input.numel())
         if is_small or _internals.has_own_dispatch(input):
             return False
     is_taken = input.dtype in _TYPES and 2 <= input.ndim <= _MOST_AXES and input.numel() > 0

@@ -1,16 +1,21 @@
 """ATen's max pooling."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradkernels._core.call import Call
 from gradkernels._core.operator import describer
 from gradkernels._ops.resampling.maxima.operators import CHANNELS_FIRST, max_pool, max_pool_grad
 from gradkernels.torch import _internals, _rules
 from gradkernels.torch._overrides.common import Override, decline_for
 from gradkernels.torch._replay import Recorder
+
+_FORWARD: Callable[..., Call[Any]] = describer(max_pool)
+_GRADIENT: Callable[..., Call[Any]] = describer(max_pool_grad)
 
 
 def _gives_channels_last(rank: int, input: Tensor, is_forward: bool) -> bool:
@@ -30,7 +35,7 @@ def _pytorch_may_err(problem: Any, channels_last: bool) -> bool:
 
 def _forward(rank: int, with_indices: bool, recorder: Recorder, input: Tensor, *window: Any) -> Any:
     last, data_format = _gives_channels_last(rank, input, True), CHANNELS_FIRST[rank]
-    call = describer(max_pool)(input, *window, data_format=data_format, return_indices=with_indices)
+    call = _FORWARD(input, *window, data_format=data_format, return_indices=with_indices)
     if not _pytorch_may_err(call.problem, last):
         decline_for(_rules.max_pooling(input, call.problem, last))
     return recorder.run(call, last, input.dtype, *[torch.int64] * with_indices)
@@ -39,7 +44,7 @@ def _forward(rank: int, with_indices: bool, recorder: Recorder, input: Tensor, *
 def _backward(rank: int, recorder: Recorder, dy: Tensor, input: Tensor, *arguments: Any) -> Tensor:
     *window, indices = arguments
     last, data_format = _gives_channels_last(rank, input, False), CHANNELS_FIRST[rank]
-    call = describer(max_pool_grad)(dy, indices, input, *window, data_format=data_format)
+    call = _GRADIENT(dy, indices, input, *window, data_format=data_format)
     decline_for(_rules.max_pooling(dy, call.problem, last))
     dx: Tensor = recorder.run(call, last, dy.dtype)
     return dx

@@ -1,5 +1,6 @@
 """ATen's normalisations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def _group_norm(
     recorder: Recorder, input: Tensor, weight: Tensor | None, bias: Tensor | None, *attributes: Any
 ) -> tuple[Tensor, ...]:
     *dimensions, groups, eps = attributes
-    decline_for(_rules.memory_bound("normalisation", input, input.numel()))
+    decline_for(_rules.memory_bound("group norm", input, input.numel()))
     _check_dimensions(input, *dimensions)
     call = describer(group_norm_swish)(input, weight, bias, groups, eps=eps, activate=False)
     statistics = next(tensor.dtype for tensor in (weight, bias, input) if tensor is not None)
@@ -45,7 +46,7 @@ def _group_norm_backward(
     *dimensions, groups, (needs_dx, needs_dgamma, needs_dbeta) = attributes
     last = _internals.suggests_channels_last(input)
     if needs_dx or not last:  # PyTorch's kernel crashes the process on the remaining case.
-        decline_for(_rules.memory_bound("normalisation", input, input.numel()))
+        decline_for(_rules.memory_bound("group norm", input, input.numel()))
     _check_dimensions(input, *dimensions)
     if (needs_dgamma or needs_dbeta) and weight is None:
         weight = mean.new_ones(input.shape[1])
@@ -66,6 +67,11 @@ def _parameter_type(input: Tensor, *parameters: Tensor | None) -> torch.dtype:
     return types.pop()
 
 
+def _decline_small_batch(input: Tensor, training: bool) -> None:
+    family = "batch norm" if training else "batch norm in evaluation"
+    decline_for(_rules.memory_bound(family, input, input.numel()))
+
+
 def _batch_norm(recorder: Recorder, input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """PyTorch's instance norm comes here too, as one sample with many channels."""
     weight, bias, running_mean, running_var, training, momentum, eps = arguments
@@ -75,7 +81,7 @@ def _batch_norm(recorder: Recorder, input: Tensor, *arguments: Any) -> tuple[Ten
     call = describer(norm)(input, weight, bias, "batch", eps=eps, **running)
     terms = input.numel() // input.shape[1]
     if not (training and last and terms > _rules.MOST_NAIVE_TERMS):
-        decline_for(_rules.memory_bound("batch norm", input, input.numel()))
+        _decline_small_batch(input, training)
     if not training:
         if running_mean is None:
             raise DeclinedError("no running statistics")
@@ -84,10 +90,16 @@ def _batch_norm(recorder: Recorder, input: Tensor, *arguments: Any) -> tuple[Ten
     kept = running_mean, running_var
     if terms == 1 or any(it is not None and it.shape != input.shape[1:2] for it in kept):
         raise DeclinedError("arguments that the kernels refuse")
-    y, mean, rstd, variance = recorder.run(call, last, input.dtype, *[torch.float32] * 3)
-    recorder.forbid_replay()
-    _running.track(kept, mean, variance, terms, momentum)
-    return y, mean.to(statistics), rstd.to(statistics)
+
+    def finish(given: Sequence[Any], results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        y, mean, rstd, variance = results
+        if is_tracked:
+            _running.track((given[3], given[4]), mean, variance, terms, momentum)
+        return y, mean.to(statistics), rstd.to(statistics)
+
+    recorder.finish, is_tracked = finish, any(it is not None for it in kept)
+    results: tuple[Tensor, ...] = recorder.run(call, last, input.dtype, *[torch.float32] * 3)
+    return results
 
 
 def _batch_norm_without_running(recorder: Recorder, *arguments: Any) -> tuple[Tensor, ...]:
@@ -101,7 +113,7 @@ def _batch_norm_backward(
     weight, running_mean, running_var, mean, rstd, training, eps, needs = arguments
     last, dy_is_last = map(_internals.batch_norm_is_channels_last, (input, dy))
     if last == dy_is_last or len(input) > 1:  # PyTorch can misread one sample's dy otherwise.
-        decline_for(_rules.memory_bound("batch norm", input, input.numel()))
+        _decline_small_batch(input, training)
     mean, rstd = (mean, rstd) if training else (None, None)
     running = {} if training else {"running_mean": running_mean, "running_variance": running_var}
     parameters = _parameter_type(input, weight, mean, rstd, *running.values())

@@ -127,7 +127,7 @@ def _bicubic_rule(first: Tensor, shape: Sizes, size: Sizes, scales: Sequence[Any
     # Along an axis that is scaled but keeps its size, PyTorch's gradient is not its forward's.
     if not any(scale and a == b for scale, a, b in zip(scales, shape[2:], size, strict=False)):
         elements = math.prod(shape[:2]) * max(math.prod(shape[2:]), math.prod(size))
-        decline_for(_rules.memory_bound("resizing", first, elements))
+        decline_for(_rules.memory_bound("bicubic resizing", first, elements))
 
 
 def _bicubic(

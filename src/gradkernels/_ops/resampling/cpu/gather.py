@@ -87,8 +87,8 @@ class Gather(Kernel):
 @outlined
 def _gather_rows(kernel: Gather, rows: tuple[int, int], parts: tuple[int, int]) -> None:
     (depth, height, length), (first, end) = kernel.sizes, rows
-    tables = (on_stack(_MOST_TAPS, dtype) for dtype in (DType.INT64, DType.FLOAT32))
-    listed = SourceRows(kernel.source, *tables, 0, kernel.shrinks)
+    offsets, weights = (on_stack(_MOST_TAPS, dtype) for dtype in (DType.INT64, DType.FLOAT32))
+    listed = SourceRows(kernel.source, offsets, weights, 0, kernel.shrinks)
     for plane in loop(first // height, ceil_div(end, height)):
         (outer, d), top = unravel(plane, [depth]), plane * height
         for h in loop(maximum(first - top, 0), minimum(end - top, height)):
@@ -114,11 +114,11 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     rows, length = mapping.outer * depth.size * height.size, width.size * inner
     source_sizes = depth.source_size, height.source_size, width.source_size * inner
     read, written = mapping.outer * math.prod(source_sizes), rows * length
-    cycles = rows * (_ROW_CYCLES + parts.count * (parts.cycles + under * parts.cycles_per_row))
+    cycles = rows * (_ROW_CYCLES + parts.number * (parts.cycles + under * parts.cycles_per_row))
     if may_decline and cycles * lanes > _MOST_CYCLES * (read + written):
         raise DeclinedError(_SLOWER)
-    task_parts = max(_TASK_ELEMENTS * rows * parts.count // (read + written), 1)
-    across = even_step(parts.count, min(task_parts, _TASK_TABLE_BYTES // parts.table_bytes))
+    task_parts = max(_TASK_ELEMENTS * rows * parts.number // (read + written), 1)
+    across = even_step(parts.number, min(task_parts, _TASK_TABLE_BYTES // parts.table_bytes))
     task_rows = even_step(rows, task_parts // across)
     kernel = Gather(
         memory.array(mapping.source),
@@ -130,9 +130,9 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
         row,
         DivisorTables.of(division, inner) if division else None,
         read > written,
-        (rows, parts.count),
+        (rows, parts.number),
         (task_rows, across),
     )
-    tasks = ceil_div(rows, task_rows) * ceil_div(parts.count, across)
-    tiling = f"{tasks} tasks of {task_rows} rows of {across * length // parts.count}"
+    tasks = ceil_div(rows, task_rows) * ceil_div(parts.number, across)
+    tiling = f"{tasks} tasks of {task_rows} rows of {across * length // parts.number}"
     return tiling, Step(kernel, tasks, max(cycles, (read + written) / 4))

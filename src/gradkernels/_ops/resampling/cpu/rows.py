@@ -67,7 +67,7 @@ class Finished(NamedTuple):
 
     offset: int
     value: Vector
-    count: int | None
+    used: int | None
     column: int | None
     """Its position along the width; None if it has several."""
 
@@ -75,7 +75,7 @@ class Finished(NamedTuple):
 class Parts(NamedTuple):
     """How many parts a row has, and what one costs."""
 
-    count: int
+    number: int
     cycles: float
     cycles_per_row: float
     """Further ones, for each of the source's rows."""

@@ -44,7 +44,7 @@ class Forward(Kernel):
     index_type: str
 
     def _leaders(self, lanes: int) -> Leaders:
-        return Leaders(lanes, self.indices and self.index_type)
+        return Leaders(lanes, self.index_type if self.indices else None)
 
     def _store(self, offset: int, leaders: Leaders, count: int | None) -> None:
         self.y.store(offset, leaders.values.value, count)

@@ -116,7 +116,7 @@ def _spread(problem: Gradient, setting: Setting) -> Program:
         run = math.gcd(width.input, lanes * width.stride)
     boxes = shape.planes * shape.depth.output * shape.height.output * steps
     cut = _cut(shape, cycles / boxes, multiple, steps)
-    sources = map(memory.array, ("grad_output", "indices"))
+    sources = memory.array("grad_output"), memory.array("indices")
     results = memory.written_once("dx", shape.elements, run), memory.objection(Caution.STRICT)
     kernel = kind(*sources, *results, shape, cut, shape.overlaps, lanes, *own)
     return Program(str(cut), memory, [Step(kernel, cut.tasks, cycles)])
