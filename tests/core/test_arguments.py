@@ -108,7 +108,7 @@ def test_only_bias_parameters_and_statistics_may_be_wider(operator):
     case = SMALL[operator](FLOAT16)
     for name in list(case.arrays)[1:]:
         wider = case.map(lambda array: array.astype(FLOAT32), [name])
-        if name in ("bias", "gamma", "beta", "mean", "rstd"):
+        if name in ("bias", "gamma", "beta", "slopes", "mean", "rstd"):
             assert same_bits(wider.run()[:1], case.run()[:1])
         else:
             with refuses(name, "float32", "be float16"):

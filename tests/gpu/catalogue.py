@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import gradkernels as gk
-from gradkernels._bench.layers import FORWARD, GRAD, Conv, Conv3d, GroupNorm, Norm
+from gradkernels._bench.layers import FORWARD, GRAD, Conv, Conv3d, GroupNorm, MaxPool, Norm
 from gradkernels._bench.layers.base import described
 from gradkernels._bench.suites import SUITES
 from gradkernels._core import dispatch, signature
@@ -55,6 +55,8 @@ def invocation(layer, direction, dtype, last):
     if direction == GRAD and isinstance(layer, (GroupNorm, Norm)):
         statistics = described(layer.ours(FORWARD, arrays, last)).problem.results[1:3]
         arrays |= {port.name: _blank(port.shape, DType.FLOAT32) for port in statistics if port}
+    if isinstance(layer, MaxPool):
+        arrays["indices"] = _blank(layer.y, DType.INT64, last)
     return layer.ours(direction, arrays, last)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gradkernels._bench.layers import (
+    AdaptivePool,
     AvgPool,
     Bicubic,
     Conv1d,
@@ -15,7 +16,9 @@ from gradkernels._bench.layers import (
     Conv3d,
     GroupNorm,
     Layer,
+    MaxPool,
     Norm,
+    Resize,
 )
 from gradkernels._core.arguments import Shape
 
@@ -163,6 +166,15 @@ _BICUBIC = (
     ),
 )
 
+_RESAMPLING = (
+    Named("trilinear x2", Resize((1, 32, 32, 32, 32), (64,)), (8, 32, 32, 32, 32)),
+    Named("VAE nearest", Resize((1, 256, 64, 64), (128,), "nearest"), (32, 256, 64, 64)),
+    Named("DeepLab bilinear", Resize((2, 64, 33, 33), (129,), "linear", True), (16, 256, 33, 33)),
+    Named("adaptive 3D", AdaptivePool((2, 128, 9, 30, 30), (4, 7, 7)), (32, 128, 9, 30, 30)),
+    Named("U-Net max 2/2", MaxPool((1, 32, 64, 64, 64), (2,)), (2, 32, 128, 128, 128)),
+    Named("ResNet max 3/2", MaxPool((8, 64, 112, 112), (3,), (2,), (1,)), (256, 64, 112, 112)),
+)
+
 _GROUP_NORM = (
     Named("SD UNet top", GroupNorm((2, 320, 64, 64), 32), (32, 320, 64, 64)),
     Named("SD UNet bottom", GroupNorm((8, 1280, 8, 8), 32), (64, 1280, 8, 8)),
@@ -193,6 +205,7 @@ SUITES = {
     "conv-1d": Suite("1D convolutions of speech models", _CONV_1D),
     "avg-pool": Suite("average pooling", _AVG_POOL),
     "bicubic": Suite("bicubic resizing, up and down", _BICUBIC),
+    "resampling": Suite("other resizing, adaptive pooling and max pooling", _RESAMPLING),
     "group-norm": Suite("GroupNorm followed by Swish", _GROUP_NORM),
     "norm": Suite("other normalisations, each with its activation", _NORM),
     "conv-large": Suite("a video VAE's convolution, not cropped", _CONV_LARGE, by_default=False),

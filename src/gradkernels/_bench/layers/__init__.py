@@ -5,4 +5,6 @@ from gradkernels._bench.layers.base import DIRECTIONS, FORWARD, GRAD, INPUT_GRAD
 from gradkernels._bench.layers.bicubic import Bicubic
 from gradkernels._bench.layers.convolution import Conv, Conv1d, Conv2d, Conv3d
 from gradkernels._bench.layers.group_norm import GroupNorm
+from gradkernels._bench.layers.max_pool import MaxPool
 from gradkernels._bench.layers.norm import Norm
+from gradkernels._bench.layers.resize import AdaptivePool, Resize

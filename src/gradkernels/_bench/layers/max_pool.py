@@ -23,6 +23,7 @@ class MaxPool(Layer):
 
     operator = "max-pool"
     ranks = range(4, 6)
+    has_gpu_kernel = False
 
     kernel: Shape
     stride: Shape = ()

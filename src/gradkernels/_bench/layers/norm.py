@@ -53,7 +53,9 @@ class Norm(Layer):
         x = arrays["x"].astype(np.float32).reshape(shape)
         if self.kind == "rms":
             return arrays | {"rstd": ((x * x).mean(axes) + _EPS) ** -0.5}
-        return arrays | {"mean": x.mean(axes), "rstd": (x.var(axes) + _EPS) ** -0.5}
+        each = -1 if self.kind == "batch" else (len(x), -1)
+        mean, variance = x.mean(axes).reshape(each), x.var(axes).reshape(each)
+        return arrays | {"mean": mean, "rstd": (variance + _EPS) ** -0.5}
 
     def relatives(self) -> list[Layer]:
         kinds: Any = [self.kind, "running"] if self.kind == "batch" else [self.kind]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from gradkernels._bench.layers import (
+    AdaptivePool,
     AvgPool,
     Bicubic,
     Conv1d,
@@ -13,13 +14,17 @@ from gradkernels._bench.layers import (
     Conv3d,
     GroupNorm,
     Layer,
+    MaxPool,
     Norm,
+    Resize,
 )
 from gradkernels._bench.usage import UsageError
 from gradkernels._core import workspace
 
+_RESAMPLINGS = AvgPool, AdaptivePool, MaxPool, Bicubic, Resize
+
 KINDS: dict[str, type[Layer]] = {
-    k.operator: k for k in (Conv3d, Conv2d, Conv1d, AvgPool, Bicubic, GroupNorm, Norm)
+    kind.operator: kind for kind in (Conv3d, Conv2d, Conv1d, *_RESAMPLINGS, GroupNorm, Norm)
 }
 
 _BYTES_PER_ELEMENT = 24

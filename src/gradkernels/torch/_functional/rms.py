@@ -61,6 +61,17 @@ def rms_norm(
         x = input.dequantize() if input.is_quantized else input
         z = functional.rms_norm(x, list(normalized_shape), weight, eps)
         return quantised_like(input, chosen.stock(z))
+    return over_last_axes(input, normalized_shape, weight, eps, chosen)
+
+
+def over_last_axes(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    eps: float | None,
+    chosen: Activation,
+) -> Tensor:
+    """`rms_norm` on the kernels, which raise what they refuse."""
     shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else ()
     if not shape or input.shape[-len(shape) :] != shape:
         allowed = f"list the last sizes of input's shape {tuple(input.shape)}"

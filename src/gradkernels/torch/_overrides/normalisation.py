@@ -11,7 +11,8 @@ from gradkernels._core.operator import describer
 from gradkernels._ops.normalisation.group_norm_swish import group_norm_swish, group_norm_swish_grad
 from gradkernels._ops.normalisation.operators import norm, norm_grad
 from gradkernels.torch import _internals, _rules, _running
-from gradkernels.torch._functional import rms_norm
+from gradkernels.torch._functional.activation import Activation
+from gradkernels.torch._functional.rms import over_last_axes
 from gradkernels.torch._overrides.common import Override, Sizes, decline_for
 from gradkernels.torch._replay import Recorder
 
@@ -127,7 +128,7 @@ def _batch_norm_backward(
 
 def _rms_norm(input: Tensor, shape: Sizes, weight: Any = None, eps: Any = None) -> Tensor:
     decline_for(_rules.memory_bound("RMS norm", input, input.numel()))
-    return rms_norm(input, shape, weight, eps)
+    return over_last_axes(input, shape, weight, eps, Activation())
 
 
 WITH_HISTORY = {"rms_norm": _rms_norm}

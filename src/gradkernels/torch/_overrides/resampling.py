@@ -54,11 +54,15 @@ def _adaptive(data_format: str, recorder: Recorder, *arguments: Any) -> Tensor:
     return result
 
 
-def _decline_if_faster(family: str, like: Tensor, call: Call[Any]) -> None:
-    """By the rules on speed, for a call in `like`'s type and layout."""
+def _decline_if_faster(family: str, like: Tensor, call: Call[Any], skips: bool = False) -> None:
+    """By the rules on speed, for a call in `like`'s type and layout.
+
+    One that `skips` reads only a few sources for each result, however many there are.
+    """
     source, result = call.problem.inputs[0], call.problem.results[0]
     assert result is not None
-    elements = max(math.prod(source.shape), math.prod(result.shape))
+    read, written = math.prod(source.shape), math.prod(result.shape)
+    elements = max(min(read, 4 * written) if skips else read, written)
     decline_for(_rules.memory_bound(family, like, elements))
     decline_for(_rules.long_axes(like, elements, result))
 
@@ -73,7 +77,7 @@ class _Resizing(NamedTuple):
     def forward(self, recorder: Recorder, input: Tensor, size: Sizes, *options: Any) -> Tensor:
         sampling, _ = self._sampling(input, input.shape, size, options)
         call = describer(resize)(input, size, **sampling)
-        _decline_if_faster(self._family, input, call)
+        _decline_if_faster(self._family, input, call, skips=not self.antialias)
         y: Tensor = recorder.run(call, _internals.suggests_channels_last(input), input.dtype)
         return y
 
