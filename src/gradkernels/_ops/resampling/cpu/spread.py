@@ -41,6 +41,11 @@ _LONGEST_JOINED_ROW = 2048
 """Its tables, 8 bytes for each element, stay in the first-level cache."""
 
 _Weigh: TypeAlias = Callable[[Any, Any], Any]
+_WEIGH: dict[bool | None, _Weigh] = {
+    True: operator.truediv,
+    False: operator.mul,
+    None: lambda value, _: value,
+}
 
 
 class _Picks(NamedTuple):
@@ -173,7 +178,8 @@ class Spread(Kernel):
     row: CopiedRow | PermutedRow
     rows: int
     task_rows: int
-    divides: bool
+    divides: bool | None
+    """None if it only copies, and so keeps every bit."""
 
     def run(self, task: int) -> None:
         first = task * self.task_rows
@@ -183,7 +189,7 @@ class Spread(Kernel):
 @outlined
 def _spread_rows(kernel: Spread, first: int, end: int) -> None:
     depth, height, row = kernel.depth, kernel.height, kernel.row
-    weigh = operator.truediv if kernel.divides else operator.mul
+    weigh = _WEIGH[kernel.divides]
     for plane in loop(first // height.size, ceil_div(end, height.size)):
         (outer, d), top = unravel(plane, [depth.size]), plane * height.size
         source_top = (outer * depth.source_size + depth.source[d]) * height.source_size
@@ -222,10 +228,16 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     if is_long and not memory.setting.forced:
         raise DeclinedError("its tables would be larger than the runs that they describe")
     depth, height, width = (_Picks.of(mapping, axis) for axis in range(3))
-    volume = math.prod(band.size for band in mapping.bands) * mapping.inner
+    copies = division is None and all((it.weight == 1).all() for it in (depth, height, width))
+    source, inner = memory.array(mapping.source), mapping.inner
+    volume = math.prod(band.size for band in mapping.bands) * inner
+    elements = mapping.outer * volume
+    # Pairs of half-precision channels pass for float32 values, which are not rounded.
+    is_half = source.dtype.size == 2 and source.dtype is memory.array(mapping.result).dtype
+    in_pairs = copies and is_half and inner % 2 == 0 and inner >= 2 * lanes
     row: CopiedRow | PermutedRow
-    if mapping.inner >= lanes:
-        row, run = CopiedRow.of(width, mapping.inner), mapping.inner
+    if inner >= lanes:
+        row, run = CopiedRow.of(width, inner >> in_pairs), inner
     else:
         # Several small volumes make a row too, as in global pooling.
         volumes = math.gcd(mapping.outer, 1 << (_LONGEST_JOINED_ROW // 2 // volume).bit_length())
@@ -233,12 +245,16 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
         row, left = _longest_row(axes, lanes)
         depth, height = (axes[axis] if axis < left else _unchanged(1) for axis in (1, 2))
         run = row.length
-    elements = mapping.outer * volume
-    rows = elements // row.length
+    rows = (elements >> in_pairs) // row.length
     task_rows = even_step(rows, _TASK_ELEMENTS // row.length)
-    arrays = memory.array(mapping.source), memory.written_once(mapping.result, elements, run)
-    tables = PickTables.of(depth), PickTables.of(height)
-    kernel = Spread(*arrays, *tables, row, rows, task_rows, division is not None)
+    result = memory.written_once(mapping.result, elements, run)
+    if in_pairs:
+        source, result = (Pointer(DType.FLOAT32, it.address, it.streams) for it in (source, result))
+    tables, divides = (
+        (PickTables.of(depth), PickTables.of(height)),
+        None if copies else bool(division),
+    )
+    kernel = Spread(source, result, *tables, row, rows, task_rows, divides)
     tasks = ceil_div(rows, task_rows)
     tiling = f"{tasks} tasks of {task_rows} rows of {row.length}"
     return tiling, Step(kernel, tasks, elements / 2)
