@@ -102,3 +102,16 @@ def test_a_jit_trace_holds_pytorchs_own_operators(no_rules, layer, route):
     assert "gradkernels::" not in str(traced.graph)
     tensors = layer.tensors()
     assert_matches_float64(step(traced, tensors), layer, tensors)
+
+
+@pytest.mark.parametrize("table", [None, {}], ids=["core", "whole"])
+def test_enable_does_not_change_what_export_takes_apart(table):
+    model = nn.Sequential(nn.MaxPool2d(2), nn.RMSNorm(4), nn.Flatten(1, 2), nn.MaxPool1d(2))
+
+    def operators():
+        program = torch.export.export(model, (torch.randn(2, 3, 8, 8),))
+        return [node.target for node in program.run_decompositions(table).graph.nodes]
+
+    with gkt.enable():
+        found = operators()
+    assert found == operators()

@@ -98,6 +98,8 @@ NOT_FUSED = [
     "for i in [0, 1]: x = self.conv(h); h = self.norm(x); y = self.act(h)\nreturn y",
     "for layer in self.layers: x = layer(x)\nreturn layer(x)",
     "try: h = self.norm(x); return self.act(h)\nfinally: self.conv(h)",
+    "h = self.norm(x)\nif self.norm.__name__: h = self.act(h)\nreturn h",
+    "if c: h = self.norm(x)\nif self.flag: h = self.act(h); global g; g = h\nreturn h",
 ]
 
 

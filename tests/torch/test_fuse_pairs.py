@@ -201,6 +201,58 @@ def test_a_change_after_fusing_is_honoured(calls, change):
     assert not calls
 
 
+def test_a_patched_forward_of_pytorchs_is_honoured(calls, monkeypatch):
+    model = gkt.fuse(nn.Sequential(nn.BatchNorm2d(8), nn.ReLU()))
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: -x.abs())
+    assert (model(IMAGE).max() <= 0, calls) == (True, [])
+
+
+UNUSUAL = {
+    "a weight with more axes": lambda norm: setattr(norm.weight, "data", torch.ones(8, 1, 1)),
+    "a shorter weight": lambda norm: setattr(norm.weight, "data", torch.ones(4)),
+    "eps as a tensor": lambda norm: setattr(norm, "eps", torch.tensor(0.1)),
+    "no running variance": lambda norm: setattr(norm, "running_var", None),
+    "parameters without memory": lambda norm: norm.to("meta"),
+}
+
+
+@pytest.mark.parametrize("change", UNUSUAL.values(), ids=UNUSUAL)
+@pytest.mark.parametrize("name", ["group", "instance", "batch", "rms"])
+def test_unusual_settings_do_what_they_do_in_pytorch(calls, name, change):
+    stock, outcomes = nn.Sequential(NORMS[name](), nn.ReLU()), []
+    change(stock[0])
+    for model in gkt.fuse(copy.deepcopy(stock)), stock:
+        try:
+            y = model(IMAGE)
+            outcomes.append(y.shape if y.is_meta else y)
+        except (ValueError, RuntimeError) as error:
+            outcomes.append(str(error))
+    if isinstance(outcomes[1], str):
+        assert outcomes[0] == outcomes[1]
+    else:
+        torch.testing.assert_close(*outcomes)
+
+
+def test_statistics_that_move_before_the_backward_pass_do_not_change_the_gradient(calls):
+    model = gkt.fuse(nn.Sequential(nn.BatchNorm2d(8), nn.ReLU())).eval()
+    x = IMAGE.clone().requires_grad_()
+    y = model(x)
+    model.train()(IMAGE * 9 + 20)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], (IMAGE > 0) / (1 + 1e-5) ** 0.5)
+
+
+def test_a_channel_norm_can_be_scripted():
+    model = gkt.fuse(nn.Sequential(ChannelNorm(8, 1, 1), nn.SiLU()))
+    torch.testing.assert_close(torch.jit.script(model)(IMAGE), model(IMAGE))
+
+
+def test_an_exported_batch_norm_takes_any_batch():
+    model = gkt.fuse(nn.Sequential(nn.BatchNorm2d(8), nn.ReLU()))
+    program = torch.export.export(model, (IMAGE,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    x = torch.randn(5, 8, 6, 6)
+    torch.testing.assert_close(program.module()(x), model(x))
+
+
 def test_a_global_hook_sees_every_layer(calls):
     model, seen = gkt.fuse(nn.Sequential(nn.BatchNorm2d(8), nn.ReLU())), []
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
@@ -300,7 +352,26 @@ class Reflexive(Bottleneck):
         return super(self.__class__, self).forward(self.relu(self.first(x)))
 
 
-@pytest.mark.parametrize("kind", [Choosy, Reflexive])
+SCALES = {Bottleneck: 2}
+
+
+class Tabulated(Choosy):
+    def forward(self, x):
+        return self.block(x) * SCALES.get(type(self.block), 1)
+
+
+class Listed(nn.Module):
+    kinds = (Bottleneck,)
+
+    def __init__(self):
+        super().__init__()
+        self.block = Bottleneck()
+
+    def forward(self, x):
+        return self.block(x) * (1 + (self.block.__class__ in self.kinds))
+
+
+@pytest.mark.parametrize("kind", [Choosy, Reflexive, Tabulated, Listed])
 def test_a_class_whose_identity_matters_stays(calls, kind):
     check(kind(), IMAGE)
     assert not calls

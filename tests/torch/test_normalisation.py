@@ -197,6 +197,27 @@ def test_channels_last_batch_norm_with_a_large_mean(route, size):
     assert (y - functional.batch_norm(x.double(), None, None, training=True)).abs().max() < 3e-5
 
 
+@pytest.mark.parametrize("route", ["function", "enable"])
+def test_an_infinite_running_variance_stays_infinite(no_rules, route):
+    mean, variance = torch.zeros(4), torch.full([4], torch.inf)
+    with gkt.enable():
+        side = gkt if route == "function" else functional
+        side.batch_norm(torch.randn(3, 4, 5), mean, variance, training=True)
+    assert (variance == torch.inf).all()
+
+
+def test_running_statistics_of_another_type_raise_pytorchs_error(no_rules):
+    kept = torch.zeros(4, dtype=torch.float64), torch.ones(4, dtype=torch.float64)
+    with gkt.enable(), pytest.raises(RuntimeError, match="mixed dtype"):
+        functional.batch_norm(torch.randn(3, 4, 5), *kept, training=True)
+
+
+@pytest.mark.parametrize("norm", ["rms", "channel_rms"])
+def test_a_result_is_not_a_view(norm):
+    ours, _, tensors = sides(norm, None)
+    assert not ours(*tensors).detach_().requires_grad
+
+
 def test_a_large_tensor_changes_layout_by_the_kernel():
     for shape, dtype in itertools.product(
         [(2, 3, 150, 151), (1, 70, 13, 12, 15), (3, 9000, 5)], [torch.float32, torch.bfloat16]

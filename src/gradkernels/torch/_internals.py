@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -150,6 +150,31 @@ def batch_norm_is_channels_last(tensor: Tensor) -> bool:
     """Whether PyTorch's batch norm gives a channels-last result for this input."""
     is_dense = tensor.ndim in (4, 5) and tensor.movedim(1, -1).is_contiguous()
     return not tensor.is_contiguous() and (is_dense or suggests_channels_last(tensor))
+
+
+def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view of a tensor that nothing else holds, which autograd does not treat as a view."""
+    return cast("Tensor", torch.ops.aten._unsafe_view(fresh, shape))
+
+
+def keep_composite(name: str) -> Callable[[], None]:
+    """Let export take an operator apart although it now has a CPU kernel. Returns the undoing."""
+    operator, key = getattr(torch.ops.aten, name).default, _C.DispatchKey.AutogradCPU
+
+    def in_parts(*arguments: Any, **options: Any) -> Any:
+        if (result := operator.decompose(*arguments, **options)) is not NotImplemented:
+            return result
+        with below_autograd():  # Export was asked to keep it whole.
+            return operator(*arguments, **options)
+
+    def undo() -> None:
+        if operator.py_kernels.get(key) is in_parts:
+            del operator.py_kernels[key]
+            operator._dispatch_cache.clear()
+
+    if key not in operator.py_kernels:
+        operator.py_impl(key)(in_parts)
+    return undo
 
 
 def unregister(library: Any) -> None:

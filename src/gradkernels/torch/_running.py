@@ -19,8 +19,7 @@ def track(
     for kept, new, unbias in zip(running, (mean, variance), (0, 1), strict=True):
         if kept is not None:
             unseen, value = kept.detach() if is_compiling else kept.data, new.detach()
-            wide = unseen.float().lerp_(value, momentum)
-            if unbias:
-                wide.add_(value, alpha=momentum / (terms - 1))
+            share = momentum * terms / (terms - 1) if unbias else momentum
+            wide = unseen.float().mul_(1 - momentum).add_(value, alpha=share)
             if kept.dtype != torch.float32:
                 unseen.copy_(wide)

@@ -13,6 +13,7 @@ from gradkernels._core import settings
 from gradkernels._core.arguments import flag
 from gradkernels._core.errors import invalid
 from gradkernels.torch import _internals, _kernels, _report
+from gradkernels.torch._overrides import COMPOSITES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,6 +31,7 @@ class _Installation:
             for (name, key), kernel in kernels.items():
                 library.impl(name, kernel, key, with_keyset=True)
         self.library = library
+        self.undoings = list(map(_internals.keep_composite, COMPOSITES))
         _report.clear()
 
     def apply_choices(self) -> None:
@@ -121,4 +123,6 @@ def disable() -> None:
     with _lock:
         if _current is not None:
             _internals.unregister(_current.library)
+            for undo in _current.undoings:
+                undo()
             _current = settings.winograd = None

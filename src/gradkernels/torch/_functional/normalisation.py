@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,6 +22,8 @@ from gradkernels.torch._functional.common import (
 )
 
 _report.operators.update(["group_norm", "instance_norm", "batch_norm"])
+
+_RUNNING = "running_mean", "running_var"
 
 
 def _parameters(input: Tensor, **given: Tensor | None) -> list[Tensor | None]:
@@ -160,17 +163,20 @@ def _tracking(
         return quantised_like(input, activation.stock(z))
     keeps_layout = kind == "batch" and _internals.batch_norm_is_channels_last(input)
     x = input if keeps_layout else _turning.contiguous(input)
+    for key, kept in zip(_RUNNING, running, strict=True):
+        check_parameter(key, kept)
     if not uses_input:
         if running[0] is None or running[1] is None:
             raise invalid("running_mean and running_var", None, "be given in evaluation")
+        if torch.is_grad_enabled():  # They may move before the backward pass, unseen by autograd.
+            running = running[0].clone(), running[1].clone()
         return normalised(x, *parameters, "batch", eps, activation, running)[0]
-    terms = math.prod(input.shape[2:]) * (len(input) if kind == "batch" and input.ndim else 1)
+    terms = math.prod(input.shape[2:]) * (input.shape[0] if kind == "batch" and input.ndim else 1)
     if terms == 1 and input.ndim > 1:
         raise invalid("input", tuple(input.shape), "have more than 1 value for each statistic")
     y, mean, variance = normalised(x, *parameters, kind, eps, activation)
     if running[0] is not None or running[1] is not None:
-        for key, kept in zip(("running_mean", "running_var"), running, strict=True):
-            check_parameter(key, kept)
+        for key, kept in zip(_RUNNING, running, strict=True):
             if kept is not None and (kept.shape, kept.device) != (input.shape[1:2], input.device):
                 allowed = f"have shape ({input.shape[1]},), and be on input's device"
                 raise invalid(key, (tuple(kept.shape), str(kept.device)), allowed)

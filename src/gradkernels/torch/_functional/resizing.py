@@ -72,7 +72,10 @@ def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
 def adaptive_avg_pool1d(input: Tensor, output_size: Sizes) -> Tensor:
     """As `torch.nn.functional.adaptive_avg_pool1d`, on (N, C, L) with or without N.
 
-    It saves no tensor, and raises what PyTorch raises.
+    It saves no tensor.
+
+    Raises:
+        InvalidArgumentError: `input` is not a tensor. Other mistakes raise PyTorch's own errors.
 
     Example:
         >>> adaptive_avg_pool1d(torch.tensor([[1.0, 3.0, 7.0]]), 2).tolist()
@@ -84,7 +87,10 @@ def adaptive_avg_pool1d(input: Tensor, output_size: Sizes) -> Tensor:
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """As `torch.nn.functional.adaptive_avg_pool2d`, on (N, C, H, W) with or without N.
 
-    It saves no tensor, and raises what PyTorch raises. A size of None keeps the input's.
+    It saves no tensor. A size of None keeps the input's.
+
+    Raises:
+        InvalidArgumentError: `input` is not a tensor. Other mistakes raise PyTorch's own errors.
 
     Example:
         >>> adaptive_avg_pool2d(torch.ones(2, 3, 9, 9), (None, 4)).shape
@@ -96,8 +102,11 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
 def adaptive_avg_pool3d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """As `torch.nn.functional.adaptive_avg_pool3d`, on (N, C, D, H, W) with or without N.
 
-    It saves no tensor, and raises what PyTorch raises. Half types are summed in float32. Under CPU
-    autocast it gives float32, as PyTorch does.
+    It saves no tensor. Half types are summed in float32. Under CPU autocast it gives float32, as
+    PyTorch does.
+
+    Raises:
+        InvalidArgumentError: `input` is not a tensor. Other mistakes raise PyTorch's own errors.
 
     Example:
         >>> adaptive_avg_pool3d(torch.full((1, 32, 32, 32), 3.0).bfloat16(), 2).unique().item()
@@ -123,10 +132,13 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """As `torch.nn.functional.interpolate`, whose errors it raises. It saves no tensor.
+    """As `torch.nn.functional.interpolate`. It saves no tensor.
 
     Its gradient is deterministic, and always the transpose of the forward. Mode "lanczos" runs in
     PyTorch.
+
+    Raises:
+        InvalidArgumentError: `input` is not a tensor. Other mistakes raise PyTorch's own errors.
 
     Example:
         >>> x = torch.ones(1, 1, 3, requires_grad=True)

@@ -27,6 +27,8 @@ def _along(
 ) -> Tensor:
     """Normalise along one axis. Like an elementwise result, y has its axes in the input's order."""
     order = list(range(input.ndim))
+    if axis == 1 and (input.is_contiguous() or input.movedim(1, -1).is_contiguous()):
+        return normalised(input, *parameters, kind, eps, activation)[0]
     if not input.is_contiguous():
         for end in range(1, input.ndim):  # A sort that Dynamo can follow on symbolic strides.
             for i in range(end, 0, -1):
@@ -35,7 +37,8 @@ def _along(
     stored, place = input.permute(order), order.index(axis)
     x = stored.contiguous().view(math.prod(stored.shape[:place]), stored.shape[place], -1)
     y = normalised(x, *parameters, kind, eps, activation)[0]
-    return y.view(stored.shape).permute([order.index(axis) for axis in range(input.ndim)])
+    y = _internals.reshaped(y, stored.shape)
+    return y if order == sorted(order) else y.permute([order.index(it) for it in range(y.ndim)])
 
 
 def rms_norm(
@@ -87,7 +90,7 @@ def over_last_axes(
     # A PReLU's weights go along axis 1, whichever is normalised.
     is_apart = chosen.weight is not None and chosen.weight.numel() > 1 and input.ndim != 2
     y = _along(x.ndim - 1, x, (weight, None), "rms", eps, Activation() if is_apart else chosen)
-    y = y.view(input.shape)
+    y = y if y.ndim == input.ndim else _internals.reshaped(y, input.shape)
     if is_last:
         y = _turning.contiguous(y.movedim(1, -1)).movedim(-1, 1)
     return chosen.stock(y) if is_apart else y

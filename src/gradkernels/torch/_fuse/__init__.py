@@ -2,7 +2,8 @@
 
 The two layers stay as they are. What changes is the module that calls them: `act(norm(x))` becomes
 `in_turn(x, norm, act)`, which means the same whatever the layers are, and looks at them anew on
-each call. So a wrong guess about a model costs speed, and never changes a result.
+each call. So a wrong guess about what a layer is costs only speed. What a program can notice is
+that module's class, which is a subclass of the one it had.
 """
 
 from typing import TypeVar

@@ -12,7 +12,7 @@ def _activation_among(following: Sequence[Layer]) -> tuple[int, Activation] | No
     """The place and kind of the activation that the norm before these layers can take over."""
     for place, layer in enumerate(following):
         if not layers.may_stand_between(layer):
-            activation = layers.activation_of(layer)
+            activation = layers.computed_by(layer)
             if activation and all(layers.commutes(it, activation) for it in following[:place]):
                 return place, activation
             break

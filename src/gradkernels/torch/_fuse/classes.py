@@ -3,9 +3,10 @@
 import abc
 import dis
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, Generic, SupportsIndex
 
 from torch import nn
@@ -35,13 +36,14 @@ def _may_subclass(kind: type) -> bool:
     has_own_ways = any(_OWN_WAYS & vars(base).keys() for base in bases)
     if has_own_ways or type(kind) not in (type, abc.ABCMeta):
         return False
-    return not any(map(_starts_from_own_class, _codes_of(kind)))
+    codes = (code for method in _methods_in(kind) for code in source.codes_in(method.__code__))
+    return not any(map(_starts_from_own_class, codes))
 
 
-def _codes_of(kind: type) -> Iterator[CodeType]:
+def _methods_in(kind: type) -> Iterator[FunctionType]:
+    """Those that it overrides too."""
     for base in kind.__mro__:
-        for method in source.methods_of(base).values():
-            yield from source.codes_in(source.undecorated(method).__code__)
+        yield from map(source.undecorated, source.methods_of(base).values())
 
 
 def _starts_from_own_class(code: CodeType) -> bool:
@@ -52,9 +54,18 @@ def _starts_from_own_class(code: CodeType) -> bool:
 
 
 def told_apart(kinds: Iterable[type]) -> set[str]:
-    """The names that these classes may compare a class with, as in `type(layer) is Block`."""
-    names = [code.co_names for kind in kinds for code in _codes_of(kind)]
-    return {name for used in names if "type" in used or "__class__" in used for name in used}
+    """The names of the classes that these may compare a class with.
+
+    That is by name, as in `type(layer) is Block`, or through a table, as in `type(layer) in KINDS`.
+    """
+    found: set[str] = set()
+    for kind, method in ((it, method) for it in kinds for method in _methods_in(it)):
+        used = {name for code in source.codes_in(method.__code__) for name in code.co_names}
+        for name in used if used & {"type", "__class__"} else ():
+            value = method.__globals__.get(name, inspect.getattr_static(kind, name, None))
+            members = value if isinstance(value, (tuple, list, set, frozenset, dict)) else [value]
+            found |= {name, *(it.__name__ for it in members if isinstance(it, type))}
+    return found
 
 
 def _sequential_forward() -> Callable[..., Any]:
@@ -66,14 +77,17 @@ def _sequential_forward() -> Callable[..., Any]:
 
 
 def _channel_norm_forward(stock: Any, spelling: channels.Spelling) -> Callable[..., Any]:
-    @functools.wraps(stock.forward)
+    def by_kernel(self: nn.Module, inputs: tuple[Any, ...]) -> Any:
+        is_taken = len(inputs) == 1 and norms.gains(self, inputs[0])
+        return channels.apply(spelling, self, inputs[0], Activation()) if is_taken else None
+
     def forward(self: nn.Module, *inputs: Any, **named: Any) -> Any:
-        y = None
-        if len(inputs) == 1 and not named and norms.gains(self, inputs[0]):
-            y = channels.apply(spelling, self, inputs[0], Activation())
+        y = None if named else by_kernel(self, inputs)
         return stock.forward(self, *inputs, **named) if y is None else y
 
-    return forward
+    # TorchScript reads the source that the wrapper points to, in the wrapper's own globals.
+    moved = FunctionType(forward.__code__, stock.forward.__globals__, closure=forward.__closure__)
+    return functools.update_wrapper(moved, stock.forward)
 
 
 def _fused_methods(stock: Any, roles: Roles) -> dict[str, Callable[..., Any]]:

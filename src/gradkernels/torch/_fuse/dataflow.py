@@ -121,8 +121,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def __init__(self, tree: ast.FunctionDef, code: CodeType, roles: Roles) -> None:
         self._tree, self._roles, self._receiver = tree, roles, code.co_varnames[0]
-        is_watched = _SEE_VARIABLES & set(code.co_names)
-        self._private = set() if is_watched else set(code.co_varnames) - set(code.co_cellvars)
+        # A declaration must come before its name's first use, so its branch cannot be repeated.
+        declares = any(isinstance(it, (ast.Global, ast.Nonlocal)) for it in ast.walk(tree))
+        is_fixed = declares or _SEE_VARIABLES & set(code.co_names)
+        self._private = set() if is_fixed else set(code.co_varnames) - set(code.co_cellvars)
 
     def _is(self, node: ast.AST | None, *roles: str) -> bool:
         """Whether `node` applies to one input what may have one of the roles."""
@@ -189,8 +191,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def _moved_into(self, choice: ast.If, step: ast.Assign, name: str) -> list[ast.stmt] | None:
         """Only the layers pass the test: working out their input might change its outcome."""
-        norm = self._chain(step.value)[-1]
-        if _reads(step, name) != _reads(norm.args[0], name):
+        *_, norm = chain = self._chain(step.value)
+        looks_inside = any(f"{ast.unparse(it.func)}." in ast.unparse(choice.test) for it in chain)
+        if looks_inside or _reads(step, name) != _reads(norm.args[0], name):
             return None
         before = ast.copy_location(ast.Assign(step.targets, norm.args[0]), step)
         norm.args[0] = ast.Name(name, ast.Load())

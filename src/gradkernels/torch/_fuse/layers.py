@@ -15,6 +15,9 @@ Layer = Callable[..., Any]
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
 _RECTIFIERS = "relu", "leaky_relu", "prelu"
 
+_FORWARDS = {it: it.forward for it in vars(nn).values() if hasattr(it, "forward")}
+"""Of PyTorch's modules, as they were when this package was imported."""
+
 _FUNCTIONS: list[tuple[Layer, str, dict[str, Any]]] = [
     (functional.relu, "relu", {"inplace": False}),
     (torch.relu, "relu", {}),
@@ -43,11 +46,13 @@ def qualified(kind: type) -> str:
 
 
 def is_untouched(module: Any) -> bool:
-    """Whether calling the module runs its class's `forward`, and nothing else."""
-    return "forward" not in module.__dict__ and not _internals.has_call_hooks(module)
+    """Whether calling the module runs the `forward` that its class came with, and nothing else."""
+    kind = type(module)
+    is_patched = "forward" in module.__dict__ or _FORWARDS.get(kind, kind.forward) != kind.forward
+    return not is_patched and not _internals.has_call_hooks(module)
 
 
-def activation_of(layer: object) -> Activation | None:
+def computed_by(layer: object) -> Activation | None:
     """What the layer computes, if the kernels have that activation."""
     if isinstance(layer, nn.Module):
         return _of_module(layer) if is_untouched(layer) else None

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from gradkernels.torch import _functional, _internals, _rules
 from gradkernels.torch._functional.activation import Activation
+from gradkernels.torch._turning import KERNEL_TYPES
 
-_TYPES = torch.float32, torch.float16, torch.bfloat16
 _MOST_AXES = 8
 
 
@@ -38,13 +38,13 @@ def gains(layer: object, input: object, activation: str | None = None) -> bool:
             is_small = _rules.memory_bound("fused Swish or GELU", input, input.numel())
         if is_small or _internals.has_own_dispatch(input):
             return False
-    is_taken = input.dtype in _TYPES and 2 <= input.ndim <= _MOST_AXES and input.numel() > 0
+    is_taken = input.dtype in KERNEL_TYPES and 2 <= input.ndim <= _MOST_AXES and input.numel() > 0
     return is_taken and not _internals.has_global_hooks()
 
 
 def types_agree(input: Tensor, *tensors: Tensor | None) -> bool:
-    """Whether the tensors all have the input's type, or all float32."""
-    types = [tensor.dtype for tensor in tensors if tensor is not None]
+    """Whether the tensors are on the CPU, and all have the input's type or all float32."""
+    types = [tensor.dtype if tensor.is_cpu else None for tensor in tensors if tensor is not None]
     return all(it == input.dtype for it in types) or all(it == torch.float32 for it in types)
 
 
@@ -53,7 +53,7 @@ def suits(activation: Activation, like: Tensor, channels: int) -> bool:
     if (weight := activation.weight) is None:
         return True
     has_type = weight.dtype == like.dtype or torch.is_autocast_enabled("cpu")
-    return has_type and weight.ndim == 1 and weight.shape[0] in (1, channels)
+    return has_type and weight.is_cpu and weight.ndim == 1 and weight.shape[0] in (1, channels)
 
 
 def keywords(activation: Activation) -> dict[str, Any]:
@@ -62,11 +62,20 @@ def keywords(activation: Activation) -> dict[str, Any]:
     return {"activation": activation.name, "slope": slope}
 
 
+def _has_vectors(input: Tensor, activation: Activation, eps: object, *tensors: Any) -> bool:
+    """Whether a norm's settings are the plain ones: a number, and a value for each channel."""
+    channels = input.shape[1]
+    if not all(it is None or it.shape == (channels,) for it in tensors):
+        return False
+    is_number = isinstance(eps, (int, float))
+    return is_number and types_agree(input, *tensors) and suits(activation, input, channels)
+
+
 def _group(norm: nn.GroupNorm, input: Tensor, activation: Activation) -> Tensor | None:
     channels, parameters = norm.num_channels, (norm.weight, norm.bias)
     if input.shape[1] != channels or input.numel() <= norm.num_groups:
         return None
-    if not types_agree(input, *parameters) or not suits(activation, input, channels):
+    if channels % norm.num_groups or not _has_vectors(input, activation, norm.eps, *parameters):
         return None
     options = keywords(activation)
     return _functional.group_norm(input, norm.num_groups, *parameters, norm.eps, **options)
@@ -75,9 +84,10 @@ def _group(norm: nn.GroupNorm, input: Tensor, activation: Activation) -> Tensor 
 def _fits(norm: Any, input: Tensor, activation: Activation) -> bool:
     """Whether a batch suits an instance or batch norm."""
     tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
-    channels = input.shape[1]
-    has_types = types_agree(input, *tensors)
-    return has_types and channels == norm.num_features and suits(activation, input, channels)
+    if (tensors[0] is None) != (tensors[1] is None) or input.shape[1] != norm.num_features:
+        return False
+    has_momentum = norm.momentum is None or isinstance(norm.momentum, (int, float))
+    return has_momentum and _has_vectors(input, activation, norm.eps, *tensors)
 
 
 def _instance(rank: int, norm: Any, input: Tensor, activation: Activation) -> Tensor | None:
@@ -87,6 +97,8 @@ def _instance(rank: int, norm: Any, input: Tensor, activation: Activation) -> Te
         return None
     tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
     measures, momentum = norm.training or not norm.track_running_stats, norm.momentum or 0.0
+    if not measures and norm.running_mean is None:
+        return None
     options = keywords(activation)
     return _functional.instance_norm(input, *tensors, measures, momentum, norm.eps, **options)
 
@@ -110,7 +122,9 @@ def _batch(ranks: list[int], norm: Any, input: Tensor, activation: Activation) -
 
 def _rms(norm: nn.RMSNorm, input: Tensor, activation: Activation) -> Tensor | None:
     shape = norm.normalized_shape
-    if tuple(input.shape[-len(shape) :]) != tuple(shape):
+    if tuple(input.shape[-len(shape) :]) != tuple(shape) or isinstance(norm.eps, Tensor):
+        return None
+    if norm.weight is not None and tuple(norm.weight.shape) != tuple(shape):
         return None
     if not types_agree(input, norm.weight) or not suits(activation, input, input.shape[1]):
         return None

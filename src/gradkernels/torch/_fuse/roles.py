@@ -25,7 +25,7 @@ def _role_of(value: object) -> str | None:
         return (LONER if norm.also_alone else NORM) if layers.is_untouched(value) else None
     if layers.may_stand_between(value):
         return BETWEEN
-    if layers.activation_of(value):
+    if layers.computed_by(value):
         return ACTIVATION
     initials = "".join((_role_of(member) or "?")[0] for member in _members(value))
     return SEQUENCE if re.search("nb*a|l", initials) else None

@@ -55,7 +55,7 @@ def _is_group_norm(module: nn.Module | None) -> bool:
 
 def _swish_scale(module: nn.Module | None) -> float | None:
     """s if the module computes z * sigmoid(s * z)."""
-    match module is not None and _is_replaceable(module) and layers.activation_of(module):
+    match module is not None and _is_replaceable(module) and layers.computed_by(module):
         case Activation("swish", float(scale)):
             return scale
     return None

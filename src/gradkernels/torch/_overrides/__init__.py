@@ -17,5 +17,5 @@ WITH_HISTORY = normalisation.WITH_HISTORY | resampling.WITH_HISTORY
 """For eager calls whose backward is not to be ATen's. These take no recorder, and give a result
 that has its own history, or None where ATen's will do."""
 
-COMPOSITES = list(max_pooling.WITHOUT_INDICES)
+COMPOSITES = [*max_pooling.WITHOUT_INDICES, *normalisation.WITH_HISTORY]
 """Overrides of what PyTorch makes of other operators. Autograd has to see those parts."""

@@ -63,7 +63,7 @@ def _group_norm_backward(
 def _parameter_type(input: Tensor, *parameters: Tensor | None) -> torch.dtype:
     """ATen's type for the statistics and the parameters' gradients of a batch norm."""
     types = {parameter.dtype for parameter in parameters if parameter is not None} or {input.dtype}
-    if len(types) > 1:
+    if len(types) > 1 or not types <= {input.dtype, torch.float32}:
         raise DeclinedError("parameters of different types")
     return types.pop()
 
@@ -89,7 +89,8 @@ def _batch_norm(recorder: Recorder, input: Tensor, *arguments: Any) -> tuple[Ten
         y = recorder.run(call, last, input.dtype, *[statistics] * 3)[0]
         return y, y.new_empty(0, dtype=statistics), y.new_empty(0, dtype=statistics)
     kept = running_mean, running_var
-    if terms == 1 or any(it is not None and it.shape != input.shape[1:2] for it in kept):
+    forms = {(it.shape, it.is_contiguous(), it.is_cpu) for it in kept if it is not None}
+    if terms == 1 or forms - {(input.shape[1:2], True, True)}:
         raise DeclinedError("arguments that the kernels refuse")
 
     def finish(given: Sequence[Any], results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
