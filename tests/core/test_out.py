@@ -52,7 +52,7 @@ def test_may_have_any_strides(operator, kind):
 @every_operator
 def test_may_have_another_layout_than_the_inputs(operator, layout):
     case = SMALL[operator](layout=layout).stored("last" if layout == "first" else "first")
-    for planned in case.plans():
+    for planned in case.writing_to(nan_outs(case)).plans():
         assert_all_accurate(planned.writing_to(nan_outs(case)).run(), case.reference())
 
 

@@ -66,7 +66,8 @@ def test_every_parameters_gradient(no_rules, build, memory_format):
     assert report.count("convolution_backward") >= 9
     assert (report.count("group_norm_swish_grad") > 0) == (build is not segmentation_network)
     assert (report.count("norm_grad") > 0) == (build is segmentation_network)
-    assert report.count("native_group_norm") == 0 or build is video_autoencoder
+    unactivated = build is diffusion_unet  # The norm before its attention.
+    assert report.count("native_group_norm") == unactivated or build is video_autoencoder
     # Both sides round to float32 in each of dozens of layers. A bias ahead of a norm with one
     # channel in a group has a gradient that cancels to zero, so it is judged against the others.
     typical = torch.stack([gradient.norm() for gradient in expected.values()]).median()

@@ -43,8 +43,8 @@ def gains(layer: object, input: object, activation: str | None = None) -> bool:
 
 
 def types_agree(input: Tensor, *tensors: Tensor | None) -> bool:
-    """Whether the tensors are on the CPU, and all have the input's type or all float32."""
-    types = [tensor.dtype if tensor.is_cpu else None for tensor in tensors if tensor is not None]
+    """Whether the tensors are on the input's device, and all have its type or all float32."""
+    types = [it.dtype if it.device == input.device else None for it in tensors if it is not None]
     return all(it == input.dtype for it in types) or all(it == torch.float32 for it in types)
 
 
@@ -53,7 +53,7 @@ def suits(activation: Activation, like: Tensor, channels: int) -> bool:
     if (weight := activation.weight) is None:
         return True
     has_type = weight.dtype == like.dtype or torch.is_autocast_enabled("cpu")
-    return has_type and weight.is_cpu and weight.ndim == 1 and weight.shape[0] in (1, channels)
+    return has_type and weight.device == like.device and weight.ndim == 1 and weight.shape[0] in (1, channels)
 
 
 def keywords(activation: Activation) -> dict[str, Any]:
