@@ -208,3 +208,11 @@ def test_bad_shapes_are_refused(layer):
     assert_refused(forward.but(data_format="NCL"), "x")
     for shape in (2, 4, 4, 5), (1, 3, 4, 5), (3, 4, 5):
         assert_refused(gradient.but(x=shape), "grad_output")
+
+
+@pytest.mark.parametrize("channels", [16, 17, 18, 34, 64])
+def test_nearest_resizing_keeps_the_bits_of_half_types(channels):
+    bits = np.random.default_rng(0).integers(0, 0x7C00, (2, 3, 5, channels), np.uint16)
+    for dtype in TYPES[1:]:
+        y = gk.resize(bits.view(dtype), (6, 10), "nearest", data_format="NHWC")
+        assert (y.view(np.uint16) == bits.repeat(2, 1).repeat(2, 2)).all()

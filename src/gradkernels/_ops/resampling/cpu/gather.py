@@ -115,7 +115,9 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     source_sizes = depth.source_size, height.source_size, width.source_size * inner
     read, written = mapping.outer * math.prod(source_sizes), rows * length
     cycles = rows * (_ROW_CYCLES + parts.number * (parts.cycles + under * parts.cycles_per_row))
-    if may_decline and cycles * lanes > _MOST_CYCLES * (read + written):
+    widens_often = memory.array(mapping.source).dtype.size < 4 and inner >= lanes and under > 1
+    is_slow = cycles * lanes > _MOST_CYCLES * (read + written) or (widens_often and written > read)
+    if may_decline and is_slow:
         raise DeclinedError(_SLOWER)
     task_parts = max(_TASK_ELEMENTS * rows * parts.number // (read + written), 1)
     across = even_step(parts.number, min(task_parts, _TASK_TABLE_BYTES // parts.table_bytes))
