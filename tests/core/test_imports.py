@@ -17,7 +17,7 @@ def test_the_package_and_its_references_load_no_compiler_or_framework():
     code = """
 x = gk.hifloat8.encode(np.ones((1, 2, 2)))
 gk.reference.avg_pool2d(x, 2), gk.hifloat8.decode(x)
-print({"torch", "triton", "numba", "llvmlite", "en_dtypes"} & set(sys.modules))
+print({"torch", "triton", "numba", "llvmlite", "en_dtypes", "ml_dtypes"} & set(sys.modules))
 """
     assert run_python(code) == "set()"
 

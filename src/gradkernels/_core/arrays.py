@@ -174,9 +174,10 @@ class Allocator:
 
     def __init__(self, form: Form) -> None:
         self._form = form
-        self._bytes = math.prod(form.shape) * form.dtype.size
-        self._dtype = form.dtype.numpy
-        if form.device is not None:
+        self.bytes = math.prod(form.shape) * form.dtype.size
+        if form.device is None:
+            self._dtype = form.dtype.numpy
+        else:
             self._dtype, self._empty = form.dtype.torch, loaded_torch().empty_strided
             self._steps = [stride // form.dtype.size for stride in form.strides]
 
@@ -185,13 +186,18 @@ class Allocator:
         shape, strides, _, device, _, _ = self._form
         if device is not None:
             tensor = self._empty(shape, self._steps, dtype=self._dtype, device=device)
-            if self._bytes >= 2 * _HUGE_PAGE and device == "cpu":
-                prefer_huge_pages(tensor.data_ptr(), self._bytes)
+            if self.bytes >= 2 * _HUGE_PAGE and device == "cpu":
+                prefer_huge_pages(tensor.data_ptr(), self.bytes)
             return tensor, tensor.data_ptr()
-        block = np.empty(self._bytes + CACHE_LINE, np.uint8)
+        block = np.empty(self.bytes + CACHE_LINE, np.uint8)
         address = address_of(block)
         start = -address % CACHE_LINE
         return np.ndarray(shape, self._dtype, block, start, strides), address + start
+
+    def on(self, storage: Any) -> Array:
+        """A tensor of this form in one of torch's storages on the CPU."""
+        blank = self._empty((0,), (1,), dtype=self._dtype, device="cpu")
+        return blank.set_(storage, 0, self._form.shape, self._steps)
 
 
 @functools.cache

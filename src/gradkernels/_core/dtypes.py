@@ -1,9 +1,8 @@
 """Element types."""
 
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
-import ml_dtypes
 import numpy as np
 
 from gradkernels._core.optional import loaded_torch
@@ -34,16 +33,17 @@ class DType(Enum):
     @property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy type that stores it."""
-        stored: np.dtype[Any] = np.dtype(_STORED_AS.get(self.label, self.label))
-        return stored
+        if self is DType.BFLOAT16:
+            import ml_dtypes  # Importing it can take a second, and tensors never need it.
+
+            return cast("np.dtype[Any]", np.dtype(ml_dtypes.bfloat16))
+        return np.dtype("uint8" if self is DType.HIFLOAT8 else self.label)
 
     @property
     def torch(self) -> Any:
         """The torch type that stores it."""
         return getattr(loaded_torch(), "uint8" if self is DType.HIFLOAT8 else self.label)
 
-
-_STORED_AS: dict[str, Any] = {"bfloat16": ml_dtypes.bfloat16, "hifloat8": np.uint8}
 
 KERNEL_TYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 """The types that every kernel reads and writes."""
