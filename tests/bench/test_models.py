@@ -48,6 +48,36 @@ def test_a_step_is_checked_timed_and_weighed(command, monkeypatch, tmp_path):
     assert gkt.report().count("avg_pool3d") == ran, "the overrides stayed in place"
 
 
+def test_compiled_inference_races_a_runtime(command, monkeypatch, tmp_path):
+    small = Network((1, *SAMPLE), lambda: small_model()[:3], is_inner=False)
+    monkeypatch.setitem(NETWORK_SUITES["inference"].networks, "small", small)
+    words = (
+        "bench inference --layer small --route compile --dtypes float32 --peers eager,onnxruntime"
+    )
+    before = gkt.report().count("group_norm_swish")
+    status, out, _ = command(f"{words} --json", tmp_path / "report.json")
+    first, last = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert (status, first["direction"], "inference: forward" in out) == (0, "forward", True)
+    assert [list(it["peer_seconds"]) for it in (first, last)] == [
+        ["eager", "onnxruntime"],
+        ["eager"],
+    ]
+    assert 0 < first["error"] < 1e-5
+    assert gkt.report().count("group_norm_swish") > before
+
+
+def test_a_runtime_is_refused_outside_inference(command):
+    status, _, error = command("bench bicubic --peers openvino")
+    assert (status, "only in the suite inference" in error) == (2, True)
+
+
+@pytest.mark.parametrize("name", NETWORK_SUITES["inference"].networks)
+def test_each_network_takes_its_input(name):
+    network = NETWORK_SUITES["inference"].networks[name]
+    with torch.device("meta"):
+        assert len(network.predict(network.build().eval(), torch.empty(network.x))) == 1
+
+
 @pytest.mark.parametrize("name", NETWORK_SUITES["models"].networks)
 def test_each_model_takes_its_input(name):
     network = NETWORK_SUITES["models"].networks[name]

@@ -25,3 +25,11 @@ def no_rules(monkeypatch):
     monkeypatch.setattr(_rules, "memory_bound", lambda *_: None)
     monkeypatch.setattr(_rules, "max_pooling", lambda *_: None)
     monkeypatch.setattr(_rules, "long_axes", lambda *_: None)
+
+
+@pytest.fixture
+def graphs(no_rules, monkeypatch):
+    """See `noted_graphs`."""
+    from tests.torch.compiled import noted_graphs
+
+    return noted_graphs(monkeypatch)

@@ -38,6 +38,12 @@ def run_rank(rank, folder):
         parallel = nn.parallel.DistributedDataParallel(gkt.fuse(model))
         results = gradients(parallel, batch.chunk(RANKS)[rank])
     assert gkt.report().count(ran_on="PyTorch") == 0, gkt.report()
+    distributed._DEFAULT_FIRST_BUCKET_BYTES = 1000  # So Dynamo cuts the graph at each layer.
+    compiled = torch.compile(model_and_batch()[0], backend="gradkernels")
+    model = nn.parallel.DistributedDataParallel(compiled, bucket_cap_mb=0.01)
+    before = gkt.report().count("convolution")
+    results += gradients(model, batch.chunk(RANKS)[rank])
+    assert gkt.report().count("convolution") == before + 2, gkt.report()
     torch.save(results, f"{folder}/{rank}.pt")
     distributed.barrier()
     distributed.destroy_process_group()
@@ -58,7 +64,7 @@ def test_two_ranks_match_one_process(tmp_path):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(RANKS))
     model, batch = model_and_batch()
     assert same_bits(first, second)
-    assert_all_accurate(first, gradients(model.double(), batch.double()))
+    assert_all_accurate(first, gradients(model.double(), batch.double()) * 2)
 
 
 if __name__ == "__main__":

@@ -435,3 +435,38 @@ def test_diffusers_blocks(calls):
     expected = copy.deepcopy(decoder).double()(IMAGE.double())
     assert_accurate(gkt.fuse(decoder)(IMAGE), expected)
     assert calls == ["swish"]  # `conv_norm_out`. The blocks have `GroupNormSwish`.
+
+
+def test_fuse_can_tell_what_it_did(capsys):
+    typed = {}
+    exec("def forward(self, x): return self.relu(self.first(x))", typed)
+    model = nn.ModuleDict(
+        {
+            "plain": Elaborate(),
+            "block": Bottleneck(),
+            "typed": type("Typed", (Bottleneck,), {"forward": typed["forward"]})(),
+            "row": nn.Sequential(
+                *(nn.GroupNorm(2, 8), nn.SiLU(), nn.InstanceNorm2d(8), nn.LayerNorm(6)),
+                *(nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, 1, 1, padding_mode="reflect")),
+            ),
+        }
+    )
+    model.row[4].register_forward_hook(print)
+    gkt.fuse(model, verbose=True)
+    lines = map(str.split, capsys.readouterr().out.splitlines())
+    told = {name: " ".join(words) for name, _, *words in lines}
+    assert (
+        told.items()
+        >= {
+            "plain.norms.1": "fused with leaky_relu",
+            "plain.layers.0": "fused with gelu",
+            "block.second": "fused with relu",
+            "block.third": "left no known activation is the only reader of its result",
+            "typed.first": "left the source of Typed.forward is not available",
+            "row.0": "fused with swish",
+            "row.2": "fused alone",
+            "row.3": "left fuse has no kernel for exactly this class",
+            "row.4": "left it has hooks or a patched forward",
+            "row.6": "fused with its reflect padding",
+        }.items()
+    )

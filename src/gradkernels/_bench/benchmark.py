@@ -32,6 +32,8 @@ class Options(NamedTuple):
     threads: int | None
     json: Path | None
     chart: Path | None
+    route: str = "eager"
+    """How a whole model gets the kernels: "eager" by `enable` and `fuse`, or "compile"."""
 
 
 def listing() -> str:
@@ -40,7 +42,7 @@ def listing() -> str:
     for name, suite in SUITES.items():
         lines.append(f"{name}: {suite.summary}{'' if suite.by_default else ' (only when named)'}")
         lines += [f"  {entry.name:20}{text.spell(entry.layer)}" for entry in suite.entries]
-    for name, (summary, networks) in NETWORK_SUITES.items():
+    for name, (summary, networks, _) in NETWORK_SUITES.items():
         lines.append(f"{name}: {summary} (only when named)")
         for model, network in networks.items():
             lines.append(f"  {model:20}x={','.join(map(str, network.x))}")
@@ -51,9 +53,9 @@ def run(selection: Selection, options: Options) -> bool:
     """Run the benchmark, after refusing what can be foreseen. Returns whether all was right."""
     _check_outputs(options)
     device = _device(options.device)
-    rivals = _peers(options, device)
     cases = [case for case in selection.cases(device.full_size) if device.runs(case)]
     suites = _network_suites(selection, device)
+    rivals = _peers(options, device, any(not NETWORK_SUITES[it].trains for it in suites))
     dtypes = [t for t in selection.types([DType.FLOAT32, DType.BFLOAT16]) if t in KERNEL_TYPES]
     models = sum(map(len, suites.values())) * len(dtypes)
     if not cases and not models:
@@ -68,7 +70,9 @@ def run(selection: Selection, options: Options) -> bool:
                 'no peer is installed: `pip install ".[bench]"` in a checkout adds PyTorch'
             )
         race = operators.Race(device, rivals, selection.layouts, progress)
-        for result in itertools.chain(*map(race.run, cases), _steps(suites, dtypes, race)):
+        for result in itertools.chain(
+            *map(race.run, cases), _steps(suites, dtypes, race, options.route)
+        ):
             is_first = (result.suite, result.direction) not in grouped(results)
             progress.say(table.line(result, rivals, is_first))
             results.append(result)
@@ -101,13 +105,16 @@ def _device(name: str) -> Device:
     return Cuda()
 
 
-def _peers(options: Options, device: Device) -> Sequence[str]:
+def _peers(options: Options, device: Device, infers: bool) -> Sequence[str]:
     if options.peers is None:
-        return [name for name in device.default_peers if installed(peers.PEERS[name].package)]
+        usual = *device.default_peers, *(peers.RUNTIMES if infers else ())
+        return [name for name in usual if installed(peers.PEERS[name].package)]
     for name in options.peers:
         if name not in device.peers:
             allowed = ", ".join(device.peers)
             raise UsageError(f"the peers on {options.device} are {allowed}; got {name}")
+        if name in peers.RUNTIMES and not infers:
+            raise UsageError(f"the peer {name} races only in the suite inference")
         require(f"the peer {name}", peers.PEERS[name].extra, peers.PEERS[name].package)
     return options.peers
 
@@ -124,13 +131,13 @@ def _network_suites(selection: Selection, device: Device) -> dict[str, dict[str,
 
 
 def _steps(
-    suites: dict[str, dict[str, Network]], dtypes: Sequence[DType], race: operators.Race
+    suites: dict[str, dict[str, Network]], dtypes: Sequence[DType], race: operators.Race, route: str
 ) -> Iterator[Result]:
     for suite, networks in suites.items():
         for name, network in networks.items():
             from gradkernels._bench.models import ModelRace
 
-            model = ModelRace(suite, name, network)
+            model = ModelRace(suite, name, network, route)
             for dtype in dtypes:
                 yield from model.run(dtype, race)
 

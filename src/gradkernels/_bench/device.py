@@ -72,7 +72,7 @@ class Cpu(Device):
     """NumPy arrays, checked against `gradkernels.reference`."""
 
     full_size = False
-    peers = "eager", "compile", "jax"
+    peers = "eager", "compile", "jax", "openvino", "onnxruntime"
     default_peers = ("eager",)
 
     def describe(self) -> str:

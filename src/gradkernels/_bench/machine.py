@@ -8,7 +8,18 @@ from pathlib import Path
 import gradkernels
 from gradkernels._cpu import target
 
-_PACKAGES = "numpy", "ml_dtypes", "llvmlite", "torch", "triton", "jax", "monai", "diffusers"
+_PACKAGES = (
+    "numpy",
+    "ml_dtypes",
+    "llvmlite",
+    "torch",
+    "triton",
+    "jax",
+    "monai",
+    "diffusers",
+    "openvino",
+    "onnxruntime",
+)
 
 
 def cpu_name() -> str:

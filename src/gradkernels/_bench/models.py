@@ -1,4 +1,4 @@
-"""Racing a model's training step: stock PyTorch against `enable()` and `fuse`."""
+"""Racing a model's training step or its inference: stock against ours, by either route."""
 
 import contextlib
 import copy
@@ -12,18 +12,22 @@ from typing import Any
 import torch
 
 import gradkernels.torch as ours
-from gradkernels._bench import peers, timing
-from gradkernels._bench.networks import Network
+from gradkernels._bench import peers, runtimes, timing
+from gradkernels._bench.networks import NETWORK_SUITES, Network
 from gradkernels._bench.operators import Race
 from gradkernels._bench.results import StepResult, relative_error
 from gradkernels._core import workspace
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
+from gradkernels.torch import _pool
 
 PEERS = "eager", "compile"
 
 _TOLERANCES = {DType.FLOAT32: 1e-2, DType.FLOAT16: 0.1, DType.BFLOAT16: 0.3}
 """Rounding flips ReLUs and grows through the layers, so these catch only a wrong gradient."""
+
+_OUTPUT_TOLERANCE = 1e-4
+"""For inference in float32."""
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 """By rank. `Module.to` takes a single format, and so refuses a model with 2D and 3D layers."""
@@ -35,11 +39,23 @@ def _in_layout(tensor: torch.Tensor, layout: str) -> torch.Tensor:
     return tensor
 
 
+class _Whole(torch.nn.Module):
+    """A model as a function from one tensor to one."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.model, self.predict = network.build(), network.predict
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.predict(self.model, x)
+
+
 @dataclass(frozen=True)
 class _Step:
-    """A forward and backward pass of each input, with a mean squared loss; autocast if half."""
+    """A forward of each input, under autocast if half. Training adds a squared loss's backward."""
 
     network: Network
+    trains: bool
     model: Any
     dtype: DType
     layout: str = "first"
@@ -53,25 +69,32 @@ class _Step:
         for shapes in self.network.steps():
             drawn = (torch.randn(shape, generator=generator) for shape in shapes)
             inputs = (_in_layout(x.double() if wide else x, self.layout) for x in drawn)
-            yield [x.requires_grad_(self.network.is_inner) for x in inputs]
+            yield [x.requires_grad_(self.trains and self.network.is_inner) for x in inputs]
 
-    def _run(self, inputs: list[torch.Tensor]) -> None:
-        self.model.zero_grad()
+    def _run(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+        """Gives the last input's result."""
+        if self.trains:
+            self.model.zero_grad()
         is_half = self.dtype.size == 2
         for x in inputs:
             with torch.autocast("cpu", self.dtype.torch if is_half else None, is_half):
-                y = self.network.predict(self.model, x)
-            y.to(x.dtype).square().mean().backward()
+                with torch.inference_mode(not self.trains):
+                    y: torch.Tensor = self.model(x)
+            if self.trains:
+                torch.autograd.backward(y.to(x.dtype).square().mean())
+        return y
 
     def time(self, count: int) -> list[float]:
         with self.context():
             steps = (functools.partial(self._run, next(self._inputs)) for _ in range(count))
             return [timing.wall_clock(step)(1)[0] for step in steps]
 
-    def gradients(self) -> NumpyArray:
-        """Those of all parameters and inputs, end to end."""
+    def results(self) -> NumpyArray:
+        """In training the gradients of all parameters and inputs, end to end; else the output."""
         with self.context():
-            self._run(inputs := next(self._inputs))
+            y = self._run(inputs := next(self._inputs))
+        if not self.trains:
+            return y.double().numpy()
         leaves = *self.model.parameters(), *inputs
         return torch.cat([t.grad.flatten() for t in leaves if t.grad is not None]).double().numpy()
 
@@ -79,6 +102,7 @@ class _Step:
         """The most that the step holds in torch's allocator at once, plus our largest workspace."""
         self.model.zero_grad()
         workspace.borrow(0)  # Never given back, so that the step must allocate its own.
+        _pool.Pools.shared().clear()
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces each start and stop.
         profiler: Any = torch.autograd.profiler.profile
         inputs = next(self._inputs)[:1]
@@ -90,12 +114,13 @@ class _Step:
 
 
 class ModelRace:
-    """One network, in any type and layout."""
+    """One network, in any type and layout. `route` says how ours gets the kernels."""
 
-    def __init__(self, suite: str, name: str, network: Network) -> None:
-        self._suite, self._name, self._network = suite, name, network
+    def __init__(self, suite: str, name: str, network: Network, route: str) -> None:
+        self._suite, self._name, self._network, self._route = suite, name, network, route
+        self._trains = NETWORK_SUITES[suite].trains
         torch.manual_seed(0)
-        self._model = network.build()
+        self._model = _Whole(network).train(self._trains)
         for parameter in self._model.parameters():
             if not parameter.any():  # A layer of zeros would hide every gradient before it.
                 torch.nn.init.normal_(parameter, std=0.02)
@@ -103,49 +128,60 @@ class ModelRace:
     @functools.cached_property
     def _expected(self) -> NumpyArray:
         wide = copy.deepcopy(self._model).double()
-        return _Step(self._network, wide, DType.FLOAT64).gradients()
+        return _Step(self._network, self._trains, wide, DType.FLOAT64).results()
 
     def _step(self, who: str, layout: str, dtype: DType) -> _Step:
-        model = copy.deepcopy(self._model)
+        model: Any = copy.deepcopy(self._model)
+        context: Any = contextlib.nullcontext
         for parameter in model.parameters():
             parameter.data = _in_layout(parameter.data, layout)
-        if who == "ours":
-            return _Step(self._network, ours.fuse(model), dtype, layout, ours.enable)
-        if who == "compile":
+        if who in runtimes.RUNTIMES:
+            model = runtimes.converted(who, model, torch.randn(self._network.x))
+        elif who == "compile":
             model.compile(dynamic=False)
-        return _Step(self._network, model, dtype, layout)
+        elif who == "ours" and self._route == "compile":
+            model.compile(backend="gradkernels")
+        elif who == "ours":
+            model, context = ours.fuse(model), ours.enable
+        return _Step(self._network, self._trains, model, dtype, layout, context)
+
+    def _takes_part(self, peer: str, layout: str, dtype: DType) -> bool:
+        """The runtimes choose a layout of their own."""
+        is_plain = not self._trains and (layout, dtype) == ("first", DType.FLOAT32)
+        return peer in PEERS or (peer in runtimes.RUNTIMES and is_plain)
 
     def run(self, dtype: DType, race: Race) -> Iterator[StepResult]:
         """All layouts race at once, so that ours in one compares fairly with stock in the other."""
         layouts, rivals, progress = race.layouts, race.peers, race.progress
-        peers.forget_compilations(rivals)
+        peers.forget_compilations([*rivals, self._route])
         steps, errors = {}, {}
         for layout in layouts:
             progress.begin(f"{self._name}, {dtype}, channels {layout}")
             steps["ours", layout] = self._step("ours", layout, dtype)
-            errors[layout] = relative_error(steps["ours", layout].gradients(), self._expected)
-            for peer in (peer for peer in rivals if peer in PEERS):
-                step = self._step(peer, layout, dtype)
+            errors[layout] = relative_error(steps["ours", layout].results(), self._expected)
+            for peer in (peer for peer in rivals if self._takes_part(peer, layout, dtype)):
                 try:
-                    step.time(1)
-                except Exception as error:  # An unsupported type, or no C++ compiler.
+                    (step := self._step(peer, layout, dtype)).time(1)
+                except Exception as error:  # An unsupported type or operator, or no C++ compiler.
                     progress.failed(peer, error)
                 else:
                     steps[peer, layout] = step
         medians = timing.interleaved({key: step.time for key, step in steps.items()})
         for layout in layouts:
             seconds = {who: medians[who, at] for who, at in steps if at == layout}
-            peaks = {who: steps[who, layout].peak_bytes() for who in seconds}
+            in_torch = (who for who in seconds if who not in runtimes.RUNTIMES)
+            peaks = {who: steps[who, layout].peak_bytes() for who in in_torch}
+            is_exact = dtype is DType.FLOAT32 and not self._trains
             yield StepResult(
                 suite=self._suite,
-                direction="step",
+                direction="step" if self._trains else "forward",
                 name=self._name,
                 dtype=dtype.label,
                 layout=layout,
                 seconds=seconds.pop("ours"),
                 peer_seconds=seconds,
                 error=errors[layout],
-                tolerance=_TOLERANCES[dtype],
+                tolerance=_OUTPUT_TOLERANCE if is_exact else _TOLERANCES[dtype],
                 peak_bytes=peaks.pop("ours"),
                 peer_peak_bytes=peaks,
             )

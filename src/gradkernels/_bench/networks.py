@@ -1,4 +1,4 @@
-"""Programs that are timed under `enable()`: whole models, and layers that are easy to be slow on.
+"""Programs that are timed under PyTorch: whole models, and layers that are easy to be slow on.
 
 The models are from MONAI and diffusers, small enough to train on a CPU. Nothing is downloaded.
 """
@@ -43,6 +43,7 @@ class NetworkSuite(NamedTuple):
 
     summary: str
     networks: dict[str, Network]
+    trains: bool = True
 
 
 def _diffusion_unet() -> Any:
@@ -95,6 +96,56 @@ def _models(batch: int) -> dict[str, Network]:
     }
 
 
+def _monai(name: str, x: Shape, *arguments: Any, **options: Any) -> Network:
+    def build() -> Any:
+        from monai.networks import nets
+
+        return getattr(nets, name)(*arguments, **options)
+
+    return Network(x, build, packages=("monai",), is_inner=False)
+
+
+def _decoder(name: str, latents: Shape, **options: Any) -> Network:
+    def build() -> Any:
+        import diffusers
+
+        return getattr(diffusers, name)(**options)
+
+    return Network(latents, build, lambda net, x: net.decode(x).sample, ("diffusers",), False)
+
+
+def _networks(n: int) -> dict[str, Network]:
+    """Medical networks, and the decoders of image and video autoencoders."""
+    levels = {"kernel_size": [3] * 4, "strides": [1, 2, 2, 2], "upsample_kernel_size": [2] * 3}
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 3,
+        "up_block_types": ["UpDecoderBlock2D"] * 3,
+    }
+    return {
+        "nnU-Net": _monai(
+            "DynUNet", (n, 1, 48, 48, 48), 3, 1, 14, **levels, filters=[32, 64, 128, 256]
+        ),
+        "SegResNet": _monai("SegResNet", (n, 4, 48, 64, 48), 3, 16, 4, 3),
+        "ResNet-18 3D": _monai("resnet18", (n, 1, 32, 48, 48), n_input_channels=1, num_classes=2),
+        "U-Net 2D": _monai("BasicUNet", (n, 1, 160, 160), 2, 1, 4, (32, 64, 128, 256, 512, 32)),
+        "CogVideoX VAE": _decoder(
+            "AutoencoderKLCogVideoX",
+            (n, 4, 3, 8, 8),
+            block_out_channels=(32, 64, 64, 128),
+            layers_per_block=1,
+            latent_channels=4,
+        ),
+        "Wan VAE": _decoder("AutoencoderKLWan", (n, 16, 2, 10, 10), base_dim=32, num_res_blocks=1),
+        "SD VAE": _decoder(
+            "AutoencoderKL",
+            (n, 4, 24, 24),
+            **blocks,
+            block_out_channels=(64, 128, 256),
+            layers_per_block=1,
+        ),
+    }
+
+
 def _sequence(*layers: tuple[Any, ...]) -> Callable[[], Any]:
     """Builds an `nn.Sequential`. Each layer is the name of its class, and its arguments."""
 
@@ -130,7 +181,9 @@ _AWKWARD = {
 }
 
 NETWORK_SUITES = {
-    "models": NetworkSuite("training steps at batch 2", _models(2)),
+    "training": NetworkSuite("training steps of seven networks at batch 2", _networks(2)),
+    "inference": NetworkSuite("their forwards at batch 1", _networks(1), trains=False),
+    "models": NetworkSuite("training steps of three smaller models at batch 2", _models(2)),
     "models-batch-1": NetworkSuite("the same at batch 1, where PyTorch is slower", _models(1)),
     "awkward": NetworkSuite("layers with little work for each plan, table or call", _AWKWARD),
 }

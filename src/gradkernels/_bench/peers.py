@@ -89,6 +89,10 @@ def _after_one_call(call: Callable[[], Array]) -> Callable[[], Array]:
     return call
 
 
+def _only_whole_models(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
+    return iter(())
+
+
 class Peer(NamedTuple):
     """A rival, and what it takes to install it."""
 
@@ -103,7 +107,12 @@ PEERS = {
     "compile": Peer("torch.compile", "torch", "bench", compiled),
     "jax": Peer("JAX", "jax", "jax", jitted),
     "deterministic": Peer("deterministic cuDNN", "torch", "gpu", deterministic),
+    "openvino": Peer("OpenVINO", "openvino", "runtimes", _only_whole_models),
+    "onnxruntime": Peer("ONNX Runtime", "onnxruntime", "runtimes", _only_whole_models),
 }
+
+RUNTIMES = "openvino", "onnxruntime"
+"""They race in inference alone, and by default there if they are installed."""
 
 
 def share_threads(names: Sequence[str], threads: int | None) -> None:

@@ -53,7 +53,7 @@ class LayerResult(Result):
 
 @dataclass(frozen=True)
 class StepResult(Result):
-    """One forward and backward pass of a model."""
+    """One forward of a model, with its backward pass in training."""
 
     peak_bytes: int
     peer_peak_bytes: dict[str, int]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
+from gradkernels._bench.peers import RUNTIMES
 from gradkernels._bench.results import LayerResult, Result, StepResult, Summary
 
 _Row = list[tuple[str, str]]
@@ -51,6 +52,7 @@ def _row(result: Result, peers: Sequence[str]) -> _Row:
         row += ("workspace", _bytes(result.workspace_bytes)), ("kernel", result.implementation)
     elif isinstance(result, StepResult):
         peaks = {"our": result.peak_bytes, **result.peer_peak_bytes}
+        peers = [peer for peer in peers if peer not in RUNTIMES]
         row += [(f"{w} peak", _bytes(peaks[w]) if w in peaks else "-") for w in ("our", *peers)]
     verdict = "" if result.is_right else f"WRONG: the error must be under {result.tolerance}"
     return [*row, ("", verdict)]
@@ -58,7 +60,8 @@ def _row(result: Result, peers: Sequence[str]) -> _Row:
 
 def line(result: Result, peers: Sequence[str], is_first: bool) -> str:
     """A result's row. The first of its suite and direction comes with a title and headings."""
-    subject = result.function if isinstance(result, LayerResult) else "forward and backward"
+    whole = "forward and backward" if result.direction == "step" else result.direction
+    subject = result.function if isinstance(result, LayerResult) else whole
     title = f"\n{result.suite}: {subject}\n" if is_first else ""
     return title + _drawn([_row(result, peers)], headed=is_first)
 

@@ -1,9 +1,11 @@
 """`gradkernels bench`."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
+from _gradkernels_hook import VARIABLE
 from gradkernels._bench import benchmark
 from gradkernels._bench.layers import GRAD
 from gradkernels._bench.peers import PEERS
@@ -15,7 +17,8 @@ _EXAMPLES = """examples:
   gradkernels bench --quick
   gradkernels bench bicubic --peers eager,jax --chart bicubic.png
   gradkernels bench conv3d x=2,64,24,24,24 out_channels=64 kernel=3 padding=1
-  gradkernels bench models --peers eager,compile"""
+  gradkernels bench models --peers eager,compile
+  gradkernels bench inference --route compile --dtypes float32"""
 
 
 def _thread_count(word: str) -> int:
@@ -31,7 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         type=list_of(PEERS, empty="none"),
         metavar="LIST",
-        help=f"of {','.join(PEERS)}, or none; default: eager on a CPU, all but jax on a GPU",
+        help=f"of {','.join(PEERS)}, or none; default: eager, and for inference the runtimes that are installed",
+    )
+    add(
+        "--route",
+        choices=("eager", "compile"),
+        default="eager",
+        help="how models get the kernels: enable() and fuse, or torch.compile",
     )
     add("--threads", type=_thread_count, metavar="N", help="for us and the peers alike")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="cuda runs full model sizes")
@@ -43,10 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(given: argparse.Namespace) -> int:
     """The exit status is 1 if a result is wrong."""
+    os.environ.pop(VARIABLE, None)  # Or PyTorch would race with our kernels under it.
     if given.list:
         print(benchmark.listing())
         return 0
-    options = benchmark.Options(given.device, given.peers, given.threads, given.json, given.chart)
+    options = benchmark.Options(
+        given.device, given.peers, given.threads, given.json, given.chart, given.route
+    )
     if benchmark.run(selected(given)._replace(quick=given.quick), options):
         return 0
     print("gradkernels bench: some results are too far from float64", file=sys.stderr)

@@ -187,9 +187,14 @@ def _place(
         if not port.read:
             continue
         in_place = [last for last in accepted if layouts.is_dense(form, port.order(last))]
-        buffers[port.name] = Buffer(slot, form.dtype, in_place[0] if in_place else channels_last)
+        # A copy that keeps the innermost axis is several times faster than one that turns.
+        alike = [
+            last for last in accepted if abs(form.strides[port.order(last)[-1]]) == form.dtype.size
+        ]
+        is_last = [*in_place, *alike, channels_last][0]
+        buffers[port.name] = Buffer(slot, form.dtype, is_last)
         if not in_place:
-            dense = layouts.dense_form(form.shape, port.order(channels_last), form.dtype, None)
+            dense = layouts.dense_form(form.shape, port.order(is_last), form.dtype, None)
             stages.append(Stage(port.name, slot, form, dense, offset, slot >= len(problem.inputs)))
             offset += workspace.whole_lines(_byte_size(dense))
     return buffers, tuple(stages), offset

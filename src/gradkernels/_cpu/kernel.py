@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from gradkernels._core import ledger
 from gradkernels._core.arrays import CACHE_LINE, address_of
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import llvm, threads
@@ -89,7 +90,8 @@ class Launch:
         with threads.compiling():
             if (function := _compiled.get(key)) is None:
                 llvm.check_available()  # Before tracing, which would take long to be refused.
-                address = compiler.load(trace(kernel, target))
+                with ledger.preparing("tracing and loading"):
+                    address = compiler.load(trace(kernel, target))
                 function = _compiled[key] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         self._function = function
         self._tables = [leaf.address for leaf in leaves if isinstance(leaf, Pointer)]

@@ -1,12 +1,13 @@
 """A CPU plan: kernels that run one after another, and the memory they work in."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from gradkernels._core import dispatch
-from gradkernels._core.arrays import CACHE_LINE, NumpyArray, empty_bytes
+from gradkernels._core import dispatch, shelf
+from gradkernels._core.arrays import CACHE_LINE, NumpyArray, address_of, empty_bytes
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Caution, Setting
@@ -34,8 +35,12 @@ class Memory:
 
     def array(self, name: str) -> Pointer:
         """One of the call's arrays."""
+        return self.element(name, 0)
+
+    def element(self, name: str, offset: int) -> Pointer:
+        """The place at `offset` from the start of one of the call's arrays."""
         buffer = self.setting.buffers[name]
-        return Pointer(buffer.dtype, Place(Frame.SLOTS + buffer.slot))
+        return Pointer(buffer.dtype, Place(Frame.SLOTS + buffer.slot, offset * buffer.dtype.size))
 
     def written_once(self, name: str, count: int, run: int) -> Pointer:
         """A result of `count` elements that is written in runs of `run`, and never read.
@@ -88,10 +93,21 @@ class Step(NamedTuple):
     """A rough estimate for all the tasks, which sets how many threads take part."""
 
 
+class Prelude(NamedTuple):
+    """The first steps of a plan, if they fill all its shared memory from one array alone."""
+
+    steps: int
+    array: str
+    elements: int
+
+
 class Program:
     """The plan of every CPU implementation. It compiles when it first runs."""
 
-    def __init__(self, tiling: str, memory: Memory, steps: Sequence[Step]) -> None:
+    def __init__(
+        self, tiling: str, memory: Memory, steps: Sequence[Step], prelude: Prelude | None = None
+    ) -> None:
+        self._prelude = prelude and (prelude, memory.setting.buffers[prelude.array])
         self.tiling = tiling
         self.fallback = memory.fallback
         self._steps: Sequence[Step | Launch] = steps
@@ -116,13 +132,26 @@ class Program:
         return cast("list[Launch]", steps)
 
     def run(self, addresses: Sequence[int], workspace: int) -> None:
-        """Run the steps in order, unless one objects to the values."""
-        memory = (
-            self._scratch_bytes,
-            workspace + self._shared_bytes,
-            workspace,
-            *addresses[: self._slots],
-        )
-        for launch in self._launches():
+        """Run the steps in order, unless one objects to the values. A shelf may spare a prelude."""
+        if self._prelude and shelf.current.shelf:
+            (steps, _, elements), buffer = self._prelude
+            address, size = addresses[buffer.slot], elements * buffer.dtype.size
+            if item := shelf.current.shelf.item((self, address), size, self._shared_bytes):
+                content, before, item.made_from = (
+                    ctypes.string_at(address, size),
+                    item.made_from,
+                    b"",
+                )
+                self._run(
+                    addresses, workspace, address_of(item.memory), steps * (content == before)
+                )
+                item.made_from = content
+                return
+        self._run(addresses, workspace, workspace, 0)
+
+    def _run(self, addresses: Sequence[int], workspace: int, shared: int, first: int) -> None:
+        scratch = self._scratch_bytes, workspace + self._shared_bytes
+        memory = *scratch, shared, *addresses[: self._slots]
+        for launch in self._launches()[first:]:
             if launch(memory, self._threads):
                 raise DeclinedError("the values need more caution")

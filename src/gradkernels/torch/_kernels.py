@@ -1,11 +1,13 @@
 """The overrides as kernels for PyTorch's dispatcher, with its own behind them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradkernels._core import ledger
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, UnavailableError
 from gradkernels.torch import _internals, _replay, _report, _turning
 from gradkernels.torch._overrides import COMPOSITES, OUT_OVERLOADS, OVERRIDES, WITH_HISTORY
@@ -37,21 +39,27 @@ def _or_reason(function: Callable[..., Any], *arguments: Any) -> Any:
         return "too little memory for the workspace"
 
 
+def attempt(name: str, stock: Callable[..., Any], *arguments: Any) -> Any:
+    """Run an override, or else `stock` if it declines, and count the call."""
+
+    def first_time(recorder: _replay.Recorder) -> Any:
+        return OVERRIDES[name](recorder, _checked(arguments[0]), *arguments[1:])
+
+    state, start = (name, _internals.convolution_state()), ledger.now()
+    outcome = _or_reason(_replay.repeated, state, arguments, first_time)
+    reason = outcome if type(outcome) is str else None
+    try:
+        return stock(*arguments) if reason else outcome
+    finally:
+        _report.record(name, reason, start)
+
+
 def _kernel(name: str) -> Callable[..., Any]:
     """An override, with the kernel that is registered now for whatever it declines."""
     stock = torch.library.get_kernel(f"aten::{name}", "CPU")
 
     def kernel(keys: Any, *arguments: Any) -> Any:
-        def first_time(recorder: _replay.Recorder) -> Any:
-            return OVERRIDES[name](recorder, _checked(arguments[0]), *arguments[1:])
-
-        state = name, _internals.convolution_state()
-        outcome = _or_reason(_replay.repeated, state, arguments, first_time)
-        if type(outcome) is str:
-            _report.record(name, outcome)
-            return stock.call_boxed(keys, *arguments)
-        _report.record(name)
-        return outcome
+        return attempt(name, functools.partial(stock.call_boxed, keys), *arguments)
 
     return _internals.untraced(kernel)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from gradkernels._core import signature
+from gradkernels._core import ledger, signature
 from gradkernels._core.arguments import Integers, Pair, PerAxis, Sizes, Triple
 from gradkernels._core.arrays import Array, ArrayOrShape, Form
 from gradkernels._core.call import Call
@@ -42,6 +42,9 @@ _COUNTED_AS = {
     "_fused_convolution": "conv{}d",
 }
 """The names under which `report` shows private operators, given a call's rank."""
+
+ON_CPU: dict[object, Callable[..., Any]] = {}
+"""Each registered operator's kernel, for a caller that needs neither dispatcher nor autograd."""
 
 _library: Any = torch.library.Library("gradkernels", "DEF")  # type: ignore[no-untyped-call]
 
@@ -107,24 +110,25 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
         is_short = isinstance(results, Tensor) and has_several_results
         return (results, results.new_empty(0, dtype=torch.int64)) if is_short else results
 
-    def count(results: Any, reason: str | None = None) -> None:
+    def count(results: Any, start: float | None, reason: str | None = None) -> None:
         name = counted_as.format(results.ndim - 2) if operator.name in _COUNTED_AS else counted_as
-        _report.record(name, reason)
+        _report.record(name, reason, start)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         call = operator.describe(*args, **kwargs)
         first = call.inputs[0]
         borrows = type(call.problem) in STAND_INS and first and first.array.is_cuda
         results = borrowed(call) if borrows else _returned(call.run())
-        count(results, "no GPU kernel" if borrows else None)
+        count(results, None, "no GPU kernel" if borrows else None)
         return completed(results)
 
     def on_cpu(*args: Any, **kwargs: Any) -> Any:
         def first_time(recorder: _replay.Recorder) -> Any:
             return _returned(recorder.run_as_it_is(operator.describe(*args, **kwargs)))
 
+        start = ledger.now()
         results = _replay.repeated((function, *kwargs), (*args, *kwargs.values()), first_time)
-        count(results)
+        count(results, start)
         return completed(results)
 
     def fake(*args: Any, **kwargs: Any) -> Any:
@@ -135,6 +139,8 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
 
     _define(operator.name, _schema(function), kernel, fake)
     _library.impl(operator.name, _internals.untraced(on_cpu), "CPU")
+    ON_CPU[getattr(torch.ops.gradkernels, operator.name).default] = on_cpu
+    on_cpu.__name__ = operator.name
     autograd = _internals.untraced(_autograd.kernel(operator, on_cpu))
     _library.impl(operator.name, autograd, "Autograd", with_keyset=True)
     if "conv" in operator.name:  # PyTorch counts only matrix products and convolutions.

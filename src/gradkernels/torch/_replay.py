@@ -18,6 +18,7 @@ from gradkernels._core.dispatch import Binding
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.settings import default_caution, get_num_threads
+from gradkernels.torch import _pool
 
 _TYPES = {f"torch.{dtype}": dtype for dtype in DType}
 
@@ -40,8 +41,9 @@ class Replay(NamedTuple):
     def __call__(self, addresses: list[int]) -> Any:
         """The results, given the address of each tensor argument."""
         known, results = [0, *addresses], []
-        for allocate in self.allocators:
-            result, address = allocate() if allocate else (None, 0)
+        make = _pool.current.pool.allocate if _pool.current.pool else Allocator.__call__
+        for allocator in self.allocators:
+            result, address = make(allocator) if allocator else (None, 0)
             results.append(result)
             known.append(address)
         for binding, places in self.steps:

@@ -1,27 +1,30 @@
 """The count of what ran where, and why."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gradkernels._core import ledger
+from gradkernels._core.arguments import flag
 from gradkernels._core.errors import invalid
-
-# Keyed by operator and the reason why PyTorch ran it, None if the kernels did. Reasons are fixed
-# texts, so the table stays small however long a job runs.
-_calls: Counter[tuple[str, str | None]] = Counter()
+from gradkernels._core.ledger import OURS, PYTORCHS, Account
+from gradkernels._core.statement import statement
 
 operators: set[str] = set()
 """The names that calls are counted under."""
 
 
-def record(operator: str, reason: str | None = None) -> None:
-    """Count a call that the kernels ran, or that went to PyTorch for `reason`."""
-    _calls[operator, reason] += 1
+def record(operator: str, reason: str | None = None, start: float | None = None) -> None:
+    """Count a call that the kernels ran, or that went to PyTorch for `reason`.
+
+    `start` is when it began, by `ledger.now`.
+    """
+    account = Account(operator, PYTORCHS, reason) if reason else Account(operator, OURS)
+    ledger.add(account, 0.0 if start is None else max(ledger.now() - start, 0.0))
 
 
 def clear() -> None:
     """Start counting anew."""
-    _calls.clear()
+    ledger.totals.clear()
 
 
 class Row(NamedTuple):
@@ -37,6 +40,7 @@ class Report:
     """A diagnostic that prints as a table; its fields and text may change between releases."""
 
     rows: tuple[Row, ...]
+    _text: str = field(default="", compare=False)
 
     def count(self, operator: str | None = None, ran_on: str = "gradkernels") -> int:
         """The calls of one operator, or of all, that ran on "gradkernels" or on "PyTorch".
@@ -52,18 +56,18 @@ class Report:
         return sum(row.calls for row in rows if row.ran_on == ran_on)
 
     def __repr__(self) -> str:
-        if not self.rows:
-            return "no calls yet"
-        width = max(len("operator"), *(len(row.operator) for row in self.rows))
-        lines = [("operator", "ran on", "calls", "why"), *self.rows]
-        return "\n".join(f"{a:{width}}  {b:11}  {c:>7}  {d}".rstrip() for a, b, c, d in lines)
+        return self._text
 
 
-def report() -> Report:
+def report(*, times: bool = False) -> Report:
     """What ran where, and why, since `enable` last switched the kernels on. Print it.
 
     It counts the ATen operators that `enable` takes over, and the calls of this module's own
-    functions and operators.
+    functions and operators. With `times` it also shows their seconds, and apart from those the
+    time that compiling kernels took.
+
+    Raises:
+        InvalidArgumentError: `times` is not a bool.
 
     Example:
         >>> import torch, gradkernels.torch as gkt
@@ -75,8 +79,10 @@ def report() -> Report:
         avg_pool2d  PyTorch            1  float64
         avg_pool2d  gradkernels        1
     """
+    totals = dict(ledger.totals)
     rows = [
-        Row(operator, "PyTorch" if reason else "gradkernels", calls, reason or "")
-        for (operator, reason), calls in list(_calls.items())
+        Row(operator, ran_on, total.calls, reason)
+        for (operator, ran_on, reason), total in totals.items()
+        if ran_on in (OURS, PYTORCHS)
     ]
-    return Report(tuple(sorted(rows)))
+    return Report(tuple(sorted(rows)), statement(totals, flag("times", times)))

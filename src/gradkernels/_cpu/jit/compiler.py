@@ -5,6 +5,7 @@ import functools
 import time
 from typing import Any, NamedTuple
 
+from gradkernels._core import ledger
 from gradkernels._core.settings import LOG
 from gradkernels._cpu import llvm
 from gradkernels._cpu.jit import cache
@@ -68,7 +69,8 @@ def object_code(source: str, target: Target) -> bytes:
 def _compile(written: Module, source: str, entry: cache.Entry) -> bytes:
     global _seconds_compiling
     start = time.perf_counter()
-    code = object_code(source, written.target)
+    with ledger.preparing("compiling"):
+        code = object_code(source, written.target)
     seconds = time.perf_counter() - start
     try:
         entry.write(code)

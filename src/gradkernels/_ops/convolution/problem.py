@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -51,6 +51,15 @@ _ABSENT = Axis(1, 1, 1, 1, 1, 0)
 """The depth of a 2D convolution, and the height too of a 1D one."""
 
 
+class Joint(NamedTuple):
+    """Where x is a concatenation. The array `x` is its first part, and `appendix` the rest."""
+
+    axis: int
+    """In `data_format`; any but the batch."""
+    length: int
+    """Of the first part."""
+
+
 class Attributes(NamedTuple):
     """What the operators take besides arrays and sizes, in their order."""
 
@@ -84,6 +93,8 @@ class Convolution(Problem):
     data_format: str
     filter_format: str
     """Its N is the output channel, its C the input channel within a group."""
+    _: KW_ONLY
+    joint: Joint | None = None
 
     @property
     def rank(self) -> int:
@@ -125,6 +136,17 @@ class Convolution(Problem):
         sizes = (self.batch, self.in_channels, *(axis.input for axis in self.axes))
         return Port(name, _arranged(sizes, self.data_format), self.data_format.index("C"))
 
+    def _parts(self) -> tuple[Port, ...]:
+        """x, and its appendix if it has one."""
+        whole = self._input("x")
+        if self.joint is None:
+            return (whole,)
+        (axis, length), shape = self.joint, whole.shape
+        return tuple(
+            replace(whole, name=name, shape=(*shape[:axis], size, *shape[axis + 1 :]))
+            for name, size in (("x", length), ("appendix", shape[axis] - length))
+        )
+
     def _output(self, name: str) -> Port:
         sizes = (self.batch, self.out_channels, *(axis.output for axis in self.axes))
         filter, strides, pads, dilations = map(named, ("filter", "strides", "pads", "dilations"))
@@ -142,7 +164,8 @@ class FilterGradient(Convolution):
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        return self._input("x"), self._output("out_backprop")
+        x, *appendix = self._parts()
+        return x, self._output("out_backprop"), *appendix
 
     @cached_property
     def results(self) -> Sequence[Port]:
@@ -177,7 +200,8 @@ class Forward(Convolution):
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        return self._input("x"), self._filter("filter"), _bias(self.out_channels)
+        x, *appendix = self._parts()
+        return x, self._filter("filter"), _bias(self.out_channels), *appendix
 
     @cached_property
     def results(self) -> Sequence[Port]:
@@ -186,21 +210,24 @@ class Forward(Convolution):
 
 @dataclass(frozen=True)
 class FusedForward(Forward):
-    """y = activation(convolution + bias + residual)."""
+    """y = activation((convolution + bias) · scale + shift + residual)."""
 
     activation: Nonlinearity
+    is_scaled: bool = False
+    """Whether it has a `scale` and a `shift` for each output channel."""
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        x, filter, bias = self._input("x"), self._filter("filter"), _bias(self.out_channels)
-        return x, filter, bias, self._output("residual")
+        (x, *appendix), bias = self._parts(), _bias(self.out_channels)
+        affine = [replace(bias, name=name) for name in ("scale", "shift") if self.is_scaled]
+        return x, self._filter("filter"), bias, self._output("residual"), *affine, *appendix
 
 
 @remembered
-def fused(problem: Convolution, activation: Nonlinearity) -> FusedForward:
+def fused(problem: Convolution, activation: Nonlinearity, is_scaled: bool = False) -> FusedForward:
     """A forward, with a residual and an activation after it."""
     geometry = {field.name: getattr(problem, field.name) for field in fields(Convolution)}
-    return FusedForward(**geometry, activation=activation)
+    return FusedForward(**geometry, activation=activation, is_scaled=is_scaled)
 
 
 @dataclass(frozen=True)

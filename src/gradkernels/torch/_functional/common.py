@@ -64,14 +64,14 @@ def left_to_pytorch(
         reason = "arguments that the kernels refuse"
     elif cpu_only and input.numel() == 0:
         reason = "empty"
-    elif is_compiling or not input.is_cpu or not (reason := _obstacle()):
+    elif is_compiling or not input.is_cpu or not (reason := obstacle()):
         return False
     if not is_compiling:
         _report.record(name, reason)
     return True
 
 
-def _obstacle() -> str:
+def obstacle() -> str:
     """Why this process has never been able to load a kernel; empty if it has."""
     try:
         target.current()

@@ -17,7 +17,7 @@ from gradkernels.torch._functional.normalisation import normalised
 _report.operators.update(["rms_norm", "channel_rms_norm"])
 
 
-def _along(
+def along(
     axis: int,
     input: Tensor,
     parameters: tuple[Tensor | None, Tensor | None],
@@ -89,7 +89,7 @@ def over_last_axes(
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     # A PReLU's weights go along axis 1, whichever is normalised.
     is_apart = chosen.weight is not None and chosen.weight.numel() > 1 and input.ndim != 2
-    y = _along(x.ndim - 1, x, (weight, None), "rms", eps, Activation() if is_apart else chosen)
+    y = along(x.ndim - 1, x, (weight, None), "rms", eps, Activation() if is_apart else chosen)
     y = y if y.ndim == input.ndim else _internals.reshaped(y, input.shape)
     if is_last:
         y = _turning.contiguous(y.movedim(1, -1)).movedim(-1, 1)
@@ -134,4 +134,4 @@ def channel_rms_norm(
             x = x.to(torch.promote_types(x.dtype, parameter.dtype))
     weight, bias = (None if it is None else it.to(x.dtype) for it in (weight, bias))
     floor = real("eps", eps, 0) ** 2 / channels
-    return _along(1, x, (weight, bias), "clamped_rms", floor, chosen)
+    return along(1, x, (weight, bias), "clamped_rms", floor, chosen)

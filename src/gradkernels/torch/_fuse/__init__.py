@@ -10,9 +10,11 @@ from typing import TypeVar
 
 from torch import nn
 
+from gradkernels._core.arguments import flag
 from gradkernels._core.errors import invalid
 from gradkernels.torch import _internals
 from gradkernels.torch._fuse import classes, roles, swish
+from gradkernels.torch._fuse.account import account
 from gradkernels.torch._padded import PADDED
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,7 +35,7 @@ def _fuse_calls(module: nn.Module, told_apart: set[str]) -> None:
             module.__class__ = fused
 
 
-def fuse(model: Model) -> Model:
+def fuse(model: Model, *, verbose: bool = False) -> Model:
     """Run each normalisation that feeds only an activation as one kernel with it; return `model`.
 
     That covers group, instance, batch and RMS norm before ReLU, LeakyReLU, PReLU, GELU or SiLU, in
@@ -41,9 +43,10 @@ def fuse(model: Model) -> Model:
     Convolutions whose `padding_mode` is not "zeros" then pad as they read, without a copy.
     Anything else stays as it is, and so does a layer that is a subclass or has hooks.
     The parameters stay the same objects under the same names, so optimisers and checkpoints hold.
+    With `verbose` it prints what it fused, what it left, and why.
 
     Raises:
-        InvalidArgumentError: `model` is not an `nn.Module`.
+        InvalidArgumentError: `model` is not an `nn.Module`, or `verbose` not a bool.
 
     Example:
         >>> model = fuse(nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.GroupNorm(2, 8)))
@@ -52,6 +55,7 @@ def fuse(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise invalid("model", type(model).__name__, "be a torch.nn.Module")
+    verbose = flag("verbose", verbose)
     # Leaves come first, since an RMS norm over channels is known as a norm only once it is fused.
     modules = sorted(model.modules(), key=lambda module: len(_internals.children(module)))
     told_apart = classes.told_apart({type(module) for module in modules})
@@ -63,4 +67,6 @@ def fuse(model: Model) -> Model:
         else:
             swish.replace_pairs(module)
             _fuse_calls(module, told_apart)
+    if verbose:
+        print(account(model, told_apart))
     return model

@@ -8,7 +8,7 @@ from gradkernels.torch._fuse import layers, norms
 from gradkernels.torch._fuse.layers import Layer
 
 
-def _activation_among(following: Sequence[Layer]) -> tuple[int, Activation] | None:
+def activation_among(following: Sequence[Layer]) -> tuple[int, Activation] | None:
     """The place and kind of the activation that the norm before these layers can take over."""
     for place, layer in enumerate(following):
         if not layers.may_stand_between(layer):
@@ -25,7 +25,7 @@ def in_turn(input: Any, *chain: Layer) -> Any:
     while rest:
         layer, result = rest.pop(0), None
         if norm := norms.NORMS.get(type(layer)):
-            place, activation = _activation_among(rest) or (None, Activation())
+            place, activation = activation_among(rest) or (None, Activation())
             is_wanted = (place is not None or norm.also_alone) and layers.is_untouched(layer)
             if is_wanted and norms.gains(layer, input, activation.name):
                 result = norm.apply(layer, input, activation)

@@ -28,7 +28,7 @@ def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
     return _STOCK.get(kind, kind)
 
 
-def _may_subclass(kind: type) -> bool:
+def may_subclass(kind: type) -> bool:
     """Whether a subclass goes unnoticed. PyTorch's tools know its own classes by identity."""
     if kind.__module__.partition(".")[0] == "torch" and kind is not nn.Sequential:
         return False
@@ -114,7 +114,7 @@ def fused_class(stock: type, roles: Roles) -> type[nn.Module]:
 @functools.cache
 def _subclass(stock: type, roles: Roles, *current_methods: object) -> type[nn.Module]:
     """The methods are part of the key, since a program may patch a class between two models."""
-    methods = _fused_methods(stock, roles) if _may_subclass(stock) else {}
+    methods = _fused_methods(stock, roles) if may_subclass(stock) else {}
     if not methods:
         return stock
 

@@ -53,7 +53,12 @@ def suits(activation: Activation, like: Tensor, channels: int) -> bool:
     if (weight := activation.weight) is None:
         return True
     has_type = weight.dtype == like.dtype or torch.is_autocast_enabled("cpu")
-    return has_type and weight.device == like.device and weight.ndim == 1 and weight.shape[0] in (1, channels)
+    return (
+        has_type
+        and weight.device == like.device
+        and weight.ndim == 1
+        and weight.shape[0] in (1, channels)
+    )
 
 
 def keywords(activation: Activation) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def _listed(module: nn.Module) -> Iterator[nn.Module]:
             yield from _listed(child)
 
 
-def _candidates(node: ast.expr, method: FunctionType, module: nn.Module) -> list[Any]:
+def candidates(node: ast.expr, method: FunctionType, module: nn.Module) -> list[Any]:
     """The values that an expression may have."""
     variables = method.__code__.co_varnames
     match node:
@@ -50,10 +50,10 @@ def _candidates(node: ast.expr, method: FunctionType, module: nn.Module) -> list
         case ast.Name(name) if name in variables:
             return list(_listed(module))
         case ast.Attribute(owner, name):
-            owners = [it for it in _candidates(owner, method, module) if isinstance(it, nn.Module)]
+            owners = [it for it in candidates(owner, method, module) if isinstance(it, nn.Module)]
             return [(vars(it) | dict(_internals.children(it))).get(name) for it in owners]
         case ast.Subscript(owner):
-            return [it for each in _candidates(owner, method, module) for it in _members(each)]
+            return [it for each in candidates(owner, method, module) for it in _members(each)]
     return []
 
 
@@ -78,6 +78,6 @@ def roles_in(module: nn.Module, kind: type[nn.Module]) -> Roles:
         for node in ast.walk(tree) if tree else ():
             match node:
                 case ast.Call(func=expression) | ast.For(iter=expression):
-                    roles = map(_role_of, _candidates(expression, method, module))
+                    roles = map(_role_of, candidates(expression, method, module))
                     found |= {(ast.unparse(expression), role) for role in roles if role}
     return frozenset(found)

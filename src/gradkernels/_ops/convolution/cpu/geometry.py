@@ -31,10 +31,11 @@ from gradkernels._ops.convolution.problem import (
 
 
 class Finish(NamedTuple):
-    """What is done to a result as it is stored: activation(result + residual)."""
+    """What is done to a result as it is stored: activation(result · scale + shift + residual)."""
 
     activation: Nonlinearity
     residual: "Activation | None"
+    is_scaled: bool
 
 
 class Activation(NamedTuple):
@@ -51,6 +52,8 @@ class Activation(NamedTuple):
     is_folded: bool = False
     """It is a padded dx. Its positions start in the padding, which has a gradient too."""
     finish: Finish | None = None
+    parts: tuple["Activation", ...] = ()
+    """If it is a concatenation: the two tensors that hold it."""
 
     @property
     def strides(self) -> Shape:
@@ -194,8 +197,8 @@ class Geometry:
         """The geometry of any of the three problems, with its arrays' layouts."""
         backward = isinstance(problem, InputGradient)
         ports = [port for port in (*problem.inputs, *problem.results) if port and port.channel_axis]
-        source, *further, result = (
-            Activation(
+        tensors = {
+            port.name: Activation(
                 port.name,
                 (problem.batch, *[1] * (3 - problem.rank), *port.spatial),
                 port.shape[problem.data_format.index("C")],
@@ -204,17 +207,22 @@ class Geometry:
             )
             for port in ports
             if port.name in buffers
-        )
+        }
+        appendix, residual = tensors.pop("appendix", None), tensors.pop("residual", None)
+        source, result = tensors.values()
+        if appendix:
+            sizes, parts = (problem.batch, *(a.input for a in problem.axes)), (source, appendix)
+            source = source._replace(sizes=sizes, channels=problem.in_channels, parts=parts)
         if problem.copies_padding and backward:
             folded = _if_padded(map(_dx_axis, problem.axes))
             result = result._replace(padded_axes=folded, is_folded=bool(folded))
             source = source._replace(padded_axes=_if_padded(map(_dy_axis, problem.axes)))
         elif problem.copies_padding:
             source = source._replace(padded_axes=problem.axes)
-        if isinstance(problem, FusedForward) and (
-            further or problem.activation.function is not Function.IDENTITY
-        ):
-            result = result._replace(finish=Finish(problem.activation, next(iter(further), None)))
+        if isinstance(problem, FusedForward):
+            finish = Finish(problem.activation, residual, problem.is_scaled)
+            if residual or finish.is_scaled or finish.activation.function is not Function.IDENTITY:
+                result = result._replace(finish=finish)
         groups = problem.groups
         return Geometry(
             source,

@@ -17,8 +17,10 @@ along that axis but inside it along the ones before. So a shell holds all the te
     0 0 0 0 0 0
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -179,3 +181,32 @@ def regions(memory: Memory, tensor: Activation) -> tuple[Box, Margins | None]:
         _core, *rows = _rows(samples, Pieced(0, tensor.strides, list(map(pieces, axes))))
     extent = _box(samples, list(map(_extent, axes)))
     return core, Margins(memory.array(name), extent, table(sum(rows, ())), len(rows))
+
+
+class Part(NamedTuple):
+    """One of the tensors that a concatenation is made of, at its coordinates in the whole."""
+
+    region: Region
+    first_channel: int
+    end_channel: int
+
+    def holds(self, index: Shape) -> Any:
+        """Whether the element at `index`, channel included, is in this part."""
+        lows, highs = self.region.box
+        along = zip((*lows, self.first_channel), index, (*highs, self.end_channel), strict=True)
+        return functools.reduce(operator.and_, ((a <= i) & (i < b) for a, i, b in along))
+
+
+def parts_of(memory: Memory, tensor: Activation) -> tuple[Part, ...]:
+    """Empty unless the tensor is a concatenation."""
+    found = []
+    for number, part in enumerate(tensor.parts):
+        own, whole = (*part.sizes, part.channels), (*tensor.sizes, tensor.channels)
+        lows = [number * (total - size) for size, total in zip(own, whole, strict=True)]
+        highs, start = (
+            list(map(operator.add, lows, own)),
+            memory.element(part.name, -dot(lows, part.strides)),
+        )
+        box = Box(tuple(lows[:CHANNEL]), tuple(highs[:CHANNEL]))
+        found.append(Part(Region(box, View(start, part.strides)), lows[CHANNEL], highs[CHANNEL]))
+    return tuple(found)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ from gradkernels._cpu.program import Memory, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
 from gradkernels._ops.convolution.cpu.epilogue import Epilogue
 from gradkernels._ops.convolution.cpu.geometry import Activation
-from gradkernels._ops.convolution.cpu.margins import Box, Margins, Region, regions
+from gradkernels._ops.convolution.cpu.margins import Box, Margins, Part, Region, parts_of, regions
 
 
 class PatchAxis(NamedTuple):
@@ -70,6 +70,8 @@ class Patch:
     segments: int
     margins: Margins | None
     epilogue: Epilogue | None
+    joined: tuple[Part, ...]
+    """If the tensor is a concatenation: what stands in for `tensor`."""
 
     @staticmethod
     def of(
@@ -89,7 +91,8 @@ class Patch:
         sampling = lengths, strides, steps, table(segments), len(segments)
         packed = memory.scratch(copies * storage.size)
         epilogue = activation.finish and Epilogue.of(memory, activation.finish, storage.size)
-        return Patch(tensor, core, packed, storage, *sampling, margins, epilogue)
+        joined = parts_of(memory, activation)
+        return Patch(tensor, core, packed, storage, *sampling, margins, epilogue, joined)
 
     def clear(self) -> None:
         """Zero everything, the gaps that `pack` never writes included."""
@@ -116,6 +119,18 @@ class Patch:
         strides = [a * b for a, b in zip(tensor.strides, (*self.steps, 1), strict=True)]
         packed = View(self.packed + segment * self.storage.segment_stride, self.storage.strides)
         return View(tensor.memory, tuple(strides)), packed.at(skipped), tuple(sizes)
+
+    def sources(self, first: int, channels: int) -> Iterator[tuple["Patch", int, int]]:
+        """For each `joined` tensor with some of these channels, its patch and its share of them."""
+        for (box, view), low, high in self.joined:
+            start, end = maximum(first, low), minimum(first + channels, high)
+            packed = self.packed + (start - first) * self.storage.strides[CHANNEL]
+            with when(start < end):
+                yield (
+                    replace(self, tensor=view, core=box, packed=packed, joined=()),
+                    start,
+                    end - start,
+                )
 
     def parts(
         self, origin: Shape, segment: int, first_channel: int
@@ -169,6 +184,10 @@ def _clear_around(patch: Patch, box: View, sizes: Shape) -> None:
 @outlined
 def pack_inside(patch: Patch, origin: Shape, first_channel: int, channels: int) -> None:
     """`pack`, for a reader that never meets the zeros."""
+    if patch.joined:
+        for own, first, count in patch.sources(first_channel, channels):
+            pack_inside(own, origin, first, count)
+        return
     for segment in loop(patch.segments):
         for tensor, packed, sizes in patch.parts(origin, segment, first_channel):
             move(tensor, packed, (*sizes, channels))
@@ -180,7 +199,7 @@ def unpack(patch: Patch, origin: Shape, segment: int, first_channel: int, channe
     for tensor, packed, sizes in patch.parts(origin, segment, first_channel):
         if epilogue := patch.epilogue:
             residual = _residual(patch, origin, segment, first_channel)
-            epilogue.apply(packed, residual, (*sizes, channels))
+            epilogue.apply(packed, residual, (*sizes, channels), first_channel)
         move(packed, tensor, (*sizes, channels))
 
 
@@ -195,6 +214,10 @@ def wish_for_patch(
     wishes: Wishlist, patch: Patch, origin: Shape, first_channel: int, channels: int
 ) -> None:
     """List the lines of the tensor, and of a residual, that packing or unpacking will touch."""
+    if patch.joined:
+        for own, first, count in patch.sources(first_channel, channels):
+            wish_for_patch(wishes, own, origin, first, count)
+        return
     for segment in loop(patch.segments):
         tensor, _, sizes = patch.clip(origin, segment, first_channel)
         with when(math.prod(sizes) > 0):

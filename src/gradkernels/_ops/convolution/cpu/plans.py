@@ -7,10 +7,10 @@ from gradkernels._cpu.clear import clearing_step
 from gradkernels._cpu.indexing import ceil_div, round_up
 from gradkernels._cpu.partials import adding_step
 from gradkernels._cpu.product import SHORT_SUM
-from gradkernels._cpu.program import Memory, Program, Step
+from gradkernels._cpu.program import Memory, Prelude, Program, Step
 from gradkernels._cpu.view import View
 from gradkernels._ops.convolution.cpu.designs import Design
-from gradkernels._ops.convolution.cpu.filters import Filter
+from gradkernels._ops.convolution.cpu.filters import Filter, PackFilter
 from gradkernels._ops.convolution.cpu.kernels import (
     BrickFilterGradient,
     BrickForward,
@@ -21,6 +21,9 @@ from gradkernels._ops.convolution.cpu.tasks import Cut
 
 _MIDDLE_SUM = 64
 """Sums from registers that are added up in float32 before they go to float64."""
+
+_KEPT_SHARE = 0.04
+"""Of a forward's time. A filter that is packed in less is not worth the memory to keep it."""
 
 
 def _describe(design: Design, cut: Cut) -> str:
@@ -37,7 +40,11 @@ def forward_program(
     """`steps`, which pack the filter, and then the loop over bricks."""
     kernel = ForwardKernel(algorithm, cut.bricks, cut.blocks, memory.optional_array("bias"))
     main = Step(kernel, cut.bricks.total * cut.blocks.total, design.cycles)
-    return Program(_describe(design, cut), memory, [*steps, main])
+    prelude = None
+    for count, step in enumerate(steps, 1):
+        if isinstance(step.kernel, PackFilter) and step.cycles > _KEPT_SHARE * design.cycles:
+            prelude = Prelude(count, "filter", design.geometry.filter.size)
+    return Program(_describe(design, cut), memory, [*steps, main], prelude)
 
 
 def filter_gradient_program(

@@ -22,7 +22,7 @@ AT_ONCE = 8
 
 def fits_in_place(tensor: Activation) -> bool:
     """Whether packing it, or unpacking it, would only copy."""
-    is_plain = not tensor.padded_axes and tensor.finish is None
+    is_plain = not (tensor.padded_axes or tensor.finish or tensor.parts)
     return is_plain and tensor.channels_last and tensor.dtype is DType.FLOAT32
 
 

@@ -21,6 +21,7 @@ from gradkernels._cpu.program import Memory, Step
 from gradkernels._cpu.view import View
 from gradkernels._ops.convolution.cpu.filters import Filter
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
+from gradkernels._ops.convolution.cpu.margins import Part, parts_of
 
 _GRAIN = 2.0**-8
 """Multiples of this count as whole numbers: Sobel's and Haar's filters have exact sums too."""
@@ -115,6 +116,8 @@ class SurveyTerms(Kernel):
     """
 
     x: View
+    joined: tuple[Part, ...]
+    """If x is a concatenation: what stands in for it."""
     dy: View
     positions: Shape
     windows: tuple[_Window, ...]
@@ -155,8 +158,11 @@ class SurveyTerms(Kernel):
             for window, p, k in zip(self.windows, position[1:], taps, strict=True):
                 index.append(p * window.stride + window.first + k * window.dilation)
                 is_inside &= (index[-1] >= 0) & (index[-1] < window.size)
-            with when(is_inside):
-                x.value = self.x.at((*index, channel)).memory[0]
+            place = *index, channel
+            sources = [(part.holds(place), part.region.view) for part in self.joined]
+            for is_there, view in sources or [(is_inside, self.x)]:
+                with when(is_there):
+                    x.value = view.at(place).memory[0]
             yield x.value
 
 
@@ -171,6 +177,7 @@ def terms_survey(geometry: Geometry, memory: Memory, objection: Pointer) -> Step
     x, dy = (View(memory.array(a.name), a.strides) for a in (geometry.source, geometry.result))
     kernel = SurveyTerms(
         x,
+        parts_of(memory, geometry.source),
         dy,
         geometry.positions,
         tuple(windows),

@@ -1,0 +1,28 @@
+"""What PyTorch calls at the end of `import torch`, through the entry point `torch.backends`.
+
+It stands outside the package, and imports nothing, since every program in the environment runs it.
+"""
+
+import os
+
+VARIABLE = "GRADKERNELS_ENABLE"
+
+
+def start() -> None:
+    """Enable the kernels if the environment asks for it. Never keep the program from running."""
+    wish = os.environ.get(VARIABLE) or "0"
+    if wish == "0":
+        return
+    try:
+        if wish != "1":
+            raise ValueError(f"{VARIABLE} must be 0 or 1, got {wish!r}")
+        from gradkernels._core.ledger import FOLDER_VARIABLE
+        from gradkernels.torch import _operators, _switch  # noqa: F401
+
+        _switch.enable()
+        if os.environ.get(FOLDER_VARIABLE):
+            from gradkernels.torch import _survey  # noqa: F401
+    except Exception as error:
+        import logging
+
+        logging.getLogger("gradkernels").warning("gradkernels is not enabled: %s", error)

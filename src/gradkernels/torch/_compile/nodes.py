@@ -1,0 +1,110 @@
+"""Questions about a graph's nodes that several passes ask."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from gradkernels.torch._compile import internals
+from gradkernels.torch._turning import KERNEL_TYPES
+
+
+def value(node: Any) -> Any:
+    """What tracing saw in a node's place: a tensor without memory, mostly. A constant is itself."""
+    if isinstance(node, fx.Node):
+        return node.meta.get("val", node.meta.get("example_value"))
+    return node
+
+
+def is_for_kernels(node: Any) -> bool:
+    """Whether the node is a plain CPU tensor of a kernel's type and of a foreseeable size."""
+    tensor = value(node)
+    if not (internals.is_plain_fake(tensor) and tensor.is_cpu and tensor.dtype in KERNEL_TYPES):
+        return False
+    return all(map(internals.hint, tensor.shape))
+
+
+def equal(a: Any, b: Any) -> bool:
+    """Whether two lists of sizes are the same for every input that the graph serves."""
+    return len(a) == len(b) and all(
+        statically_known_true(x == y) for x, y in zip(a, b, strict=True)
+    )
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether two nodes are tensors of one shape, type and device."""
+    x, y = value(a), value(b)
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+        return False
+    return (x.dtype, x.device, x.layout) == (y.dtype, y.device, y.layout) and equal(
+        x.shape, y.shape
+    )
+
+
+def laid_alike(a: Any, b: Any) -> bool:
+    """Whether they have the same strides too."""
+    return alike(a, b) and equal(value(a).stride(), value(b).stride())
+
+
+def _is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
+    step = 1
+    for size, stride in ((tensor.shape[axis], tensor.stride(axis)) for axis in reversed(order)):
+        if not (equal([size], [1]) or equal([stride], [step])):
+            return False
+        step = step * size
+    return True
+
+
+def is_last(node: Any) -> bool | None:
+    """Whether tracing saw an activation channels-last or contiguous; None if it was neither."""
+    tensor, rank = value(node), value(node).ndim
+    if _is_dense(tensor, range(rank)):
+        return False
+    return _is_dense(tensor, [0, *range(2, rank), 1]) or None
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node may share the memory of its first argument."""
+    if node.target is operator.getitem:
+        return isinstance(source := node.args[0], fx.Node) and is_view(source)
+    return getattr(node.target, "may_return_input", False) or internals.aliases(node.target)
+
+
+def base(node: Any) -> Any:
+    """The node whose memory this one is a view of, or else itself."""
+    return base(node.args[0]) if isinstance(node, fx.Node) and is_view(node) else node
+
+
+def aliases(node: fx.Node) -> Iterator[fx.Node]:
+    """The node and all its views."""
+    yield node
+    for user in node.users:
+        if is_view(user) and user.args[0] is node:
+            yield from aliases(user)
+
+
+def is_seen_outside(node: fx.Node) -> bool:
+    """Whether the node's memory comes from the graph's caller, or goes to it."""
+    owner = base(node)
+    users = (user for alias in aliases(owner) for user in alias.users)
+    return owner.op != "call_function" or any(user.op == "output" for user in users)
+
+
+def may_stand_in(node: fx.Node, trains: bool) -> bool:
+    """Whether the node may be read in place of a copy of it.
+
+    In training it may then be saved for the backward pass, so the caller must not reach it.
+    """
+    return not (trains and is_seen_outside(node))
+
+
+def replace(old: fx.Node, target: Any, *arguments: Any) -> fx.Node:
+    """Put a new call in a node's place. It inherits what tracing noted there."""
+    with old.graph.inserting_before(old):
+        new = old.graph.call_function(target, arguments)
+    new.meta = dict(old.meta)
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+    return new

@@ -1,0 +1,106 @@
+"""Memory that compiled graphs use again in inference, from layer to layer and from call to call.
+
+Fresh memory has to be faulted in, which takes about as long as a normalisation does.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gradkernels._core import shelf
+from gradkernels._core.arrays import Allocator
+from gradkernels.torch import _internals
+
+_FEWEST_BYTES = 256 << 10
+"""The C library keeps smaller blocks mapped by itself."""
+
+_MOST_KEPT_BYTES = 1 << 30
+"""Between calls."""
+
+
+class Pool:
+    """Storages, each of which is idle while no tensor refers to it.
+
+    It never holds more bytes than were once in use at the same time.
+    """
+
+    def __init__(self) -> None:
+        self._storages: list[torch.UntypedStorage] = []
+        self._most = 0
+        self.filters = shelf.Shelf()
+
+    def allocate(self, allocator: Allocator) -> tuple[Tensor, int]:
+        """As `allocator()`."""
+        if (size := allocator.bytes) < _FEWEST_BYTES:
+            return allocator()
+        idle = list(filter(_internals.is_idle, self._storages))
+        for storage in reversed(idle):
+            if storage.nbytes() == size:
+                return allocator.on(storage), storage.data_ptr()
+        self._most = max(self._most, _bytes(self._storages) - _bytes(idle) + size)
+        self._shrink(idle, self._most - size)
+        tensor, address = allocator()
+        self._storages.append(tensor.untyped_storage())
+        return tensor, address
+
+    def _shrink(self, idle: list[torch.UntypedStorage], most: int) -> None:
+        while idle and _bytes(self._storages) > most:
+            dropped = idle.pop(0)
+            self._storages = [it for it in self._storages if it is not dropped]
+
+    def settle(self) -> None:
+        """After a call: what is still in use belongs to the caller from now on."""
+        self._storages = list(filter(_internals.is_idle, self._storages))
+        self._shrink(list(self._storages), _MOST_KEPT_BYTES)
+
+
+def _bytes(storages: list[torch.UntypedStorage]) -> int:
+    return sum(storage.nbytes() for storage in storages)
+
+
+class _Current(threading.local):
+    pool: Pool | None = None
+
+
+current = _Current()
+"""Where this thread's replayed calls take their results from, if not from the system."""
+
+
+class Pools:
+    """Those that no thread is using. They live as long as any compiled graph does."""
+
+    _shared: "weakref.ref[Pools] | None" = None
+
+    def __init__(self) -> None:
+        self._spare: list[Pool] = []
+
+    @classmethod
+    def shared(cls) -> "Pools":
+        """One for all graphs, since a model with graph breaks has many."""
+        pools = (cls._shared and cls._shared()) or cls()
+        cls._shared = weakref.ref(pools)
+        return pools
+
+    def clear(self) -> None:
+        """Free all that they hold."""
+        self._spare.clear()
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Make one of them `current`, and its filters the current shelf."""
+        try:
+            pool = self._spare.pop()
+        except IndexError:
+            pool = Pool()
+        outer = current.pool, shelf.current.shelf
+        current.pool, shelf.current.shelf = pool, pool.filters
+        try:
+            yield
+        finally:
+            current.pool, shelf.current.shelf = outer
+            pool.settle()
+            self._spare.append(pool)

@@ -1,0 +1,79 @@
+"""Running a function under the back end and in eager float64, and seeing what the graph became."""
+
+import copy
+
+import torch
+
+from gradkernels.torch._compile import internals
+from tests.support.checks import assert_all_accurate
+from tests.torch.helpers import cotangent
+
+_PLUMBING = {"getitem", "view", "_unsafe_view", "expand", "permute", "_scale", "_shift"}
+
+
+def noted_graphs(monkeypatch):
+    """For each graph that is compiled from now on, the names of its calls, but for views."""
+    seen, boxed = [], internals.boxed
+
+    def noting(module):
+        calls = (node for node in module.graph.nodes if node.op == "call_function")
+        names = (node.target.__name__.partition(".")[0] for node in calls)
+        seen.append([name for name in names if name not in _PLUMBING])
+        return boxed(module)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(internals, "boxed", noting)
+    return seen
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="gradkernels", **options)
+
+
+def outcome(function, tensors, trains):
+    """The results and their gradients, on copies of the tensors; then those copies."""
+    own = [it.detach().clone().requires_grad_(trains and it.requires_grad) for it in tensors]
+    torch.manual_seed(1)
+    with torch.set_grad_enabled(trains):
+        results = function(*own)
+    results = list(results) if isinstance(results, tuple) else [results]
+    if trains:
+        leaves = [it for it in own if it.requires_grad]
+        roots = [it for it in results if it.requires_grad]
+        gradients = torch.autograd.grad(roots, leaves, list(map(cotangent, roots)))
+        return [*results, torch.cat([it.flatten() for it in gradients]), *own]
+    return [*results, *own]
+
+
+def check(function, *tensors, trains=False, runs=2, **options):
+    """Values against float64, and types and strides against eager's. A second run is a replay."""
+    expected = outcome(function, [it.double() for it in tensors], trains)
+    eager, ours = outcome(function, tensors, trains), compiled(function, **options)
+    for _ in range(runs):
+        results = outcome(ours, tensors, trains)
+        assert_all_accurate(results, expected)
+        assert list(map(form, results)) == list(map(form, eager))
+
+
+def form(tensor):
+    strides = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.dtype, tensor.shape, [stride for size, stride in strides if size > 1]
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def check_model(model, x, trains, **options):
+    exact, ours = copy.deepcopy(model).double(), compiled(model, **options)
+    sides = []
+    for side, input in (ours, x), (exact, x.double()):
+        with torch.set_grad_enabled(trains):
+            y = side.train(trains)(input)
+        gradients = torch.autograd.grad(y, list(side.parameters()), cotangent(y)) if trains else []
+        kept = [it for it in side.buffers() if it.is_floating_point()]
+        sides.append(
+            [torch.cat([it.flatten() for it in part]) for part in ([y], gradients, kept) if part]
+        )
+    for found, wanted in zip(*sides, strict=True):
+        assert (found - wanted).norm() <= 2e-5 * wanted.norm()
