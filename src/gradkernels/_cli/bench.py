@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         type=list_of(PEERS, empty="none"),
         metavar="LIST",
-        help=f"of {','.join(PEERS)}, or none; default: eager, and for inference the runtimes that are installed",
+        help=f"of {','.join(PEERS)}, or none; default: eager, in inference the runtimes too",
     )
     add(
         "--route",
