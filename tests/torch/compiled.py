@@ -57,7 +57,12 @@ def check(function, *tensors, trains=False, runs=2, **options):
 
 def form(tensor):
     strides = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.dtype, tensor.shape, [stride for size, stride in strides if size > 1]
+    return (
+        tensor.dtype,
+        tensor.shape,
+        tensor.requires_grad,
+        [stride for size, stride in strides if size > 1],
+    )
 
 
 def leaves(*shapes):

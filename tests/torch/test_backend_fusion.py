@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tests.torch.compiled import check, leaves
+from tests.torch.compiled import check, compiled, leaves
 from tests.torch.helpers import last
 
 IMAGE, FILTER, VECTOR = (2, 8, 6, 7), (8, 8, 3, 3), (8,)
@@ -98,7 +98,37 @@ def seen_before_it_changes(x, w):
     return z.relu_(), view * 2
 
 
+def added_to_another(x, w):
+    total = w[None] * 2
+    total += F.normalize(x[:1, :, 0, 0])
+    return total
+
+
+def reading_statistics(x, w):
+    mean, variance = w.detach() * 0, w.detach() ** 2
+    z = F.batch_norm(x, mean, variance, w, training=True)
+    seen = mean.clone()
+    return z.relu(), seen
+
+
+def drawing_meanwhile(x, w):
+    dropped = F.dropout(F.group_norm(x, 2, w), 0.5)
+    noise = torch.rand(7, dtype=torch.float32)
+    return dropped.relu() + noise
+
+
 TRAPS = {
+    "added to another in place": (added_to_another, False),
+    "its statistics are read meanwhile": (reading_statistics, True),
+    "random numbers are drawn meanwhile": (drawing_meanwhile, True),
+    "reshaped in place": (lambda x, w: F.normalize(x[:1], dim=1).squeeze_(0), False),
+    "a detached view": (lambda x, w: (y := x * column(w), y.detach()[0]), True),
+    "resized from one position": (
+        lambda x, w: F.interpolate(
+            last(x[..., :1, :1] + 0).clone(memory_format=torch.channels_last), 5
+        ),
+        False,
+    ),
     "read twice": (read_twice, True),
     "its input changes meanwhile": (changed_meanwhile, False),
     "activated without a gradient": (without_gradient, False),
@@ -115,6 +145,25 @@ TRAPS = {
 def test_what_only_resembles_that_keeps_its_meaning(graphs, name):
     function, trains = TRAPS[name]
     check(function, *leaves(IMAGE, VECTOR), trains=trains, runs=1)
+
+
+def test_a_cast_that_changes_afterwards_is_not_looked_through(graphs):
+    def function(x):
+        h = x.float()
+        h[:, :4] = 0
+        return h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+    x = torch.randn(4, 16).bfloat16()
+    torch.testing.assert_close(compiled(function)(x), function(x))
+
+
+def test_a_varying_pad_of_nothing_still_gives_a_dense_tensor(graphs):
+    def function(x):
+        return F.pad(x.sin()[..., 1:], (0, x.shape[2] % 2)).view(2, -1).cos()
+
+    ours = compiled(function, dynamic=True)
+    for x in torch.randn(2, 5, 7), torch.randn(2, 5, 10):
+        torch.testing.assert_close(ours(x), function(x))
 
 
 def test_a_rectifier_overtakes_a_dropout_and_keeps_its_mask(graphs):
@@ -187,6 +236,7 @@ UNFOLDED = {
     "a pad with a value": lambda x, w: conv(F.pad(x.cos(), (1, 1), value=2), w),
     "a crop": lambda x, w: conv(F.pad(x.cos(), (-1, 1)), w),
     "padded channels": lambda x, w: conv(F.pad(x[:, 1:].cos(), (0, 0, 0, 0, 1, 0)), w),
+    "a pad of nothing": lambda x, w: conv(F.pad(x[:, :, :0].cos(), (0, 0, 2, 2)), w) + x[:, :, :4],
     "two modes": lambda x, w: conv(F.pad(x.cos(), (1, 1, 1, 1), "reflect"), w),
     "three parts": lambda x, w: conv(torch.cat([x.cos(), x.sin(), x.exp()], 3), w),
     "joined samples": lambda x, w: conv(torch.cat([x.cos(), x.sin()]), w),
@@ -214,6 +264,7 @@ STRIDED = {
     "a view of all": lambda x, w: conv(conv(x, w).tanh().view(2, 8, 7, 6), w),
     "as_strided": lambda x, w: conv(x, w).tanh().as_strided((4, 5), (3, 11), 2) * 1,
     "one channel": sliced,
+    "a transposed sequence": lambda x, w: F.conv1d(x[..., 0].mT.contiguous().mT, w[..., 0]),
     "a dropout": lambda x, w: conv(F.dropout(conv(x, w), 0.5), w),
     "a pooling": lambda x, w: conv(F.max_pool2d(F.interpolate(conv(x, w), 9), 2), w).mean([2, 3]),
     "a view as a result": lambda x, w: ((y := conv(x, w).tanh()).transpose(1, 2)[1:], conv(y, w)),

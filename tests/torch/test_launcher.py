@@ -85,7 +85,9 @@ def test_mistakes_are_named_before_anything_runs(words, variable, message, monke
 
 
 PROGRAM = """
-import multiprocessing, os, sys, torch
+import atexit, multiprocessing, os, sys
+atexit.register(lambda: torch.ones(2).sum() == 2 or os._exit(9))
+import torch
 
 def pool(dtype=torch.float32):
     return torch.nn.functional.avg_pool3d(torch.full((2, 8, 16, 16, 16), 3, dtype=dtype), 2)
@@ -101,6 +103,9 @@ if __name__ == "__main__":
     x = torch.rand(300, 300, requires_grad=True)
     (x @ x).sort().values.sum().backward()
     assert ((x.half() * 2.5 + 1).dtype, (torch.arange(3) // 2).tolist()) == (torch.half, [0, 0, 1])
+    whole = torch.arange(1, 4, dtype=torch.uint8)
+    assert ((whole % 2).tolist(), (whole & 2).tolist()) == ([1, 0, 1], [0, 2, 2])
+    assert torch.jit.trace(lambda t: t * 2, whole)(whole).tolist() == [2, 4, 6]
     for method in {"fork", "spawn"} & set(multiprocessing.get_all_start_methods()):
         child = multiprocessing.get_context(method).Process(target=leave_abruptly)
         child.start(), child.join()
@@ -122,6 +127,7 @@ def test_the_report_adds_up_all_processes(tmp_path):
         r"compiling +\d+ +[\d.]+",
     ]:
         assert re.search(f"^{line}$", report, re.MULTILINE), (line, report)
+    assert "Error" not in report
     assert "avg_pool3d" not in report.partition("not covered")[2]
 
 

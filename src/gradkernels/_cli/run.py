@@ -1,6 +1,7 @@
 """`gradkernels run`."""
 
 import argparse
+import contextlib
 import os
 import sys
 import tempfile
@@ -42,7 +43,8 @@ def _report(folder: Path) -> str:
 def _run_with_report(command: list[str], environment: dict[str, str]) -> int:
     with tempfile.TemporaryDirectory(prefix="gradkernels-", ignore_cleanup_errors=True) as folder:
         status = process.run(command, environment | {ledger.FOLDER_VARIABLE: folder})
-        print(_report(Path(folder)), file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # The command's status counts, whatever stderr is.
+            os.write(2, f"{_report(Path(folder))}\n".encode(errors="replace"))
     return process.end_like(status)
 
 

@@ -1,9 +1,8 @@
-"""The private parts of PyTorch that this package uses, but for those in `_compile/internals.py`."""
+"""The private parts of PyTorch that this package uses, but for its compiler's and its watcher's."""
 
 import functools
-import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -161,43 +160,6 @@ def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
 def is_idle(storage: torch.UntypedStorage) -> bool:
     """Whether no tensor refers to the storage."""
     return bool(_C._storage_Use_Count(storage._cdata) == 1)
-
-
-def computing_operators() -> Iterator[str]:
-    """ATen's overloads that have a CPU kernel, but for factories and those that touch no values."""
-    for name in "aten::copy_", *_C._dispatch_get_registrations_for_dispatch_key("CPU"):
-        has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-        is_plain = not (has("BackendSelect") or has("CompositeImplicitAutograd"))
-        if name.startswith("aten::") and is_plain and not _WITHOUT_VALUES.search(name):
-            yield name.removeprefix("aten::")
-
-
-_WITHOUT_VALUES = re.compile(r"::(set_|resize_|as_strided|is_)|view|alias|unfold$|_local_scalar")
-_SPARE_KEY = "TESTING_ONLY_GenericMode"
-
-
-def watch(names: Iterable[str], watcher: Callable[[str, Callable[[], Any]], Any]) -> object:
-    """From now on, this thread's eager CPU calls of these ATen overloads go through `watcher`.
-
-    It gets the name and a function that makes the call, within which nothing is watched. That lasts
-    as long as what is returned does.
-    """
-    key = _C._parse_dispatch_key(_SPARE_KEY)
-    own_key, make_library = _C.DispatchKeySet(key), cast("Any", torch.library.Library)
-
-    def kernel(name: str, keys: Any, /, *arguments: Any, **options: Any) -> Any:
-        base, _, overload = name.partition(".")
-        operator = getattr(getattr(torch.ops.aten, base), overload or "default")
-        call = functools.partial(operator, *arguments, **options)
-        with _C._ExcludeDispatchKeyGuard(own_key), _C.DisableTorchFunction():
-            return watcher(name, call) if is_eager(keys) else call()
-
-    others, watched = make_library("_", "IMPL"), make_library("aten", "IMPL")
-    others.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
-    for name in names:
-        watched.impl(name, functools.partial(untraced(kernel), name), _SPARE_KEY, with_keyset=True)
-    _C._dispatch_tls_set_dispatch_key_included(key, True)
-    return others, watched
 
 
 def keep_composite(name: str) -> Callable[[], None]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradkernels._core import ledger
-from gradkernels.torch import _internals
+from gradkernels.torch import _watching
 from gradkernels.torch._overrides import OUT_OVERLOADS, OVERRIDES
 
 _COVERED = {name.partition(".")[0] for name in [*OVERRIDES, *OUT_OVERLOADS]}
@@ -22,6 +22,6 @@ def _timed(overload: str, call: Callable[[], Any]) -> Any:
     return result
 
 
-_watching = _internals.watch(
-    {*_internals.computing_operators(), "convolution", "convolution_backward"}, _timed
+_clocks = _watching.watch(
+    {*_watching.computing_operators(), "convolution", "convolution_backward"}, _timed
 )

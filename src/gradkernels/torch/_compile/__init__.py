@@ -16,10 +16,10 @@ from gradkernels.torch import _pool
 from gradkernels.torch._compile import (
     binding,
     folding,
+    fusing,
     internals,
     layout,
     lowering,
-    norms,
     reuse,
     tidying,
 )
@@ -58,5 +58,5 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> C
         raise invalid("options", options, "be None, since this back end has none")
     if obstacle():
         return module.forward
-    norms.fuse(module)
+    fusing.fuse(module)
     return internals.differentiated(module, inputs, _rewrite, _runnable, _for_inference)

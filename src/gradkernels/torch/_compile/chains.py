@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, fx
 
 from gradkernels.torch._compile import nodes
+from gradkernels.torch._compile.motion import returns_its_input
 from gradkernels.torch._compile.nodes import value
-from gradkernels.torch._compile.spelling import Step, returns_its_input, step_of
+from gradkernels.torch._compile.spelling import Step, step_of
 
 _LARGEST_SLOPE = 1e15
 
@@ -21,13 +22,12 @@ class Link(NamedTuple):
     """The last of them has the step's result."""
 
 
-def _readers(node: fx.Node) -> list[fx.Node]:
-    """Those that read the node's own value. After a step in place, they read that step's."""
-    users = sorted(node.users)
-    if users and returns_its_input(users[0]) and value(users[0]) is value(node):
-        node.replace_all_uses_with(users[0], lambda user: user is not users[0])
-        return users[:1]
-    return users
+def follow_changes(node: fx.Node) -> fx.Node:
+    """Where a step changes the node in place, let later readers read that step. Gives the node."""
+    first = min(node.users, default=None)
+    if first and value(first) is value(node):
+        node.replace_all_uses_with(first, lambda user: user is not first)
+    return node
 
 
 def other_factor(step: Step, known: Any) -> Any:
@@ -66,6 +66,8 @@ def _swish(z: fx.Node, first: fx.Node, product: fx.Node) -> Link | None:
 
 def _single(z: fx.Node, node: fx.Node, axis: int | None) -> tuple[str | None, Any] | None:
     step = step_of(node)
+    if returns_its_input(node) and value(node) is not value(z):  # As in `total += z`.
+        return None
     if step.name in ("mul", "add"):
         operand = other_factor(step, z)
         fits = axis is not None and _is_per_channel(operand, value(z), axis)
@@ -94,7 +96,7 @@ def _single(z: fx.Node, node: fx.Node, axis: int | None) -> tuple[str | None, An
 
 def link_after(z: fx.Node, axis: int | None) -> Link | None:
     """The step that alone reads z, if it is one of these. Parameters lie along `axis`."""
-    match _readers(z):
+    match sorted(z.users):
         case [node] if nodes.is_for_kernels(node) and (found := _single(z, node, axis)):
             return Link(*found, [node])
         case [first, product]:

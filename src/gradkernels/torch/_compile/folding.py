@@ -95,7 +95,10 @@ def _fold_source(node: Any, foldable: set[fx.Node], trains: bool) -> bool:
         parts, axis = _joined(source)
         is_taken = len(parts) == 2 and axis > 0 and set(target.modes) == {"zeros"}
         changed = replace(target, axis=axis) if is_taken else None
-    if changed is None or not all(it is None or nodes.may_stand_in(it, trains) for it in parts):
+    given = [part for part in parts if part is not None]
+    if changed is None or not all(
+        nodes.is_for_kernels(it) and nodes.may_stand_in(it, trains) for it in given
+    ):
         return False
     node.target, node.args = changed, (*parts, *node.args[2:])
     return True

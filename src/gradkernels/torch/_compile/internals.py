@@ -93,9 +93,3 @@ def keywords_of(node: Any) -> dict[str, Any] | None:
         node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True
     )
     return named and dict(named.kwargs)
-
-
-def has_transforms(module: fx.GraphModule) -> bool:
-    """Whether the graph enters forward-mode differentiation or a transform of `torch.func`."""
-    names = (f"{getattr(it.target, '__module__', '')} {it.target}" for it in module.graph.nodes)
-    return any("functorch" in name or "dual_level" in name for name in names)

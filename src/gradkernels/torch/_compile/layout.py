@@ -51,19 +51,18 @@ def _activations(node: fx.Node) -> bool:
     )
 
 
-def _passes_on(node: fx.Node) -> bool:
-    target: Any = getattr(node.target, "stands_for", node.target)
+def _passes_on(node: Any) -> bool:
+    target, tags = node.target, getattr(node.target, "tags", ())
     if target is operator.getitem:
-        return _passes_on(node.args[0])  # type: ignore[arg-type]
+        return _passes_on(node.args[0])
     if node.kwargs.get("memory_format", torch.preserve_format) is not torch.preserve_format:
         return False
-    is_pointwise = torch.Tag.pointwise in getattr(target, "tags", ())
-    is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
-    return (
-        (is_pointwise and not is_random)
+    if (
+        isinstance(target, nodes.PadIfNeeded)
         or getattr(target, "overloadpacket", None) in _PASSING_ON
-        or target is not node.target
-    )
+    ):
+        return True
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
 def _chooses(node: fx.Node) -> bool:

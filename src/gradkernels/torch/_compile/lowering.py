@@ -35,6 +35,8 @@ def _settings(x: fx.Node, weight: fx.Node, y: fx.Node, geometry: Any) -> dict[st
         return None
     if value(weight).dtype != value(x).dtype or (transposed and max(extra) >= min(stride)):
         return None
+    if rank == 1 and any(nodes.is_last(it) is not False for it in (x, weight, y)):
+        return None  # Tracing foresees another layout than PyTorch gives.
     x_size, taps, y_size = (tuple(map(internals.hint, value(it).shape)) for it in (x, weight, y))
     if _rules.convolution(value(x), 2 * math.prod(taps) * y_size[0] * math.prod(y_size[2:])):
         return None

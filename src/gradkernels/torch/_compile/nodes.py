@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, fx
@@ -9,6 +10,19 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gradkernels.torch._compile import internals
 from gradkernels.torch._turning import KERNEL_TYPES
+
+
+@dataclass(frozen=True)
+class PadIfNeeded:
+    """The target of a node whose pads vary. Where all are zero, it gives its first argument."""
+
+    pad: Any
+    place: int
+    """Of the pads among the arguments."""
+    __name__ = "pad_if_needed"
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.pad(*arguments) if any(arguments[self.place]) else arguments[0]
 
 
 def value(node: Any) -> Any:
@@ -69,7 +83,7 @@ def is_view(node: fx.Node) -> bool:
     """Whether the node may share the memory of its first argument."""
     if node.target is operator.getitem:
         return isinstance(source := node.args[0], fx.Node) and is_view(source)
-    return getattr(node.target, "may_return_input", False) or internals.aliases(node.target)
+    return isinstance(node.target, PadIfNeeded) or internals.aliases(node.target)
 
 
 def base(node: Any) -> Any:

@@ -1,32 +1,22 @@
-"""Putting one differentiable call in the place of a norm, its scaling and its activation.
-
-Resizing is taken here too, because AOTAutograd would take it apart into indexing.
-"""
+"""Recognising a norm in Dynamo's graph, by its name or by its formula."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.nn import functional
 
 from gradkernels.torch import _functional
 from gradkernels.torch._compile import internals, nodes
-from gradkernels.torch._compile.chains import Link, is_number, link_after, other_factor
+from gradkernels.torch._compile.chains import is_number, other_factor
+from gradkernels.torch._compile.motion import may_merge, returns_its_input
 from gradkernels.torch._compile.nodes import value
-from gradkernels.torch._compile.spelling import (
-    may_have_effects,
-    name_of,
-    returns_its_input,
-    step_of,
-)
+from gradkernels.torch._compile.spelling import name_of, step_of
 from gradkernels.torch._functional import rms
 from gradkernels.torch._functional.activation import activation_of
 
 _MOST_AXES = 8
-_RECTIFIERS = "relu", "leaky_relu", "prelu"
 
 
 class Norm(NamedTuple):
@@ -39,6 +29,13 @@ class Norm(NamedTuple):
     nodes: list[fx.Node]
     factor: float = 1.0
     """By which the nodes' result differs from the function's."""
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it moves running statistics."""
+        measures = self.arguments.get("training") or self.arguments.get("use_input_stats")
+        kept = self.arguments.get("running_mean"), self.arguments.get("running_var")
+        return bool(measures) and any(kept)
 
 
 def _along(axis: int, kind: str, input: Tensor, eps: float, **more: Any) -> Tensor:
@@ -89,16 +86,17 @@ def _mean_square(node: Any) -> tuple[Any, int | None, float, list[fx.Node]] | No
     return square.input, axis, eps, [averaging.input, mean, node]
 
 
-def _uncast(node: Any) -> Any:
-    """The source of a cast that loses nothing."""
+def _uncast(node: Any, readers: list[fx.Node]) -> Any:
+    """The source of a cast that loses nothing, if neither changes before the `readers` are done."""
     is_wider = step_of(node).name == "to" and value(node).dtype == torch.float32
-    return node.args[0] if is_wider and nodes.is_for_kernels(node.args[0]) else node
+    is_plain = is_wider and nodes.is_for_kernels(node.args[0]) and may_merge([node, *readers])
+    return node.args[0] if is_plain else node
 
 
 def _one_axis(kind: str, x: Any, axis: int | None, eps: float, parts: list[fx.Node]) -> Norm | None:
     if axis is None or eps < 0 or any(map(returns_its_input, parts)):
         return None
-    arguments = {"input": _uncast(x), "eps": eps, "weight": None, "bias": None}
+    arguments = {"input": _uncast(x, parts), "eps": eps, "weight": None, "bias": None}
     return Norm(functools.partial(_along, axis, kind), arguments, axis, parts)
 
 
@@ -125,117 +123,17 @@ def _by_root(node: fx.Node) -> Norm | None:
     if not (found := root and _mean_square(step_of(root).input)):
         return None
     (squared, axis, eps, parts), x = found, other_factor(step, root)
-    if _uncast(x) is not _uncast(squared) or any(len(it.users) > 1 for it in [*parts, root]):
+    parts += root, node
+    if any(len(it.users) > 1 for it in parts[:-1]):
         return None
-    return _one_axis("rms", x, axis, eps, [*parts, root, node])
+    is_its_own = x is squared or _uncast(x, parts) is _uncast(squared, parts)
+    return _one_axis("rms", x, axis, eps, parts) if is_its_own else None
 
 
-def _fused(norm: Norm, steps: list[str | None], dtype: torch.dtype) -> Callable[..., Tensor]:
-    """The function that AOTAutograd traces. It takes each step's operand, then the norm's own."""
-    function, _, axis, _, factor = norm
-
-    def fused_norm(*operands: Any, input: Tensor, **given: Any) -> Tensor:
-        x = input.to(torch.promote_types(input.dtype, dtype))
-        given |= {"activation": None, "slope": None}
-        terms = [it for it in zip(steps, operands, strict=True) if it[0] in ("mul", "add")]
-        if steps and steps[-1] not in (None, "mul", "add"):
-            given |= {"activation": steps[-1], "slope": operands[-1]}
-        if axis is not None:
-            own = ("mul", factor), ("mul", given["weight"]), ("add", given["bias"])
-            given["weight"], given["bias"] = _affine([*own, *terms], x, axis)
-        y: Tensor = function(input=x, **given).to(dtype)
-        return y
-
-    return fused_norm
-
-
-def _affine(terms: list[tuple[Any, Any]], x: Tensor, axis: int) -> list[Tensor | None]:
-    """The weight and the bias that multiply and add as these terms do in turn."""
-    terms = [(step, operand) for step, operand in terms if operand is not None]
-    dtype, factor, weight, bias = torch.float32, 1.0, None, None
-
-    def vector(operand: Any) -> Tensor:
-        if not isinstance(operand, Tensor):
-            return x.new_ones(x.shape[axis], dtype=dtype).mul(operand)
-        flat = operand.to(dtype).flatten()
-        return flat if nodes.equal(flat.shape, [x.shape[axis]]) else flat.expand(x.shape[axis])
-
-    for step, operand in terms:
-        if is_number(operand) and step == "mul":
-            factor, bias = factor * operand, None if bias is None else bias * operand
-        elif step == "mul":
-            weight = vector(operand) if weight is None else weight * vector(operand)
-            bias = None if bias is None else bias * vector(operand)
-        elif not (is_number(operand) and operand == 0):
-            bias = vector(operand) if bias is None else bias + vector(operand)
-    if not math.isclose(factor, 1, rel_tol=1e-12):
-        weight = vector(factor) if weight is None else weight * factor
-    return [weight, bias]
-
-
-def _is_undisturbed(parts: list[fx.Node]) -> bool:
-    """Whether the first of these nodes could as well run where the last does."""
-    node = min(parts)
-    while (node := node.next) < max(parts):
-        if node not in parts and may_have_effects(node):
-            return False
-    return True
-
-
-def _links(norm: Norm) -> list[Link]:
-    """The steps that join a norm, up to an activation. A rectifier overtakes a dropout."""
-    links: list[Link] = []
-    parts, types = list(norm.nodes), {value(norm.arguments["input"]).dtype, torch.float32}
-    while link := link_after(parts[-1], norm.axis):
-        parts += link.nodes
-        has_dropped = any(it.name == "dropout" for it in links)
-        if value(parts[-1]).dtype not in types and link.name != "prelu":
-            break
-        if not _is_undisturbed(parts) or (has_dropped and link.name not in _RECTIFIERS):
-            break
-        links.append(link)
-        if link.name not in (None, "mul", "add", "dropout"):
-            return links
-    return links[:-1] if links and links[-1].name == "dropout" else links
-
-
-def _replace(norm: Norm) -> None:
-    links = _links(norm)
-    dropout = next((link.nodes[0] for link in links if link.name == "dropout"), None)
-    links = [link for link in links if link.name != "dropout"]
-    parts = [*norm.nodes, *(node for link in links for node in link.nodes)]
-    graph, last = parts[0].graph, parts[-1]
-    target = _fused(norm, [link.name for link in links], value(last).dtype)
-    with graph.inserting_before(last):
-        new = graph.call_function(target, tuple(link.operand for link in links), norm.arguments)
-    new.meta = dict(last.meta)
-    if dropout:
-        new.append(dropout)
-        last.replace_all_uses_with(dropout)
-        last.args, last.kwargs = (), {}
-        dropout.replace_input_with(step_of(dropout).input, new)
-    else:
-        last.replace_all_uses_with(new)
-    for node in sorted(parts, reverse=True):
-        graph.erase_node(node)
-
-
-def fuse(module: fx.GraphModule) -> None:
-    """Change a graph of Dynamo's in place, and those within it, as of checkpointed regions."""
-    for part in module.modules():
-        if not isinstance(part, fx.GraphModule) or internals.has_transforms(part):
-            continue
-        for node in list(part.graph.nodes):
-            if internals.is_erased(node) or not nodes.is_for_kernels(node):
-                continue
-            if node.target is functional.interpolate:
-                node.target = _functional.interpolate
-            elif 2 <= value(node).ndim <= _MOST_AXES:
-                norm = _by_name(node) or _by_length(node) or _by_root(node)
-                if (
-                    norm
-                    and nodes.is_for_kernels(norm.arguments["input"])
-                    and _is_undisturbed(norm.nodes)
-                ):
-                    _replace(norm)
-        part.recompile()
+def norm_ending_at(node: fx.Node) -> Norm | None:
+    """The norm whose result the node is, if the kernels can stand in for it."""
+    if not 2 <= value(node).ndim <= _MOST_AXES:
+        return None
+    norm = _by_name(node) or _by_length(node) or _by_root(node)
+    is_taken = norm and nodes.is_for_kernels(norm.arguments["input"]) and may_merge(norm.nodes)
+    return norm if is_taken else None

@@ -76,17 +76,3 @@ def step_of(node: Any) -> Step:
         return Step("")
     input, _ = given.pop("input"), given.pop("inplace")
     return Step(name, input, given)
-
-
-def returns_its_input(node: fx.Node) -> bool:
-    """Whether the node works in place, or else does nothing."""
-    return any(value(node) is value(it) for it in node.all_input_nodes)
-
-
-def may_have_effects(node: fx.Node) -> bool:
-    """Whether the node may change a tensor, or a setting such as autocast."""
-    if node.op in ("placeholder", "get_attr"):
-        return False
-    name = name_of(node)
-    is_known = name and "norm" not in name and not name.endswith("_") and "out" not in node.kwargs
-    return not is_known or value(node) is None or returns_its_input(node)

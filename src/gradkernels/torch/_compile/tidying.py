@@ -1,6 +1,5 @@
 """Removing the steps of a functional graph that change no value, so that neighbours meet."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,14 +39,6 @@ def _only_copies(node: fx.Node) -> bool:
     return False
 
 
-def _unless_idle(pad: Any, place: int) -> Callable[..., Tensor]:
-    def pad_if_needed(*arguments: Any) -> Any:
-        return pad(*arguments) if any(arguments[place]) else arguments[0]
-
-    vars(pad_if_needed).update(may_return_input=True, stands_for=pad)
-    return pad_if_needed
-
-
 def _is_whole(node: Any) -> bool:
     """Whether keeping the node keeps no more memory than a copy of it would take."""
     owner = nodes.value(nodes.base(node))
@@ -61,7 +52,7 @@ def _may_be_idle(pads: Any) -> bool:
 
 def _is_idle(node: fx.Node, source: Any, trains: bool) -> bool:
     if node.target in _VIEWS:
-        return all(user.op != "output" for user in node.users)
+        return all(user.op != "output" for view in nodes.aliases(node) for user in view.users)
     if not (_only_copies(node) and nodes.laid_alike(node, source) and _is_whole(source)):
         return False
     if nodes.is_seen_outside(node):  # The caller must get memory that is its own.
@@ -80,5 +71,10 @@ def drop_idle_steps(graph: fx.Graph, trains: bool) -> None:
             graph.erase_node(node)
         elif node.target in PADS | PAD_GRADIENTS and not nodes.is_seen_outside(node):
             place = 1 + (node.target in PAD_GRADIENTS)
-            if _may_be_idle(node.args[place]) and nodes.may_stand_in(source, trains):
-                node.target = _unless_idle(node.target, place)
+            keeps_layout = nodes.is_last(node) is nodes.is_last(source) is not None
+            if (
+                _may_be_idle(node.args[place])
+                and keeps_layout
+                and nodes.may_stand_in(source, trains)
+            ):
+                node.target = nodes.PadIfNeeded(node.target, place)

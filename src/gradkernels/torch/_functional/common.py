@@ -90,6 +90,12 @@ def in_its_format(input: Tensor) -> Tensor:
     return input if _internals.suggests_channels_last(input) else _turning.contiguous(input)
 
 
+def in_format_of(input: Tensor, y: Tensor) -> Tensor:
+    """Resized from one position, whose strides tell PyTorch its layout, and the kernels nothing."""
+    is_lost = input.is_contiguous() and _internals.suggests_channels_last(input)
+    return y.movedim(1, -1).contiguous().movedim(-1, 1) if is_lost else y
+
+
 def autocast_type(input: Tensor) -> torch.dtype | None:
     device = input.device.type
     autocasts = device != "meta" and torch.is_autocast_enabled(device)

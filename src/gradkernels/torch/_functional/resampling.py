@@ -13,6 +13,7 @@ from gradkernels.torch._functional.common import (
     NAMES,
     Sizes,
     autocast_type,
+    in_format_of,
     in_its_format,
     left_to_pytorch,
     ops,
@@ -147,4 +148,4 @@ def interpolate_bicubic(
     arguments = in_its_format(input), per_axis("size", size, 2, 1), aligned, scales
     with renaming(NAMES):
         y: Tensor = ops.resize_bicubic(*arguments, antialias=flag("antialias", antialias))
-    return y
+    return in_format_of(input, y)

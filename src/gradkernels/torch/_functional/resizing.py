@@ -16,6 +16,7 @@ from gradkernels.torch import _report, _sampling
 from gradkernels.torch._functional.common import (
     Sizes,
     autocast_type,
+    in_format_of,
     in_its_format,
     left_to_pytorch,
     ops,
@@ -174,4 +175,4 @@ def interpolate(
             _, scales = _sampling.interpolation(ours, *geometry)
     sampling = ours, bool(align_corners), [float(scale or 0) for scale in scales]
     y: Tensor = ops.resize(in_its_format(input), after, *sampling, antialias=bool(antialias))
-    return y
+    return in_format_of(input, y)

@@ -96,6 +96,8 @@ def account(model: nn.Module, told_apart: set[str]) -> str:
             caller = next(
                 (it for it in holders if not isinstance(it, (nn.ModuleList, nn.ModuleDict))), model
             )
-            why = outcome[1] or _about_caller(caller, told_apart)
+            why = outcome[1] or (
+                _about_caller(caller, told_apart) if name else "nothing follows it"
+            )
             rows.append((name or "(the model)", type(layer).__name__, outcome[0], why))
     return "\n".join(table([("layer", "class", "is", ""), *rows])) if rows else "nothing to fuse"
