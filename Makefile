@@ -1,4 +1,4 @@
-# Every target installs what it needs under .venv. ARGS goes to the benchmark or to pytest.
+# Every target but `device` installs what it needs under .venv. ARGS goes to the benchmark or to pytest.
 
 PYTHON ?= python3
 VENV := .venv
@@ -6,9 +6,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 
 # triton-ascend replaces the `triton` package, so it cannot share an environment with it.
+# ascendnpu-ir, whose uploader we could not confirm, is pinned and stays in there too.
 ASCEND := $(VENV)/ascend
 
-.PHONY: demo test stress lint ascend clean
+.PHONY: demo test stress lint ascend device clean
 
 demo: $(VENV)/.bench
 	$(BIN)/gradkernels bench --quick $(ARGS)
@@ -30,6 +31,11 @@ lint: $(VENV)/.dev
 ascend: $(ASCEND)/.installed
 	$(ASCEND)/bin/python tools/lower_ascend.py $(ARGS)
 
+# A card needs its own build of PyTorch. So this takes PYTHON as it is, if that has one.
+device:
+	@if $(PYTHON) -c 'import torch' 2>/dev/null; then $(PYTHON) tools/device_report.py $(ARGS); \
+	else $(MAKE) $(VENV)/.dev && $(BIN)/python tools/device_report.py $(ARGS); fi
+
 clean:
 	rm -rf $(VENV) dist
 
@@ -50,7 +56,7 @@ $(VENV)/.dev: pyproject.toml $(VENV)/.torch
 	$(INSTALL) --quiet --editable '.[bench,gpu,jax,models,dev]'
 	@touch $@
 
-$(ASCEND)/.installed: pyproject.toml | $(ASCEND)/pyvenv.cfg
+$(ASCEND)/.installed: pyproject.toml Makefile | $(ASCEND)/pyvenv.cfg
 	$(ASCEND)/bin/python -m pip install --disable-pip-version-check --quiet \
-		triton-ascend==3.2.0 pybind11 --editable .
+		triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 --editable .
 	@touch $@

@@ -7,7 +7,6 @@ accepted wherever an `Array` is.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ def encode(values: Any, *, saturate: bool = False) -> Array:
         [32768.0]
     """
     saturate = flag("saturate", saturate)
-    return Array(_through_numpy(lambda floats: _round(floats, saturate), _floats(values)))
+    return Array(_round(_floats(values), saturate))
 
 
 def decode(array: Array | arrays.NumpyArray) -> arrays.Array:
@@ -69,7 +68,7 @@ def decode(array: Array | arrays.NumpyArray) -> arrays.Array:
     """
     bits = to_bits(array)
     _check_convertible("array", bits)
-    return _through_numpy(lambda codes: _look_up(VALUES, codes), bits)
+    return _look_up(VALUES, bits)
 
 
 def from_bits(bits: arrays.Array) -> Array:
@@ -117,6 +116,8 @@ def _check_convertible(name: str, array: arrays.Array) -> None:
             raise invalid(name, array.layout, "be a strided tensor, not nested or quantized")
         if array.is_meta:
             raise invalid(name, array.device, "be on a device that holds values")
+        if not array.is_cpu:
+            return
     shape = tuple(array.shape)
     workspace.check_fits(f"converting {name} of shape {shape}", _WORKING_BYTES * math.prod(shape))
 
@@ -145,25 +146,26 @@ def _floats(values: Any) -> arrays.Array:
         return array.astype(np.float64 if array.itemsize == 8 else np.float32, copy=False)
 
 
-def _through_numpy(convert: Callable[[Any], arrays.NumpyArray], array: Any) -> arrays.Array:
-    """Apply a NumPy function to either kind of array, and return the same kind."""
-    if not is_tensor(array):
-        return convert(array)
-    return loaded_torch().from_numpy(convert(array.cpu().numpy())).to(array.device)
-
-
-def _look_up(table: arrays.NumpyArray, indices: arrays.NumpyArray) -> arrays.NumpyArray:
-    """`table[indices]`, with the axes in the indices' order in memory."""
+def _look_up(table: arrays.NumpyArray, indices: arrays.Array) -> arrays.Array:
+    """`table[indices]`, on the indices' device, and with their axes' order in memory."""
+    if is_tensor(indices):
+        torch = loaded_torch()
+        entries = torch.from_numpy(table.copy()).to(indices.device, non_blocking=True)
+        return torch.empty_like(indices, dtype=entries.dtype).copy_(entries[indices.int()])
     result = np.empty_like(indices, table.dtype, subok=False)
     result[...] = table[indices]
     return result
 
 
-def _round(floats: arrays.NumpyArray, saturate: bool) -> arrays.NumpyArray:
+def _round(floats: arrays.Array, saturate: bool) -> arrays.Array:
     """A float's top 16 bits decide its code: no tie has more than four mantissa bits."""
     size = floats.itemsize
-    top_bits = np.asarray(floats.view(f"u{size}") >> (8 * size - 16))
-    codes = _look_up(_codes_by_top_bits(size, saturate), top_bits)
+    signed = getattr(loaded_torch() if is_tensor(floats) else np, f"int{8 * size}")
+    top_bits = (floats.view(signed) >> (8 * size - 16)) & 0xFFFF
+    table = _codes_by_top_bits(size, saturate)
+    if is_tensor(floats):
+        return _look_up(table, top_bits).masked_fill_(floats.isnan(), NAN_CODE)
+    codes = _look_up(table, np.asarray(top_bits))
     codes[np.isnan(floats)] = NAN_CODE
     return codes
 

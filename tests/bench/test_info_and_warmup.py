@@ -20,6 +20,8 @@ def test_info_describes_the_target_the_threads_and_the_cache(command, monkeypatc
 
 def test_info_says_how_to_get_the_gpu_back_end(command, uninstall):
     uninstall("triton")
+    assert "Triton is not installed. PyTorch's CUDA and ROCm builds" in command("info").out
+    uninstall("torch")
     assert 'pip install ".[gpu]"' in command("info").out
 
 

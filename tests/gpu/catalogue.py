@@ -8,19 +8,20 @@ from unittest import mock
 import numpy as np
 
 import gradkernels as gk
-from gradkernels._bench.layers import FORWARD, GRAD, Conv, Conv3d, GroupNorm, MaxPool, Norm
+from gradkernels._bench.layers import FORWARD, GRAD, AvgPool, Conv, Conv3d, GroupNorm, MaxPool, Norm
 from gradkernels._bench.layers.base import described
 from gradkernels._bench.suites import SUITES
 from gradkernels._core import dispatch, signature
 from gradkernels._core.dtypes import KERNEL_TYPES, DType
 from gradkernels._core.operator import describer
 from gradkernels._gpu import chips
-from gradkernels._gpu.program import TritonLaunch
+from gradkernels._gpu.launch import TritonLaunch
 
 CHIPS = {
-    "sm_80": chips.Chip("cuda", is_hopper=False),
+    "sm_80": chips.AMPERE,
     "sm_90": chips.H100,
-    "gfx942": chips.Chip("hip", is_hopper=False),
+    "gfx942": chips.MI300,
+    "910B": chips.ASCEND_910B,
 }
 
 
@@ -94,6 +95,9 @@ def _other_calls():
     pool = describer(gk.avg_pool2d)
     yield "odd storage", pool(x[..., ::2], 2, out=out[..., ::2])
     yield "long sums", pool(_blank((2, 8, 64, 1024), half), (1, 256))
+    long = AvgPool((2, 8, 4, 4, 700), (1, 1, 300), (1, 1, 1))
+    for last in False, True:
+        yield f"long sums, grad, {'last' if last else 'first'}", _call(long, GRAD, half, last)
     yield "empty batch", _call(Conv3d((0, 8, 4, 4, 4), 8, (3,)), GRAD, half, True)
     for direction in (GRAD, FORWARD):
         plain = GroupNorm((2, 64, 8, 8), 8, activate=False)
@@ -106,7 +110,7 @@ def _other_calls():
             yield f"64-bit {name}, {direction}", _call(huge, direction, half, True)
 
 
-def identity(launch):
+def identity(launch, is_npu=False):
     """All that Triton compiles a kernel anew for."""
     constants = {
         name: value if name.isupper() else value and value.dtype
@@ -118,6 +122,7 @@ def identity(launch):
         launch.warps,
         launch.stages,
         launch.registers,
+        launch.programs > chips.ASCEND_910B.most_programs and is_npu,
         repr(sorted(constants.items())),
     )
 
@@ -127,5 +132,5 @@ def configurations(chip="sm_90"):
     found = {}
     for name, call in itertools.chain(_benchmark_calls(), _other_calls()):
         for launch in launches(call, chip):
-            found.setdefault(identity(launch), Configuration(name, launch))
+            found.setdefault(identity(launch, chip == "910B"), Configuration(name, launch))
     return list(found.values())

@@ -19,9 +19,9 @@ import torch  # noqa: F401 (`RawPointer` finds it among the loaded modules.)
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gradkernels._gpu.program import RawPointer
+from gradkernels._gpu.queue import RawPointer
 from gradkernels._gpu.tables import Table
-from tests.gpu.catalogue import configurations
+from tests.gpu.catalogue import CHIPS, configurations
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -51,9 +51,9 @@ def _pointer(place):
     return RawPointer(0x10000 + place.offset, place.size, place.dtype)
 
 
-def compiled(launch, chip):
+def compiled(launch, chip, tf32=False):
     triton.runtime.driver.set_active(_AbsentDriver(chip))
-    keywords = launch.keywords(TARGETS[chip].backend, _pointer)
+    keywords = launch.keywords(CHIPS[chip], _pointer, tf32)
     return launch.kernel.warmup(grid=(launch.programs,), **keywords)
 
 
@@ -66,6 +66,8 @@ class Report(NamedTuple):
     load_bytes: int
     """The widest load of an activation by one thread. Loads of tables do not count."""
     store_bytes: int
+    is_pipelined: bool = False
+    """Whether one of Hopper's matrix products is under way while the next is set up."""
 
 
 _ACTIVATION_LOAD = re.compile(r"tl\.load\((source|x|dy|elements)_ptr")
@@ -127,6 +129,7 @@ def _nvidia_report(kernel):
         len(re.findall(r"\b(?:atom|red)\.", ptx)),
         max(_widest("ld" + access, loads, size), copies),
         _widest("st" + access, ptx, size),
+        bool(re.search(r"wgmma\.wait_group\.sync\.aligned [1-9]", ptx)),
     )
 
 
@@ -151,8 +154,8 @@ def _amd_report(kernel):
     )
 
 
-def report(launch, chip):
-    kernel = compiled(launch, chip)
+def report(launch, chip, tf32):
+    kernel = compiled(launch, chip, tf32)
     return _nvidia_report(kernel) if TARGETS[chip].backend == "cuda" else _amd_report(kernel)
 
 
@@ -174,8 +177,11 @@ def main():
     for number, configuration in enumerate(configurations(options.chip)):
         wanted = not options.sample or in_sample(configuration, options.chip)
         if wanted and re.search(options.match, configuration.title):
-            found = report(configuration.launch, options.chip)._asdict()
-            print(json.dumps({"number": number, "title": configuration.title} | found), flush=True)
+            has_both = configuration.launch.takes_tf32 and options.chip != "gfx942"
+            for tf32 in [False, True][: 1 + (has_both and "matrix" in configuration.kernel)]:
+                found = report(configuration.launch, options.chip, tf32)._asdict()
+                named = {"number": number, "title": configuration.title, "tf32": tf32}
+                print(json.dumps(named | found), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 
 from gradkernels._core import dispatch
 from tests.gpu import device
@@ -11,8 +12,9 @@ from tests.support.case import Case
 
 
 @pytest.fixture
-def triton_back_end():
-    """Tensors on `device.DEVICE` go to Triton."""
+def triton_back_end(monkeypatch):
+    """Tensors on `device.DEVICE` go to Triton, which keeps all of float32's accuracy."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with contextlib.nullcontext() if device.HAS_GPU else interpreting():
         yield
 

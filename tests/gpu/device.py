@@ -13,8 +13,9 @@ from tests.support import storage
 from tests.support.case import Case
 from tests.support.data import to_numpy, to_torch
 
-HAS_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if HAS_GPU else "cpu"
+_CARDS = [it for it in ("cuda", "npu") if hasattr(torch, it) and getattr(torch, it).is_available()]
+HAS_GPU = bool(_CARDS)
+DEVICE = [*_CARDS, "cpu"][0]
 
 _GUARD_BYTES = 1024
 _MOST_FILLED_BYTES = 1 << 30

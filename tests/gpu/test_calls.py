@@ -99,7 +99,7 @@ def test_kernels_with_64_bit_offsets(make, layout, retune):
 
 
 @on_device
-@pytest.mark.parametrize("chip", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("chip", ["sm_80", "gfx942", "910B"])
 def test_the_plans_and_products_of_other_chips(chip, retune):
     """In the interpreter. A GPU runs its own."""
     retune(chips, H100=catalogue.CHIPS[chip])
@@ -149,9 +149,9 @@ x = torch.ones(1, 2, 2)
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
-def test_without_triton_the_error_gives_the_command_that_installs_it():
+def test_without_triton_the_error_says_where_to_get_it():
     done = run_python("sys.modules['triton'] = None\nwith triton_on_cpu(): gk.avg_pool2d(x, 2)")
-    assert 'pip install ".[gpu]"' in done.stderr.splitlines()[-1]
+    assert "need Triton. PyTorch's CUDA and ROCm builds" in done.stderr.splitlines()[-1]
 
 
 def test_runs_under_triton_interpret_and_without_the_cpus_compiler():

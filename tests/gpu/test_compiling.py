@@ -16,6 +16,8 @@ SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 UNALIGNED_ROWS = ("global", "overlap 3/2, grad", "DINOv2 position", "aligned corners")
 """With channels first, these have rows of 196, 28, 37, 33 or 129 elements."""
 
+WIDE_LAYERS = ("nnU-Net 64", "nnU-Net 32", "Wan VAE 96", "CogVideoX 128")
+
 configurations = functools.cache(catalogue.configurations)
 
 
@@ -55,6 +57,10 @@ def faults(configuration, report, chip):
         yield "has atomics"
     if configuration.kernel == "correlate_on_matrix_units" and not report["matrix_instructions"]:
         yield "has no matrix instructions"
+    is_wide = configuration.name.startswith(WIDE_LAYERS) and "matrix" in configuration.kernel
+    has_one_product = report["tf32"] or not configuration.name.endswith("float32")
+    if chip == "sm_90" and is_wide and has_one_product and not report["is_pipelined"]:
+        yield "waits for each matrix product"
     if access := main_access(configuration):
         kind, size = access
         if report[f"{kind}_bytes"] < size:
@@ -68,7 +74,7 @@ def faults(configuration, report, chip):
 @pytest.mark.parametrize("chip", SHARED_BYTES)
 def test_compiles_to_sound_code(chip, options, pytestconfig):
     compiled = compile_for(chip, options, pytestconfig.rootpath)
-    assert {built.kernel for built, _ in compiled} == {listed.kernel for listed in configurations()}
+    assert {built.kernel for built, _ in compiled} == {it.kernel for it in configurations(chip)}
     found = [
         f"{fault}: {report}" for built, report in compiled for fault in faults(built, report, chip)
     ]

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from gradkernels._core import dispatch
+from gradkernels._core import dispatch, optional
 from gradkernels._core.dtypes import DType
-from gradkernels._gpu import chips, program, tables
-from gradkernels._gpu.program import Extent, TritonLaunch, TritonProgram
+from gradkernels._gpu import chips, tables
+from gradkernels._gpu.launch import Extent, TritonLaunch
+from gradkernels._gpu.program import TritonProgram
 from gradkernels._gpu.tables import Table
 from tests.gpu import device
 from tests.gpu.test_calls import every_kernel
@@ -47,7 +48,8 @@ def cuda(monkeypatch):
     fake = SimpleNamespace(
         cuda=SimpleNamespace(
             device=on,
-            get_device_capability=lambda name: (9 if name == "cuda:1" else 8, 0),
+            current_device=lambda: 0,
+            get_device_properties=lambda name: state.cards[int(name[-1])],
             stream=contextlib.nullcontext,
             current_stream=lambda: state.stream,
             is_current_stream_capturing=lambda: state.capturing,
@@ -55,7 +57,11 @@ def cuda(monkeypatch):
         from_numpy=from_numpy,
         version=SimpleNamespace(hip=None),
     )
-    for module in (chips, tables, program):
+    kinds = (8, "gfx90a"), (9, "gfx942:xnack-"), (7, "gfx1100")
+    state.cards = [
+        SimpleNamespace(major=n, minor=n % 2 * 5 * (n < 8), gcnArchName=name) for n, name in kinds
+    ]
+    for module in (chips, tables, optional):
         monkeypatch.setattr(module, "loaded_torch", lambda: fake)
     monkeypatch.setattr(tables, "_captured", set())
     monkeypatch.setattr(chips, "_of_gpu", chips._of_gpu.__wrapped__)
@@ -66,7 +72,21 @@ def cuda(monkeypatch):
 def test_a_plan_is_for_the_chip_of_its_own_device(cuda):
     assert [chips.of(name).is_hopper for name in ("cuda:0", "cuda:1")] == [False, True]
     cuda.version.hip = "6.4"
-    assert chips.of("cuda:1") == ("hip", False)
+    assert chips.of("cuda:0") == chips.of("cuda:1") == chips.MI300
+
+
+@pytest.mark.parametrize(("hip", "kind"), [(None, "sm_75"), ("6.4", "gfx1100")])
+def test_a_chip_that_the_kernels_do_not_fit_is_refused_by_name(cuda, hip, kind):
+    cuda.version.hip = hip
+    with pytest.raises(RuntimeError, match=f"need .* but cuda:2 is {kind}"):
+        chips.of("cuda:2")
+
+
+def test_a_missing_c_compiler_is_named(cuda):
+    kernel = mock.MagicMock(arg_names=[])
+    kernel.__getitem__.return_value.side_effect = RuntimeError("Failed to find C compiler.")
+    with pytest.raises(RuntimeError, match="install gcc or clang"):
+        TritonProgram("", "cuda:0", [TritonLaunch(kernel, 5, {})]).run([], 0)
 
 
 def test_a_table_is_uploaded_once_without_blocking_and_outside_any_graphs_pool(cuda):
@@ -123,7 +143,7 @@ def test_a_program_launches_on_its_own_device_with_the_addresses_it_is_given(cud
     assert [keywords[key].data_ptr() for key in arguments] == [0x2000, 0x3080, TABLE_ADDRESS]
 
 
-needs_gpu = pytest.mark.skipif(not device.HAS_GPU, reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(device.DEVICE != "cuda", reason="needs a GPU")
 
 
 def staged(case):
@@ -133,7 +153,7 @@ def staged(case):
 
 @needs_gpu
 @every_kernel
-def test_the_host_never_waits_even_for_a_new_plan(make):
+def test_the_host_never_waits_even_for_a_new_plan(make, triton_back_end):
     case = staged(make())
     moved = device.on_device(case)
     dispatch.forget_plans()
@@ -147,7 +167,7 @@ def test_the_host_never_waits_even_for_a_new_plan(make):
 
 @needs_gpu
 @every_kernel
-def test_runs_on_the_current_stream(make):
+def test_runs_on_the_current_stream(make, triton_back_end):
     case, stream = make(), torch.cuda.Stream()
     moved = device.on_device(case)
     moved.run()

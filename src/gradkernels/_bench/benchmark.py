@@ -34,6 +34,7 @@ class Options(NamedTuple):
     chart: Path | None
     route: str = "eager"
     """How a whole model gets the kernels: "eager" by `enable` and `fuse`, or "compile"."""
+    tf32: bool = False
 
 
 def listing() -> str:
@@ -52,7 +53,7 @@ def listing() -> str:
 def run(selection: Selection, options: Options) -> bool:
     """Run the benchmark, after refusing what can be foreseen. Returns whether all was right."""
     _check_outputs(options)
-    device = _device(options.device)
+    device = _device(options)
     cases = [case for case in selection.cases(device.full_size) if device.runs(case)]
     suites = _network_suites(selection, device)
     rivals = _peers(options, device, any(not NETWORK_SUITES[it].trains for it in suites))
@@ -96,13 +97,15 @@ def _check_outputs(options: Options) -> None:
         require("--chart", "bench", "matplotlib")
 
 
-def _device(name: str) -> Device:
-    if name == "cpu":
+def _device(options: Options) -> Device:
+    if options.tf32 and options.device != "cuda":
+        raise UsageError("--tf32 needs --device cuda")
+    if options.device == "cpu":
         return Cpu()
-    require("--device cuda", "gpu", "torch")
-    from gradkernels._bench.cuda import Cuda
+    require(f"--device {options.device}", "gpu", "torch")
+    from gradkernels._bench.accelerator import Accelerator
 
-    return Cuda()
+    return Accelerator(options.device, options.tf32)
 
 
 def _peers(options: Options, device: Device, infers: bool) -> Sequence[str]:

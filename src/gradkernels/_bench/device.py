@@ -3,7 +3,6 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
 
 import numpy as np
 
@@ -18,13 +17,15 @@ _BEYOND_CACHE_BYTES = 1 << 30
 
 
 class Device(ABC):
-    """A CPU or a GPU."""
+    """A CPU or an accelerator."""
 
-    full_size: ClassVar[bool]
+    full_size: bool
     """Whether the named layers run at their models' sizes."""
-    peers: ClassVar[tuple[str, ...]]
+    peers: tuple[str, ...]
     """Those that can run here."""
-    default_peers: ClassVar[tuple[str, ...]]
+    default_peers: tuple[str, ...]
+    tf32 = False
+    """Whether float32 convolutions may cut their operands to 11 bits."""
 
     @abstractmethod
     def describe(self) -> str:

@@ -21,6 +21,8 @@ from gradkernels._core.dtypes import DType
 _TOLERANCES = {DType.FLOAT32: 1e-5, DType.FLOAT16: 6e-4, DType.BFLOAT16: 4.5e-3}
 """The library's promise, by the result's type."""
 
+_TF32_TOLERANCE = 2.0**-9
+
 
 @dataclass(frozen=True)
 class Race:
@@ -83,6 +85,8 @@ class Race:
         """Our error and its allowance. This first call also compiles the kernels."""
         result = main_result(ours())
         tolerance = _TOLERANCES[operand("result", result).form.dtype]
+        if self.device.tf32 and described(ours).problem.flops:
+            tolerance = max(tolerance, _TF32_TOLERANCE)
         return relative_error(self.device.fetch(result), expected), tolerance
 
     def _fastest_way(

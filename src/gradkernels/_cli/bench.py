@@ -43,7 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how models get the kernels: enable() and fuse, or torch.compile",
     )
     add("--threads", type=_thread_count, metavar="N", help="for us and the peers alike")
-    add("--device", choices=("cpu", "cuda"), default="cpu", help="cuda runs full model sizes")
+    add(
+        "--device", choices=("cpu", "cuda", "npu"), default="cpu", help="cuda runs full model sizes"
+    )
+    add("--tf32", action="store_true", help="on a GPU, allow it in float32, for us and cuDNN alike")
     add("--quick", action="store_true", help="one layer of each suite, in float32")
     add("--json", type=Path, metavar="FILE", help="write every figure")
     add("--chart", type=Path, metavar="FILE", help="draw the speed-ups, as .png, .svg or .pdf")
@@ -57,7 +60,7 @@ def run(given: argparse.Namespace) -> int:
         print(benchmark.listing())
         return 0
     options = benchmark.Options(
-        given.device, given.peers, given.threads, given.json, given.chart, given.route
+        given.device, given.peers, given.threads, given.json, given.chart, given.route, given.tf32
     )
     if benchmark.run(selected(given)._replace(quick=given.quick), options):
         return 0

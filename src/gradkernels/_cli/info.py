@@ -5,6 +5,9 @@ import argparse
 import gradkernels
 from gradkernels._bench.machine import cpu_name, versions
 from gradkernels._bench.usage import installed
+from gradkernels._core.dispatch import TRITON_ADVICE
+from gradkernels._core.errors import UnavailableError
+from gradkernels._core.optional import device_module
 from gradkernels._cpu import target, threads
 from gradkernels._cpu.jit import cache
 
@@ -21,13 +24,26 @@ def _cache() -> str:
         return cache.trouble(error)
 
 
+def _card(device: str) -> str:
+    from gradkernels._gpu import chips
+
+    try:
+        chips.of(device)
+    except UnavailableError as error:
+        return str(error.args[0])
+    return str(device_module(device).get_device_name(device))
+
+
 def _gpu() -> str:
-    if not (installed("torch") and installed("triton")):
+    if not installed("torch"):
         return 'not installed: run `pip install ".[gpu]"` in a checkout of gradkernels'
+    if not installed("triton"):
+        return f"Triton is not installed. {TRITON_ADVICE}"
     import torch
 
-    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    return f"Triton, on {', '.join(names)}" if names else "Triton, but torch finds no GPU"
+    kinds = (kind for kind in ("cuda", "npu") if hasattr(torch, kind))
+    cards = [f"{kind}:{i}" for kind in kinds for i in range(device_module(kind).device_count())]
+    return f"Triton: {'; '.join(map(_card, cards))}" if cards else "Triton, but torch finds no GPU"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -173,7 +173,7 @@ class Allocator:
     """Makes uninitialised dense arrays of one form."""
 
     def __init__(self, form: Form) -> None:
-        self._form = form
+        self.form = form
         self.bytes = math.prod(form.shape) * form.dtype.size
         if form.device is None:
             self._dtype = form.dtype.numpy
@@ -183,7 +183,7 @@ class Allocator:
 
     def __call__(self) -> tuple[Array, int]:
         """A new array and its address."""
-        shape, strides, _, device, _, _ = self._form
+        shape, strides, _, device, _, _ = self.form
         if device is not None:
             tensor = self._empty(shape, self._steps, dtype=self._dtype, device=device)
             if self.bytes >= 2 * _HUGE_PAGE and device == "cpu":
@@ -197,7 +197,7 @@ class Allocator:
     def on(self, storage: Any) -> Array:
         """A tensor of this form in one of torch's storages on the CPU."""
         blank = self._empty((0,), (1,), dtype=self._dtype, device="cpu")
-        return blank.set_(storage, 0, self._form.shape, self._steps)
+        return blank.set_(storage, 0, self.form.shape, self._steps)
 
 
 @functools.cache

@@ -22,7 +22,12 @@ _table_bytes = 0
 prepared: dict[Hashable, Any] = {}
 """For front ends to keep what they build on plans, so that it is dropped when those are."""
 
-_triton_devices = {"cuda"}
+TRITON_ADVICE = (
+    "PyTorch's CUDA and ROCm builds for Linux bring their own, so install yours again with its "
+    "dependencies. For an Ascend NPU, run `pip install triton-ascend`"
+)
+
+_triton_devices = {"cuda", "npu"}
 """torch's names for the kinds of device that go to Triton. ROCm's GPUs are "cuda" too."""
 
 
@@ -124,7 +129,9 @@ def bind(
     device = first.device
     gpu = device if device and device.partition(":")[0] in _triton_devices else None
     if gpu is None and device not in (None, "cpu"):
-        raise invalid(first_port.name, device, "be on the CPU or on a CUDA or ROCm GPU")
+        raise invalid(
+            first_port.name, device, "be on the CPU, a CUDA or ROCm GPU, or an Ascend NPU"
+        )
     back_end = _triton(back_ends, first_port, gpu) if gpu else Host(back_ends.cpu())
     names = list(back_end.implementations)
     if name is not None and name not in names:
@@ -171,8 +178,7 @@ def _triton(back_ends: BackEnds, first: Port, device: str) -> BackEnd:
         if (error.name or "").partition(".")[0] != "triton":
             raise
         raise ModuleNotFoundError(
-            f"{first.name} is on {device}, and the GPU kernels need Triton: "
-            'run `pip install ".[gpu]"` in a checkout of gradkernels',
+            f"{first.name} is on {device}, and the kernels there need Triton. {TRITON_ADVICE}",
             name="triton",
         ) from error
 

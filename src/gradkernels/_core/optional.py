@@ -12,3 +12,8 @@ def loaded_torch() -> Any:
 def is_tensor(value: object) -> bool:
     """Whether `value` is a torch tensor."""
     return isinstance(value, getattr(loaded_torch(), "Tensor", ()))
+
+
+def device_module(device: str) -> Any:
+    """`torch.cuda` for "cuda:0", and `torch.npu` for "npu:1". They have the same functions."""
+    return getattr(loaded_torch(), device.partition(":")[0])

@@ -65,13 +65,16 @@ def get_num_threads() -> int:
 
 def default_caution() -> Caution:
     """That of a call's first plan: `DIRECT` if Winograd's algorithm is switched off."""
-    allowed = winograd
-    if allowed is None:
-        text = os.environ.get("GRADKERNELS_WINOGRAD") or "1"
-        if text not in ("0", "1"):
-            raise invalid("GRADKERNELS_WINOGRAD", text, "be 0 or 1")
-        allowed = text == "1"
+    allowed = is_on("GRADKERNELS_WINOGRAD", True) if winograd is None else winograd
     return Caution.NONE if allowed else Caution.DIRECT
+
+
+def is_on(variable: str, default: bool) -> bool:
+    """An environment variable that is 0 or 1."""
+    text = os.environ.get(variable) or str(int(default))
+    if text not in ("0", "1"):
+        raise invalid(variable, text, "be 0 or 1")
+    return text == "1"
 
 
 def torch_threads() -> int | None:

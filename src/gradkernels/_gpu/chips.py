@@ -1,31 +1,70 @@
-"""The little that a plan asks about its GPU."""
+"""What each kind of accelerator can do, as far as a plan asks."""
 
 import functools
 from typing import NamedTuple
 
-from gradkernels._core.optional import loaded_torch
+from gradkernels._core.errors import UnavailableError
+from gradkernels._core.optional import device_module, loaded_torch
+
+_PLAIN_BYTES, _STRIDED_BYTES = 192, 768
+"""Of a buffer, for each element of a tile: all its values, 64-bit offsets and masks. Sized so that
+every kernel passes Ascend's compiler."""
 
 
 class Chip(NamedTuple):
-    """A kind of GPU."""
+    """A kind of accelerator."""
 
     vendor: str
-    """Triton's name for its back end: "cuda" or "hip"."""
-    is_hopper: bool
+    """Triton's name for its back end: "cuda", "hip" or "npu"."""
+    is_hopper: bool = False
     """Hopper's matrix units read shared memory themselves. Other chips' operands take registers."""
+    has_float64: bool = True
+    most_programs: int = 2**31 - 1
+    """In one launch."""
+    buffer_bytes: int | None = None
+    """What all of a program's tiles share. On a GPU they live in registers instead."""
+
+    def tile(self, elements: int, is_strided: bool = False) -> int:
+        """A tile of so many elements on a GPU, cut down to what a buffer holds.
+
+        It `is_strided` if memory does not run along its last axis. Each value then takes 32 bytes.
+        """
+        if self.buffer_bytes is None:
+            return elements
+        return min(elements, self.buffer_bytes // (_STRIDED_BYTES if is_strided else _PLAIN_BYTES))
 
 
+AMPERE = Chip("cuda")
 H100 = Chip("cuda", is_hopper=True)
+MI300 = Chip("hip")
+ASCEND_910B = Chip("npu", has_float64=False, most_programs=65_535, buffer_bytes=192 << 10)
+
+_CDNA = "gfx90a", "gfx94", "gfx95"
 
 
 def of(device: str) -> Chip:
-    """The chip behind torch's `device`. The interpreter runs an H100's plans."""
+    """The chip behind torch's `device`. The interpreter runs an H100's plans.
+
+    Raises:
+        UnavailableError: The kernels were not made for this chip.
+    """
     return H100 if device == "cpu" else _of_gpu(device)
 
 
 @functools.cache
 def _of_gpu(device: str) -> Chip:
-    torch = loaded_torch()
-    if torch.version.hip:
-        return Chip("hip", is_hopper=False)
-    return Chip("cuda", is_hopper=torch.cuda.get_device_capability(device)[0] == 9)
+    if device.startswith("npu"):
+        return ASCEND_910B
+    properties = device_module(device).get_device_properties(device)
+    if loaded_torch().version.hip:
+        kind, needed = properties.gcnArchName.partition(":")[0], "an MI200 or a later Instinct card"
+        if kind.startswith(_CDNA):
+            return MI300
+    else:
+        kind, needed = f"sm_{properties.major}{properties.minor}", "sm_80 or later"
+        if properties.major >= 8:
+            return H100 if properties.major == 9 else AMPERE
+    raise UnavailableError(
+        f"the GPU kernels need {needed}, but {device} is {kind}",
+        "their tiles would not fit its registers, so use PyTorch's operators there",
+    )

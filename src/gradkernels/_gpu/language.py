@@ -23,7 +23,8 @@ def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit` for an entry point."""
     names = inspect.signature(function).parameters
     numbers = [name for name in names if not (name.isupper() or name.endswith(("_ptr", "_loops")))]
-    return triton.jit(function, do_not_specialize=numbers)
+    counts = [name for name in names if name.endswith("_loops")]
+    return triton.jit(function, do_not_specialize=numbers, do_not_specialize_on_alignment=counts)
 
 
 def device_function(function: Callable[..., Any]) -> Any:
@@ -38,9 +39,15 @@ def fma(a, b, c):
 
 
 @triton.jit
-def program(INDEX: tl.constexpr):
-    """This program's number. Grids have one axis, since CUDA limits the others to 65,535."""
-    return tl.program_id(0).to(INDEX)
+def program(first_program, INDEX: tl.constexpr):
+    """This program's number. Grids have one axis, since CUDA limits the others to 65,535.
+
+    Where that is limited too, several launches share the programs. Else `first_program` is None.
+    """
+    number = tl.program_id(0).to(INDEX)
+    if first_program is not None:
+        number += first_program
+    return number
 
 
 @triton.jit
@@ -64,20 +71,23 @@ def _split_tf32(value):
 
 @triton.jit
 def dot(a, b, total, TF32: tl.constexpr):
-    """total + a @ b on the matrix units, with products good to 2^-20 for float32 too.
+    """total + a @ b on the matrix units. TF32 counts the products that stand for a float32 one.
 
-    NVIDIA's units take float32 as TF32 only, so there it takes three products. Triton's "tf32x3"
-    does the same, with a second accumulator and a select for each sum to keep an infinity from
-    turning into NaN. Here it may.
+    With none, the units take float32 itself. NVIDIA's do not, and three are good to 2^-20. Triton's
+    "tf32x3" does the same, with a second accumulator and a select for each sum to keep an infinity
+    from turning into NaN. Here it may. One product is good to 2^-9: the units truncate its
+    operands, since rounding them would keep them from going straight there from memory.
     """
     if a.dtype != tl.float32:
         total = tl.dot(a, b, total)
-    elif TF32:
+    elif TF32 == 3:
         a_high, a_low = _split_tf32(a)
         b_high, b_low = _split_tf32(b)
         total = tl.dot(a_low, b_high, total, input_precision="tf32")
         total = tl.dot(a_high, b_low, total, input_precision="tf32")
         total = tl.dot(a_high, b_high, total, input_precision="tf32")
+    elif TF32 == 1:
+        total = tl.dot(a, b, total, input_precision="tf32")
     else:
         total = tl.dot(a, b, total, input_precision="ieee")
     return total
@@ -85,10 +95,14 @@ def dot(a, b, total, TF32: tl.constexpr):
 
 @triton.jit
 def compensated_add(total, excess, term):
-    """A step of Kahan's sum, whose error does not grow with its length. `excess` starts at zero."""
+    """A step of Kahan's sum, whose error does not grow with its length. `excess` starts at zero.
+
+    A sum that has become infinite has no excess, and so stays infinite.
+    """
     term -= excess
     rounded = total + term
-    return rounded, (rounded - total) - term
+    excess = (rounded - total) - term
+    return rounded, tl.where(excess - excess == 0.0, excess, 0.0)
 
 
 @triton.jit

@@ -4,7 +4,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import triton.language as tl
 
@@ -13,7 +12,8 @@ from gradkernels._core.arrays import Form
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Implementations, Plan, Stage
 from gradkernels._gpu.language import kernel, program
-from gradkernels._gpu.program import Extent, TritonLaunch, TritonProgram, index_type
+from gradkernels._gpu.launch import Extent, TritonLaunch
+from gradkernels._gpu.program import TritonProgram, index_type
 from gradkernels._gpu.tables import Table
 from gradkernels._gpu.tiles import ceiling
 
@@ -23,6 +23,7 @@ _BLOCK = 1024
 
 @kernel
 def copy_strided(
+    first_program,
     strided_ptr, dense_ptr, axes_ptr, elements, rank,
     TO_DENSE: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -30,7 +31,7 @@ def copy_strided(
 
     `axes_ptr` holds each axis's size and stride, from the dense array's innermost outwards.
     """
-    index = program(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    index = program(first_program, INDEX) * BLOCK + tl.arange(0, BLOCK)
     inside = index < elements
     rest, offset = index, tl.zeros((BLOCK,), INDEX)
     for axis in range(rank):
@@ -85,24 +86,14 @@ class Triton:
         copies = {
             s.slot: Extent(s.form.dtype, layouts.span(s.dense)[1], None, s.offset) for s in stages
         }
-
-        def moved(argument: Any) -> Any:
-            if not isinstance(argument, Extent):
-                return argument
-            if argument.slot is None:
-                return argument._replace(offset=plan_offset + argument.offset)
-            return copies.get(argument.slot, argument)
-
-        launches = [
-            replace(launch, arguments={name: moved(a) for name, a in launch.arguments.items()})
-            for launch in plan.launches
-        ]
+        moved = plan.on_copies(copies, plan_offset)
+        launches = list(moved.launches)
         for stage in stages:
             copy = _copy(
                 stage.slot, stage.form, stage.dense, copies[stage.slot], not stage.is_result
             )
             launches.insert(len(launches) if stage.is_result else 0, copy)
-        return replace(plan, launches=launches, workspace_bytes=plan_offset + plan.workspace_bytes)
+        return replace(moved, launches=launches)
 
     def zeros(self, results: dict[int, Form], device: str | None) -> Plan:
         assert device is not None

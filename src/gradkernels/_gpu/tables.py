@@ -9,12 +9,17 @@ import numpy as np
 
 from gradkernels._core.arrays import NumpyArray, address_of, empty_bytes
 from gradkernels._core.dtypes import DType
-from gradkernels._core.optional import loaded_torch
+from gradkernels._core.optional import device_module, loaded_torch
 
 _captured: set["Table"] = set()
 """Tables that a CUDA graph reads. Nothing tells us when a graph dies, so these are never freed."""
 
 _upload_lock = threading.Lock()
+
+
+def is_capturing(device: str) -> bool:
+    """Whether the current stream's work goes into a graph. Not every NPU's PyTorch has graphs."""
+    return bool(getattr(device_module(device), "is_current_stream_capturing", bool)())
 
 
 class Table:
@@ -37,15 +42,14 @@ class Table:
         """Where the work that is queued next on the current stream will find the table."""
         if device == "cpu":
             return address_of(self.bytes)
-        cuda = loaded_torch().cuda
-        if cuda.is_current_stream_capturing():
+        if is_capturing(device):
             if self._copy is None:
                 raise RuntimeError(
                     "gradkernels cannot upload a plan's tables while a CUDA graph is being "
                     "captured: make the same call once before capturing, as a warm-up"
                 )
             _captured.add(self)
-        elif (stream := cuda.current_stream()) not in self._streams:
+        elif (stream := device_module(device).current_stream()) not in self._streams:
             with _upload_lock:
                 if self._copy is None:
                     # torch.compile's warm-up sends its own thread's allocations to a graph's pool,
@@ -58,8 +62,8 @@ class Table:
         return int(self._copy.data_ptr())
 
     def _upload(self, device: str, stream: Any) -> None:
-        torch = loaded_torch()
-        with torch.cuda.device(device), torch.cuda.stream(stream):
+        torch, module = loaded_torch(), device_module(device)
+        with module.device(device), module.stream(stream):
             copy = torch.from_numpy(self.bytes).pin_memory().to(device, non_blocking=True)
             self._uploaded = stream.record_event()
         self._copy = copy

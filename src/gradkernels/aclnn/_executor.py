@@ -13,7 +13,7 @@ from gradkernels._core.call import Call, _overlap
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import InvalidArgumentError, invalid, renaming
 from gradkernels._core.operator import describer
-from gradkernels._core.optional import is_tensor, loaded_torch
+from gradkernels._core.optional import device_module, is_tensor, loaded_torch
 from gradkernels._core.plan import Caution
 
 
@@ -158,10 +158,10 @@ def _on_stream(stream: Any, device: str | None) -> contextlib.AbstractContextMan
         return contextlib.nullcontext()
     if device in (None, "cpu"):
         raise invalid("stream", stream, "be None, since calls on the CPU are synchronous")
-    cuda = loaded_torch().cuda
-    if not isinstance(stream, cuda.Stream) or str(stream.device) != device:
-        raise invalid("stream", stream, f"be None or a torch.cuda.Stream on {device}")
-    context: contextlib.AbstractContextManager[Any] = cuda.stream(stream)
+    module, kind = device_module(str(device)), str(device).partition(":")[0]
+    if not isinstance(stream, module.Stream) or str(stream.device) != device:
+        raise invalid("stream", stream, f"be None or a torch.{kind}.Stream on {device}")
+    context: contextlib.AbstractContextManager[Any] = module.stream(stream)
     return context
 
 
@@ -187,7 +187,7 @@ Args:
     workspace: A contiguous uint8 array or tensor on the arrays' device. None will do for size 0.
     workspaceSize: The bytes of it that may be used: at least what the first phase returned.
     executor: What the first phase returned.
-    stream: None, or for tensors on a GPU the `torch.cuda.Stream` to run on.
+    stream: None, or for tensors on a GPU or an NPU the `torch.cuda` or `torch.npu` stream to use.
 
 Raises:
     InvalidArgumentError: The workspace is too small or overlaps an array, or the executor is

@@ -154,18 +154,24 @@ def _has_tangent(tensor: Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def kernel(operator: Operator, on_cpu: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(operator: Operator, direct: Callable[..., Any]) -> Callable[..., Any]:
     """What the dispatcher calls to run `operator` and record its derivative as history."""
     derivative: Any = type(operator.name, (_Derivative,), {})  # Histories then show the name.
-    return recording(_registered(operator), functools.partial(derivative.apply, operator), on_cpu)
+    return recording(
+        _registered(operator),
+        functools.partial(derivative.apply, operator),
+        direct,
+        bool(operator.back_ends.gpu),
+    )
 
 
 def recording(
-    registered: Any, apply: Callable[..., Any], on_cpu: Callable[..., Any]
+    registered: Any, apply: Callable[..., Any], direct: Callable[..., Any], or_gpu: bool = False
 ) -> Callable[..., Any]:
     """An autograd kernel that leaves reverse mode to `apply(compute, arguments by name, *tensors)`.
 
-    Where nothing lies between it and `on_cpu`, it saves the second way through the dispatcher.
+    Where nothing lies between it and `direct`, it saves the second way through the dispatcher. That
+    serves a GPU too if `or_gpu`.
     """
     defaults = {name: default for name, (_, default) in _internals.arguments_of(registered).items()}
 
@@ -178,11 +184,11 @@ def recording(
     def differentiate(keys: Any, *args: Any, **kwargs: Any) -> Any:
         def compute() -> Any:
             if is_eager:
-                return on_cpu(*args, **kwargs)
+                return direct(*args, **kwargs)
             with _internals.below_autograd():
                 return registered(*args, **kwargs)
 
-        if (is_eager := _internals.is_eager(keys)) and not torch.is_grad_enabled():
+        if (is_eager := _internals.is_eager(keys, or_gpu)) and not torch.is_grad_enabled():
             return compute()
         arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         tensors = [value for value in arguments.values() if isinstance(value, Tensor)]

@@ -52,11 +52,15 @@ def in_onnx_export() -> bool:
     return hasattr(onnx, "is_in_onnx_export") and bool(torch.onnx.is_in_onnx_export())
 
 
-def is_eager(keys: Any) -> bool:
+_DEVICE_KEYS = _C.DispatchKey.CPU, _C.DispatchKey.CUDA, _C.DispatchKey.PrivateUse1
+
+
+def is_eager(keys: Any, or_gpu: bool = False) -> bool:
     """Whether a call with these dispatch keys meets only autograd, in reverse mode, and the CPU."""
     if in_function_transform() or in_forward_mode() or _C._is_tracing():
         return False
-    return bool((keys & _C._after_autograd_keyset).highestPriorityTypeId() == _C.DispatchKey.CPU)
+    key = (keys & _C._after_autograd_keyset).highestPriorityTypeId()
+    return key in _DEVICE_KEYS[: 3 if or_gpu else 1]
 
 
 def is_expanded_weight(value: object) -> bool:

@@ -6,9 +6,9 @@ from torch import Tensor, fx, nn
 
 from gradkernels._core.arguments import integer, real
 from gradkernels._core.errors import invalid
-from gradkernels.torch._functional import group_norm_swish
+from gradkernels.torch._functional.normalisation import in_a_module
 
-fx.wrap("group_norm_swish")  # One node of a symbolic trace, which cannot follow its checks.
+fx.wrap("in_a_module")  # One node of a symbolic trace, which cannot follow its checks.
 
 
 class GroupNormSwish(nn.GroupNorm):
@@ -47,7 +47,7 @@ class GroupNormSwish(nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         parameters = self.weight, self.bias
-        return group_norm_swish(input, self.num_groups, *parameters, self.eps, self.swish_scale)
+        return in_a_module(input, self.num_groups, *parameters, self.eps, self.swish_scale)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, swish_scale={self.swish_scale}"

@@ -115,14 +115,16 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
         _report.record(name, reason, start)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        if operator.back_ends.gpu:
+            return replayed(*args, **kwargs)
         call = operator.describe(*args, **kwargs)
         first = call.inputs[0]
-        borrows = type(call.problem) in STAND_INS and first and first.array.is_cuda
+        borrows = type(call.problem) in STAND_INS and first and not first.array.is_cpu
         results = borrowed(call) if borrows else _returned(call.run())
         count(results, None, "no GPU kernel" if borrows else None)
         return completed(results)
 
-    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+    def replayed(*args: Any, **kwargs: Any) -> Any:
         def first_time(recorder: _replay.Recorder) -> Any:
             return _returned(recorder.run_as_it_is(operator.describe(*args, **kwargs)))
 
@@ -138,10 +140,10 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
         return operator.describe(*args, **kwargs).problem.flops
 
     _define(operator.name, _schema(function), kernel, fake)
-    _library.impl(operator.name, _internals.untraced(on_cpu), "CPU")
-    ON_CPU[getattr(torch.ops.gradkernels, operator.name).default] = on_cpu
-    on_cpu.__name__ = operator.name
-    autograd = _internals.untraced(_autograd.kernel(operator, on_cpu))
+    _library.impl(operator.name, _internals.untraced(replayed), "CPU")
+    ON_CPU[getattr(torch.ops.gradkernels, operator.name).default] = replayed
+    replayed.__name__ = operator.name
+    autograd = _internals.untraced(_autograd.kernel(operator, replayed))
     _library.impl(operator.name, autograd, "Autograd", with_keyset=True)
     if "conv" in operator.name:  # PyTorch counts only matrix products and convolutions.
         register_flop_formula(getattr(torch.ops.gradkernels, operator.name), get_raw=True)(flops)

@@ -35,7 +35,7 @@ class Pool:
 
     def allocate(self, allocator: Allocator) -> tuple[Tensor, int]:
         """As `allocator()`."""
-        if (size := allocator.bytes) < _FEWEST_BYTES:
+        if (size := allocator.bytes) < _FEWEST_BYTES or allocator.form.device != "cpu":
             return allocator()
         idle = list(filter(_internals.is_idle, self._storages))
         for storage in reversed(idle):

@@ -131,7 +131,12 @@ def repeated(
     described, addresses = [state, get_num_threads(), default_caution()], []
     for argument in arguments:
         if isinstance(argument, Tensor):
-            described += argument.shape, argument.stride(), argument.dtype, argument.is_cpu
+            described += (
+                argument.shape,
+                argument.stride(),
+                argument.dtype,
+                argument.is_cpu or argument.device,
+            )
             is_freed = argument.storage_offset() and not argument.untyped_storage().nbytes()
             if argument.numel():
                 addresses.append(0 if is_freed else argument.data_ptr())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradkernels._core.errors import UnavailableError, invalid
+from gradkernels._core.settings import is_on
 from gradkernels._cpu import target
 from gradkernels.torch import _internals, _report, _turning
 
@@ -31,11 +32,17 @@ NAMES = {
 
 
 def left_to_pytorch(
-    name: str, input: Tensor, *parameters: Any, eps: float = 0, cpu_only: bool = False
+    name: str,
+    input: Tensor,
+    *parameters: Any,
+    eps: float = 0,
+    cpu_only: bool = False,
+    is_implicit: bool = False,
 ) -> bool:
     """Whether this is a call that PyTorch takes and the kernels do not. `report` says why.
 
     A `cpu_only` function also leaves it whatever is not a strided tensor of floats with elements.
+    A call `is_implicit` if a module makes it. On a GPU that needs the user's wish, like compiling.
     """
     if not isinstance(input, Tensor):
         raise invalid("input", type(input).__name__, "be a torch tensor")
@@ -58,6 +65,8 @@ def left_to_pytorch(
         reason = "a negative eps"
     elif cpu_only and input.is_cuda:
         reason = "no GPU kernel"
+    elif input.is_cuda and (is_implicit or is_compiling) and not is_on("GRADKERNELS_GPU", False):
+        reason = "on a GPU, without GRADKERNELS_GPU=1"
     elif cpu_only and input.dtype not in _turning.KERNEL_TYPES:
         reason = str(input.dtype).removeprefix("torch.")
     elif cpu_only and (input.layout != torch.strided or input.is_nested):
@@ -100,6 +109,11 @@ def autocast_type(input: Tensor) -> torch.dtype | None:
     device = input.device.type
     autocasts = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocasts else None
+
+
+def as_cuda_autocast_would(input: Tensor) -> Tensor:
+    """On a GPU, unlike the CPU, autocast runs group norm and bicubic resizing in float32."""
+    return input.float() if input.is_cuda and autocast_type(input) is not None else input
 
 
 def quantised_like(input: Tensor, y: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from gradkernels.torch import _internals, _report, _running, _turning
 from gradkernels.torch._functional.activation import Activation, activation_of
 from gradkernels.torch._functional.common import (
     NAMES,
+    as_cuda_autocast_would,
     autocast_type,
     check_parameter,
     in_its_format,
@@ -75,13 +76,22 @@ def _group_norm(
     bias: Tensor | None,
     eps: float,
     activation: Activation,
+    is_implicit: bool = False,
 ) -> Tensor:
     has_gpu_kernel = activation.name in (None, "swish")
     if left_to_pytorch(
-        name, input, weight, bias, activation.weight, eps=eps, cpu_only=not has_gpu_kernel
+        name,
+        input,
+        weight,
+        bias,
+        activation.weight,
+        eps=eps,
+        cpu_only=not has_gpu_kernel,
+        is_implicit=is_implicit,
     ):
         z = _stock_group_norm(input, groups, weight, bias, eps)
         return quantised_like(input, activation.stock(z))
+    input = as_cuda_autocast_would(input)
     x, groups = in_its_format(input), integer("num_groups", groups, 1)
     if not has_gpu_kernel:
         return normalised(x, weight, bias, "group", eps, activation, groups=groups)[0]
@@ -142,6 +152,16 @@ def group_norm_swish(
     """
     swish = Activation("swish", real("swish_scale", swish_scale))
     return _group_norm("group_norm_swish", input, num_groups, weight, bias, eps, swish)
+
+
+def in_a_module(
+    input: Tensor, groups: int, weight: Any, bias: Any, eps: float, scale: float
+) -> Tensor:
+    """`group_norm_swish` for a model, which must keep working when it is moved to a GPU."""
+    swish = Activation("swish", real("swish_scale", scale))
+    return _group_norm(
+        "group_norm_swish", input, groups, weight, bias, eps, swish, is_implicit=True
+    )
 
 
 def _tracking(

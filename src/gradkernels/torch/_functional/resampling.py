@@ -12,6 +12,7 @@ from gradkernels._core.errors import InvalidArgumentError, invalid, renaming
 from gradkernels.torch._functional.common import (
     NAMES,
     Sizes,
+    as_cuda_autocast_would,
     autocast_type,
     in_format_of,
     in_its_format,
@@ -145,6 +146,7 @@ def interpolate_bicubic(
         scales = None if recompute_scale_factor else factors
     elif recompute_scale_factor:
         raise invalid("recompute_scale_factor", True, "be None or False when size is given")
+    input = as_cuda_autocast_would(input)
     arguments = in_its_format(input), per_axis("size", size, 2, 1), aligned, scales
     with renaming(NAMES):
         y: Tensor = ops.resize_bicubic(*arguments, antialias=flag("antialias", antialias))

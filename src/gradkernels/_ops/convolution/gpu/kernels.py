@@ -58,9 +58,8 @@ def _offset(
 
 @triton.jit
 def _inside(coordinate, size):
-    """0 <= coordinate < size, in one unsigned comparison."""
-    UNSIGNED: tl.constexpr = tl.uint64 if coordinate.dtype == tl.int64 else tl.uint32
-    return coordinate.to(UNSIGNED) < size.to(UNSIGNED)
+    """0 <= coordinate < size. LLVM, told that `size` is not negative, makes one comparison."""
+    return (coordinate >= 0) & (coordinate < tl.maximum(size, 0))
 
 
 @triton.jit
@@ -83,6 +82,7 @@ def _deposit(partial_ptr, total, wanted, first_box):
 
 @kernel
 def correlate_on_matrix_units(
+    first_program,
     fixed_ptr, sliding_ptr, partials_ptr, values_ptr,
     batch, depth, height, width, sliding_depth, sliding_height, sliding_width,
     depth_stride, height_stride, width_stride, depth_dilation, height_dilation, width_dilation,
@@ -110,7 +110,7 @@ def correlate_on_matrix_units(
     if SAME_COLUMNS:
         width_stride, width_dilation, width_before = 1, 0, 0
     # Neighbouring programs read the same boxes, which keeps those in the L2 cache.
-    rest = program(INDEX)
+    rest = program(first_program, INDEX)
     tap_block, rest = rest % ceiling(taps, TAPS), rest // ceiling(taps, TAPS)
     f_block, rest = rest % ceiling(fixed_channels, FIXED), rest // ceiling(fixed_channels, FIXED)
     s_blocks = ceiling(sliding_channels, SLIDING)
@@ -173,6 +173,7 @@ def correlate_on_matrix_units(
 
 @kernel
 def correlate_channelwise(
+    first_program,
     fixed_ptr, sliding_ptr, partials_ptr, values_ptr,
     batch, depth, height, width, sliding_depth, sliding_height, sliding_width,
     depth_stride, height_stride, width_stride, depth_dilation, height_dilation, width_dilation,
@@ -194,7 +195,7 @@ def correlate_channelwise(
     lanes, all_sliding = groups * fixed_channels, groups * sliding_channels
     if FIXED_LAST:
         lanes = multiple(lanes, FIXED_VECTOR)
-    rest = program(INDEX)
+    rest = program(first_program, INDEX)
     tap_block, rest = rest % ceiling(taps, TAPS), rest // ceiling(taps, TAPS)
     lane_block, rest = rest % ceiling(lanes, LANES), rest // ceiling(lanes, LANES)
     s, split = rest % sliding_channels, rest // sliding_channels
@@ -248,6 +249,7 @@ def correlate_channelwise(
 
 @kernel
 def sum_splits(
+    first_program,
     partials_ptr, dw_ptr, splits, split_elements, weights, groups, bundled,
     fixed_channels, sliding_channels, tap_step, group_step, sliding_step, fixed_step,
     VECTOR: tl.constexpr, WEIGHTS: tl.constexpr, PARTIALS: tl.constexpr, INDEX: tl.constexpr,
@@ -258,7 +260,7 @@ def sum_splits(
     of channels, and only the blocks on its diagonal belong to the filter.
     """
     fixed_channels = multiple(fixed_channels, VECTOR)
-    index = program(INDEX) * WEIGHTS + tl.arange(0, WEIGHTS)
+    index = program(first_program, INDEX) * WEIGHTS + tl.arange(0, WEIGHTS)
     exists = index < multiple(weights, VECTOR)
     line, f = index // fixed_channels, index % fixed_channels
     s, group = line % sliding_channels, line // sliding_channels % groups
@@ -268,3 +270,28 @@ def sum_splits(
     total = sum_partials(partials_ptr, first, exists, splits, stride, PARTIALS)
     offset = tap * tap_step + group * group_step + s * sliding_step + f * fixed_step
     tl.store(dw_ptr + offset, total, exists)
+
+
+@kernel
+def to_channels_last(
+    first_program,
+    source_ptr, result_ptr, values_ptr, channels, positions,
+    SOURCE_LAST: tl.constexpr, SOURCE_VECTOR: tl.constexpr,
+    CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Copy a dense activation of halves or HiFloat8 codes to channels-last halves, a tile each.
+
+    Its channels are a multiple of 8.
+    """
+    channels = multiple(channels, 8)
+    rest = program(first_program, INDEX)
+    across, rest = rest % ceiling(channels, CHANNELS), rest // ceiling(channels, CHANNELS)
+    down, n = rest % ceiling(positions, POSITIONS), rest // ceiling(positions, POSITIONS)
+    channel = across * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    position = down * POSITIONS + tl.arange(0, POSITIONS)[:, None]
+    inside = (channel < channels) & (
+        position < multiple(positions, 1 if SOURCE_LAST else SOURCE_VECTOR)
+    )
+    at = _offset(n, channel, 0, 0, position, channels, 1, 1, positions, SOURCE_LAST, SOURCE_VECTOR)
+    elements = _load(source_ptr + at, inside, values_ptr)
+    tl.store(result_ptr + (n * positions + position) * channels + channel, elements, inside)

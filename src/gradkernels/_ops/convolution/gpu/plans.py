@@ -1,5 +1,6 @@
 """The filter gradient on a GPU: tiles of sums, and how the long sum is split over programs."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -8,12 +9,14 @@ from gradkernels._core import hifloat8
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Plan, Setting
-from gradkernels._gpu.program import Extent, TritonLaunch, TritonMemory, TritonProgram, index_type
+from gradkernels._gpu.launch import Extent, TritonLaunch
+from gradkernels._gpu.program import TritonMemory, TritonProgram, index_type
 from gradkernels._gpu.staging import Triton
 from gradkernels._gpu.tables import Table
 from gradkernels._gpu.tiles import PROCESSORS, SHORT_SUM, ceiling, covering, fitting, vector
 from gradkernels._ops.convolution.gpu import kernels
 from gradkernels._ops.convolution.gpu.sliding import Factor, SlidingSum, sliding_sum
+from gradkernels._ops.convolution.gpu.turning import turning_first
 from gradkernels._ops.convolution.problem import FilterGradient
 
 _WARPS = 8
@@ -134,10 +137,9 @@ def _program(
         arguments[f"{name}_stride"], arguments[f"box_{name}"] = axis.stride, side
         arguments[f"{name}_dilation"], arguments[f"{name}_before"] = axis.dilation, axis.before
     programs = tiling.tiles * splits
+    options: dict[str, Any] = {"stages": tiling.stages, "takes_tf32": fixed.dtype is DType.FLOAT32}
     launches = [
-        TritonLaunch(
-            tiling.kernel, programs, arguments | {"first_box": first}, _WARPS, tiling.stages
-        )
+        TritonLaunch(tiling.kernel, programs, arguments | {"first_box": first}, _WARPS, **options)
         for first in range(0, boxes, splits * split_boxes)
     ]
     description = (
@@ -153,7 +155,7 @@ def _vector(side: Factor, channels: int, row: int, dtype: DType) -> int:
     return vector(dtype, channels if side.channels_last else row)
 
 
-def _direct(problem: FilterGradient, setting: Setting) -> Plan:
+def _direct(problem: FilterGradient, setting: Setting) -> TritonProgram:
     work, dtype = sliding_sum(problem, setting), setting.buffers["x"].dtype
     # Every tap reads the sliding array again, so that had better be the narrower one.
     unit_strides = all(axis.stride == 1 for axis in work.axes)
@@ -173,7 +175,10 @@ def _direct(problem: FilterGradient, setting: Setting) -> Plan:
     memory = TritonMemory(problem, setting)
     positions, most_columns = _step(work, dtype, fixed_vector, sliding_vector, memory)
     columns = _columns(fixed, most_columns)
-    taps, channels = _rows(work.taps, sliding, sliding_vector if work.sliding.channels_last else 1)
+    least = sliding_vector if work.sliding.channels_last else 1
+    taps, channels = _rows(
+        work.taps, sliding, least, memory.chip.tile(_ROWS * positions) // positions
+    )
     arguments = {
         "bundles": bundles,
         "fixed_channels": fixed,
@@ -206,6 +211,8 @@ def _step(
     work: SlidingSum, dtype: DType, fixed_vector: int, sliding_vector: int, memory: TritonMemory
 ) -> tuple[int, int]:
     """The positions of a box and the most columns of a tile, as large as compile without spills."""
+    if memory.chip.buffer_bytes:
+        return 16, 32
     if work.sliding.channels_last and sliding_vector < 4:
         return 16, 64  # A thread holds the coordinates of each of its positions.
     # Halves in whole vectors go straight to shared memory. Anything else passes through registers.
@@ -221,9 +228,9 @@ def _columns(channels: int, most: int) -> int:
     return min(blocks, key=lambda block: ceiling(channels, block) * (_ROWS + block))
 
 
-def _rows(taps: int, channels: int, least: int) -> tuple[int, int]:
+def _rows(taps: int, channels: int, least: int, most: int) -> tuple[int, int]:
     """The taps and sliding channels of a tile: the most channels that take the fewest tiles."""
-    rows = covering(covering(taps, _ROWS) * covering(channels, _ROWS), _ROWS, 32)
+    rows = covering(covering(taps, _ROWS) * covering(channels, _ROWS), most, 32)
     blocks = [rows >> shift for shift in range((rows // least).bit_length())]
     tiles = {block: ceiling(channels, block) * ceiling(taps, rows // block) for block in blocks}
     # Longer runs of channels are worth a few more tiles.
@@ -241,7 +248,8 @@ def _thin(problem: FilterGradient, setting: Setting) -> Plan:
     # Vectors of 4 keep a thread's sums for 8 taps within 32 registers.
     across = min(vector(dtype, lanes), 4) if work.fixed.channels_last else 1
     block = fitting(lanes, 32, across) if work.fixed.channels_last else 1
-    taps, positions = covering(work.taps, 8), min(256 * across // block, 256)
+    memory, taps = TritonMemory(problem, setting), covering(work.taps, 8)
+    positions = memory.chip.tile(min(256 * across, 256 * block) * taps) // (taps * block)
     arguments = {
         "groups": work.groups,
         "fixed_channels": work.fixed.channels,
@@ -263,7 +271,7 @@ def _thin(problem: FilterGradient, setting: Setting) -> Plan:
         most_steps=SHORT_SUM,
     )
     one_group = work._replace(groups=1, fixed=work.fixed._replace(channels=lanes))
-    return _program(work, tiling, one_group, 1, TritonMemory(problem, setting))
+    return _program(work, tiling, one_group, 1, memory)
 
 
-BACK_END = Triton({"thin": _thin, "direct": _direct})
+BACK_END = Triton({"thin": _thin, "direct": partial(turning_first, _direct)})

@@ -42,6 +42,7 @@ def _recompute(x_ptr, dy_ptr, inside, mean, rstd, gamma, beta, swish_scale, ACTI
 
 @kernel
 def differentiate(
+    first_program,
     dy_ptr, mean_ptr, rstd_ptr, x_ptr, gamma_ptr, beta_ptr, dx_ptr, partials_ptr, terms_ptr,
     channels, positions, group_channels, split_positions, share_channels, share_positions,
     swish_scale,
@@ -61,8 +62,9 @@ def differentiate(
     sums into its terms. WRITE computes g again, which is cheaper than keeping it.
     """
     sample, row, first_channel, end_channel, first_position, end_position = share(
-        channels, positions, share_channels, share_positions, CHANNELS_LAST, VECTOR, not SUM, INDEX
-    )
+        first_program, channels, positions, share_channels, share_positions,
+        CHANNELS_LAST, VECTOR, not SUM, INDEX,
+    )  # fmt: skip
     first_group = sample * (channels // group_channels)
 
     if SUM:
@@ -122,11 +124,12 @@ def differentiate(
 
 @kernel
 def sum_parameters(
+    first_program,
     partials_ptr, dgamma_ptr, dbeta_ptr, channels, rows,
     CHANNELS: tl.constexpr, PARTIALS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """dbeta = Σ g and dgamma = Σ g · x̂, from the [rows, summand, channel] partial sums."""
-    channel = program(INDEX) * CHANNELS + tl.arange(0, CHANNELS)
+    channel = program(first_program, INDEX) * CHANNELS + tl.arange(0, CHANNELS)
     exists, stride = channel < channels, 2 * channels.to(INDEX)
     if dbeta_ptr is not None:
         dbeta = sum_partials(partials_ptr, channel, exists, rows, stride, PARTIALS)

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Plan, Setting
-from gradkernels._gpu.program import Extent, TritonLaunch, TritonMemory, TritonProgram, index_type
+from gradkernels._gpu.chips import Chip
+from gradkernels._gpu.launch import Extent, TritonLaunch
+from gradkernels._gpu.program import TritonMemory, TritonProgram, index_type
 from gradkernels._gpu.staging import Triton
 from gradkernels._gpu.tiles import PROCESSORS, SHORT_SUM, ceiling, covering, fitting, vector
 from gradkernels._ops.normalisation.gpu import forward, gradient
@@ -52,8 +54,10 @@ class _Schedule(NamedTuple):
         return problem.batch * bundles * ceiling(problem.positions, self.share_positions)
 
 
-def _tile(channels: int, positions: int, channels_last: bool, dtype: DType) -> tuple[int, int]:
-    elements = _TILE_BYTES // dtype.size
+def _tile(
+    channels: int, positions: int, channels_last: bool, dtype: DType, chip: Chip
+) -> tuple[int, int]:
+    elements = chip.tile(_TILE_BYTES // dtype.size, channels_last)
     if channels_last:
         rows = fitting(channels, _RUN_BYTES // dtype.size, covering(channels, 16))
         # What few positions leave of a tile goes to further channels.
@@ -63,7 +67,9 @@ def _tile(channels: int, positions: int, channels_last: bool, dtype: DType) -> t
     return elements // columns, columns
 
 
-def _fused(problem: Normalisation, channels_last: bool, dtype: DType) -> _Schedule | None:
+def _fused(
+    problem: Normalisation, channels_last: bool, dtype: DType, chip: Chip
+) -> _Schedule | None:
     """One launch, whose programs hold whole groups: the second pass then reads from the cache."""
     channels = problem.channels // problem.groups
     width = vector(dtype, problem.channels if channels_last else problem.positions)
@@ -71,7 +77,7 @@ def _fused(problem: Normalisation, channels_last: bool, dtype: DType) -> _Schedu
         whole_vectors = math.lcm(channels, width)
         sectors = whole_vectors * ceiling(_SECTOR_BYTES // dtype.size, whole_vectors)
         channels = min(sectors, problem.channels)
-    tile = _tile(channels, problem.positions, channels_last, dtype)
+    tile = _tile(channels, problem.positions, channels_last, dtype, chip)
     schedule = _Schedule(True, channels, problem.positions, *tile, width)
     # Powers of two are common, and 128 programs all but fill the chip.
     fills_chip = 8 * schedule.programs(problem) >= 7 * PROCESSORS
@@ -81,9 +87,9 @@ def _fused(problem: Normalisation, channels_last: bool, dtype: DType) -> _Schedu
     return schedule if fits and is_accurate and (fills_chip or is_tiny) else None
 
 
-def _split(problem: Normalisation, channels_last: bool, dtype: DType) -> _Schedule:
+def _split(problem: Normalisation, channels_last: bool, dtype: DType, chip: Chip) -> _Schedule:
     """A launch for each phase, with a group spread over any number of programs."""
-    rows, columns = _tile(problem.channels, problem.positions, channels_last, dtype)
+    rows, columns = _tile(problem.channels, problem.positions, channels_last, dtype, chip)
     splits = max(_PROGRAMS // (problem.batch * ceiling(problem.channels, rows)), 1)
     steps = min(max(ceiling(problem.positions, splits * columns), _LEAST_STEPS), SHORT_SUM)
     width = vector(dtype, problem.channels if channels_last else problem.positions)
@@ -91,7 +97,11 @@ def _split(problem: Normalisation, channels_last: bool, dtype: DType) -> _Schedu
 
 
 def _phases(
-    kernel: Any, problem: Normalisation, schedule: _Schedule, arguments: dict[str, Any]
+    kernel: Any,
+    problem: Normalisation,
+    schedule: _Schedule,
+    arguments: dict[str, Any],
+    writes: bool = True,
 ) -> list[TritonLaunch]:
     def launch(shares: _Schedule, *phases: str, **changes: Any) -> TritonLaunch:
         chosen = {phase: phase in phases for phase in ("SUM", "REDUCE", "WRITE")}
@@ -100,7 +110,7 @@ def _phases(
         return TritonLaunch(kernel, shares.programs(problem), own, _WARPS, registers=_REGISTERS)
 
     if schedule.fused:
-        return [launch(schedule, "SUM", "REDUCE", "WRITE", PARTIALS=1, MEMBERS=64)]
+        return [launch(schedule, "SUM", "REDUCE", *["WRITE"] * writes, PARTIALS=1, MEMBERS=64)]
     groups = schedule._replace(
         share_channels=arguments["group_channels"], share_positions=problem.positions
     )
@@ -109,7 +119,7 @@ def _phases(
     return [
         launch(schedule, "SUM", **unused),
         launch(groups, "REDUCE", **reducing),
-        launch(schedule, "WRITE", **unused),
+        *[launch(schedule, "WRITE", **unused)] * writes,
     ]
 
 
@@ -133,13 +143,12 @@ def _parameter_gradients(
 def _plan(problem: NormForward | NormGradient, setting: Setting) -> Plan:
     memory, x = TritonMemory(problem, setting), setting.buffers["x"]
     channels_last = problem.positions == 1 or (x.channels_last and problem.channels > 1)
-    storage = problem, channels_last, x.dtype
+    storage = problem, channels_last, x.dtype, memory.chip
     schedule = _fused(*storage) or _split(*storage)
     rows = problem.batch * ceiling(problem.positions, schedule.share_positions)
     is_forward = isinstance(problem, NormForward)
-    sum_type, terms = (
-        (DType.FLOAT64, forward.TERMS) if is_forward else (DType.FLOAT32, gradient.TERMS)
-    )
+    sum_type = DType.FLOAT64 if is_forward and memory.chip.has_float64 else DType.FLOAT32
+    terms = forward.TERMS if is_forward else gradient.TERMS
     partials = memory.scratch(rows * 2 * problem.channels, sum_type)
     ports = (*problem.inputs, *problem.results[: 3 if is_forward else 1])
     arguments: dict[str, Any] = {f"{p.name}_ptr": memory.optional_array(p.name) for p in ports if p}
@@ -159,7 +168,10 @@ def _plan(problem: NormForward | NormGradient, setting: Setting) -> Plan:
         "INDEX": index_type(memory.most_elements),
     }
     if isinstance(problem, NormForward):
-        launches = _phases(forward.normalise, problem, schedule, arguments | {"eps": problem.eps})
+        launches = []
+        for rough in (False,) if memory.chip.has_float64 else (True, False):
+            own = arguments | {"eps": problem.eps, "ROUGH": rough}
+            launches += _phases(forward.normalise, problem, schedule, own, writes=not rough)
     else:
         launches = _phases(gradient.differentiate, problem, schedule, arguments)
         launches += _parameter_gradients(problem, memory, partials, rows)

@@ -14,14 +14,16 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def share(
-    channels, positions, share_channels, share_positions,
+    first_program, channels, positions, share_channels, share_positions,
     CHANNELS_LAST: tl.constexpr, VECTOR: tl.constexpr, REVERSED: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """This program's sample, its row of partial sums, and its channels and positions as ranges.
 
     Programs follow memory. REVERSED starts from the end, which the last pass left in the L2 cache.
     """
-    number = tl.num_programs(0) - 1 - program(INDEX) if REVERSED else program(INDEX)
+    number = program(first_program, INDEX)
+    if REVERSED:
+        number += tl.num_programs(0) - 1 - tl.program_id(0) - tl.program_id(0)
     bundles, splits = ceiling(channels, share_channels), ceiling(positions, share_positions)
     sample = number // bundles // splits
     if CHANNELS_LAST:

@@ -2,13 +2,13 @@
 """The kernels of pooling and resizing. Each result is gathered by one program and written once.
 
 Both arrays are dense [outer, depth, height, columns, inner], and a row is one (outer, depth,
-height). TritonMemory runs along `inner` with CHANNELS_LAST. Without, `inner` is 1.
+height). Memory runs along `inner` with CHANNELS_LAST. Without, `inner` is 1.
 """
 
 import triton
 import triton.language as tl
 
-from gradkernels._gpu.language import ceiling, dot, kernel, multiple, program
+from gradkernels._gpu.language import ceiling, compensated_add, dot, kernel, multiple, program
 
 
 @triton.jit
@@ -21,17 +21,26 @@ def _window(windows_ptr, entries, entry, wanted):
 
 
 @triton.jit
+def _add_product(total, excess, value, weight, LONG: tl.constexpr):
+    if LONG:
+        total, excess = compensated_add(total, excess, value * weight)
+    else:
+        total = tl.fma(value, weight, total)
+    return total, excess
+
+
+@triton.jit
 def _sum_rows(
     source_ptr, corner, wanted, weights_ptr,
     depth_count, depth_first, depth_loops, depth_stride,
     height_count, height_first, height_loops, height_stride,
-    WEIGHT_STEP: tl.constexpr, UNROLL: tl.constexpr, SUM: tl.constexpr,
+    WEIGHT_STEP: tl.constexpr, UNROLL: tl.constexpr, LONG: tl.constexpr,
 ):  # fmt: skip
     """The depth and height passes over a tile of source columns, whose windows start at `corner`.
 
     A tap past a window's end is masked, not multiplied by zero. UNROLL rows are loaded at once.
     """
-    total = tl.zeros(corner.shape, SUM)
+    total, excess = tl.zeros(corner.shape, tl.float32), tl.zeros(corner.shape, tl.float32)
     for depth in range(depth_loops):
         in_depth = depth < depth_count
         depth_weight = tl.load(weights_ptr + (depth_first + depth * WEIGHT_STEP), in_depth, 0.0)
@@ -42,12 +51,13 @@ def _sum_rows(
                 weight = tl.load(weights_ptr + (height_first + height * WEIGHT_STEP), inside, 0.0)
                 offset = corner + (depth * depth_stride + height * height_stride)
                 value = tl.load(source_ptr + offset, inside & wanted, 0.0).to(tl.float32)
-                total = tl.fma(value.to(SUM), (depth_weight * weight).to(SUM), total)
+                total, excess = _add_product(total, excess, value, depth_weight * weight, LONG)
     return total
 
 
 @kernel
 def apply_bands(
+    first_program,
     source_ptr, result_ptr, windows_ptr, weights_ptr, spans_ptr, blocks_ptr,
     rows, inner, interleaved, entries, span,
     source_depth, source_height, source_columns,
@@ -56,13 +66,13 @@ def apply_bands(
     CHANNELS_LAST: tl.constexpr, SOURCE_VECTOR: tl.constexpr, RESULT_VECTOR: tl.constexpr,
     ROWS: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr, GATHERED: tl.constexpr, WEIGHT_STEP: tl.constexpr, UNROLL: tl.constexpr,
-    SUM: tl.constexpr, TF32: tl.constexpr, INDEX: tl.constexpr,
+    LONG: tl.constexpr, TF32: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """result = Σ width weight · (Σ depth weight · height weight · source), over three windows.
 
     A program makes one [ROWS, INNER, COLUMNS] tile. `windows_ptr` is [start, count, first weight] ×
     `entries`, for the columns, then the heights, then the depths. A column's taps lie `interleaved`
-    apart. Each sum runs in the order of its taps.
+    apart. Each sum runs in the order of its taps, and LONG ones are compensated.
 
     With `blocks_ptr`, the width pass is a matrix product. A tile reads the source columns between
     its two `spans_ptr` entries, CHUNK at a time and contiguously, and multiplies their row sums by
@@ -78,9 +88,9 @@ def apply_bands(
         result_columns = multiple(result_columns, RESULT_VECTOR)
     entries = multiple(entries, 4)
     slices, blocks = ceiling(inner, INNER), ceiling(result_columns, COLUMNS)
-    channel = program(INDEX) % slices * INNER + tl.arange(0, INNER)[None, :, None]
-    block = program(INDEX) // slices % blocks
-    row = program(INDEX) // slices // blocks * ROWS
+    number = program(first_program, INDEX)
+    channel = number % slices * INNER + tl.arange(0, INNER)[None, :, None]
+    block, row = number // slices % blocks, number // slices // blocks * ROWS
     if ROWS > 1:
         row += tl.arange(0, ROWS)[:, None, None]
     plane = row // result_height
@@ -110,7 +120,7 @@ def apply_bands(
                 (source_column < end) & (channel < inner), weights_ptr,
                 depth_count, depth_first, depth_loops, depth_stride,
                 height_count, height_first, height_loops, height_stride,
-                WEIGHT_STEP, UNROLL, tl.float32,
+                WEIGHT_STEP, UNROLL, False,
             )  # fmt: skip
             band_row = block * span + done + tl.arange(0, CHUNK)[:, None]
             band = tl.load(blocks_ptr + band_row * COLUMNS + tl.arange(0, COLUMNS)[None, :])
@@ -128,7 +138,8 @@ def apply_bands(
             column = block * COLUMNS + part * GATHERED + tl.arange(0, GATHERED)[None, None, :]
             exists = column < result_columns
             start, count, first = _window(windows_ptr, entries, column, exists)
-            total = tl.zeros((ROWS, INNER, GATHERED), SUM)
+            total = tl.zeros((ROWS, INNER, GATHERED), tl.float32)
+            excess = tl.zeros((ROWS, INNER, GATHERED), tl.float32)
             for tap in range(width_loops):
                 inside = tap < count
                 weight = tl.load(weights_ptr + (first + tap * WEIGHT_STEP), inside, 0.0)
@@ -137,14 +148,15 @@ def apply_bands(
                     inside & (channel < inner), weights_ptr,
                     depth_count, depth_first, depth_loops, depth_stride,
                     height_count, height_first, height_loops, height_stride,
-                    WEIGHT_STEP, UNROLL, SUM,
+                    WEIGHT_STEP, UNROLL, LONG,
                 )  # fmt: skip
-                total = tl.fma(taken, weight.to(SUM), total)
-            tl.store(result_ptr + result_line + column * inner, total.to(tl.float32), live & exists)
+                total, excess = _add_product(total, excess, taken, weight, LONG)
+            tl.store(result_ptr + result_line + column * inner, total, live & exists)
 
 
 @kernel
 def spread(
+    first_program,
     source_ptr, result_ptr, elements, plane, line, inner, weight,
     depth_loops, height_loops, width_loops,
     VECTOR: tl.constexpr, BLOCK: tl.constexpr, REPEAT: tl.constexpr, INDEX: tl.constexpr,
@@ -155,13 +167,13 @@ def spread(
     × width_loops · REPEAT. With channels first, its REPEAT neighbours are made in registers, and
     `inner` is then a whole line. VECTOR divides `inner` · REPEAT.
     """
-    index = program(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    index = program(first_program, INDEX) * BLOCK + tl.arange(0, BLOCK)
     SOURCE_VECTOR: tl.constexpr = (VECTOR + REPEAT - 1) // REPEAT
     value = tl.load(source_ptr + index, index < multiple(elements, SOURCE_VECTOR), 0.0)
     repeated = tl.broadcast_to(value.to(tl.float32)[:, None] * weight, (BLOCK, REPEAT))
     value = tl.reshape(repeated, (BLOCK * REPEAT,)).to(result_ptr.dtype.element_ty)
 
-    index = program(INDEX) * (BLOCK * REPEAT) + tl.arange(0, BLOCK * REPEAT)
+    index = program(first_program, INDEX) * (BLOCK * REPEAT) + tl.arange(0, BLOCK * REPEAT)
     inside = index < multiple(elements.to(INDEX) * REPEAT, VECTOR)
     inner = multiple(inner.to(INDEX) * REPEAT, VECTOR)
     line = multiple(line.to(INDEX) * REPEAT, VECTOR)
@@ -179,13 +191,15 @@ def spread(
 
 @kernel
 def average_whole(
-    source_ptr, result_ptr, lanes, positions, inner, weight,
+    first_program,
+    source_ptr, result_ptr, lanes, positions, inner, split_positions, weight,
     CHANNELS_LAST: tl.constexpr, VECTOR: tl.constexpr, LANES: tl.constexpr, POSITIONS: tl.constexpr,
-    SUM: tl.constexpr, INDEX: tl.constexpr,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
-    """result[outer, inner] = Σ weight · source[outer, position, inner]: global pooling.
+    """result[outer, split, inner] = Σ weight · source[outer, position, inner]: global pooling.
 
-    Position p goes to running sum p mod POSITIONS, and these meet in a tree.
+    A program adds up one split, a run of positions. Position p goes to running sum p mod POSITIONS,
+    and these meet in a tree. A further launch adds up the splits, if there are several.
     """
     if CHANNELS_LAST:
         inner = multiple(inner, VECTOR)
@@ -193,12 +207,15 @@ def average_whole(
     else:
         inner = 1
         positions = multiple(positions, VECTOR)
-    lane = program(INDEX) * LANES + tl.arange(0, LANES)
+    number, splits = program(first_program, INDEX), ceiling(positions, split_positions)
+    lane = number % ceiling(lanes, LANES) * LANES + tl.arange(0, LANES)
+    split = number // ceiling(lanes, LANES)
     line = (lane // inner * positions * inner + lane % inner)[:, None]
-    totals = tl.zeros((LANES, POSITIONS), SUM)
-    for first in range(0, positions, POSITIONS):
-        position = first + tl.arange(0, POSITIONS)[None, :].to(INDEX)
+    begin = split * multiple(split_positions, POSITIONS)
+    totals = tl.zeros((LANES, POSITIONS), tl.float32)
+    for done in range(0, tl.minimum(split_positions, positions - begin), POSITIONS):
+        position = begin + done + tl.arange(0, POSITIONS)[None, :]
         inside = (lane < lanes)[:, None] & (position < positions)
-        value = tl.load(source_ptr + line + position * inner, inside, 0.0).to(tl.float32)
-        totals += (value * weight).to(SUM)
-    tl.store(result_ptr + lane, tl.sum(totals, 1).to(tl.float32), lane < lanes)
+        totals += tl.load(source_ptr + line + position * inner, inside, 0.0).to(tl.float32) * weight
+    place = (lane // inner * splits + split) * inner + lane % inner
+    tl.store(result_ptr + place, tl.sum(totals, 1), lane < lanes)

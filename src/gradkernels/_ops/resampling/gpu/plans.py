@@ -11,10 +11,11 @@ import triton.language as tl
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Plan, Setting
-from gradkernels._gpu.program import TritonLaunch, TritonMemory, TritonProgram, index_type
+from gradkernels._gpu.launch import Extent, TritonLaunch
+from gradkernels._gpu.program import TritonMemory, TritonProgram, index_type
 from gradkernels._gpu.staging import Triton
 from gradkernels._gpu.tables import Table
-from gradkernels._gpu.tiles import SHORT_SUM, ceiling, covering, fitting, vector
+from gradkernels._gpu.tiles import PROCESSORS, SHORT_SUM, ceiling, covering, fitting, vector
 from gradkernels._ops.resampling.bands import Band, Separable
 from gradkernels._ops.resampling.gpu import kernels, tables
 from gradkernels._ops.resampling.gpu.tables import Columns
@@ -35,6 +36,9 @@ _CHUNK = 32
 
 _SPREAD_TILE = 2048
 """Results of one store for 4 warps: two vectors of halves a thread."""
+
+_LEAST_STEPS = 4
+"""Of a split of a whole volume. Over these it spreads the cost of reducing its tile."""
 
 _LARGEST_SPREAD = 64
 """Elements of a window, up to 4×4×4."""
@@ -61,18 +65,42 @@ def _has_long_sums(columns: Columns) -> bool:
     return max(_taps(columns.depth) * _taps(columns.height), _taps(columns.width)) > SHORT_SUM
 
 
+def _vectors(mapping: Separable, columns: Columns, memory: TritonMemory) -> tuple[int, int]:
+    """The elements of one load and of one store."""
+    inner, width = columns.inner, columns.width
+    runs = (inner, inner) if inner > 1 else (width.source_size, width.size)
+    types = (memory.array(name).dtype for name in (mapping.source, mapping.result))
+    source, result = map(vector, types, runs)
+    return source, result
+
+
+def _is_ragged(mapping: Separable, columns: Columns, memory: TritonMemory) -> bool:
+    """Whether it resizes rows that are not whole vectors.
+
+    Each choice costs a compilation, and images come in all sizes. So these, which are slower
+    anyway, get next to none.
+    """
+    widest = (vector(memory.array(name).dtype) for name in (mapping.source, mapping.result))
+    is_narrow = _vectors(mapping, columns, memory) != tuple(widest)
+    return is_narrow and columns.inner == 1 and columns.width.weight_step == 1
+
+
 def _arguments(mapping: Separable, columns: Columns, memory: TritonMemory) -> dict[str, Any]:
     """What `apply_bands` takes, apart from its tile and the dense blocks."""
     source, result = memory.array(mapping.source), memory.array(mapping.result)
     windows, channels_last = tables.windows(columns), columns.inner > 1
     index = index_type(memory.most_elements, windows.entries.size, len(windows.weights))
-    runs = (
-        (columns.inner,) * 2 if channels_last else (columns.width.source_size, columns.width.size)
-    )
-    source_vector = vector(source.dtype, runs[0])
+    source_vector, result_vector = _vectors(mapping, columns, memory)
+    if is_ragged := _is_ragged(mapping, columns, memory):
+        source_vector, result_vector = (
+            source_vector if source_vector == vector(source.dtype) else 1,
+            1,
+        )
     # Each narrow load has an address and a mask of its own, which take registers.
     unrolled = _MOST_UNROLLED if source_vector >= 4 else _MOST_UNROLLED // 2
-    height_loops = max(ceiling(_taps(columns.height), unrolled), 1)
+    height_loops = max(ceiling(_taps(columns.height), unrolled), 1 + is_ragged)
+    if not (is_ragged or (columns.height.weight_step and _taps(columns.height) > 1)):
+        unrolled = ceiling(_taps(columns.height), height_loops)
     return {
         "source_ptr": source,
         "result_ptr": result,
@@ -93,10 +121,10 @@ def _arguments(mapping: Separable, columns: Columns, memory: TritonMemory) -> di
         "width_loops": _taps(columns.width),
         "CHANNELS_LAST": channels_last,
         "SOURCE_VECTOR": source_vector,
-        "RESULT_VECTOR": vector(result.dtype, runs[1]),
+        "RESULT_VECTOR": result_vector,
         "WEIGHT_STEP": windows.weight_step,
-        "UNROLL": ceiling(_taps(columns.height), height_loops),
-        "SUM": tl.float64 if _has_long_sums(columns) else tl.float32,
+        "UNROLL": unrolled,
+        "LONG": _has_long_sums(columns),
         "INDEX": index,
     }
 
@@ -121,11 +149,13 @@ def _tile_channels(inner: int) -> int:
 def _direct(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
     """Every result gathers its own taps."""
     columns = tables.in_columns(mapping)
-    tile, inner = _TILE // 2 if _has_long_sums(columns) else _TILE, _tile_channels(columns.inner)
+    tile = memory.chip.tile(_TILE // 2 if _has_long_sums(columns) else _TILE, columns.inner > 1)
+    inner = _tile_channels(columns.inner)
     # Neither side reaches the 256 threads, so each thread reads the tables for itself: Triton would
     # pass a longer vector of weights round through shared memory.
     size = columns.width.size
     block = fitting(size, min(tile // inner, 128), covering(size, ceiling(32, inner)))
+    block = 64 if _is_ragged(mapping, columns, memory) else block
     arguments = _arguments(mapping, columns, memory) | {
         "spans_ptr": None,
         "blocks_ptr": None,
@@ -144,7 +174,9 @@ def _matrix(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
     columns = tables.in_columns(mapping)
     band = columns.width
     if _has_long_sums(columns):
-        raise DeclinedError(f"sums of more than {SHORT_SUM} taps need float64")
+        raise DeclinedError(f"sums of more than {SHORT_SUM} taps have to be compensated")
+    if memory.chip.buffer_bytes and columns.inner > 1:
+        raise DeclinedError("its tiles would not fit the buffer")
     if not forced and _taps(band) <= 1:
         raise DeclinedError("a result has one tap along the width")
     if not forced and columns.inner > 1 and band.count.sum() <= band.source_size:
@@ -157,7 +189,9 @@ def _matrix(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
         chunks = -(-np.diff(tables.spans(columns, block, alignment)) // _CHUNK)
         return int(chunks.sum()) * _CHUNK + len(chunks) * block
 
-    block = min((64, 32, 16), key=cost)
+    block = 32 if _is_ragged(mapping, columns, memory) else min((64, 32, 16), key=cost)
+    if np.diff(tables.spans(columns, block, alignment)).max() > _LONGEST_SPAN:
+        block = 16
     spans = tables.spans(columns, block, alignment)
     span = max(ceiling(int(np.diff(spans).max()), _CHUNK), 1) * _CHUNK
     if span > _LONGEST_SPAN or 4 * len(spans) * span * block > _MOST_BLOCK_BYTES:
@@ -184,26 +218,45 @@ def _whole(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProg
     ):
         raise DeclinedError("the window is not the whole input")
     source, positions = memory.array(mapping.source), math.prod(b.source_size for b in bands)
-    lanes, tile = mapping.outer * inner, _TILE // 2
+    lanes, weight, launches = mapping.outer * inner, _common_weight(bands), list[TritonLaunch]()
+    while positions > 1 or not launches:
+        arguments = _summing(source, lanes, positions, inner, memory, spreads=not launches)
+        positions = ceiling(positions, arguments["split_positions"])
+        source = (
+            memory.scratch(lanes * positions) if positions > 1 else memory.array(mapping.result)
+        )
+        arguments |= {"result_ptr": source, "weight": 1.0 if launches else weight}
+        programs = ceiling(lanes, arguments["LANES"]) * positions
+        launches.append(TritonLaunch(kernels.average_whole, programs, arguments))
+    first = launches[0].arguments
+    tiling = (
+        f"{launches[0].programs} programs of {first['LANES']} results × "
+        f"{first['split_positions']} positions, {first['POSITIONS']} a step"
+    )
+    return TritonProgram(tiling, memory.device, launches, memory.workspace_bytes)
+
+
+def _summing(
+    source: Extent, lanes: int, positions: int, inner: int, memory: TritonMemory, spreads: bool
+) -> dict[str, Any]:
+    """Most of `average_whole`'s arguments. If it `spreads`, it is split until it fills the chip."""
+    tile = memory.chip.tile(_TILE // 2)
     # 32 lanes are whole sectors, and leave more programs than a full row of channels would.
     block = tile // covering(inner, 32) if inner > 1 else covering(positions, tile, 32)
-    arguments = {
+    splits = max(4 * PROCESSORS // ceiling(lanes, tile // block), 1) if spreads else 1
+    steps = min(max(ceiling(positions, splits * block), _LEAST_STEPS), SHORT_SUM)
+    return {
         "source_ptr": source,
-        "result_ptr": memory.array(mapping.result),
         "lanes": lanes,
         "positions": positions,
         "inner": inner,
-        "weight": _common_weight(bands),
+        "split_positions": steps * block,
         "CHANNELS_LAST": inner > 1,
         "VECTOR": vector(source.dtype, inner if inner > 1 else positions),
         "LANES": tile // block,
         "POSITIONS": block,
-        "SUM": tl.float64 if positions > SHORT_SUM * block else tl.float32,
         "INDEX": index_type(memory.most_elements),
     }
-    launch = TritonLaunch(kernels.average_whole, ceiling(lanes, tile // block), arguments)
-    tiling = f"{launch.programs} programs of {tile // block} results, {block} positions a step"
-    return TritonProgram(tiling, memory.device, [launch])
 
 
 def _spread(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
@@ -222,7 +275,7 @@ def _spread(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
     line = bands[2].source_size * inner
     plane, run = bands[1].source_size * line, line if repeat == window[2] else inner
     elements, result = mapping.outer * bands[0].source_size * plane, memory.array(mapping.result)
-    block = _SPREAD_TILE // repeat
+    block = memory.chip.tile(_SPREAD_TILE) // repeat
     arguments = {
         "source_ptr": memory.array(mapping.source),
         "result_ptr": result,

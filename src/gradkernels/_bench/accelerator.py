@@ -1,5 +1,6 @@
-"""The benchmark on a GPU."""
+"""The benchmark on a GPU or an NPU."""
 
+import importlib
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -9,37 +10,44 @@ import torch
 
 from gradkernels._bench import peers, tensors, timing
 from gradkernels._bench.cases import Case
-from gradkernels._bench.device import Device
+from gradkernels._bench.device import Cpu, Device
 from gradkernels._bench.layers import GRAD, Arrays, Conv
-from gradkernels._bench.usage import UsageError, require
+from gradkernels._bench.usage import UsageError, installed
 from gradkernels._core.arrays import Array, NumpyArray
+from gradkernels._core.dispatch import TRITON_ADVICE
 from gradkernels._core.dtypes import DType
 
 _MATRIX_SIDE = 8192
 """A product of this size fills the matrix units of the largest cards."""
 
 
-class Cuda(Device):
-    """Tensors on the current GPU, timed by device events and checked against PyTorch's float64.
+class Accelerator(Device):
+    """Tensors on the current card, timed by device events and checked against float64.
 
-    cuDNN may search for its best algorithm, but may not use TF32, which is less accurate than our
-    float32 results must be.
+    cuDNN may search for its best algorithm. With `tf32`, both sides' float32 convolutions use TF32.
+    An NPU has no float64, so its layers keep the sizes that the CPU's reference is quick on.
     """
 
-    full_size = True
-    peers = default_peers = "eager", "compile", "deterministic"
-
-    def __init__(self) -> None:
-        if not torch.cuda.is_available():
-            raise UsageError(f"--device cuda needs a GPU, but torch {torch.__version__} finds none")
-        require("--device cuda", "gpu", "triton")
+    def __init__(self, kind: str, tf32: bool) -> None:
+        if kind == "npu" and installed("torch_npu"):
+            importlib.import_module("torch_npu")
+        self._module: Any = getattr(torch, kind, None)
+        if not (self._module and self._module.is_available()):
+            card = "a GPU" if kind == "cuda" else "an NPU"
+            raise UsageError(
+                f"--device {kind} needs {card}, but torch {torch.__version__} finds none"
+            )
+        if not installed("triton"):
+            raise UsageError(f"--device {kind} needs Triton. {TRITON_ADVICE}")
         torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        self._device = torch.device("cuda")
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.tf32 = tf32
+        self.full_size = kind == "cuda"
+        self.peers = ("eager", "compile", "deterministic") if kind == "cuda" else ("eager",)
+        self.default_peers, self._device = self.peers, torch.device(kind)
         self._peaks: dict[DType, float] = {}
 
     def describe(self) -> str:
-        return torch.cuda.get_device_name()
+        return f"{self._module.get_device_name()}{', with TF32' if self.tf32 else ''}"
 
     def runs(self, case: Case) -> bool:
         """Of a convolution, only the filter gradient is the library's own on a GPU."""
@@ -50,10 +58,12 @@ class Cuda(Device):
         return tensors.tensor(array).to(self._device)
 
     def fetch(self, array: Array) -> NumpyArray:
-        fetched: NumpyArray = array.double().cpu().numpy()
+        fetched: NumpyArray = array.cpu().double().numpy()
         return fetched
 
     def expected(self, case: Case, arrays: Arrays) -> NumpyArray:
+        if not self.full_size:
+            return Cpu().expected(case, arrays)
         placed = {name: self.place(array) for name, array in arrays.items()}
         (in_float64,) = peers.eager(case, placed, False, DType.FLOAT64)
         return self.fetch(in_float64())
@@ -62,13 +72,13 @@ class Cuda(Device):
         """The calls are queued back to back, as in training, with an event between each two."""
 
         def time(count: int) -> list[float]:
-            events: list[Any] = [torch.Event("cuda", enable_timing=True) for _ in range(count + 1)]
-            torch.cuda.synchronize()
+            events: list[Any] = [self._module.Event(enable_timing=True) for _ in range(count + 1)]
+            self._module.synchronize()
             events[0].record()
             for event in events[1:]:
                 call()
                 event.record()
-            torch.cuda.synchronize()
+            self._module.synchronize()
             return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
 
         return time
