@@ -24,7 +24,7 @@ _swish = device_function(activations.swish)
 @triton.jit
 def _origin(first_ptr, own_terms_ptr, wanted, SUMS: tl.constexpr, ROUGH: tl.constexpr):
     """The pivot and the unit of a group's deviations. `first_ptr` has the group's first element."""
-    if tl.float64 == SUMS or ROUGH:
+    if ROUGH or SUMS == tl.float64:  # noqa: SIM300 (Ascend's Triton needs the constant first.)
         pivot, unit = tl.load(first_ptr, wanted, 0.0).to(tl.float32).to(SUMS), 1.0
     else:
         pivot, unit = (
