@@ -4,6 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.command import command, uninstall  # noqa: E402, F401
 from tests.support.data import BFLOAT16, FLOAT16, FLOAT32, LAYOUTS, TYPES  # noqa: E402
 
 # Each entry compiles every kernel anew, so this samples target × type × layout. The full product of

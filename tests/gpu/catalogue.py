@@ -95,7 +95,7 @@ def _other_calls():
     pool = describer(gk.avg_pool2d)
     yield "odd storage", pool(x[..., ::2], 2, out=out[..., ::2])
     yield "long sums", pool(_blank((2, 8, 64, 1024), half), (1, 256))
-    long = AvgPool((2, 8, 4, 4, 700), (1, 1, 300), (1, 1, 1))
+    long = AvgPool((2, 64, 4, 4, 704), (1, 1, 305), (1, 1, 1))
     for last in False, True:
         yield f"long sums, grad, {'last' if last else 'first'}", _call(long, GRAD, half, last)
     yield "empty batch", _call(Conv3d((0, 8, 4, 4, 4), 8, (3,)), GRAD, half, True)

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import math
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from gradkernels._bench.networks import NETWORK_SUITES, Network
 from gradkernels._bench.progress import Progress
 from gradkernels._bench.results import Result, grouped, summarise
 from gradkernels._bench.suites import SUITES
-from gradkernels._bench.usage import UsageError, installed, require
+from gradkernels._bench.usage import UsageError, check_writable, installed, require
 from gradkernels._core.dtypes import KERNEL_TYPES, DType
 
 _CHART_SUFFIXES = ".png", ".svg", ".pdf"
@@ -84,11 +83,8 @@ def run(selection: Selection, options: Options) -> bool:
 
 
 def _check_outputs(options: Options) -> None:
-    for flag, path in ("--json", options.json), ("--chart", options.chart):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise UsageError(f"{flag} must name a file in an existing folder, got {path}")
-        if path and not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise UsageError(f"{flag} must name a file that you can write, got {path}")
+    check_writable("--json", options.json)
+    check_writable("--chart", options.chart)
     if options.chart:
         if options.chart.suffix.lower() not in _CHART_SUFFIXES:
             raise UsageError(

@@ -1,6 +1,8 @@
 """Requests that cannot be met, reported without a traceback."""
 
 import importlib.util
+import os
+from pathlib import Path
 
 
 class UsageError(Exception):
@@ -19,3 +21,11 @@ def require(purpose: str, extra: str, *packages: str) -> None:
             f"{purpose} needs {' and '.join(missing)}: "
             f'run `pip install ".[{extra}]"` in a checkout of gradkernels'
         )
+
+
+def check_writable(flag: str, path: Path | None) -> None:
+    """Refuse a file for results before the work that would fill it."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise UsageError(f"{flag} must name a file in an existing folder, got {path}")
+    if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"{flag} must name a file that you can write, got {path}")

@@ -7,10 +7,17 @@ from collections.abc import Sequence
 
 from gradkernels import InvalidArgumentError, __version__
 from gradkernels._bench.usage import UsageError
-from gradkernels._cli import bench, info, run, warmup
+from gradkernels._cli import bench, cases, check, info, run, warmup
 from gradkernels._core.errors import UnavailableError
 
-_COMMANDS = {"run": run, "bench": bench, "info": info, "warmup": warmup}
+_COMMANDS = {
+    "run": run,
+    "bench": bench,
+    "cases": cases,
+    "check": check,
+    "info": info,
+    "warmup": warmup,
+}
 _BAD_USAGE, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
 

@@ -35,7 +35,7 @@ def in_float64(function: Callable[P, R]) -> Callable[P, R]:
     operator = operator_of(function)
 
     def reference(*args: P.args, **kwargs: P.kwargs) -> R:
-        results: R = operator.serve(lambda call: _evaluate(call, operator.reference), args, kwargs)
+        results: R = operator.serve(lambda call: by_formula(call, operator.reference), args, kwargs)
         return results
 
     reference.__module__ = "gradkernels.reference"
@@ -51,7 +51,8 @@ def _example(function: Callable[..., Any]) -> str:
     return heading + example.replace("gk.", "gk.reference.")
 
 
-def _evaluate(call: Call[R], formula: Formula) -> R:
+def by_formula(call: Call[R], formula: Formula) -> R:
+    """The results that a formula gives for a call, with the axes and of the kind of its arrays."""
     problem = call.problem
     forms, out_forms = call.forms()
     signature.check_shapes(problem, forms, out_forms)

@@ -21,23 +21,23 @@ _AXES = {Statistics.GROUP: (2, 3), Statistics.BATCH: (0, 2, 3)}
 """Those that the statistics are taken over. An RMS norm's are the channels."""
 
 
-def _grouped(problem: Normalisation, activation: Array) -> Array:
+def grouped(problem: Normalisation, activation: Array) -> Array:
     shape = problem.batch, problem.groups, problem.channels // problem.groups, problem.positions
     return activation.ravel().reshape(shape)
 
 
-def _per_channel(problem: Normalisation, values: Array | None, default: float = 0) -> Array:
+def per_channel(problem: Normalisation, values: Array | None, default: float = 0) -> Array:
     return default if values is None else values.reshape(problem.groups, -1, 1)
 
 
-def _per_set(problem: Normalisation, statistic: Array | None) -> Array:
+def per_set(problem: Normalisation, statistic: Array | None) -> Array:
     if problem.statistics.is_rms:
         return 0 if statistic is None else statistic.reshape(problem.batch, 1, 1, -1)
     assert statistic is not None
     return statistic.reshape(-1, problem.groups, 1, 1)
 
 
-def _average(problem: Normalisation, values: Array) -> Array:
+def average(problem: Normalisation, values: Array) -> Array:
     return values.mean(axis=_AXES.get(problem.statistics, (1, 2)), keepdims=True)
 
 
@@ -73,7 +73,7 @@ def _activated(function: Function, slope: Array, z: Array) -> Array:
     return z
 
 
-def _through(function: Function, slope: Array, z: Array, dy: Array) -> Array:
+def through(function: Function, slope: Array, z: Array, dy: Array) -> Array:
     """The gradient of z."""
     match function:
         case Function.RELU:
@@ -98,19 +98,19 @@ def forward(
     running_variance: Array | None = None,
 ) -> Sequence[Array]:
     """y = activation(gamma·(x − mean)·rstd + beta); mean; rstd; the biased variance."""
-    grouped = _grouped(problem, x)
+    values = grouped(problem, x)
     if problem.statistics is Statistics.RUNNING:
-        mean, variance = _per_set(problem, running_mean), _per_set(problem, running_variance)
+        mean, variance = per_set(problem, running_mean), per_set(problem, running_variance)
     else:
-        mean = 0 if problem.statistics.is_rms else _average(problem, grouped)
-        variance = _average(problem, (grouped - mean) ** 2)
+        mean = 0 if problem.statistics.is_rms else average(problem, values)
+        variance = average(problem, (values - mean) ** 2)
     if problem.statistics is Statistics.CLAMPED_RMS:
         rstd = 1 / _where(~(variance < problem.eps), variance, problem.eps) ** 0.5
     else:
         rstd = 1 / (variance + problem.eps) ** 0.5
-    z = _per_channel(problem, gamma, 1) * ((grouped - mean) * rstd) + _per_channel(problem, beta)
+    z = per_channel(problem, gamma, 1) * ((values - mean) * rstd) + per_channel(problem, beta)
     function, slope = problem.activation
-    y = _activated(function, _per_channel(problem, slopes, slope), z)
+    y = _activated(function, per_channel(problem, slopes, slope), z)
     statistics = zip(problem.results[1:], (mean, rstd, variance), strict=False)
     return y.reshape(x.shape), *(port and it.reshape(port.shape) for port, it in statistics)
 
@@ -130,16 +130,16 @@ def gradient(
     """dx, dgamma, dbeta and dslopes, with the statistics as given. `g` is the gradient of z."""
     if running_variance is not None:
         mean, rstd = running_mean, 1 / (running_variance + problem.eps) ** 0.5
-    factor, weight = _per_set(problem, rstd), _per_channel(problem, gamma, 1)
-    normalised = (_grouped(problem, x) - _per_set(problem, mean)) * factor
-    z, dy = weight * normalised + _per_channel(problem, beta), _grouped(problem, dy)
+    factor, weight = per_set(problem, rstd), per_channel(problem, gamma, 1)
+    normalised = (grouped(problem, x) - per_set(problem, mean)) * factor
+    z, dy = weight * normalised + per_channel(problem, beta), grouped(problem, dy)
     function, slope = problem.activation
-    g = _through(function, _per_channel(problem, slopes, slope), z, dy)
+    g = through(function, per_channel(problem, slopes, slope), z, dy)
     dx = scaled = weight * g
     if problem.statistics in _AXES:
-        dx = dx - _average(problem, scaled)
+        dx = dx - average(problem, scaled)
     if problem.statistics is not Statistics.RUNNING:
-        along = _average(problem, scaled * normalised)
+        along = average(problem, scaled * normalised)
         dx = dx - normalised * _where(~(factor >= problem.clamped_from), along, 0)
     terms = g * normalised, g, _where(~(z > 0), dy * z, 0)
     sums = [term.sum(axis=(0, 3)).ravel() for term in terms[: len(problem.wanted)]]

@@ -1,4 +1,4 @@
-"""Runs the command in this process, with its timing loops cut short."""
+"""Fixtures that run the command in this process, with its timing loops cut short."""
 
 import os
 import sys

@@ -1,0 +1,60 @@
+"""`gradkernels cases`."""
+
+import argparse
+import itertools
+from pathlib import Path
+
+from gradkernels._bench.cases import DTYPES
+from gradkernels._bench.progress import Progress
+from gradkernels._bench.usage import UsageError
+from gradkernels._cli.selection import list_of
+from gradkernels._conformance import files, generating
+from gradkernels._conformance.dice import KINDS, LAYOUTS
+
+SUMMARY = "write test cases for an operator, with float64 answers, as raw files"
+
+_EXAMPLES = """examples:
+  gradkernels cases AvgPool3dGrad --count 100 --seed 1 --output cases
+  gradkernels cases conv3d_backprop_filter --dtypes float16 --shape 2,16,8,8,8 --output one"""
+
+
+def _sizes(words: str) -> list[int]:
+    try:
+        return [int(word) for word in words.replace("x", ",").split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be sizes such as 2,16,8,8, got {words!r}") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, parser.epilog = parser.add_argument, _EXAMPLES
+    add("operator", metavar="OPERATOR", help="the name of our function, or CANN's")
+    add("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add("--count", type=int, default=30, metavar="N", help="default: 30")
+    add("--seed", type=int, default=0, metavar="S", help="default: 0")
+    for flag, choices in ("--dtypes", DTYPES), ("--layouts", LAYOUTS), ("--kinds", KINDS):
+        add(
+            flag,
+            type=list_of(choices),
+            metavar="LIST",
+            help=f"of {','.join(choices)}; default: all",
+        )
+    add("--shape", type=_sizes, metavar="N,C,...", help="of the forward's input, channels first")
+
+
+def run(given: argparse.Namespace) -> int:
+    options = given.dtypes, given.layouts, given.kinds, given.shape
+    cases, folder = (
+        generating.generate(given.operator, given.count, given.seed, *options),
+        given.output,
+    )
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"--output must name a new or empty folder, and {folder} is neither")
+    first = next(cases)  # If there can be none, no folder is left behind.
+    folder.mkdir(parents=True, exist_ok=True)
+    with Progress(given.count) as progress:
+        for number, case in enumerate(itertools.chain([first], cases), 1):
+            progress.begin(case.name)
+            files.write(case, folder / case.name)
+            progress.say(f"{number}/{given.count} {case.name}")
+    print("Write each case's results to its actual/<name>.bin, then run `gradkernels check`.")
+    return 0

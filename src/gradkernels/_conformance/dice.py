@@ -1,0 +1,115 @@
+"""The random choices behind one case."""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gradkernels import hifloat8
+from gradkernels._core.arguments import Shape
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.dtypes import DType
+
+T = TypeVar("T")
+
+KINDS = "random", "edges", "tiles", "hard", "integer"
+LAYOUTS = "first", "last"
+
+_AROUND_TILES = [size + step for size in (8, 16, 32, 64, 128) for step in (-1, 0, 1)]
+
+
+class Wish(NamedTuple):
+    """What a case is to be like."""
+
+    kind: str
+    dtype: DType
+    layout: str
+    shape: Shape | None
+    """Of the forward's input, channels first."""
+
+
+class Dice:
+    """Both generators are among those whose sequences Python and NumPy promise to keep."""
+
+    def __init__(self, seed: str, wish: Wish) -> None:
+        self.kind, self.dtype, layout, self.shape = wish
+        self.is_last = layout == "last"
+        self._random = random.Random(seed).random
+        self._values = np.random.RandomState(self.between(0, 2**32 - 1))
+
+    def between(self, low: int, high: int) -> int:
+        """Both ends included."""
+        return low + int(self._random() * (high - low + 1))
+
+    def pick(self, *choices: T) -> T:
+        return choices[self.between(0, len(choices) - 1)]
+
+    def flag(self) -> bool:
+        return self.pick(False, True)
+
+    def edge(self, usual: T, *edges: T) -> T:
+        """`usual`, but in a case of the kind "edges" as often one of the `edges`."""
+        return self.pick(*edges) if self.kind == "edges" and self.flag() else usual
+
+    def trouble(self, *names: str) -> str:
+        """For a hard case, what makes it so."""
+        return self.pick(*names) if self.kind == "hard" else ""
+
+    def sizes(self, rank: int) -> list[int]:
+        """Of a forward's input, channels first."""
+        if self.shape:
+            return list(self.shape)
+        longest = {0: 0, 1: 40, 2: 14}.get(rank, 8 if rank == 3 else 3)
+        sizes = [self.between(1, 3), self.between(2, 12)]
+        sizes += [
+            self.edge(self.between(min(3, longest - 1), longest), 1, 2, longest)
+            for _ in range(rank)
+        ]
+        if self.kind == "tiles":
+            sizes[self.pick(1, -1)] = self.pick(*_AROUND_TILES)
+        return sizes
+
+    def arranged(self, sizes: Sequence[T]) -> list[T]:
+        """Channels-first sizes, or letters, in the case's layout."""
+        return [sizes[0], *sizes[2:], sizes[1]] if self.is_last else list(sizes)
+
+    def data_format(self, rank: int) -> str:
+        return "".join(
+            self.arranged("NC" + {1: "L", 2: "HW"}.get(rank, "DHW" if rank > 2 else "L"))
+        )
+
+    def values(self, shape: Sequence[int], trouble: str = "", mean: float = 0) -> NumpyArray:
+        """In float64. They are normal, unless the kind of case or its `trouble` says otherwise."""
+        if self.kind == "integer":
+            return self._values.randint(-4, 5, shape, np.int32).astype(np.float64)
+        drawn = self._values.standard_normal(shape)
+        match trouble:
+            case "ones":
+                return np.ones(shape)
+            case "constant":
+                return np.full(shape, 0.1)
+            case "one sign":
+                return np.abs(drawn)
+            case "blank background":
+                drawn.flat[: drawn.size * 2 // 3] = 0
+            case "large":
+                return (8 + drawn) * 2000
+            case "infinity":
+                drawn.flat[self.between(0, drawn.size - 1)] = self.pick(math.inf, -math.inf)
+        return drawn + mean
+
+    def stored(self, values: NumpyArray, dtype: DType | None = None) -> Any:
+        """Rounded to a type, by default the case's, and read-only."""
+        dtype = dtype or self.dtype
+        is_encoded = dtype is DType.HIFLOAT8
+        array = (
+            hifloat8.to_bits(hifloat8.encode(values)) if is_encoded else values.astype(dtype.numpy)
+        )
+        array = np.ascontiguousarray(array)
+        array.flags.writeable = False
+        return hifloat8.from_bits(array) if is_encoded else array
+
+    def array(self, shape: Sequence[int], trouble: str = "", mean: float = 0) -> Any:
+        return self.stored(self.values(shape, trouble, mean))

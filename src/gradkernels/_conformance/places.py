@@ -1,0 +1,74 @@
+"""Saying where in an output the wrong elements lie."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.problem import Port
+
+_WORDS = {"D": "depth", "H": "height", "W": "width"}
+_WIDEST_BORDER = 3
+
+
+def axis_names(problem: Any, port: Port) -> list[str]:
+    """A word for each axis of an output."""
+    rank = len(port.shape)
+    if port.channel_axis is not None:
+        spatial = list(_WORDS.values())[-len(port.spatial) :] if 0 < len(port.spatial) <= 3 else []
+        words = (
+            ["sample"] * port.batch_axes
+            + ["channel"]
+            + (spatial or [f"axis {n}" for n in range(len(port.spatial))])
+        )
+        return [words[port.order(channels_last=False).index(axis)] for axis in range(rank)]
+    if len(letters := getattr(problem, "filter_format", "")) == rank:
+        return [(_WORDS | {"N": "output channel", "C": "input channel"})[it] for it in letters]
+    return ["channel"] if rank == 1 else [f"axis {axis}" for axis in range(rank)]
+
+
+def _along(wrong: NumpyArray, axis: int) -> NumpyArray:
+    """The places along an axis that have a wrong element."""
+    return np.flatnonzero(wrong.any(axis=tuple(it for it in range(wrong.ndim) if it != axis)))
+
+
+def _ranges(wrong: NumpyArray, names: list[str]) -> Iterator[str]:
+    """For each axis along which they keep to a part."""
+    for axis, (name, size) in enumerate(zip(names, wrong.shape, strict=True)):
+        first, last = (places := _along(wrong, axis))[[0, -1]]
+        if len(places) == size or (len(places) <= last - first and name in _WORDS.values()):
+            continue
+        if len(places) <= last - first:
+            yield f"{len(places)} of the {size} {name}s"
+        elif name == "sample" and first == last:
+            yield f"one sample, number {first}"
+        else:
+            span = f"{name} {first}" if first == last else f"{name} {first} to {last}"
+            is_tail = name.endswith("channel") and last == size - 1
+            yield f"the channel tail, {span}" if is_tail else f"{span} of {size}"
+
+
+def _border(wrong: NumpyArray, names: list[str]) -> str | None:
+    """The narrowest border that holds them all, if the inside is not empty."""
+    axes = [axis for axis, name in enumerate(names) if name in _WORDS.values()]
+    for width in range(1, _WIDEST_BORDER + 1):
+        cut = [axis for axis in axes if wrong.shape[axis] > 2 * width]
+        inside = tuple(
+            slice(width, -width) if it in cut else slice(None) for it in range(wrong.ndim)
+        )
+        if cut and not wrong[inside].any():
+            which = " or ".join(names[it] for it in cut)
+            return f"on the border, within {width} of an end of the {which}"
+    return None
+
+
+def where(wrong: NumpyArray, names: list[str]) -> str:
+    """For an output in which some element is wrong."""
+    if wrong.sum() == 1:
+        index = np.argwhere(wrong)[0]
+        return "one element: " + ", ".join(
+            f"{name} {at}" for name, at in zip(names, index, strict=True)
+        )
+    found = [*filter(None, [_border(wrong, names)]), *_ranges(wrong, names)]
+    return "; ".join(found) or ("throughout" if wrong.mean() > 0.5 else "scattered")

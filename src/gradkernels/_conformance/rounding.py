@@ -1,0 +1,43 @@
+"""What rounding can do to a float32 sum, and to a result as it is stored."""
+
+from typing import Any
+
+import numpy as np
+
+from gradkernels._core.arrays import NumpyArray
+from gradkernels._core.dtypes import DType
+
+UNIT = 2.0**-24
+"""The largest relative error of one rounding to float32."""
+
+_LONGEST_DRIFT = 1 << 18
+"""Terms. No honest sum of more is one long chain, and a wider bound would let 3% pass."""
+
+_FORMATS = {DType.FLOAT32: (24, -126), DType.FLOAT16: (11, -14), DType.BFLOAT16: (8, -126)}
+"""The bits of precision, and the exponent of the smallest normal number."""
+
+
+def sum_error(terms: Any, magnitude: Any, total: Any) -> Any:
+    """Of a sum of so many `terms`, whose magnitudes add up to `magnitude`, in any order.
+
+    The first part is for errors that fall either way. The second is for equal terms, whose errors
+    all fall the same way.
+    """
+    drift = np.minimum(terms, _LONGEST_DRIFT) / 2 * np.abs(total)
+    return UNIT * ((8 + 2 * np.sqrt(terms)) * magnitude + drift)
+
+
+def half_step(values: NumpyArray, dtype: DType) -> NumpyArray:
+    """Half the distance between the type's numbers around each value."""
+    if dtype not in _FORMATS:
+        return np.zeros(values.shape)
+    bits, smallest = _FORMATS[dtype]
+    exponent = np.frexp(np.where(np.isfinite(values), values, 0))[1]
+    steps: NumpyArray = np.ldexp(0.5, exponent - bits) * (values != 0)
+    return steps.clip(min=2.0 ** (smallest - bits))
+
+
+def rounded(values: NumpyArray, dtype: DType) -> NumpyArray:
+    """As the type would hold them, in float64."""
+    with np.errstate(all="ignore"):
+        return values.astype(dtype.numpy).astype(np.float64)

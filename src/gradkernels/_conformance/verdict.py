@@ -1,0 +1,87 @@
+"""The verdict on one case, in words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradkernels._conformance import places
+from gradkernels._conformance.case import Case
+from gradkernels._conformance.judging import Standard
+from gradkernels._conformance.slips import slips
+from gradkernels._core.arrays import NumpyArray
+
+RIGHT, WRONG, UNANSWERED, UNREADABLE, SKIPPED = (
+    "right",
+    "wrong",
+    "unanswered",
+    "unreadable",
+    "skipped",
+)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What is wrong with one output. The fields are the keys of its JSON."""
+
+    output: str
+    wrong_elements: int
+    elements: int
+    relative_error: float
+    worst: str
+    where: str
+    likely: list[str]
+
+    def lines(self) -> list[str]:
+        amount = f"{self.wrong_elements} of {self.elements} elements are past their bounds"
+        amount = amount if self.wrong_elements else "the errors are too large overall"
+        return [
+            f"{self.output}: {amount}; the relative error is {self.relative_error:.2g}",
+            f"  worst: {self.worst}",
+            f"  where: {self.where}",
+            *(f"  likely: {slip}" for slip in self.likely),
+        ]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    verdict: str
+    reason: str = ""
+    """Why there is no judgement."""
+    faults: list[Fault] = field(default_factory=list)
+
+    def details(self) -> list[str]:
+        """They may hold a user's names, and so nothing that a terminal or XML would act on."""
+        lines = [
+            *filter(None, [self.reason]),
+            *(it for fault in self.faults for it in fault.lines()),
+        ]
+        return list(map(printable, lines))
+
+
+def printable(text: str) -> str:
+    return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
+
+
+def _fault(case: Case, name: str, standard: Standard, actual: NumpyArray) -> Fault:
+    wrong, excess = standard.wrong(actual), standard.excess(actual)
+    index = np.unravel_index(np.argmax(np.where(wrong | ~wrong.any(), excess, 0)), actual.shape)
+    right = standard.expected[index]
+    worst = f"{actual[index]:.8g} at {list(map(int, index))}, where {right:.8g} is right"
+    names = places.axis_names(case._problem, case._ports[name])
+    where = places.where(wrong, names) if wrong.any() else "throughout"
+    sizes = int(wrong.sum()), actual.size, standard.relative_error(actual)
+    return Fault(name, *sizes, worst, where, slips(case, name, standard, actual))
+
+
+def judge(
+    case: Case, standards: Mapping[str, Standard], answer: Mapping[str, NumpyArray]
+) -> Verdict:
+    """`answer` has each output in float64, with the right shape."""
+    faults = [
+        _fault(case, name, standard, answer[name])
+        for name, standard in standards.items()
+        if not standard.admits(answer[name])
+    ]
+    return Verdict(case.name, WRONG if faults else RIGHT, faults=faults)
