@@ -53,7 +53,7 @@ $(VENV)/.bench: pyproject.toml $(VENV)/.torch
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.torch
-	$(INSTALL) --quiet --editable '.[bench,gpu,jax,models,dev]'
+	$(INSTALL) --quiet --editable '.[bench,gpu,flax,models,dev]'
 	@touch $@
 
 $(ASCEND)/.installed: pyproject.toml Makefile | $(ASCEND)/pyvenv.cfg

@@ -49,6 +49,14 @@ def test_training_follows_stocks_loss_curve(tmp_path, monkeypatch, capsys):
     check_training(capsys.readouterr().out, tmp_path / "loss.png")
 
 
+def test_the_flax_unet_learns(monkeypatch, capsys):
+    script = str(ROOT / "examples" / "flax_unet.py")
+    monkeypatch.setattr(sys, "argv", [script, "--steps=12", "--size=8"])
+    runpy.run_path(script, run_name="__main__")
+    losses = [float(it) for it in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+    assert losses[-1] < 0.8 * losses[0]
+
+
 @pytest.mark.stress
 def test_training_under_torchrun(tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

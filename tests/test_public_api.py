@@ -12,11 +12,12 @@ import pytest
 import torch
 
 import gradkernels as gk
+import gradkernels.jax as gkj
 import gradkernels.torch as gkt
 from gradkernels import aclnn, testing
 from gradkernels._cli.command import _parser
 
-MODULES = gk, gk.hifloat8, gk.reference, aclnn, testing, gkt
+MODULES = gk, gk.hifloat8, gk.reference, aclnn, testing, gkj, gkt
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
@@ -56,7 +57,7 @@ def test_the_interface_is_the_pinned_one():
 
 def test_no_other_module_looks_public():
     names = {path.name.partition(".")[0] for path in Path(gk.__file__).parent.iterdir()}
-    expected = {"aclnn", "hifloat8", "py", "reference", "testing", "torch"}
+    expected = {"aclnn", "hifloat8", "jax", "py", "reference", "testing", "torch"}
     assert {name for name in names if name and not name.startswith("_")} == expected
 
 

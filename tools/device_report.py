@@ -39,6 +39,7 @@ def parts_for(card: str) -> list[Part]:
     workers = ["-n", "auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *workers]
     first = [f"tests/gpu/test_{name}.py" for name in ("calls", "streams", "chips")]
+    first.append("tests/torch/test_on_a_gpu.py")
     rest = [f"tests/gpu/test_{name}.py" for name in ("convolution", "normalisation", "resampling")]
     peers = "eager,deterministic" if card == "cuda" else "eager"
     bench = ["-m", "gradkernels", "bench", "--quick", "--device", card, "--peers", peers]
@@ -109,7 +110,7 @@ def main() -> int:
         text += f"\n## {part.title}: {verdict}\n\n````text\n{said}\n````\n"
         path.write_text(anonymous(text), encoding="utf-8")
     print(f"The report is in {path}." if card else f"PyTorch finds no card. {path} says so.")
-    return int(card is None or "FAILED" in verdicts)
+    return int(card is None or any(verdict != "passed" for verdict in verdicts))
 
 
 if __name__ == "__main__":

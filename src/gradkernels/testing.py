@@ -9,7 +9,7 @@ Example:
     ...     testing.check(gk.reference.avg_pool3d_grad, case)
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ def cases(
     layouts: Sequence[str] | None = None,
     kinds: Sequence[str] | None = None,
     shape: Sequence[int] | None = None,
+    attributes: Mapping[str, Any] | None = None,
 ) -> Iterator[Case]:
     """Yield cases for an operator. The same arguments give the same cases.
 
@@ -43,15 +44,16 @@ def cases(
         layouts: Of channels "first" and "last".
         kinds: Of "random", "edges", "tiles", "hard" and "integer".
         shape: One shape for the forward's input, channels first in either layout.
+        attributes: Only cases that have these, such as `{"antialias": False}`.
 
     Raises:
-        InvalidArgumentError: An argument is out of range, or no case of that shape can be made.
+        InvalidArgumentError: An argument is out of range, or no such case can be made.
 
     Example:
         >>> next(cases("resize_bicubic_grad", dtypes=["float16"], shape=[1, 3, 8, 8]))
         resize_bicubic_grad-0000-random-float16-first
     """
-    return generating.generate(operator, count, seed, dtypes, layouts, kinds, shape)
+    return generating.generate(operator, count, seed, dtypes, layouts, kinds, shape, attributes)
 
 
 def _in_float64(name: str, result: Any, shape: Sequence[int]) -> NumpyArray:

@@ -64,3 +64,9 @@ def test_compile():
 def test_deterministic_leaves_cudnn_as_it_was():
     check("deterministic", CONVOLUTION, "last", [GRAD])
     assert not torch.backends.cudnn.deterministic
+
+
+def test_a_function_of_gradkernels_jax_races_jaxs_own(command):
+    outcome = command("bench jax-others --layer average")
+    assert outcome.status == 0
+    assert "jax ms" in outcome.out

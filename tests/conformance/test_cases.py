@@ -65,6 +65,11 @@ def test_one_shape_is_kept_in_both_layouts():
     assert [case.expected["dx"].shape for case in cases] == [(1, 3, 8, 9), (1, 8, 9, 3)]
 
 
+def test_attributes_narrow_the_cases(command, tmp_path):
+    command("cases ResizeBicubicV2Grad --count 10 --only antialias=false --output", tmp_path)
+    assert [files.read(it).attributes["antialias"] for it in tmp_path.iterdir()] == [False] * 10
+
+
 def test_a_folder_with_files_is_left_alone(command, tmp_path):
     (tmp_path / "mine").write_text("kept")
     outcome = command("cases AvgPool3dGrad --output", tmp_path)
@@ -77,6 +82,7 @@ def test_a_folder_with_files_is_left_alone(command, tmp_path):
     [
         ("Softmax", "avg_pool3d_grad"),
         ("AvgPool3dGrad --count 0", "count"),
+        ("AvgPool3dGrad --only colour=red", "colour was no attribute"),
         ("AvgPool3dGrad --seed -1", "seed"),
         ("AvgPool3dGrad --dtypes hifloat8", "dtypes"),
         ("AvgPool3dGrad --shape 2,3,4", "shape"),

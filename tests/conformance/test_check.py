@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 from gradkernels import testing
 from gradkernels._conformance import checking, files
@@ -50,6 +51,7 @@ def test_the_status_is_the_worst_verdict(command, folder):
 SAVED = {
     "void16": lambda it: it,
     "bits": lambda it: it.view(np.uint16),
+    "signed bits": lambda it: it.view(np.int16),
     "big-endian bits": lambda it: it.view(np.uint16).astype(">u2"),
     "Fortran order": np.asfortranarray,
     "wider": lambda it: it.astype(np.float64),
@@ -172,6 +174,22 @@ def test_pytorch_is_right_in_float32(operator):
         assert verdict.verdict in ("right", "skipped"), (case, verdict.details())
         verdicts.add(verdict.verdict)
     assert "right" in verdicts
+
+
+def test_a_device_that_fails_is_not_skipped(monkeypatch):
+    """The meta device stands in for a card."""
+    resize = torch.nn.functional.interpolate
+
+    def failing(x, *args, **kwargs):
+        if x.is_meta:
+            raise RuntimeError("an illegal memory access")
+        return resize(x, *args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "interpolate", failing)
+    case = next(testing.cases("resize_bicubic"))
+    verdict, _ = checking.checked(case.name, lambda: checking.from_pytorch(case, "meta"))
+    assert verdict.verdict == "unanswered"
+    assert "illegal memory access" in verdict.reason
 
 
 def test_pytorchs_half_filter_gradient_is_right_for_one_sample(command, tmp_path):

@@ -1,6 +1,7 @@
 """Honest implementations pass, and broken ones are caught and named."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 
 import gradkernels as gk
 from gradkernels import reference, testing
+from gradkernels._conformance import judging
 from gradkernels._conformance.case import GRADIENTS, _functions, widened
+from gradkernels._core.dtypes import DType
 from gradkernels._ops.resampling import reference as resampling
 from tests.support.checks import refuses
 
@@ -138,6 +141,11 @@ def without_the_sums(right, **given):
     return dx, *(None if it is None else np.zeros_like(it) for it in sums)
 
 
+def with_the_sums_swapped(right, **given):
+    dx, dgamma, dbeta = right(**given)
+    return dx, dbeta, dgamma
+
+
 BROKEN = {
     "flipped filter gradient": (FILTER, flipped, "a flipped filter"),
     "swapped pads": (FILTER, altered(pads=lambda p: [p[i ^ 1] for i in range(6)]), "swapped pads"),
@@ -163,6 +171,10 @@ BROKEN = {
     "swish_scale": (NORM, altered(swish_scale=lambda _: 1.0), "swish_scale is ignored"),
     "no beta": (NORM, altered(beta=lambda it: None if it is None else 0 * it), "beta is ignored"),
     "the first sample": (NORM, at(np.s_[:1], lambda it: it + 1), "one sample, number 0"),
+    "swapped sums": (NORM, with_the_sums_swapped, "swapped outputs"),
+    "an offset": (POOL, afterwards(lambda dx: dx + 0.5), "a constant offset of 0.5"),
+    "a fill pattern": (BICUBIC, at(np.s_[:, -1], lambda it: 0 * it + 7), "never written there"),
+    "big-endian": (POOL, afterwards(lambda dx: np.float32(dx).byteswap()), "big-endian"),
     "dgamma left out": (NORM, without_the_sums, "never written"),
 }
 
@@ -174,6 +186,23 @@ def test_a_broken_implementation_is_caught_and_named(operator, broken, words):
     cases = testing.cases(operator, 10, dtypes=["float32"], layouts=["first"])
     complaints = list(filter(None, (complaint(function, case) for case in cases)))
     assert 2 * sum(words in it for it in complaints) > len(complaints), complaints
+
+
+def test_a_truncated_result_is_named():
+    case = next(testing.cases(FILTER, dtypes=["bfloat16"]))
+    case = replace(case, _outputs={"dw": case._outputs["dw"]._replace(dtype=DType.BFLOAT16)})
+    cut = (np.float32(case.expected["dw"]).view(np.uint32) & 0xFFFF0000).view(np.float32)
+    assert "truncated to bfloat16" in complaint(lambda **_: cut, case)
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape"), [("conv2d_backprop_filter", [32, 1, 128, 128]), (NORM, [2, 4, 256, 256])]
+)
+def test_very_long_sums_still_tell_right_from_wrong(operator, shape):
+    case = next(testing.cases(operator, dtypes=["float32"], shape=shape))
+    testing.check(getattr(gk, operator), case)
+    for name, standard in judging.standards(case).items():
+        assert not standard.admits(1.03 * case.expected[name])
 
 
 def test_a_function_may_return_tensors():

@@ -38,7 +38,8 @@ on_device = pytest.mark.usefixtures("cases_on_device")
 @pytest.fixture
 def as_ascend(cases_on_device, retune):
     """In the interpreter, with so small a grid that most launches are cut. A card runs its own."""
-    retune(chips, H100=chips.ASCEND_910B._replace(most_programs=2))
+    if not device.HAS_GPU:
+        retune(chips, H100=chips.ASCEND_910B._replace(most_programs=2))
 
 
 @every_kernel

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gradkernels._bench import machine, operators, peers, table, timing
 from gradkernels._bench.cases import Selection
 from gradkernels._bench.device import Cpu, Device
+from gradkernels._bench.jax_suites import JAX_SUITES, Job
 from gradkernels._bench.layers import text
 from gradkernels._bench.networks import NETWORK_SUITES, Network
 from gradkernels._bench.progress import Progress
@@ -46,6 +47,9 @@ def listing() -> str:
         lines.append(f"{name}: {summary} (only when named)")
         for model, network in networks.items():
             lines.append(f"  {model:20}x={','.join(map(str, network.x))}")
+    for name, (summary, jobs) in JAX_SUITES.items():
+        lines.append(f"{name}: {summary} (only when named)")
+        lines += [f"  {title:20}x={','.join(map(str, it.shapes[0]))}" for title, it in jobs.items()]
     return "\n".join(lines)
 
 
@@ -58,12 +62,14 @@ def run(selection: Selection, options: Options) -> bool:
     rivals = _peers(options, device, any(not NETWORK_SUITES[it].trains for it in suites))
     dtypes = [t for t in selection.types([DType.FLOAT32, DType.BFLOAT16]) if t in KERNEL_TYPES]
     models = sum(map(len, suites.values())) * len(dtypes)
-    if not cases and not models:
+    if jobs := list(_jax_jobs(selection, device)):
+        rivals = list(dict.fromkeys([*rivals, "jax"])) if cases or models else ["jax"]
+    if not (cases or models or jobs):
         raise UsageError("no layer matches these options; `gradkernels bench --list` shows them")
 
     peers.share_threads([*rivals, "eager"] if models else rivals, options.threads)
     results: list[Result] = []
-    with Progress((len(cases) + models) * len(selection.layouts)) as progress:
+    with Progress((len(cases) + models) * len(selection.layouts) + len(jobs)) as progress:
         conditions = _introduce(device, rivals, progress)
         if options.peers is None and not rivals:
             progress.warn(
@@ -71,7 +77,9 @@ def run(selection: Selection, options: Options) -> bool:
             )
         race = operators.Race(device, rivals, selection.layouts, progress)
         for result in itertools.chain(
-            *map(race.run, cases), _steps(suites, dtypes, race, options.route)
+            *map(race.run, cases),
+            _steps(suites, dtypes, race, options.route),
+            _in_jax(jobs, progress),
         ):
             is_first = (result.suite, result.direction) not in grouped(results)
             progress.say(table.line(result, rivals, is_first))
@@ -139,6 +147,24 @@ def _steps(
             model = ModelRace(suite, name, network, route)
             for dtype in dtypes:
                 yield from model.run(dtype, race)
+
+
+def _jax_jobs(selection: Selection, device: Device) -> Iterator[tuple[str, str, Job, DType]]:
+    for suite in filter(JAX_SUITES.__contains__, selection.words):
+        if not isinstance(device, Cpu):
+            raise UsageError(f"{suite} runs on the CPU only: other devices are left to JAX")
+        require(f"the suite {suite}", "flax", "jax", "flax")
+        for name, job in selection.among(JAX_SUITES[suite][1]).items():
+            for dtype in filter(KERNEL_TYPES.__contains__, selection.types([DType.FLOAT32])):
+                yield suite, name, job, dtype
+
+
+def _in_jax(jobs: Sequence[tuple[str, str, Job, DType]], progress: Progress) -> Iterator[Result]:
+    for suite, name, job, dtype in jobs:
+        from gradkernels._bench import jax_race
+
+        progress.begin(f"{name}, {dtype}")
+        yield jax_race.run(suite, name, job, dtype)
 
 
 def _introduce(device: Device, rivals: Sequence[str], progress: Progress) -> dict[str, Any]:

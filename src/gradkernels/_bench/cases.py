@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from gradkernels import hifloat8
+from gradkernels._bench.jax_suites import JAX_SUITES
 from gradkernels._bench.layers import Arrays, Layer, text
 from gradkernels._bench.layers.base import Invocation
 from gradkernels._bench.networks import NETWORK_SUITES
@@ -107,7 +108,6 @@ class Selection(NamedTuple):
             return {"custom": [Named(layer.operator, layer, layer.x)]}
         names = self.words or [name for name, suite in SUITES.items() if suite.by_default]
         for name in names:
-            if name not in SUITES and name not in NETWORK_SUITES:
-                known = ", ".join([*SUITES, *NETWORK_SUITES])
-                raise UsageError(f"there is no suite {name!r}; choose from {known}")
+            if name not in (known := [*SUITES, *NETWORK_SUITES, *JAX_SUITES]):
+                raise UsageError(f"there is no suite {name!r}; choose from {', '.join(known)}")
         return {name: SUITES[name].entries for name in names if name in SUITES}

@@ -2,7 +2,9 @@
 
 import argparse
 import itertools
+import json
 from pathlib import Path
+from typing import Any
 
 from gradkernels._bench.cases import DTYPES
 from gradkernels._bench.progress import Progress
@@ -25,6 +27,14 @@ def _sizes(words: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"must be sizes such as 2,16,8,8, got {words!r}") from None
 
 
+def _attribute(words: str) -> tuple[str, Any]:
+    name, _, value = words.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:  # A string needs no quotes.
+        return name, value
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, parser.epilog = parser.add_argument, _EXAMPLES
     add("operator", metavar="OPERATOR", help="the name of our function, or CANN's")
@@ -39,10 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"of {','.join(choices)}; default: all",
         )
     add("--shape", type=_sizes, metavar="N,C,...", help="of the forward's input, channels first")
+    only = "only cases with this attribute, as case.json spells it; may be repeated"
+    add("--only", type=_attribute, action="append", default=[], metavar="NAME=VALUE", help=only)
 
 
 def run(given: argparse.Namespace) -> int:
-    options = given.dtypes, given.layouts, given.kinds, given.shape
+    options = given.dtypes, given.layouts, given.kinds, given.shape, dict(given.only)
     cases, folder = (
         generating.generate(given.operator, given.count, given.seed, *options),
         given.output,

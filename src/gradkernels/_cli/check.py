@@ -13,7 +13,7 @@ from gradkernels._bench.usage import UsageError, check_writable, installed, requ
 from gradkernels._conformance import checking, files, generating, places, reports
 from gradkernels._conformance.case import GRADIENTS
 from gradkernels._conformance.checking import Answer
-from gradkernels._conformance.verdict import RIGHT, SKIPPED, UNREADABLE, Verdict, printable
+from gradkernels._conformance.verdict import RIGHT, SKIPPED, UNREADABLE, WRONG, Verdict, printable
 
 SUMMARY = "judge an implementation's results for the cases in a folder, or PyTorch's on a device"
 
@@ -107,6 +107,8 @@ def run(given: argparse.Namespace) -> int:
             _draw(verdict, answer, given.pictures)
     counts = Counter(it.verdict for it in verdicts)
     print(f"\n{', '.join(f'{count} {word}' for word, count in counts.most_common())}")
+    if given.device and WRONG in counts:
+        print("A sound PyTorch gets some alarms too: docs/conformance.md lists them.")
     for path, write in (given.json, reports.as_json), (given.junit, reports.as_junit):
         if path:
             path.write_bytes(write(verdicts))

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradkernels._conformance import norm_bounds
 from gradkernels._conformance.case import Case, computed, widened
-from gradkernels._conformance.rounding import UNIT, sum_error
+from gradkernels._conformance.rounding import UNIT, sum_error, typical
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.reference import by_formula
 from gradkernels._ops.convolution.problem import Convolution
@@ -44,9 +44,7 @@ def _of_a_sum(case: Case, expected: NumpyArray) -> Any:
     if _is_whole(case, magnitude):
         return np.zeros_like(magnitude)
     bound = sum_error(_with_inputs(case, np.ones_like), magnitude, expected)
-    finite = expected[np.isfinite(expected)]
-    typical = math.sqrt(np.mean(finite**2)) if finite.size else 0
-    return bound + _TRANSFORMS * typical * isinstance(case._problem, Convolution)
+    return bound + _TRANSFORMS * typical(expected) * isinstance(case._problem, Convolution)
 
 
 def _interpolates(axis: Axis) -> bool:
@@ -103,4 +101,4 @@ def bounds(case: Case, has_own_statistics: bool = False) -> list[NumpyArray]:
         if isinstance(problem, Normalisation):
             found = by_formula(case._call(), norm_bounds.formula(problem, has_own_statistics))
             return [it for it in found if it is not None]
-        return [_TRANSFORMS * (np.abs(it) + np.sqrt(np.mean(it**2))) for it in expected]
+        return [_TRANSFORMS * (np.abs(it) + typical(it)) for it in expected]

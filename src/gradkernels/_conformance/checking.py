@@ -61,6 +61,9 @@ def from_pytorch(case: Case, device: str) -> Answer:
         tensors = in_pytorch.answer(case, device)
     except in_pytorch.LackingError as error:
         raise _UnansweredError(SKIPPED, str(error)) from None
+    except (RuntimeError, ValueError) as error:
+        reason = f"PyTorch failed on {device}: {in_pytorch.first_line(error)}"
+        raise _UnansweredError(UNANSWERED, reason) from None
     standards = {
         name: replace(it, dtype=TYPES[str(tensors[name].dtype).removeprefix("torch.")])
         for name, it in judging.standards(case, has_own_statistics=True).items()

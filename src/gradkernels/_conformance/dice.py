@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -28,13 +28,15 @@ class Wish(NamedTuple):
     layout: str
     shape: Shape | None
     """Of the forward's input, channels first."""
+    attributes: Mapping[str, Any]
+    """Those that must have a certain value."""
 
 
 class Dice:
     """Both generators are among those whose sequences Python and NumPy promise to keep."""
 
     def __init__(self, seed: str, wish: Wish) -> None:
-        self.kind, self.dtype, layout, self.shape = wish
+        self.kind, self.dtype, layout, self.shape, self.attributes = wish
         self.is_last = layout == "last"
         self._random = random.Random(seed).random
         self._values = np.random.RandomState(self.between(0, 2**32 - 1))

@@ -103,10 +103,10 @@ def _from_npy(path: Path, form: Form) -> NumpyArray:
         raise ValueError(f"has the shape {list(stored.shape)}, not {list(form.shape)}{advice}")
     array = np.array(stored, order="C").reshape(form.shape)
     is_bits = (
-        array.dtype.kind in "Vu" and not array.dtype.names and array.itemsize == form.dtype.size
+        array.dtype.kind in "Vui" and not array.dtype.names and array.itemsize == form.dtype.size
     )
     if is_bits and form.dtype in (DType.BFLOAT16, DType.HIFLOAT8):  # NumPy has no name for these.
-        bits = array.astype(array.dtype.newbyteorder("=")) if array.dtype.kind == "u" else array
+        bits = array.astype(array.dtype.newbyteorder("=")) if array.dtype.kind != "V" else array
         return bits.view(form.dtype.numpy)
     if (
         array.dtype.kind not in ("fiu" if form.dtype is DType.INT64 else "f")
@@ -205,6 +205,8 @@ def _description(path: Path) -> tuple[str, dict[str, Any], dict[str, Form], dict
             '"attributes" must map the operator\'s arguments, but for out and implementation'
         )
     inputs, outputs = _forms(description, "inputs"), _forms(description, "outputs")
+    for name in inputs.keys() & {"filter_size", "input_size"}:
+        raise ValueError(f'{name} belongs in "attributes", as a list of sizes')
     _check_outputs(outputs, results_of(described(operator, attributes, inputs)))
     return operator, attributes, inputs, outputs
 

@@ -1,7 +1,8 @@
 """Series of cases that cover an operator's types, layouts and kinds of trouble."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,9 @@ def _drawn(operator: str, name: str, dice: Dice) -> Case:
     arguments = drawing.draw(operator, dice)
     inputs = {key: it for key, it in arguments.items() if hasattr(it, "shape")}
     attributes = {key: it for key, it in arguments.items() if key not in inputs}
+    for key, wanted in dice.attributes.items():
+        if key not in attributes or attributes[key] != wanted:
+            raise InvalidArgumentError(f"{key} was {attributes.get(key, 'no attribute')}")
     forms = {key: form_of(it) for key, it in inputs.items()}
     call = described(operator, attributes, forms).within_limits()
     case = Case(name, operator, attributes, inputs, results_of(call))
@@ -61,8 +65,9 @@ def _case(operator: str, seed: int, number: int, wish: Wish) -> Case:
                 return _drawn(operator, name, dice)
         except InvalidArgumentError as error:
             last = str(error)
+    what, given = ("attributes", wish.attributes) if wish.attributes else ("shape", wish.shape)
     raise invalid(
-        "shape", wish.shape, f"leave room for a case of {operator}", f"In the last try, {last}"
+        what, given, f"allow a {wish.kind} case of {operator}", f"In the last try, {last}"
     )
 
 
@@ -74,6 +79,7 @@ def generate(
     layouts: Sequence[str] | None = None,
     kinds: Sequence[str] | None = None,
     shape: Sequence[int] | None = None,
+    attributes: Mapping[str, Any] | None = None,
 ) -> Iterator[Case]:
     """The arguments are checked at once, and each case is made when it is asked for."""
     operator = operator_named(operator)
@@ -88,10 +94,13 @@ def generate(
     if sizes and math.prod(sizes) > MOST_ELEMENTS:
         raise invalid("shape", sizes, f"have at most {MOST_ELEMENTS:,} elements")
 
+    if not isinstance(fixed := attributes or {}, Mapping):
+        raise invalid("attributes", attributes, "map names to values")
+
     def wish(n: int) -> Wish:
         """Kind, type and layout change from case to case, and every combination has its turn."""
         turn, kind = divmod(n, len(sorts))
         side, dtype = divmod(turn + kind, len(types))
-        return Wish(sorts[kind], types[dtype], sides[(side + dtype) % len(sides)], sizes)
+        return Wish(sorts[kind], types[dtype], sides[(side + dtype) % len(sides)], sizes, fixed)
 
     return (_case(operator, seed, number, wish(number)) for number in range(count))

@@ -5,7 +5,7 @@ A gradient is what autograd makes of the forward, since that is what training ru
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -41,6 +41,10 @@ _MODES: dict[Mode, Sequence[str | None]] = {
 
 class LackingError(Exception):
     """PyTorch has no operator for the case."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _differentiated(y: Tensor, dy: Tensor, *leaves: Tensor) -> list[Tensor]:
@@ -219,11 +223,12 @@ def _placed(array: Any, device: str) -> Tensor:
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
     """It is on by default for cuDNN, and is no fault of an installation."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    switch = cast("Any", torch.backends.cudnn).conv
+    before, switch.fp32_precision = switch.fp32_precision, "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        switch.fp32_precision = before
 
 
 def answer(case: Case, device: str) -> dict[str, Tensor]:
@@ -231,6 +236,7 @@ def answer(case: Case, device: str) -> dict[str, Tensor]:
 
     Raises:
         LackingError: PyTorch has no such operator, or refuses the arguments.
+        RuntimeError: The device fails.
     """
     problem = case._problem
     family = next((it for kind, it in _FAMILIES.items() if isinstance(problem, kind)), None)
@@ -242,7 +248,10 @@ def answer(case: Case, device: str) -> dict[str, Tensor]:
         with _without_tf32(), torch.enable_grad():
             results = family(problem, case, given)
     except (NotImplementedError, ValueError, RuntimeError) as error:
-        raise LackingError(f"PyTorch refuses it: {str(error).strip().splitlines()[0]}") from None
+        if device == "cpu" or isinstance(error, NotImplementedError):
+            raise LackingError(f"PyTorch refuses it: {first_line(error)}") from None
+        answer(case, "cpu")  # What the CPU refuses too is no fault of the device.
+        raise
     answers = {}
     for (name, port), result in zip(case._ports.items(), results, strict=True):
         if port.channel_axis is not None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradkernels._conformance.bounds import bounds
 from gradkernels._conformance.case import Case
-from gradkernels._conformance.rounding import half_step, rounded
+from gradkernels._conformance.rounding import half_step, rounded, typical
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 
@@ -81,7 +81,7 @@ def _signs_of_telling(standard: Standard) -> Iterator[bool]:
     expected, finite = standard.expected, np.isfinite(standard.expected)
     yield bool(finite.any() and (np.isfinite(rounded(expected, standard.dtype)) == finite).all())
     yield bool(np.isfinite(standard.bound[finite]).all())
-    yield bool(standard.bound[finite].max() < 0.01 * _size(expected) / math.sqrt(finite.sum()))
+    yield bool((standard.bound < 0.01 * (typical(expected) + np.abs(expected)))[finite].all())
     yield not standard.admits(rounded(expected * 1.02, standard.dtype))
 
 

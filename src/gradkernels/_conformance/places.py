@@ -10,6 +10,11 @@ from gradkernels._core.problem import Port
 
 _WORDS = {"D": "depth", "H": "height", "W": "width"}
 _WIDEST_BORDER = 3
+_FEWEST_FOR_A_PATTERN = 4
+
+
+_CHANCE = 0.2
+"""A range is not named if scattered errors would keep to one so often."""
 
 
 def axis_names(problem: Any, port: Port) -> list[str]:
@@ -37,7 +42,8 @@ def _ranges(wrong: NumpyArray, names: list[str]) -> Iterator[str]:
     """For each axis along which they keep to a part."""
     for axis, (name, size) in enumerate(zip(names, wrong.shape, strict=True)):
         first, last = (places := _along(wrong, axis))[[0, -1]]
-        if len(places) == size or (len(places) <= last - first and name in _WORDS.values()):
+        by_chance = (len(places) / size) ** int(wrong.sum()) * size
+        if by_chance > _CHANCE or (len(places) <= last - first and name in _WORDS.values()):
             continue
         if len(places) <= last - first:
             yield f"{len(places)} of the {size} {name}s"
@@ -70,5 +76,7 @@ def where(wrong: NumpyArray, names: list[str]) -> str:
         return "one element: " + ", ".join(
             f"{name} {at}" for name, at in zip(names, index, strict=True)
         )
+    if wrong.sum() < _FEWEST_FOR_A_PATTERN:
+        return "a few elements: " + ", ".join(map(str, np.argwhere(wrong).tolist()))
     found = [*filter(None, [_border(wrong, names)]), *_ranges(wrong, names)]
     return "; ".join(found) or ("throughout" if wrong.mean() > 0.5 else "scattered")

@@ -13,6 +13,9 @@ UNIT = 2.0**-24
 _LONGEST_DRIFT = 1 << 18
 """Terms. No honest sum of more is one long chain, and a wider bound would let 3% pass."""
 
+_LEAST_SCATTER, _MOST_SCATTER = 40 * UNIT, 0.002
+"""Of the terms' magnitudes, and of the typical sum."""
+
 _FORMATS = {DType.FLOAT32: (24, -126), DType.FLOAT16: (11, -14), DType.BFLOAT16: (8, -126)}
 """The bits of precision, and the exponent of the smallest normal number."""
 
@@ -20,11 +23,19 @@ _FORMATS = {DType.FLOAT32: (24, -126), DType.FLOAT16: (11, -14), DType.BFLOAT16:
 def sum_error(terms: Any, magnitude: Any, total: Any) -> Any:
     """Of a sum of so many `terms`, whose magnitudes add up to `magnitude`, in any order.
 
-    The first part is for errors that fall either way. The second is for equal terms, whose errors
-    all fall the same way.
+    The scatter is for errors that fall either way. Only a long chain of terms sorted by sign comes
+    near it, so it stops growing before it could hide a wrong result. The drift is for equal terms,
+    whose errors all fall the same way.
     """
-    drift = np.minimum(terms, _LONGEST_DRIFT) / 2 * np.abs(total)
-    return UNIT * ((8 + 2 * np.sqrt(terms)) * magnitude + drift)
+    widest = np.maximum(_LEAST_SCATTER * magnitude, _MOST_SCATTER * typical(total))
+    scatter = np.minimum(UNIT * (8 + 2 * np.sqrt(terms)) * magnitude, widest)
+    return scatter + UNIT * np.minimum(terms, _LONGEST_DRIFT) / 2 * np.abs(total)
+
+
+def typical(values: NumpyArray) -> float:
+    """The root mean square of those that are finite."""
+    finite = values[np.isfinite(values)]
+    return float(np.sqrt(np.mean(finite**2))) if finite.size else 0.0
 
 
 def half_step(values: NumpyArray, dtype: DType) -> NumpyArray:

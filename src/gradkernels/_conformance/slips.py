@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from gradkernels._conformance.case import Case, computed, widened
 from gradkernels._conformance.judging import Standard
-from gradkernels._conformance.rounding import rounded
+from gradkernels._conformance.rounding import half_step, rounded
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import InvalidArgumentError
@@ -145,9 +144,12 @@ class _Mistakes:
         return result if self._port.channel_axis is None else _written_as(result, other(self._port))
 
     def every(self) -> Iterator[Attempt]:
-        return itertools.chain(
-            self.of_attributes(), self.of_the_filter(), self.of_the_cubic(), self.of_layout()
-        )
+        for name in self._case.expected.keys() - {self._name}:
+            yield f"swapped outputs: this is {name}", self._case.expected[name].copy
+        yield from self.of_attributes()
+        yield from self.of_the_filter()
+        yield from self.of_the_cubic()
+        yield from self.of_layout()
 
 
 def _fits(standard: Standard, mistaken: NumpyArray, actual: NumpyArray) -> bool:
@@ -162,16 +164,36 @@ def _fits(standard: Standard, mistaken: NumpyArray, actual: NumpyArray) -> bool:
 
 def _never_written(standard: Standard, actual: NumpyArray) -> str | None:
     """The wrong elements all hold one value, as fresh memory would."""
-    held = actual[standard.wrong(actual)]
-    is_blank = held.size and (np.isnan(held).all() or not held.any())
-    is_filled = (
-        actual.size > 2 and np.ptp(standard.expected) > 0 and (actual == actual.flat[0]).all()
-    )
-    if is_filled or (is_blank and (np.isnan(actual).all() or not actual.any())):
+    held = actual[wrong := standard.wrong(actual)]
+    is_one_value = held.size and (np.isnan(held).all() or (held == held[0]).all())
+    is_blank = is_one_value and (np.isnan(held[0]) or not held[0])
+    is_varied = actual.size > 2 and np.ptp(standard.expected) > 0
+    if (is_blank or is_varied) and (np.isnan(actual).all() or (actual == actual.flat[0]).all()):
         return f"the output was never written: it is all {actual.flat[0]:g}"
-    if is_blank and held.size > 1:
+    if held.size > 1 and (is_blank or (is_one_value and np.ptp(standard.expected[wrong]) > 0)):
         return f"the output was never written there: those elements are all {held[0]:g}"
     return None
+
+
+def _misstored(standard: Standard, actual: NumpyArray) -> Iterator[str]:
+    """Right values, whose bytes were written in another way."""
+    stored = actual.astype(standard.dtype.numpy)
+    bits, readings = stored.view(f"u{stored.itemsize}"), {}
+    readings["the bytes are big-endian"] = bits.byteswap().view(stored.dtype), standard.dtype
+    for half in (DType.FLOAT16, DType.BFLOAT16) if stored.itemsize == 2 else ():
+        readings[f"the bytes are those of {half}"] = bits.view(half.numpy), half
+    for description, (values, dtype) in readings.items():
+        if replace(standard, dtype=dtype).admits(values.astype(np.float64)):
+            yield description
+    outwards = actual + np.sign(standard.expected) * half_step(standard.expected, standard.dtype)
+    if stored.itemsize == 2 and standard.admits(outwards):
+        yield f"the result is truncated to {standard.dtype}, not rounded to the nearest"
+
+
+def _constant_offset(standard: Standard, actual: NumpyArray) -> str | None:
+    offset = float(np.mean(actual - standard.expected))
+    fits = actual.size > 2 and _fits(standard, standard.expected + offset, actual)
+    return f"a constant offset of {offset:.3g}" if fits else None
 
 
 def _constant_factor(standard: Standard, actual: NumpyArray) -> str | None:
@@ -215,5 +237,6 @@ def slips(case: Case, name: str, standard: Standard, actual: NumpyArray) -> list
             with contextlib.suppress(InvalidArgumentError):
                 if _fits(standard, attempt(), actual):
                     found.insert(-1, description)
-        found.insert(-1, _constant_factor(standard, actual))
+        whole = _constant_factor(standard, actual), _constant_offset(standard, actual)
+        found[-1:-1] = *_misstored(standard, actual), *whole
         return list(filter(None, found)) or list(filter(None, [_half_precision(standard, actual)]))

@@ -48,7 +48,7 @@ class Verdict:
     name: str
     verdict: str
     reason: str = ""
-    """Why there is no judgement."""
+    """Why there is no judgement, or why it says little."""
     faults: list[Fault] = field(default_factory=list)
 
     def details(self) -> list[str]:
@@ -84,4 +84,8 @@ def judge(
         for name, standard in standards.items()
         if not standard.admits(answer[name])
     ]
-    return Verdict(case.name, WRONG if faults else RIGHT, faults=faults)
+    if faults:
+        return Verdict(case.name, WRONG, faults=faults)
+    blind = [name for name, it in standards.items() if it.admits(1.03 * it.expected)]
+    doubt = f"but these inputs would not show an error of 3% in {', '.join(blind)}"
+    return Verdict(case.name, RIGHT, doubt if blind else "")

@@ -1,6 +1,6 @@
 """Normalisation and its gradients, on (sample, group, channel, position) arrays.
 
-They work on tensors as well as on NumPy arrays, since second derivatives are taken from them.
+They also work on torch's and JAX's arrays, since second derivatives are taken from them.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradkernels._core.arrays import Array
+from gradkernels._core.optional import is_tensor
 from gradkernels._ops.activations import Function
 from gradkernels._ops.normalisation.problem import (
     Normalisation,
@@ -42,9 +43,9 @@ def average(problem: Normalisation, values: Array) -> Array:
 
 
 def _where(condition: Array, if_true: Array, if_false: Array) -> Array:
-    if isinstance(if_true, np.ndarray):
-        return np.where(condition, if_true, if_false)
-    return if_true.where(condition, if_false)
+    if is_tensor(if_true):
+        return if_true.where(condition, if_false)
+    return if_true.__array_namespace__().where(condition, if_true, if_false)
 
 
 def _exp(t: Array) -> Array:
@@ -52,7 +53,10 @@ def _exp(t: Array) -> Array:
 
 
 def _sigmoid(t: Array) -> Array:
-    return 1 / (1 + np.exp(-t)) if isinstance(t, np.ndarray) else t.sigmoid()
+    if is_tensor(t):
+        return t.sigmoid()
+    functions = t.__array_namespace__()  # In this form no derivative overflows.
+    return functions.exp(-functions.logaddexp(0, -t))
 
 
 def _normal_distribution(z: Array) -> Array:
