@@ -35,7 +35,7 @@ _STOCK = SimpleNamespace(
 )
 
 
-def _unet(library: Any, dtype: Any) -> linen.Module:
+def _unet(library: Any, dtype: Any) -> Any:
     """Three levels of two convolutions, each with GroupNorm and Swish."""
     conv = functools.partial(
         linen.Conv, conv_general_dilated=library.conv_general_dilated, param_dtype=dtype
