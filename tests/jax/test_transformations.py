@@ -30,7 +30,7 @@ def _both(ours, theirs, *options):
 
 
 def _resized(resize):
-    return lambda x: resize(x, (len(x), 8, 4, 4), "cubic")
+    return lambda x: resize(x, (x.shape[0], 8, 4, 4), "cubic")
 
 
 CONVOLUTION = gkj.conv_general_dilated, lax.conv_general_dilated
@@ -77,6 +77,7 @@ TRANSFORMATIONS = {
     "vmap of all": lambda f: gradient(lambda *arrays: jax.vmap(f)(*map(thrice, arrays))),
     "checkpoint": lambda f: gradient(jax.checkpoint(f)),
     "scan": scanned,
+    "second grad of scan": lambda f: gradient(lambda *arrays: scanned(f)(*arrays)[0]),
 }
 
 every_function = pytest.mark.parametrize(
@@ -114,6 +115,23 @@ def test_other_devices_get_jaxs_own(ours, theirs, shapes):
     assert "callback" not in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
+@every_function
+def test_strict_promotion_and_a_symbolic_batch(ours, theirs, shapes):
+    arrays = random(*shapes)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        found = ours(*arrays)
+    assert_close(found, theirs(*arrays))
+    symbolic = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("b"), *X[1:]), np.float32)
+    assert_close(jax.export.export(jax.jit(ours))(symbolic, *arrays[1:]).call(*arrays), found)
+
+
+def test_epsilon_may_be_traced():
+    (x,) = random(X)
+    assert_close(
+        jax.jit(lambda it: gkj.group_norm(x, 2, epsilon=it))(0.5), gkj.group_norm(x, 2, epsilon=0.5)
+    )
+
+
 def test_float64_goes_to_jax():
     ours, theirs, shapes = FUNCTIONS["norm"]
     with jax.enable_x64():
@@ -129,6 +147,14 @@ def on_two_devices():
         mapped = jax.shard_map(ours, mesh=mesh, in_specs=specs, out_specs=specs[0])
         assert runs_kernels(mapped, *arrays)
         assert_close(jax.jit(gradient(mapped))(*arrays), expected)
+        twice = TRANSFORMATIONS["second grad"]
+        if len(shapes) == 1:
+            inside = jax.shard_map(twice(ours), mesh=mesh, in_specs=specs, out_specs=specs)
+            assert_close(jax.jit(inside)(*arrays), jax.jit(twice(theirs))(*arrays), 1e-4)
+        with jax.set_mesh(jax.make_mesh((2,), ("batch",))):
+            explicit = [jax.device_put(*it) for it in zip(arrays, specs, strict=True)]
+            if len(shapes) == 3:
+                assert_close(jax.jit(gradient(ours))(*explicit), expected)
         arrays[0] = jax.device_put(arrays[0], jax.NamedSharding(mesh, specs[0]))
         assert_close(jax.jit(gradient(ours))(*arrays), expected)
 

@@ -30,8 +30,9 @@ def _frozen(value: Any) -> Any:
 
 def _is_plain(array: Any) -> bool:
     """Of a type that the kernels take and a known size, and not cut up by an explicit sharding."""
-    is_sized = all(isinstance(size, int) and size > 0 for size in array.shape)
-    return is_sized and array.dtype in _TYPES and not any(jax.typeof(array).sharding.spec)
+    kind = jax.typeof(array)
+    is_sized = all(isinstance(size, int) and size > 0 for size in kind.shape)
+    return is_sized and kind.dtype in _TYPES and not any(kind.sharding.spec)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
@@ -43,7 +44,7 @@ def _chosen(ours: Any, own: Any, options: tuple[Any, ...], *arrays: Array) -> Ar
         return ours(wanted, *given, *options)
 
     wanted = jax.eval_shape(by_jax, *arrays)  # That refuses what JAX refuses, in its words.
-    if not (all(map(_is_plain, jax.tree.leaves(arrays))) and wanted.size):
+    if wanted.weak_type or not all(map(_is_plain, jax.tree.leaves([wanted, arrays]))):
         return by_jax(*arrays)
     try:
         jax.eval_shape(by_kernels, *arrays)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax import numpy as jnp
 
 from gradkernels._core.arrays import Array
 from gradkernels._core.errors import DeclinedError
@@ -85,7 +84,10 @@ def _by_kernels(wanted: Any, lhs: Array, rhs: Array, *options: Any) -> Array:
     of_x, of_filter, of_y = lax.conv_dimension_numbers(lhs.shape, rhs.shape, numbers)
     least = _LEAST_FLOPS[rank] if groups == 1 else _LEAST_IN_GROUPS
     check_worth(2 * wanted.size * rhs.size / rhs.shape[of_filter[0]], least)
-    layout, dtype = _Layout(rank, is_last=of_x[1] != 1), jnp.promote_types(lhs.dtype, wanted.dtype)
+    layout, dtype = (
+        _Layout(rank, is_last=of_x[1] != 1),
+        lhs.dtype if lhs.dtype == wanted.dtype else np.float32,
+    )
     x, filter = lhs.astype(dtype).transpose(layout.order(of_x)), rhs.astype(dtype)
     spacing, dilations = (np.array([1] * rank if it is None else it) for it in (spacing, dilations))
     reach = (np.take(rhs.shape, of_filter[2:]) - 1) * dilations

@@ -1,6 +1,5 @@
 """GroupNorm with or without Swish, on channels-last arrays."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import numpy as np
 from jax import numpy as jnp
 
 import gradkernels
-from gradkernels._core.arrays import Array
+from gradkernels._core.arrays import Array, NumpyArray
 from gradkernels._core.operator import describer
 from gradkernels._core.signature import check_shapes
 from gradkernels.jax._choice import check_worth, either
@@ -24,18 +23,26 @@ def _arguments(x: Array, gamma: Any, beta: Any, *options: Any) -> dict[str, Any]
     return arrays | dict(zip(names, options, strict=True)) | {"data_format": "NHWC"}
 
 
+def _blank(array: Any) -> NumpyArray:
+    """A symbolic size counts as 1."""
+    return np.broadcast_to(np.float32(0), [n if isinstance(n, int) else 1 for n in np.shape(array)])
+
+
 def _own(x: Array, scale: Any, bias: Any, *options: Any) -> Array:
     """In JAX's own operations, once the operator has checked the shapes and the options."""
-    blanks = jax.tree.map(lambda it: np.broadcast_to(np.float32(0), it.shape), (x, scale, bias))
-    call = describer(gradkernels.group_norm_swish)(**_arguments(*blanks, *options))
+    groups, epsilon, swish_scale, activate = options
+    known = [0.0 if isinstance(it, jax.Array) else it for it in (epsilon, swish_scale)]
+    given = _arguments(*jax.tree.map(_blank, (x, scale, bias)), groups, *known, activate)
+    call = describer(gradkernels.group_norm_swish)(**given)
     check_shapes(call.problem, *call.forms())
-    (groups, epsilon, swish_scale, activate), dtype = options, jnp.result_type(x, float)
-    wide = x.astype(jnp.promote_types(dtype, np.float32))
-    grouped = wide.reshape(len(x), math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
-    centred = grouped - grouped.mean((1, 3), keepdims=True)
-    z = centred * jax.lax.rsqrt(jnp.square(centred).mean((1, 3), keepdims=True) + epsilon)
-    z = z.reshape(x.shape) * (1 if scale is None else scale) + (0 if bias is None else bias)
-    return (z * jax.nn.sigmoid(swish_scale * z) if activate else z).astype(dtype)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        dtype, axes = jnp.result_type(x, float), (*range(1, x.ndim - 1), x.ndim)
+        wide = jnp.asarray(x, jnp.promote_types(dtype, np.float32))
+        grouped = wide.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+        centred = grouped - grouped.mean(axes, keepdims=True)
+        z = centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + epsilon)
+        z = z.reshape(x.shape) * (1 if scale is None else scale) + (0 if bias is None else bias)
+        return (z * jax.nn.sigmoid(swish_scale * z) if activate else z).astype(dtype)
 
 
 def _by_kernels(_: Any, x: Array, scale: Any, bias: Any, *options: Any) -> Array:

@@ -10,13 +10,14 @@ import jax
 import numpy as np
 from jax import lax
 from jax import numpy as jnp
+from jax.interpreters import ad
 
 import gradkernels
 from gradkernels._core.arrays import Array
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid
 from gradkernels._ops.resampling.maxima.operators import _max_pool_lookup
 from gradkernels.jax._choice import check_worth, either
-from gradkernels.jax._primitives import apply
+from gradkernels.jax._primitives import FORWARD_RULES, apply
 
 Padding = str | Sequence[tuple[int, int]]
 
@@ -43,7 +44,7 @@ def _own_average(x: Array, window: Any, strides: Any, padding: Any, counts_paddi
     sums = _reduced(x, 0.0, lax.add, window, strides, padding)
     if counts_padding:
         return sums / math.prod(window)
-    cells = jnp.ones((*x.shape[-len(window) - 1 : -1], 1))
+    cells = jnp.ones((*[1] * (x.ndim - len(window) - 1), *x.shape[-len(window) - 1 : -1], 1))
     return sums / _reduced(cells, 0.0, lax.add, window, strides, padding)
 
 
@@ -95,22 +96,21 @@ def _average(wanted: Any, x: Array, window: Any, strides: Any, padding: Any, cou
 
 def _maximum(wanted: Any, x: Array, *window: Any) -> Array:
     def pool(x: Array, **attributes: Any) -> Array:
-        """The winners are only noted if a derivative is taken, and that follows them."""
-        maxima = functools.partial(apply, gradkernels.max_pool, **attributes)
-        alone = jax.custom_jvp(lambda x: maxima(x=x))
-        with_winners = jax.custom_jvp(lambda x: maxima(x=x, return_indices=True))
-
-        @with_winners.defjvp
-        def derivative(arrays: Any, tangents: Any) -> Any:
-            y, indices = with_winners(*arrays)
-            dy = apply(_max_pool_lookup, x=tangents[0], indices=indices, **attributes)
-            return [y, indices], [dy, np.zeros(indices.shape, jax.dtypes.float0)]
-
-        alone.defjvp(lambda *given: tuple(pair[0] for pair in derivative(*given)))
-        return alone(x)
+        return apply(gradkernels.max_pool, x=x, **attributes)
 
     check_worth(wanted.size * math.prod(window[0]), _LEAST_FOR_MAXIMA)
     return _pooled(pool, -math.inf, wanted, x, *window)
+
+
+def _of_maxima(x: Array, tangent: Array, return_indices: bool = False, **window: Any) -> Any:
+    """The winners are only noted if a derivative is taken, and that follows them."""
+    y, indices = apply(gradkernels.max_pool, x=x, return_indices=True, **window)
+    dy = apply(_max_pool_lookup, x=tangent, indices=indices, **window)
+    none = ad.Zero(jax.typeof(indices).to_tangent_aval())
+    return ([y, indices], [dy, none]) if return_indices else ([y], [dy])
+
+
+FORWARD_RULES[gradkernels.max_pool] = _of_maxima
 
 
 def avg_pool(

@@ -24,6 +24,12 @@ from gradkernels.jax._step import Step
 _operator, _tangent = Primitive("gradkernels"), Primitive("gradkernels_tangent")
 _operator.multiple_results = True
 
+FORWARD_RULES: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""For an operator that is not linear, and whose formula JAX cannot trace.
+
+From its inputs, their tangents and its attributes to its results and their tangents.
+"""
+
 _SHAPES = "x", "input_size"
 """The attributes that are an activation's shape."""
 
@@ -112,6 +118,8 @@ def _jvp_of(function: Callable[..., Any], arrays: Sequence[Array], tangents: Seq
 
 
 def _differentiated(arrays: Sequence[Array], tangents: Sequence[Any], *, step: Step) -> Any:
+    if own := FORWARD_RULES.get(step.function):
+        return own(*arrays, *tangents, **dict(step.attributes))
     results, rules = _operator.bind(*arrays, step=step), step.operator.derivative
     if rules and not any({*rule.gives} & {*rule.reads} for rule in rules):
         terms = [
