@@ -28,7 +28,7 @@ class Python:
 
     def start(self, code, *, prelude=_PRELUDE, **environment):
         script = self._folder / f"script{len(self._started)}.py"
-        script.write_text(prelude + textwrap.dedent(code))
+        script.write_text(prelude + textwrap.dedent(code), "utf-8")
         inherited = {name: text for name, text in os.environ.items() if "NUM_THREADS" not in name}
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         process = subprocess.Popen(
@@ -40,7 +40,7 @@ class Python:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            text=True,
+            encoding="utf-8",
         )
         self._started.append(process)
         return process

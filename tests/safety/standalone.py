@@ -27,6 +27,9 @@ def check(name, *arguments, **options):
     if not isinstance(results, tuple):
         results, expected = (results,), (expected,)
     for result, wanted in zip(results, expected, strict=True):
+        if result is None or result.dtype.kind == "i":
+            assert np.array_equal(result, wanted), (name, options)
+            continue
         error = np.sqrt(np.sum((result.astype(np.float64) - wanted) ** 2) / np.sum(wanted**2))
         assert error <= TOLERANCE[result.dtype.name], (name, options, result.dtype, error)
     return results
@@ -61,6 +64,19 @@ def check_every_operator(dtype=np.float32, last=False):
     gamma, beta = normal(2, 18, dtype=dtype)
     _, mean, rstd = check("group_norm_swish", x + dtype(2), gamma, beta, 3)
     check("group_norm_swish_grad", x[::-1], mean, rstd, x + dtype(2), gamma, beta, 3)
+
+    for kind, activation in ("instance", "leaky_relu"), ("batch", "relu"), ("rms", "gelu"):
+        _, mean, rstd, *_ = check("norm", x, gamma, beta, kind, activation=activation)
+        check("norm_grad", x[::-1], mean, rstd, x, gamma, beta, kind, activation=activation)
+
+    for mode, size in ("nearest", (12, 14, 38)), ("linear", (9, 5, 30)):
+        (resized,) = check("resize", x, size, mode)
+        check("resize_grad", resized, x.shape, mode)
+    (pooled,) = check("adaptive_avg_pool", x, (4, 2, 5))
+    check("adaptive_avg_pool_grad", pooled, x.shape)
+    for window in (2, 2, 0), (3, 2, 1):
+        pooled, indices = check("max_pool", x, *window, return_indices=True)
+        check("max_pool_grad", pooled, indices, x.shape, *window)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""The most memory that this process may have. Limits can change, so each question reads them."""
+"""The most memory and CPU time that this process may have. Each question reads them anew."""
 
 import contextlib
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -20,14 +21,35 @@ class Limit(NamedTuple):
 
 def memory() -> Limit:
     """The tightest limit that the system tells of, whatever is in use already."""
-    addressable = Limit(min(1 << 46, sys.maxsize), "a process can address")
-    return min([addressable, *_physical(), *_of_process(), *_of_cgroups()])
+    limits = [Limit(min(1 << 46, sys.maxsize), "a process can address"), *_of_process()]
+    if size := _physical_bytes():
+        limits.append(Limit(size, "this machine has"))
+    for group in _cgroups("memory"):
+        if (text := _read(group / "memory.max", group / "memory.limit_in_bytes")).isdecimal():
+            limits.append(Limit(int(text), "this process's cgroup allows"))
+    return min(limits)
 
 
-def _physical() -> Iterator[Limit]:
+def cpu_quota() -> int | None:
+    """The CPUs' worth of time that a cgroup allows, as by `docker run --cpus`, rounded up."""
+    quotas = []
+    for group in _cgroups("cpu"):
+        words = _read(*(group / f"cpu.{n}" for n in ("max", "cfs_quota_us", "cfs_period_us")))
+        match [int(word) if word.isdecimal() else 0 for word in words.split()]:
+            case [quota, period] if quota and period:
+                quotas.append(-(-quota // period))
+    return min(quotas, default=None)
+
+
+def _physical_bytes() -> int:
+    """0 if the system does not say."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then the total.
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
     with contextlib.suppress(AttributeError, ValueError, OSError):
-        if (pages := os.sysconf("SC_PHYS_PAGES")) > 0:
-            yield Limit(pages * os.sysconf("SC_PAGE_SIZE"), "this machine has")
+        return max(os.sysconf("SC_PHYS_PAGES"), 0) * os.sysconf("SC_PAGE_SIZE")
+    return 0
 
 
 def _of_process() -> Iterator[Limit]:
@@ -40,27 +62,22 @@ def _of_process() -> Iterator[Limit]:
             yield Limit(size, f"`ulimit {flag}` allows")
 
 
-def _of_cgroups() -> Iterator[Limit]:
-    """Those of the process's group and of each above it, in either version of the interface.
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of the process's group and of each above it, in either version of the interface.
 
     A container often sees its own group as the root, and none of the folders on the way to it.
     """
     for line in _read(_MEMBERSHIP).splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers:
-            root, name = _CGROUPS, "memory.max"
-        elif "memory" in controllers.split(","):
-            root, name = _CGROUPS / controllers, "memory.limit_in_bytes"
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in group, *group.parents:
-            if (text := _read(root / folder / name)).isdecimal():
-                yield Limit(int(text), "this process's cgroup allows")
+        if not controllers or controller in controllers.split(","):
+            root, group = _CGROUPS / (controllers and controller), Path(path.lstrip("/"))
+            yield from (root / folder for folder in (group, *group.parents))
 
 
-def _read(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes()).strip()
-    except OSError:
-        return ""
+def _read(*paths: Path) -> str:
+    """The text of those that exist."""
+    texts = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            texts.append(os.fsdecode(path.read_bytes()).strip())
+    return " ".join(texts)

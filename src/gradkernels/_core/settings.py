@@ -1,8 +1,10 @@
 """The thread count, the switch for Winograd's algorithm, and where the library's notices go."""
 
+import functools
 import logging
 import os
 
+from gradkernels._core import cores, limits
 from gradkernels._core.arguments import integer
 from gradkernels._core.errors import invalid
 from gradkernels._core.optional import loaded_torch
@@ -43,6 +45,8 @@ def get_num_threads() -> int:
 
     The first of these that is set decides: `set_num_threads`, `GRADKERNELS_NUM_THREADS`, torch's
     thread count if torch is loaded, `OMP_NUM_THREADS`, the CPUs that the process may use.
+    Unless one of the two variables or `set_num_threads` asks for more, the count stays within a
+    container's CPU quota.
 
     Raises:
         InvalidArgumentError: `GRADKERNELS_NUM_THREADS` decides, and is not from 1 to 1024.
@@ -58,9 +62,8 @@ def get_num_threads() -> int:
         if count := _count(text):
             return count
         raise invalid("GRADKERNELS_NUM_THREADS", text, f"be an integer in [1, {_MOST_THREADS}]")
-    if count := torch_threads():
-        return min(count, _MOST_THREADS)
-    return _count(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]) or _usable_cpus()
+    count = min(torch_threads() or _openmp_threads() or cores.count(), _MOST_THREADS)
+    return count if count <= _quota() or _openmp_threads() else _quota()
 
 
 def default_caution() -> Caution:
@@ -87,6 +90,10 @@ def _count(text: str) -> int | None:
     return int(text) if text.strip().isdecimal() and 1 <= int(text) <= _MOST_THREADS else None
 
 
-def _usable_cpus() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(count or 1, _MOST_THREADS)
+def _openmp_threads() -> int | None:
+    return _count(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])
+
+
+@functools.cache
+def _quota() -> int:
+    return limits.cpu_quota() or _MOST_THREADS

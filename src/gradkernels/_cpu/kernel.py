@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from gradkernels._core import ledger
-from gradkernels._core.arrays import CACHE_LINE, address_of
+from gradkernels._core.arrays import address_of
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import llvm, threads
 from gradkernels._cpu.jit import (
@@ -73,7 +73,6 @@ class Place(NamedTuple):
     offset: int = 0
 
 
-_TICKET_WORDS = CACHE_LINE // 8
 _OBJECTION = int(Frame.OBJECTION)
 _compiled: dict[Hashable, Any] = {}
 
@@ -99,7 +98,7 @@ class Launch:
         self._parameters = np.array(words, np.int64)
         tickets = Frame.SLOTS + slots
         self._head = 0, workers, tasks, address_of(self._parameters), tickets, 0
-        self._new_frame = ctypes.c_int64 * (tickets + _TICKET_WORDS * workers)
+        self._new_frame = ctypes.c_int64 * (tickets + target.line_bytes // 8 * workers)
         self._fill = struct.Struct(f"{tickets}q").pack_into
         self._workers = workers
 
@@ -109,7 +108,7 @@ class Launch:
         team = threads.torch_team(thread_count) if self._workers > 1 else None
         self._fill(frame, 0, team.thread_number if team else 0, *self._head, *memory)
         if team:
-            team.run(self._function, frame, thread_count, 0)
+            team.run(self._function, frame)
         elif self._workers > 1:
             threads.run_together(self._function, frame, self._workers)
         else:
@@ -180,16 +179,16 @@ def trace(kernel: Kernel, target: Target) -> module.Module:
     with module.tracing(target, _name(kernel), "ptr %frame") as writing:
         frame = Pointer(DType.INT64, Value("%frame", ADDRESS))
         workers, tasks = frame[int(Frame.WORKERS)], frame[int(Frame.TASKS)]
-        tickets = frame + frame[int(Frame.TICKETS)]
+        tickets, apart = frame + frame[int(Frame.TICKETS)], target.line_bytes // 8
         worker = _worker(frame)
         with when(worker < workers):
             traced = _unpack(kernel, frame, worker)
             for turn in loop(worker, worker + workers):
                 owner = select(turn < workers, turn, turn - workers)
                 first, end = owner * tasks // workers, (owner + 1) * tasks // workers
-                task = Var(first + tickets.take_ticket(owner * _TICKET_WORDS))
+                task = Var(first + tickets.take_ticket(owner * apart))
                 with repeat_while(lambda: task.value < end):  # noqa: B023
                     traced.run(first + end - 1 - task.value if kernel.backwards else task.value)
-                    task.value = first + tickets.take_ticket(owner * _TICKET_WORDS)
+                    task.value = first + tickets.take_ticket(owner * apart)
         writing.write("fence seq_cst")  # Streamed stores are not ordered like others.
     return writing

@@ -4,41 +4,64 @@ import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
 @functools.cache
 def _runtime() -> Any:
-    """A library whose OpenMP functions are torch's, or None. Call it only once torch is loaded.
-
-    As for the dynamic linker, a runtime in `LD_PRELOAD` goes before the one that torch ships.
-    """
+    """A library whose OpenMP functions are torch's, or None. Call it only once torch is loaded."""
     with contextlib.suppress(OSError, AttributeError, KeyError, TypeError):
+        if sys.platform == "win32":
+            return _if_loaded("libiomp5md.dll")
         own = ctypes.CDLL(sys.modules["torch._C"].__file__)
         if hasattr(own, "GOMP_parallel"):
-            everything = ctypes.CDLL(None)
-            return everything if hasattr(everything, "GOMP_parallel") else own
+            # On Linux a runtime in LD_PRELOAD goes first. macOS binds torch to the one it ships,
+            # whatever other packages have loaded.
+            first = own if sys.platform == "darwin" else ctypes.CDLL(None)
+            return first if hasattr(first, "GOMP_parallel") else own
     return None
+
+
+if sys.platform == "win32":
+
+    def _if_loaded(name: str) -> Any:
+        """Windows does not look for a function in a library's dependencies."""
+        find = ctypes.WinDLL("kernel32").GetModuleHandleW
+        find.restype = ctypes.c_void_p
+        return ctypes.CDLL(name, handle=handle) if (handle := find(name)) else None
 
 
 class Team(NamedTuple):
     """torch's threads."""
 
-    run: Any
-    """`GOMP_parallel(function, argument, threads, 0)`."""
+    run: Callable[[Any, Any], None]
+    """Calls a C function with one pointer on each thread, and waits for them all."""
     thread_number: int
     """The address of `omp_get_thread_num`."""
 
 
 @functools.cache
-def team() -> Team | None:
+def team(threads: int) -> Team | None:
     """None if torch does not compute on an OpenMP runtime that we can reach."""
-    if not (runtime := _runtime()):
+    runtime, pointer, integer = _runtime(), ctypes.c_void_p, ctypes.c_int
+    if hasattr(runtime, "GOMP_parallel"):
+        fork = runtime.GOMP_parallel
+        fork.argtypes, fork.restype = (pointer, pointer, integer, integer), None
+
+        def run(function: Any, argument: Any) -> None:
+            fork(function, argument, threads, 0)
+
+    elif hasattr(runtime, "_vcomp_fork"):  # What Microsoft's compiler calls.
+        fork = runtime._vcomp_fork
+        fork.argtypes, fork.restype = (integer, integer, pointer, pointer), None
+
+        def run(function: Any, argument: Any) -> None:
+            fork(True, 1, function, argument)  # On as many threads as torch has set.
+
+    else:
         return None
-    run = runtime.GOMP_parallel
-    run.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-    run.restype = None
-    return Team(run, ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p).value or 0)
+    return Team(run, ctypes.cast(runtime.omp_get_thread_num, pointer).value or 0)
 
 
 def places() -> set[int]:

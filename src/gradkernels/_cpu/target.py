@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from gradkernels._core import dispatch
+from gradkernels._core import cores, dispatch
+from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._core.errors import invalid
 from gradkernels._cpu import llvm
 
@@ -28,7 +28,7 @@ class Target:
     lanes: int
     """float32 elements in a vector. LLVM takes any width on any processor."""
     cache_bytes: int
-    """Of a core's second-level cache."""
+    """A core's share of its second-level cache."""
 
     @property
     def is_x86(self) -> bool:
@@ -46,8 +46,16 @@ class Target:
 
     @property
     def converts_float16(self) -> bool:
-        """Without instructions for it, LLVM would call a library that the process lacks."""
-        return bool({"f16c", "neon"} & self.features)
+        """Without instructions for it, LLVM would call a library that the process lacks.
+
+        Every 64-bit Arm processor has them, though LLVM may list no features, as on macOS.
+        """
+        return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def line_bytes(self) -> int:
+        """How far apart two cores' counters must be, so as not to share a cache line."""
+        return 128 if self.triple.startswith("arm64-apple") else CACHE_LINE
 
 
 def _ask_llvm(binding: Any) -> tuple[str, str, dict[str, bool]]:
@@ -104,9 +112,5 @@ def use(isa: str = "native", lanes: int | None = None, **changes: Any) -> Iterat
 
 
 def _cache_bytes() -> int:
-    """512 KiB where the system does not say."""
-    try:
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
-        return min(max(int(size.removesuffix("K")) << 10, 256 << 10), 2 << 20)
-    except (OSError, ValueError):
-        return 512 << 10
+    """Within the sizes that the cost models were fitted on; 512 KiB if the system does not say."""
+    return min(max(cores.cache_bytes() or 512 << 10, 256 << 10), 2 << 20)

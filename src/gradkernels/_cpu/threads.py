@@ -167,7 +167,7 @@ def torch_team(threads: int) -> openmp.Team | None:
 
     A team of another size would make OpenMP stop and start threads; after `fork` it would hang.
     """
-    return None if _process.forked or torch_threads() != threads else openmp.team()
+    return None if _process.forked or torch_threads() != threads else openmp.team(threads)
 
 
 def backend(threads: int) -> str:
