@@ -1,7 +1,5 @@
 """Scratch memory stays far below the size of real tensors. `explain` touches none of them."""
 
-import mmap
-
 import numpy as np
 import pytest
 
@@ -22,7 +20,7 @@ def arranged(sizes, layout):
 
 def wide_convolution(function, volume, dtype, layout):
     """3×3×3 from 128 channels to 128, as in a video VAE."""
-    x = storage.untouched(arranged((1, 128, *volume), layout), dtype, mmap.PROT_READ)
+    x = storage.untouched(arranged((1, 128, *volume), layout), dtype, writable=False)
     filter = storage.untouched(arranged((128, 128, 3, 3, 3), layout), dtype)
     arguments = {
         gk.conv3d: {"x": x, "filter": filter},

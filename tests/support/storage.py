@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 
 import numpy as np
 
@@ -17,10 +18,14 @@ def nans(shape, dtype):
     return np.full(size, NAN_BYTE, np.uint8).view(dtype).reshape(shape)
 
 
-def untouched(shape, dtype, access=mmap.PROT_READ | mmap.PROT_WRITE):
+def untouched(shape, dtype, writable=True):
     """Zeros that take no memory until they are written. Read-only ones may exceed all memory."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE, access), dtype).reshape(shape)
+    if os.name == "posix":
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE * writable)
+    else:
+        pages = mmap.mmap(-1, size)
+    return np.frombuffer(pages, dtype).reshape(shape)
 
 
 class Fenced:

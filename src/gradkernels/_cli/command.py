@@ -1,6 +1,7 @@
 """From a command line to a subcommand, and from its errors to an exit status."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -34,6 +35,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own. Returns the exit status."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # Windows gives pipes a code page with no "→".
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     given = _parser().parse_args(arguments)
     try:
         status: int = _COMMANDS[given.command].run(given)

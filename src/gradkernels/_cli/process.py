@@ -1,7 +1,10 @@
 """Running a command as if its caller had: with the same files, signals and exit status."""
 
 import contextlib
+import ctypes
+import errno
 import os
+import shutil
 import signal
 import subprocess
 from collections.abc import Iterator
@@ -40,6 +43,14 @@ def _has_keyboard() -> bool:
     return False
 
 
+def _as_windows_needs(command: list[str]) -> list[str]:
+    """With the program that PATH names: Windows would look beside the base interpreter first."""
+    program = shutil.which(command[0]) or command[0]
+    if program.lower().endswith((".bat", ".cmd")):  # Its shell would act on & and % in arguments.
+        raise OSError(errno.ENOEXEC, "a batch file needs a shell: put `cmd /c` before it")
+    return [program, *command[1:]]
+
+
 def run(command: list[str], environment: dict[str, str]) -> int:
     """Wait for a child, and pass signals on to it. Gives its status, or minus its fatal signal."""
     child, early = None, []
@@ -54,7 +65,8 @@ def run(command: list[str], environment: dict[str, str]) -> int:
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup. The child inherits it.
             signal.signal(number, pass_on)
     with _starting(command):
-        child = subprocess.Popen(command, env=environment, close_fds=False)
+        words = command if os.name == "posix" else _as_windows_needs(command)
+        child = subprocess.Popen(words, env=environment, close_fds=False)
     for number in early:
         child.send_signal(number)
     return child.wait()
@@ -62,6 +74,8 @@ def run(command: list[str], environment: dict[str, str]) -> int:
 
 def end_like(status: int) -> int:
     """Die of the signal that a child died of, if it did. Else return its status."""
+    if os.name != "posix":
+        return ctypes.c_int32(status).value  # `sys.exit` takes a crash's code only with a sign.
     if status < 0:
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
@@ -72,7 +86,7 @@ def end_like(status: int) -> int:
 def become(command: list[str], environment: dict[str, str]) -> int:
     """Replace this process by the command. Windows cannot, so there it is a child."""
     if os.name != "posix":
-        return run(command, environment)
+        return end_like(run(command, environment))
     for number in _IGNORED_BY_PYTHON:
         signal.signal(number, signal.SIG_DFL)
     with _starting(command):

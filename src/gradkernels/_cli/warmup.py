@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import operator
-import tempfile
 import time
 from dataclasses import replace
 from functools import partial
@@ -61,8 +60,6 @@ def _call(case: Case, last: bool) -> None:
 def _writable_cache() -> Path:
     """The library itself ignores a cache that it cannot write, which would waste this run."""
     try:
-        folder = cache.prepare(cache.folder())
-        tempfile.TemporaryFile(dir=folder).close()
+        return cache.check_writable()
     except OSError as error:
         raise UsageError(cache.trouble(error)) from error
-    return folder

@@ -8,7 +8,6 @@ import contextlib
 import mmap
 import os
 import struct
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -51,7 +50,7 @@ class _Mirror:
     """A file with a record for each account."""
 
     def __init__(self, folder: str) -> None:
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        with Path(folder, os.urandom(16).hex()).open("x+b") as file:
             file.write(bytes(_MOST_RECORDS * _RECORD.size))
             file.flush()
             self._memory = mmap.mmap(file.fileno(), 0)

@@ -48,6 +48,17 @@ def prepare(root: Path | None) -> Path:
     return root
 
 
+def check_writable() -> Path:
+    """The folder, once a file has been made in it. Raises `OSError` otherwise.
+
+    `tempfile` would not do: on Windows it takes a refusal for a name in use, and tries 2³¹ more.
+    """
+    trial = prepare(folder()) / os.urandom(16).hex()
+    trial.touch()
+    trial.unlink()
+    return trial.parent
+
+
 def trouble(error: OSError) -> str:
     """What to tell the user about an error of `prepare` or of `Entry.write`."""
     return (
