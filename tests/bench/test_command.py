@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import gradkernels as gk
-from gradkernels._bench import peers
+from gradkernels._bench import chart, peers
 from gradkernels._bench.device import Cpu
+from gradkernels._bench.results import StepResult
 
 POOL = "bench avg-pool x=2,3,4,6,8 kernel=2 --dtypes float32"
 
@@ -123,6 +124,17 @@ def test_the_chart_names_what_it_shows(command, tmp_path, rivals, title):
     drawing = (tmp_path / "chart.svg").read_text()
     assert title in drawing
     assert "custom: gradient" in drawing
+
+
+def test_the_chart_of_models_has_a_bar_for_each_peer_that_ran(tmp_path):
+    def raced(name, **peers):
+        return StepResult("inference", "step", name, "float32", "first", 2, peers, 0, 1, 0, {})
+
+    results = [raced("U-Net", eager=4, openvino=3), raced("VAE", eager=16)]
+    chart.draw(results, "a CPU", tmp_path / "chart.svg")
+    drawing = (tmp_path / "chart.svg").read_text("utf-8")
+    for text in "2.0×", "8.0×", "geometric mean 4.0×, 1.5×", "over OpenVINO", "U-Net":
+        assert text in drawing
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Results as a picture: a panel for each suite, a row for each layer, a dot for each race."""
+"""Results as a picture: a panel for each suite, a row for each layer, a mark for each race."""
 
 import math
 import statistics
@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from matplotlib import ticker
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
 from gradkernels._bench.peers import PEERS
-from gradkernels._bench.results import LayerResult, Result, grouped
+from gradkernels._bench.results import LayerResult, Result, StepResult, grouped
 
 _COLOURS = {
     "float32": "#0072b2",
@@ -21,10 +23,11 @@ _COLOURS = {
     "hifloat8": "#cc79a7",
 }
 """Okabe and Ito's, which colour-blind readers can tell apart."""
+_PEER_COLOURS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
 _INK, _FAINT_INK, _RULE = "#1f2328", "#656d76", "#e4e7eb"
 _DIRECTIONS = {"grad": "gradient", "input-grad": "input gradient", "step": "training step"}
 
-_PANEL_INCHES, _ROW_INCHES, _HEADER_INCHES = 4.3, 0.34, 0.85
+_PANEL_INCHES, _ROW_INCHES, _BAR_INCHES, _HEADER_INCHES = 4.3, 0.34, 0.16, 0.85
 
 
 class _Measure(NamedTuple):
@@ -64,7 +67,20 @@ def _dot(dtype: str, layout: str) -> dict[str, Any]:
     }
 
 
-def _panel(
+def _frame(axes: Axes, title: str, names: Sequence[str], figures: str) -> None:
+    """A panel's heading, its striped rows, and the line at 1."""
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.set_yticks(range(len(names)), names)
+    axes.tick_params(length=0, labelsize=9, labelcolor=_INK)
+    axes.spines[:].set_visible(False)
+    for row in range(0, len(names), 2):
+        axes.axhspan(row - 0.5, row + 0.5, color="#f6f8fa", linewidth=0, zorder=0)
+    axes.axvline(1, color=_INK, linewidth=1, zorder=1.8)
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold", color=_INK, pad=18)
+    axes.annotate(figures, (0, 1), (0, 5), "axes fraction", "offset points", size=9, c=_FAINT_INK)
+
+
+def _dots(
     axes: Axes, title: str, points: Sequence[tuple[Result, float]], measure: _Measure
 ) -> None:
     names = list(dict.fromkeys(result.name for result, _ in points))
@@ -75,52 +91,84 @@ def _panel(
 
     values = [value for _, value in points]
     low, high = min(*values, 1) / 1.25, max(*values, 1) * 1.25
-    axes.set(xscale="log", xlim=(low, high), ylim=(len(names) - 0.5, -0.5))
+    axes.set(xscale="log", xlim=(low, high))
     steps = (1, 1.5, 2, 3, 4, 6) if high < 8 * low else (1, 2, 5) if high < 300 * low else (1,)
     axes.xaxis.set_major_locator(ticker.LogLocator(subs=steps, numticks=100))
     axes.xaxis.set_major_formatter(lambda value, _: measure.label(value))
     axes.xaxis.set_minor_locator(ticker.NullLocator())
-    axes.set_yticks(range(len(names)), names)
-    axes.tick_params(length=0, labelsize=9, labelcolor=_INK)
-    axes.spines[:].set_visible(False)
-    axes.grid(axis="x", color=_RULE)
-    for row in range(0, len(names), 2):
-        axes.axhspan(row - 0.5, row + 0.5, color="#f6f8fa", linewidth=0, zorder=0)
-
     mean = statistics.geometric_mean(values)
-    axes.axvline(1, color=_INK, linewidth=1, zorder=1.8)
     axes.axvline(mean, color=_FAINT_INK, linewidth=1, linestyle=":", zorder=1.8)
-    axes.set_title(title, loc="left", fontsize=10, fontweight="bold", color=_INK, pad=18)
+    axes.grid(axis="x", color=_RULE)
     figures = f"geometric mean {measure.label(mean)}, worst {measure.label(min(values))}"
-    axes.annotate(figures, (0, 1), (0, 5), "axes fraction", "offset points", size=9, c=_FAINT_INK)
+    _frame(axes, title, names, figures)
 
 
-def draw(results: Sequence[Result], hardware: str, path: Path) -> None:
-    """Write the chart, in the format that `path`'s suffix names."""
+def _bars(axes: Axes, title: str, results: Sequence[Result], colours: dict[str, str]) -> None:
+    """A bar for each peer, with its figure."""
+    peers = list(dict.fromkeys(peer for result in results for peer in result.peer_seconds))
+    height, means = min(0.84 / len(peers), 0.6), []
+    for index, peer in enumerate(peers):
+        offset = height * (index - (len(peers) - 1) / 2)
+        raced = {row: r.speedup(peer) for row, r in enumerate(results) if peer in r.peer_seconds}
+        rows, values = [row + offset for row in raced], list(raced.values())
+        bars = axes.barh(rows, values, 0.9 * height, color=colours[peer])
+        axes.bar_label(bars, fmt="{:.1f}×", padding=3, size=8, color=_INK)
+        means.append(f"{statistics.geometric_mean(values):.1f}×")
+    axes.set(xticks=[1], xticklabels=["1×"], xmargin=0.12)
+    _frame(axes, title, [result.name for result in results], f"geometric mean {', '.join(means)}")
+
+
+def _has_one_row_each(results: Sequence[Result]) -> bool:
+    """Whether these are models, in one type and layout, and each met a peer."""
+    are_models = all(isinstance(result, StepResult) and result.peer_seconds for result in results)
+    return are_models and len({(result.dtype, result.layout) for result in results}) == 1
+
+
+def _sheet(title: str, subtitle: str, panels: int, inches: float) -> tuple[Figure, list[Axes]]:
+    """A figure with its heading, and empty panels that are so many `inches` high."""
+    columns = min(max(panels, 1), 2 if panels == 4 else 3)
+    rows = max(math.ceil(panels / columns), 1)
+    width, height = max(columns * _PANEL_INCHES, 8), rows * (inches + 0.9) + _HEADER_INCHES + 0.4
+    figure = Figure((width, height), dpi=150)
+    figure.set_layout_engine(
+        "constrained", rect=(0, 0, 1, 1 - _HEADER_INCHES / height), w_pad=0.15, h_pad=0.1
+    )
+    figure.text(0.15 / width, 1 - 0.38 / height, title, size=14, weight="bold", color=_INK)
+    figure.text(0.15 / width, 1 - 0.63 / height, subtitle, size=10, color=_FAINT_INK)
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
+
+
+def _models(results: Sequence[Result], subtitle: str) -> tuple[Figure, list[Artist]]:
+    panels = grouped(results)
+    peers = dict.fromkeys(peer for result in results for peer in result.peer_seconds)
+    colours = dict(zip(peers, _PEER_COLOURS, strict=False))
+    inches = max(map(len, panels.values())) * max(_ROW_INCHES, len(peers) * _BAR_INCHES)
+    subtitle += f", {results[0].dtype}"
+    figure, places = _sheet("Speed-up of whole networks", subtitle, len(panels), inches)
+    for axes, ((suite, _), group) in zip(places, panels.items(), strict=True):
+        _bars(axes, suite, group, colours)
+    return figure, [Patch(color=colours[p], label=f"over {PEERS[p].title}") for p in peers]
+
+
+def _layers(results: Sequence[Result], subtitle: str) -> tuple[Figure, list[Artist]]:
     measure = _measure(results)
     panels = {
         f"{suite}: {_DIRECTIONS.get(direction, direction)}": points
         for (suite, direction), group in grouped(results).items()
         if (points := [(result, value) for result in group if (value := measure.of(result))])
     }
-    columns = min(max(len(panels), 1), 2 if len(panels) == 4 else 3)
-    rows = max(math.ceil(len(panels) / columns), 1)
     layers = max((len({r.name for r, _ in points}) for points in panels.values()), default=1)
-    width = max(columns * _PANEL_INCHES, 8)
-    height = rows * (layers * _ROW_INCHES + 0.9) + _HEADER_INCHES + 0.4
-
-    figure = Figure((width, height), dpi=150)
-    figure.set_layout_engine(
-        "constrained", rect=(0, 0, 1, 1 - _HEADER_INCHES / height), w_pad=0.15, h_pad=0.1
-    )
-    for index, (title, points) in enumerate(panels.items()):
-        _panel(figure.add_subplot(rows, columns, index + 1), title, points, measure)
-    left = 0.15 / width
-    figure.text(left, 1 - 0.38 / height, measure.title, size=14, weight="bold", color=_INK)
-    figure.text(left, 1 - 0.63 / height, f"gradkernels on {hardware}", size=10, color=_FAINT_INK)
-
+    figure, places = _sheet(measure.title, subtitle, len(panels), layers * _ROW_INCHES)
+    for axes, (title, points) in zip(places, panels.items(), strict=True):
+        _dots(axes, title, points, measure)
     keys = {result.dtype: _dot(result.dtype, "first") for result in results}
     keys |= {f"channels {result.layout}": _dot("", result.layout) for result in results}
-    handles = [Line2D([], [], label=label, **style) for label, style in keys.items()]
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    return figure, [Line2D([], [], label=label, **style) for label, style in keys.items()]
+
+
+def draw(results: Sequence[Result], hardware: str, path: Path) -> None:
+    """Write the chart, in the format that `path`'s suffix names."""
+    make = _models if _has_one_row_each(results) else _layers
+    figure, keys = make(results, f"gradkernels on {hardware}")
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     figure.savefig(path)
