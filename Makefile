@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 # ascendnpu-ir, whose uploader we could not confirm, is pinned and stays in there too.
 ASCEND := $(VENV)/ascend
 
-.PHONY: demo test stress lint ascend device clean
+.PHONY: demo test stress lint docs windows arm ascend device clean
 
 demo: $(VENV)/.bench
 	$(BIN)/gradkernels bench --quick $(ARGS)
@@ -28,6 +28,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/docs
+
+windows arm: $(VENV)/.dev
+	tools/emulate $@ $(ARGS)
+
 ascend: $(ASCEND)/.installed
 	$(ASCEND)/bin/python tools/lower_ascend.py $(ARGS)
 
@@ -37,7 +43,7 @@ device:
 	else $(MAKE) $(VENV)/.dev && $(BIN)/python tools/device_report.py $(ARGS); fi
 
 clean:
-	rm -rf $(VENV) dist
+	rm -rf $(VENV) build dist
 
 %/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gradkernels needs Python 3.11 or newer: try make PYTHON=python3.11")'
@@ -53,7 +59,7 @@ $(VENV)/.bench: pyproject.toml $(VENV)/.torch
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.torch
-	$(INSTALL) --quiet --editable '.[bench,gpu,flax,models,dev]'
+	$(INSTALL) --quiet --editable '.[bench,gpu,flax,models,docs,dev]'
 	@touch $@
 
 $(ASCEND)/.installed: pyproject.toml Makefile | $(ASCEND)/pyvenv.cfg
