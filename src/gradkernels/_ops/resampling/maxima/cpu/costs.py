@@ -29,6 +29,11 @@ def _taps(axes: Sequence[Axis]) -> int:
     return math.prod(min(axis.kernel, ceil_div(axis.input, axis.dilation)) for axis in axes)
 
 
+def is_mostly_padding(axis: Axis) -> bool:
+    """Whether a window has more taps for each cell that it can meet than a vector has lanes."""
+    return axis.kernel > target.current().lanes * _taps([axis])
+
+
 def along_channels(shape: Geometry) -> float:
     """Of the forward, for a window in all its channels."""
     return 15 + 4 * ceil_div(shape.channels, narrowest_lanes(shape.channels)) * _taps(shape.axes)

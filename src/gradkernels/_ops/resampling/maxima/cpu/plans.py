@@ -52,7 +52,7 @@ def _forward(
     memory, cut = Memory(setting), _cut(shape, cycles, multiple)
     windows = shape.planes * shape.windows
     count = windows * shape.channels
-    run = shape.channels if shape.channels > 1 else shape.width.output
+    run = shape.channels if kind is forward.MaxAlongChannels else shape.width.output
     y = memory.written_once("y", count, run)
     indices = memory.written_once("indices", count, run) if "indices" in setting.buffers else None
     kernel = kind(memory.array("x"), y, indices, shape, cut, shape.index_type, *own)
@@ -72,7 +72,8 @@ def _wide(problem: Maxima, setting: Setting) -> Program:
 
 def _direct(problem: Maxima, setting: Setting) -> Program:
     shape = Geometry.of(problem, setting)
-    if shape.channels > 1:
+    # Along rows every tap takes time, even one that meets nothing but padding.
+    if shape.channels > 1 or costs.is_mostly_padding(shape.width):
         lanes, cycles = narrowest_lanes(shape.channels), costs.along_channels(shape)
         vectors = even_step(ceil_div(shape.channels, lanes), _MOST_VECTORS)
         own = lanes, vectors, shape.channels < lanes
