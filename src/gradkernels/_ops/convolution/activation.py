@@ -6,7 +6,7 @@ from gradkernels._core.operator import declare
 from gradkernels._core.plan import BackEnds, Implementations
 from gradkernels._ops.activations import nonlinearity
 from gradkernels._ops.convolution import reference
-from gradkernels._ops.convolution.problem import ActivationGradient
+from gradkernels._ops.convolution.problem import ActivationGradient, channel_axis
 
 
 def _on_cpu() -> Implementations:
@@ -34,5 +34,5 @@ def _activation_gradient(
     """Multiply dy by the activation's derivative at z. `data_format` says if channels are last."""
     inputs = operand("dy", dy), operand("z", z)
     shape = inputs[0].form.shape
-    axis = len(shape) - 1 if data_format.upper().endswith("C") else 1
+    axis = channel_axis(shape, data_format)
     return Call(ActivationGradient(shape, axis, nonlinearity(activation, slope)), inputs, out, None)

@@ -8,7 +8,7 @@ from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.operator import declare
 from gradkernels._core.plan import BackEnds, Implementations
 from gradkernels._ops.convolution import reference
-from gradkernels._ops.convolution.problem import bias_gradient
+from gradkernels._ops.convolution.problem import bias_gradient, channel_axis
 
 
 def _on_cpu() -> Implementations:
@@ -33,5 +33,5 @@ def _at_every_position(tape: Tape, ddb: Array) -> Any:
 def _channel_sum(dy: Array, data_format: str = "NCDHW", *, out: Array | None = None) -> Call[Array]:
     """Sum dy to a bias's gradient: (C,), in float32. `data_format` says if channels are last."""
     given = operand("dy", dy)
-    axis = len(given.form.shape) - 1 if data_format.upper().endswith("C") else 1
+    axis = channel_axis(given.form.shape, data_format)
     return Call(bias_gradient(given.form.shape, axis), (given,), out, None)

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from enum import Enum
 from typing import NamedTuple
 
-from gradkernels._core.arguments import Shape
+from gradkernels._core.arguments import Shape, choice
 from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import InvalidArgumentError, invalid, named
@@ -241,6 +241,14 @@ class InputGradient(Convolution):
     @cached_property
     def results(self) -> Sequence[Port]:
         return (self._input("dx"),)
+
+
+_ANY_FORMAT = *data_formats(1), *data_formats(2), *data_formats(3)
+
+
+def channel_axis(shape: Shape, data_format: object) -> int:
+    """Check a `data_format` that says only if channels are last, whatever the rank."""
+    return len(shape) - 1 if choice("data_format", data_format, _ANY_FORMAT).endswith("C") else 1
 
 
 @dataclass(frozen=True)
