@@ -1,4 +1,4 @@
-"""The axes of an activation of any rank, for the operators that are given their result's size."""
+"""The axes of an activation that has one to three spatial ones, and may lack the batch."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from gradkernels._ops.resampling.problem import Axis, CpuResampling, Names, Resa
 AXES = (2, 3, 4, 5)
 """How many such an activation may have."""
 
-_FORMATS = ("NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC")
+FORMATS = ("NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC")
 
 FORWARD = Names("x", "y")
 GRADIENT = Names("grad_output", "dx", "x", f"with {named('x')}'s batch and channels")
@@ -32,7 +32,7 @@ class Activation(NamedTuple):
             if not 1 <= rank <= 3:
                 raise invalid(name, shape, "have the axes NCL, NCHW or NCDHW")
         else:
-            data_format = choice("data_format", data_format, _FORMATS)
+            data_format = choice("data_format", data_format, FORMATS)
             rank, last = len(data_format) - 2, data_format.endswith("C")
             if len(shape) not in (rank + 1, rank + 2):
                 raise invalid(name, shape, f"have the axes {data_format}, or all but N")
@@ -49,5 +49,5 @@ class Activation(NamedTuple):
         return Activation.of("grad_output", gradient, data_format).spatial
 
     def resampled(self, names: Names, axes: Iterable[Axis]) -> Resampling:
-        """The problem that has this as the forward's input."""
+        """The problem, for the CPU alone, that has this as the forward's input."""
         return CpuResampling(names, self.batch, self.channels, self.channel_axis_last, tuple(axes))

@@ -10,40 +10,30 @@ from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.errors import invalid, named
 from gradkernels._core.operator import declare
 from gradkernels._ops.resampling.back_ends import back_ends
+from gradkernels._ops.resampling.formats import FORWARD, Activation
 from gradkernels._ops.resampling.problem import Names, PoolingAxis, Resampling
 from gradkernels._ops.resampling.reference import resample
+from gradkernels._ops.resampling.windows import check_padding, checked_stride, count_windows
 
 _FORMATS = {2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
 _BACK_ENDS = back_ends("spread", "whole", "matrix", "direct")
 
 _POOLED = "that of pooling {} with this {}, stride, padding and {}"
-_FORWARD = Names("x", "y")
 _GRADIENT = Names(
     "grad_output", "dx", "x", _POOLED.format(*map(named, ("x", "kernel_size", "ceil_mode")))
 )
-
-
-def _count_windows(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:
-    count = (size + 2 * padding - kernel + (stride - 1 if ceil_mode else 0)) // stride + 1
-    return count - 1 if ceil_mode and (count - 1) * stride >= size + padding else count
 
 
 @remembered
 def _problem(names: Names, shape: Shape, data_format: str, *window: Any) -> Resampling:
     """Validate the pooling of an x of `shape`."""
     kernel, stride, padding, ceil_mode, count_include_pad, divisor = window
-    rank, last = len(kernel), data_format.endswith("C")
-    if len(shape) not in (rank + 1, rank + 2):
-        raise invalid("x", shape, f"have the axes {data_format}, or all but N")
-    batch, rest = shape[: -rank - 1], shape[-rank - 1 :]
-    channels, spatial = (rest[-1], rest[:-1]) if last else (rest[0], rest[1:])
-    if any(size == 0 for size in spatial):
-        raise invalid("x", shape, "have no empty spatial axis")
-    if any(pad > size // 2 for pad, size in zip(padding, kernel, strict=True)):
-        raise invalid("padding", padding, f"be at most half of {named('kernel_size')} {kernel}")
-    divisors = [divisor and 1] * (rank - 1) + [divisor]  # A window's is the product of its axes'.
+    batch, channels, last, spatial = Activation.of("x", shape, data_format)
+    check_padding(padding, kernel)
+    # A window's divisor is the product of its axes'.
+    divisors = [divisor and 1] * (len(kernel) - 1) + [divisor]
     axes = tuple(
-        PoolingAxis(size, _count_windows(size, k, s, p, ceil_mode), k, s, p, count_include_pad, d)
+        PoolingAxis(size, count_windows(size, k, s, p, ceil_mode), k, s, p, count_include_pad, d)
         for size, k, s, p, d in zip(spatial, kernel, stride, padding, divisors, strict=True)
     )
     if any(axis.output < 1 for axis in axes):
@@ -56,14 +46,12 @@ def _attributes(rank: int, data_format: str, *window: Any) -> tuple[Any, ...]:
     """`data_format`, then the arguments from `kernel_size` to `divisor_override`."""
     kernel_size, stride, padding, ceil_mode, count_include_pad, divisor = window
     kernel = per_axis("kernel_size", kernel_size, rank, 1)
-    listed = isinstance(stride, (tuple, list)) or getattr(stride, "ndim", 0) == 1
-    unset = stride is None or (listed and len(stride) == 0)
     if divisor is not None:
         divisor = integer("divisor_override", divisor, -(2**63), 2**63 - 1) or None
     return (
         choice("data_format", data_format, _FORMATS[rank]),
         kernel,
-        kernel if unset else per_axis("stride", stride, rank, 1),
+        checked_stride(stride, kernel),
         per_axis("padding", padding, rank, 0),
         flag("ceil_mode", ceil_mode),
         flag("count_include_pad", count_include_pad),
@@ -73,7 +61,7 @@ def _attributes(rank: int, data_format: str, *window: Any) -> tuple[Any, ...]:
 
 def _forward(x: Array, attributes: Any, out: Array, implementation: str | None) -> Call[Array]:
     source = operand("x", x)
-    return Call(_problem(_FORWARD, source.form.shape, *attributes), (source,), out, implementation)
+    return Call(_problem(FORWARD, source.form.shape, *attributes), (source,), out, implementation)
 
 
 def _backward(

@@ -11,14 +11,13 @@ from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.errors import invalid, named
 from gradkernels._core.operator import declare
 from gradkernels._core.plan import BackEnds, Implementations
+from gradkernels._ops.resampling.formats import AXES, FORMATS, Activation
 from gradkernels._ops.resampling.maxima import reference
 from gradkernels._ops.resampling.maxima.problem import Axis, Gradient, Lookup, Maxima, Windows
-from gradkernels._ops.resampling.pooling import _count_windows
+from gradkernels._ops.resampling.windows import check_padding, checked_stride, count_windows
 
 CHANNELS_FIRST = {1: "NCL", 2: "NCHW", 3: "NCDHW"}
 """By the number of spatial axes."""
-
-_FORMATS = *CHANNELS_FIRST.values(), "NLC", "NHWC", "NDHWC"
 
 
 def _back_ends(kind: type[Windows]) -> BackEnds:
@@ -35,11 +34,9 @@ def window_of(
 ) -> tuple[Shape, Shape, Shape, Shape, bool]:
     """The same arguments, checked, with one integer for each axis."""
     kernel = per_axis("kernel_size", kernel_size, rank, 1)
-    listed = isinstance(stride, (tuple, list)) or getattr(stride, "ndim", 0) == 1
-    unset = stride is None or (listed and len(stride) == 0)
     return (
         kernel,
-        kernel if unset else per_axis("stride", stride, rank, 1),
+        checked_stride(stride, kernel),
         per_axis("padding", padding, rank, 0),
         per_axis("dilation", dilation, rank, 1),
         flag("ceil_mode", ceil_mode),
@@ -47,7 +44,7 @@ def window_of(
 
 
 def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil: bool) -> Axis:
-    windows = _count_windows(size, (kernel - 1) * dilation + 1, stride, padding, ceil)
+    windows = count_windows(size, (kernel - 1) * dilation + 1, stride, padding, ceil)
     return Axis(size, windows, kernel, stride, padding, dilation)
 
 
@@ -56,16 +53,9 @@ def _checked(
     kind: Callable[..., Windows], shape: Shape, data_format: str, window: Any, *more: Any
 ) -> Windows:
     kernel, stride, padding, dilation, ceil_mode = window
-    rank, last = len(kernel), data_format.endswith("C")
-    if len(shape) not in (rank + 1, rank + 2):
-        raise invalid("x", shape, f"have the axes {data_format}, or all but N")
-    batch, rest = shape[: -rank - 1], shape[-rank - 1 :]
-    channels, spatial = (rest[-1], rest[:-1]) if last else (rest[0], rest[1:])
-    if any(size == 0 for size in spatial):
-        raise invalid("x", shape, "have no empty spatial axis")
-    if any(pad > size // 2 for pad, size in zip(padding, kernel, strict=True)):
-        raise invalid("padding", padding, f"be at most half of {named('kernel_size')} {kernel}")
-    axes = tuple(map(_axis, spatial, kernel, stride, padding, dilation, [ceil_mode] * rank))
+    batch, channels, last, spatial = Activation.of("x", shape, data_format)
+    check_padding(padding, kernel)
+    axes = tuple(map(_axis, spatial, kernel, stride, padding, dilation, [ceil_mode] * len(kernel)))
     if any(axis.output < 1 for axis in axes):
         among = f"{named('x')}'s {spatial} with padding {padding} and dilation {dilation}"
         raise invalid("kernel_size", kernel, f"leave at least one window in {among}")
@@ -75,7 +65,7 @@ def _checked(
 def _problem(kind: type[Windows], shape: Shape, data_format: Any, window: Any, *more: Any) -> Any:
     """For an x of `shape`. `window` has the arguments from `kernel_size` to `ceil_mode`."""
     if data_format is not None:
-        data_format = choice("data_format", data_format, _FORMATS)
+        data_format = choice("data_format", data_format, FORMATS)
     elif (data_format := CHANNELS_FIRST.get(len(shape) - 2)) is None:
         raise invalid("x", shape, f"have 3 to 5 axes, unless {named('data_format')} names them")
     return _checked(kind, shape, data_format, window_of(len(data_format) - 2, *window), *more)
@@ -204,7 +194,7 @@ def max_pool_grad(
         [[[0.0, 3.0, 4.0, 0.0]]]
     """
     sources = operand("grad_output", grad_output), operand("indices", indices, holds_indices=True)
-    original, shape = operand_or_shape("x", x, (2, 3, 4, 5))
+    original, shape = operand_or_shape("x", x, AXES)
     window = kernel_size, stride, padding, dilation, ceil_mode
     problem = _problem(Gradient, shape, data_format, window)
     return Call(problem, (*sources, original), out, implementation)
