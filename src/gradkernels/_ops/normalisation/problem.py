@@ -91,6 +91,13 @@ class Normalisation(Problem):
         """An rstd that is at least this, however it was rounded, does not depend on x."""
         return self.largest_rstd * (1 - 2**-22)
 
+    def has_channels_innermost(self, channels_last: bool) -> bool:
+        """Whether kernels walk memory in that layout as channels-last.
+
+        With one position or one channel the layouts coincide, and they take the one with long runs.
+        """
+        return self.positions == 1 or (self.channels > 1 and channels_last)
+
     def _activation(self, name: str) -> Port:
         return Port(name, self.shape, self.channel_axis, why=f"that of {named('x')}")
 

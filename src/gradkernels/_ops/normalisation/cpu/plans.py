@@ -156,8 +156,7 @@ class _Planner:
 def plan(problem: Normalisation, setting: Setting) -> Program:
     """The resident schedule if a group, or channels-last a pool, fits in cache."""
     memory, channels, positions = Memory(setting), problem.channels, problem.positions
-    # With one position or one channel the layouts coincide; take the one with long lines.
-    last = positions == 1 or (channels > 1 and setting.buffers["x"].channels_last)
+    last = problem.has_channels_innermost(setting.buffers["x"].channels_last)
     if problem.statistics.is_rms:
         return rms.plan(problem, memory, last)
     pools, samples = (

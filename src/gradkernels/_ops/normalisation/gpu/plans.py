@@ -142,7 +142,7 @@ def _parameter_gradients(
 
 def _plan(problem: NormForward | NormGradient, setting: Setting) -> Plan:
     memory, x = TritonMemory(problem, setting), setting.buffers["x"]
-    channels_last = problem.positions == 1 or (x.channels_last and problem.channels > 1)
+    channels_last = problem.has_channels_innermost(x.channels_last)
     storage = problem, channels_last, x.dtype, memory.chip
     schedule = _fused(*storage) or _split(*storage)
     rows = problem.batch * ceiling(problem.positions, schedule.share_positions)

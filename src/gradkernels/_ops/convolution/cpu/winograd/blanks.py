@@ -45,14 +45,18 @@ class Occupancy:
         """One of several that lie side by side."""
         return replace(self, counts=self.counts + number * self.size)
 
+    def row(self, corner: Shape, plane: int, row: int) -> Pointer:
+        """The counts along a row of the slab that starts at `corner` of the brick."""
+        slab = self.counts + dot(corner, self.strides)
+        return slab + dot((plane, row), self.strides[1:WIDTH])
+
 
 @outlined
 def note(occupancy: Occupancy, corner: Shape, slab: Patch) -> None:
     """Mark the positions of a slab of the source that starts at `corner` of the brick."""
     (_, depth, height, width), pitch = slab.lengths, slab.storage.strides[WIDTH]
     for plane, row in grid(depth, height):
-        counts = occupancy.counts + dot(corner, occupancy.strides)
-        counts += dot((plane, row), occupancy.strides[1:WIDTH])
+        counts = occupancy.row(corner, plane, row)
         line = slab.packed + dot((plane, row), slab.storage.strides[1:WIDTH])
         for column in loop(width):
             counts[column] = 1.0
@@ -94,8 +98,7 @@ def finish(
     for channel, lanes in vectors(channels):
         offset = bias.load(channel, lanes) if bias else None
         for plane, row in grid(depth, height):
-            counts = occupancy.counts + dot(corner, occupancy.strides)
-            counts += dot((plane, row), occupancy.strides[1:WIDTH])
+            counts = occupancy.row(corner, plane, row)
             line = slab.packed + (dot((plane, row), slab.storage.strides[1:WIDTH]) + channel)
             for column in loop(width):
                 result = line.load(column * pitch, lanes)
