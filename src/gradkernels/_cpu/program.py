@@ -137,14 +137,10 @@ class Program:
             (steps, _, elements), buffer = self._prelude
             address, size = addresses[buffer.slot], elements * buffer.dtype.size
             if item := shelf.current.shelf.item((self, address), size, self._shared_bytes):
-                content, before, item.made_from = (
-                    ctypes.string_at(address, size),
-                    item.made_from,
-                    b"",
-                )
-                self._run(
-                    addresses, workspace, address_of(item.memory), steps * (content == before)
-                )
+                content = ctypes.string_at(address, size)
+                first = steps if content == item.made_from else 0
+                item.made_from = b""  # A run that ends early may leave the memory half written.
+                self._run(addresses, workspace, address_of(item.memory), first)
                 item.made_from = content
                 return
         self._run(addresses, workspace, workspace, 0)

@@ -79,10 +79,8 @@ def moving_cycles(
 
 def least_moving_cycles(geometry: Geometry, *in_place: bool) -> float:
     """What fetching each activation once takes in the best case, and packing it unless in place."""
-    (groups, *channels), copying = (
-        geometry.channels,
-        prices().copied_vector / target.current().lanes,
-    )
+    groups, *channels = geometry.channels
+    copying = prices().copied_vector / target.current().lanes
     return sum(
         math.prod(geometry.positions)
         * groups

@@ -74,10 +74,8 @@ def _activate(activator: Activator, sums: View, addends: Pointer | None, sizes: 
         width_last = values[CHANNEL], *values[:CHANNEL]
         return tuple(select(is_planar, *pair) for pair in zip(width_last, values, strict=True))
 
-    box, (*outer, rows, length) = (
-        View(sums.memory, innermost_last(sums.strides)),
-        innermost_last(sizes),
-    )
+    box = View(sums.memory, innermost_last(sums.strides))
+    *outer, rows, length = innermost_last(sizes)
     joined = box.strides[-2] == length
     rows, length = select(joined, 1, rows), select(joined, rows * length, length)
     for activation in activator.chosen():

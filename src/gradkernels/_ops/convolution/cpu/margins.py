@@ -203,10 +203,8 @@ def parts_of(memory: Memory, tensor: Activation) -> tuple[Part, ...]:
     for number, part in enumerate(tensor.parts):
         own, whole = (*part.sizes, part.channels), (*tensor.sizes, tensor.channels)
         lows = [number * (total - size) for size, total in zip(own, whole, strict=True)]
-        highs, start = (
-            list(map(operator.add, lows, own)),
-            memory.element(part.name, -dot(lows, part.strides)),
-        )
+        highs = list(map(operator.add, lows, own))
+        start = memory.element(part.name, -dot(lows, part.strides))
         box = Box(tuple(lows[:CHANNEL]), tuple(highs[:CHANNEL]))
         found.append(Part(Region(box, View(start, part.strides)), lows[CHANNEL], highs[CHANNEL]))
     return tuple(found)

@@ -126,11 +126,8 @@ class Patch:
             start, end = maximum(first, low), minimum(first + channels, high)
             packed = self.packed + (start - first) * self.storage.strides[CHANNEL]
             with when(start < end):
-                yield (
-                    replace(self, tensor=view, core=box, packed=packed, joined=()),
-                    start,
-                    end - start,
-                )
+                own = replace(self, tensor=view, core=box, packed=packed, joined=())
+                yield own, start, end - start
 
     def parts(
         self, origin: Shape, segment: int, first_channel: int
@@ -144,9 +141,8 @@ class Patch:
 
         yield from part(None)
         if self.margins:
-            along = zip(
-                starts := self._start(origin, segment), self.lengths, self.steps, strict=True
-            )
+            starts = self._start(origin, segment)
+            along = zip(starts, self.lengths, self.steps, strict=True)
             ends = [start + (length - 1) * step + 1 for start, length, step in along]
             for region in self.margins.meeting(Box(tuple(starts), tuple(ends))):
                 yield from part(region)

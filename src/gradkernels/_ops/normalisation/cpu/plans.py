@@ -58,9 +58,8 @@ class _Planner:
         return self.extent.channels if self.channels_last else self.extent.group_channels
 
     def _passes(self) -> Passes:
-        problem, memory, (pools, samples, channels, positions, size) = (
-            self.problem, self.memory, self.extent
-        )  # fmt: skip
+        problem, memory = self.problem, self.memory
+        pools, samples, channels, positions, group_channels = self.extent
         statistics: Saved | Running
         if problem.statistics is Statistics.RUNNING:
             mean, variance = memory.array("running_mean"), memory.array("running_variance")
@@ -69,7 +68,7 @@ class _Planner:
             statistics = Saved(memory.array("mean"), memory.array("rstd"))
         first, second = (memory.shared(pools * problem.groups, DType.FLOAT64) for _ in range(2))
         inputs = parameters.inputs(problem, memory)
-        shared = *inputs, statistics, (first, second), samples * size * positions
+        shared = *inputs, statistics, (first, second), samples * group_channels * positions
         run = positions
         if self.channels_last:
             run = math.gcd(positions * channels, sweeps.period(channels, target.current().lanes))

@@ -65,10 +65,8 @@ class Sheet(NamedTuple):
     def _row(self, row: int, first: int, size: int) -> Iterator[tuple[Cell, int]]:
         """Each cell of `size` columns from `first`, and its distance from that."""
         by_row, by_column = self._oriented(self.by_position, self.by_channel)
-        scalars, columns = (
-            [it[row] for it in by_row],
-            self._oriented(self.positions, self.channels)[1],
-        )
+        _, columns = self._oriented(self.positions, self.channels)
+        scalars = [it[row] for it in by_row]
         for at, place in spans(self.start + row * self.pitch + first, size, self.ahead):
             of_row = [splat(scalar, at.lanes) for scalar in scalars]
             of_column = [it.load(first + place, at.used, at.lanes) for it in by_column]

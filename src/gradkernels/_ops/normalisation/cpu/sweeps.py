@@ -122,10 +122,8 @@ class ChannelsFirst(Sweep):
     ) -> Iterator[tuple[Span, list[Vector]]]:
         """Each span of `size` positions of one of a region's channels, and its coefficients."""
         channel, position = region.first_channel + index, region.first_position + first
-        start, scalars = (
-            self.element(region.pool, sample, channel, position),
-            [r[index] for r in rows],
-        )
+        start = self.element(region.pool, sample, channel, position)
+        scalars = [row[index] for row in rows]
         for at, _ in spans(start, size, self.ahead):
             yield at, [splat(scalar, at.lanes) for scalar in scalars]
 

@@ -223,8 +223,8 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     if any(band.count.max() > 1 for band in mapping.bands):
         raise DeclinedError("some results have several sources")
     lanes = target.current().lanes
-    division, longest = mapping.division, mapping.bands[-1]
-    is_long = mapping.inner == 1 and longest.size >= _LONG_RUN_VECTORS * lanes * longest.source_size
+    division, along = mapping.division, mapping.bands[-1]
+    is_long = mapping.inner == 1 and along.size >= _LONG_RUN_VECTORS * lanes * along.source_size
     if is_long and not memory.setting.forced:
         raise DeclinedError("its tables would be larger than the runs that they describe")
     depth, height, width = (_Picks.of(mapping, axis) for axis in range(3))
@@ -250,10 +250,8 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     result = memory.written_once(mapping.result, elements, run)
     if in_pairs:
         source, result = (Pointer(DType.FLOAT32, it.address, it.streams) for it in (source, result))
-    tables, divides = (
-        (PickTables.of(depth), PickTables.of(height)),
-        None if copies else bool(division),
-    )
+    tables = PickTables.of(depth), PickTables.of(height)
+    divides = None if copies else bool(division)
     kernel = Spread(source, result, *tables, row, rows, task_rows, divides)
     tasks = ceil_div(rows, task_rows)
     tiling = f"{tasks} tasks of {task_rows} rows of {row.length}"

@@ -92,10 +92,8 @@ def _arguments(mapping: Separable, columns: Columns, memory: TritonMemory) -> di
     index = index_type(memory.most_elements, windows.entries.size, len(windows.weights))
     source_vector, result_vector = _vectors(mapping, columns, memory)
     if is_ragged := _is_ragged(mapping, columns, memory):
-        source_vector, result_vector = (
-            source_vector if source_vector == vector(source.dtype) else 1,
-            1,
-        )
+        source_vector = source_vector if source_vector == vector(source.dtype) else 1
+        result_vector = 1
     # Each narrow load has an address and a mask of its own, which take registers.
     unrolled = _MOST_UNROLLED if source_vector >= 4 else _MOST_UNROLLED // 2
     height_loops = max(ceiling(_taps(columns.height), unrolled), 1 + is_ragged)

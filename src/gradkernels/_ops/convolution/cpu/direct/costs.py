@@ -49,9 +49,8 @@ def patch_costs(
         for axis, (taps, together) in enumerate(zip(geometry.axes, route.interleaved, strict=True)):
             if together and taps.result_stride > 1:
                 sides[axis + 1] = sides[axis + 1] * taps.result_stride
-    room = segments * math.prod(lengths) * sources * (not reads) + math.prod(sides) * results * (
-        not writes
-    )
+    source_room = segments * math.prod(lengths) * sources * (not reads)
+    room = source_room + math.prod(sides) * results * (not writes)
     if route and not route.reads_padding:
         lengths = list(map(np.minimum, lengths, geometry.source.sizes))
     singly = layout.thin and geometry.axes[-1].result_stride > 1

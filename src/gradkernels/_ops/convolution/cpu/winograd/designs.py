@@ -200,10 +200,8 @@ class StoredForwardDesign(WinogradDesign, ForwardDesign):
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         if self._stores_too_much:
             return np.inf * math.prod(brick)
-        (source, result), points = (
-            self.levels(brick, self.chunk, step.outputs),
-            math.prod(self.points),
-        )
+        source, result = self.levels(brick, self.chunk, step.outputs)
+        points = math.prod(self.points)
         tiles, columns = math.prod(source.tiles), step.outputs // self.vector
         sums, vectors = points * tiles * step.outputs, points * tiles * source.pitch / self.vector
         held = sums + self._ladder[0] * self.chunk * step.outputs

@@ -107,10 +107,8 @@ def _store(
     """Room for an activation at the points, in chunks of `sizes`, and the step that fills it."""
     groups, brick_stride = design.geometry.channels.groups, sizes.point_sizes[-1]
     channels, point_stride = sizes.tensor.channels // groups, odd_lines(bricks.total * brick_stride)
-    chunks, chunk_stride = (
-        ceil_div(channels, sizes.channels),
-        math.prod(design.points) * point_stride,
-    )
+    chunks = ceil_div(channels, sizes.channels)
+    chunk_stride = math.prod(design.points) * point_stride
     shared = memory.shared(groups * chunks * chunk_stride)
     stored = Stored(shared, channels, sizes.channels, chunk_stride, point_stride, brick_stride)
     kernel = Store(sizes.allocate(memory, point_stride), design.points, bricks, stored, occupancy)
