@@ -58,15 +58,15 @@ class _Cover(NamedTuple):
     stages: int = 1
 
 
-def _splits(tiling: _Cover, boxes: int) -> int:
+def _splits(cover: _Cover, boxes: int) -> int:
     """As few as fill the chip's waves well and keep each sum short, within the memory allowed."""
-    allowed = max(_MOST_PARTIAL_BYTES // (4 * tiling.split_elements), 1)
-    fewest = min(ceiling(boxes, tiling.most_steps), allowed)
-    wave = PROCESSORS * tiling.resident
-    most = min(fewest + ceiling(4 * wave, tiling.tiles), max(boxes // _LEAST_STEPS, 1), allowed)
+    allowed = max(_MOST_PARTIAL_BYTES // (4 * cover.split_elements), 1)
+    fewest = min(ceiling(boxes, cover.most_steps), allowed)
+    wave = PROCESSORS * cover.resident
+    most = min(fewest + ceiling(4 * wave, cover.tiles), max(boxes // _LEAST_STEPS, 1), allowed)
 
     def steps(splits: int) -> int:
-        return ceiling(tiling.tiles * splits, wave) * (ceiling(boxes, splits) + _LEAST_STEPS)
+        return ceiling(cover.tiles * splits, wave) * (ceiling(boxes, splits) + _LEAST_STEPS)
 
     return min(range(fewest, max(most, fewest) + 1), key=steps)
 
@@ -101,22 +101,22 @@ def _sum_splits(
 
 
 def _program(
-    work: SlidingSum, tiling: _Cover, layout: SlidingSum, bundled: int, memory: TritonMemory
+    work: SlidingSum, cover: _Cover, layout: SlidingSum, bundled: int, memory: TritonMemory
 ) -> TritonProgram:
     """`layout` and `bundled` say how the partial sums lie, in the terms of `sum_splits`."""
-    positions = tiling.arguments["POSITIONS"]
-    box = work.best_box(positions, tiling.arguments.get("RUN", 1))
+    positions = cover.arguments["POSITIONS"]
+    box = work.best_box(positions, cover.arguments.get("RUN", 1))
     boxes = work.boxes(box)
-    splits = _splits(tiling, boxes)
+    splits = _splits(cover, boxes)
     # Where the memory allows too few splits for short sums, further launches add to them.
-    rounds = ceiling(boxes, splits * tiling.most_steps)
+    rounds = ceiling(boxes, splits * cover.most_steps)
     split_boxes = ceiling(boxes, splits * rounds)
     splits = min(splits, ceiling(boxes, split_boxes))
-    partials = memory.scratch(splits * tiling.split_elements)
+    partials = memory.scratch(splits * cover.split_elements)
     index = index_type(memory.most_elements, 2 * work.reach(positions), 2 * boxes)
     fixed = memory.array(work.fixed.name)
     encoded = fixed.dtype is DType.HIFLOAT8
-    arguments = tiling.arguments | {
+    arguments = cover.arguments | {
         "fixed_ptr": fixed,
         "sliding_ptr": memory.array(work.sliding.name),
         "partials_ptr": partials,
@@ -136,14 +136,14 @@ def _program(
         arguments[name], arguments[f"sliding_{name}"] = axis.output, axis.input
         arguments[f"{name}_stride"], arguments[f"box_{name}"] = axis.stride, side
         arguments[f"{name}_dilation"], arguments[f"{name}_before"] = axis.dilation, axis.before
-    programs = tiling.tiles * splits
-    options: dict[str, Any] = {"stages": tiling.stages, "takes_tf32": fixed.dtype is DType.FLOAT32}
+    programs = cover.tiles * splits
+    options: dict[str, Any] = {"stages": cover.stages, "takes_tf32": fixed.dtype is DType.FLOAT32}
     launches = [
-        TritonLaunch(tiling.kernel, programs, arguments | {"first_box": first}, _WARPS, **options)
+        TritonLaunch(cover.kernel, programs, arguments | {"first_box": first}, _WARPS, **options)
         for first in range(0, boxes, splits * split_boxes)
     ]
     description = (
-        f"{tiling.tiles} tiles of {tiling.description}; {splits} splits of "
+        f"{cover.tiles} tiles of {cover.description}; {splits} splits of "
         f"{len(launches)} × {split_boxes} boxes of {'×'.join(map(str, box))} positions"
     )
     launches.append(_sum_splits(layout, bundled, partials, splits, memory))
@@ -194,7 +194,7 @@ def _direct(problem: FilterGradient, setting: Setting) -> TritonProgram:
         "CHAIN": _CHAIN_TERMS // (positions * (4 if dtype is DType.FLOAT32 else 1)),
     }
     tiles = ceiling(work.taps, taps) * ceiling(sliding, channels) * ceiling(fixed, columns)
-    tiling = _Cover(
+    cover = _Cover(
         kernels.correlate_on_matrix_units,
         arguments,
         f"{taps} taps × {channels} × {columns} channels, with {work.sliding.name} sliding",
@@ -204,7 +204,7 @@ def _direct(problem: FilterGradient, setting: Setting) -> TritonProgram:
         most_steps=SHORT_SUM * arguments["CHAIN"],
         stages=3 if positions == 64 or dtype.size == 4 else 4,
     )
-    return _program(work, tiling, work, bundled, memory)
+    return _program(work, cover, work, bundled, memory)
 
 
 def _step(
@@ -261,7 +261,7 @@ def _thin(problem: FilterGradient, setting: Setting) -> Plan:
         "TAPS": taps,
         "POSITIONS": positions,
     }
-    tiling = _Cover(
+    cover = _Cover(
         kernels.correlate_channelwise,
         arguments,
         f"{taps} taps × {block} channels",
@@ -271,7 +271,7 @@ def _thin(problem: FilterGradient, setting: Setting) -> Plan:
         most_steps=SHORT_SUM,
     )
     one_group = work._replace(groups=1, fixed=work.fixed._replace(channels=lanes))
-    return _program(work, tiling, one_group, 1, memory)
+    return _program(work, cover, one_group, 1, memory)
 
 
 BACK_END = Triton({"thin": _thin, "direct": partial(turning_first, _direct)})

@@ -58,8 +58,8 @@ def spans(start: int, size: int, ahead: int) -> Iterator[tuple[Span, int]]:
             yield Span(start + place, lanes, count, ahead), place
 
 
-class Activation(NamedTuple):
-    """An activation whose function is compiled in. Its methods take one vector of `slopes`, if any.
+class FixedActivator(NamedTuple):
+    """An `Activator` whose function is compiled in. Methods take one vector of `slopes`, if any.
 
     Normalised values are moderate, so a Swish can take the sigmoid that is not clamped.
     """

@@ -4,7 +4,7 @@ from gradkernels._core.dtypes import DType
 from gradkernels._cpu.jit import Pointer
 from gradkernels._cpu.partials import adding_step
 from gradkernels._cpu.program import Memory, Step
-from gradkernels._ops.normalisation.cpu.elements import Activation
+from gradkernels._ops.normalisation.cpu.elements import FixedActivator
 from gradkernels._ops.normalisation.problem import Normalisation
 
 MOST_PARTIAL_SUMS = 128
@@ -13,10 +13,10 @@ MOST_PARTIAL_SUMS = 128
 
 def inputs(
     problem: Normalisation, memory: Memory
-) -> tuple[Pointer, Pointer | None, Pointer | None, Activation]:
+) -> tuple[Pointer, Pointer | None, Pointer | None, FixedActivator]:
     """x, gamma, beta and the activation."""
     gamma, beta, slopes = map(memory.optional_array, ("gamma", "beta", "slopes"))
-    return memory.array("x"), gamma, beta, Activation(*problem.activation, slopes)
+    return memory.array("x"), gamma, beta, FixedActivator(*problem.activation, slopes)
 
 
 def gradient_steps(

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.jit import Pointer, Var, Vector, convert, fma, maximum, select, splat, sqrt
 from gradkernels._ops.activations import Function
-from gradkernels._ops.normalisation.cpu.elements import Activation, Span
+from gradkernels._ops.normalisation.cpu.elements import FixedActivator, Span
 from gradkernels._ops.normalisation.cpu.groups import Channels, Groups
 
 MOST_COEFFICIENTS = 7
@@ -63,7 +63,7 @@ class Passes(ABC):
     x: Pointer
     gamma: Pointer | None
     beta: Pointer | None
-    activation: Activation
+    activation: FixedActivator
     statistics: Saved | Running
     terms: tuple[Pointer, Pointer]
     """In float64, for each group, from `reduce` to the second pass."""

@@ -10,7 +10,7 @@ from gradkernels._cpu.jit import Pointer, Vector, convert, fma, loop, minimum, s
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._ops.normalisation.cpu import parameters
-from gradkernels._ops.normalisation.cpu.elements import AHEAD, Activation
+from gradkernels._ops.normalisation.cpu.elements import AHEAD, FixedActivator
 from gradkernels._ops.normalisation.cpu.sheets import Cell, Sheet
 from gradkernels._ops.normalisation.problem import Normalisation, NormForward, Statistics
 
@@ -31,7 +31,7 @@ class _Rms(Kernel):
     x: Pointer
     gamma: Pointer | None
     beta: Pointer | None
-    activation: Activation
+    activation: FixedActivator
     rstd: Pointer
     sums: Pointer
     """In float64, for each of a sheet's positions."""
