@@ -1,1 +1,1 @@
-"""What the Triton kernels share. Importing a module here needs Triton; running one needs torch."""
+"""What the Triton kernels share, on GPUs and NPUs. Planning needs Triton; running needs torch."""

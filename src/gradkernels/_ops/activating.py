@@ -1,4 +1,4 @@
-"""The activations on vectors, with the CPU's gates."""
+"""The CPU's side of `activations.py`: its gates, and the choice of a function in a kernel."""
 
 import functools
 import math

@@ -4,7 +4,7 @@ from gradkernels._core.plan import BackEnd, BackEnds, Implementations
 
 
 def back_ends(*names: str, gpu: bool = True) -> BackEnds:
-    """Those with these names, on whichever device has them; without `gpu`, on the CPU alone."""
+    """The implementations with these names on each device; without `gpu`, on the CPU alone."""
 
     def on_cpu() -> Implementations:
         from gradkernels._ops.resampling.cpu.plans import implementations

@@ -93,7 +93,7 @@ def _contest(
     caution: Caution,
     cpu: target.Target,
 ) -> dict[str, Design | str]:
-    """The winner's design, and why each of the other `names` lost."""
+    """The winner's design, and why each of the other `names` lost. `cpu` only keys the cache."""
     geometry, of_filter = Geometry.of(problem, dict(tensors)), isinstance(problem, FilterGradient)
     outcomes: dict[str, Design | str] = {}
     offers, costs = {}, {}

@@ -45,6 +45,7 @@ class Design(ABC):
     units: Shape = (1, 1, 1, 1)
     """Along each axis, bricks are made of whole pieces of so many positions, such as tiles."""
     label: str = ""
+    """The start of the plan's `tiling`, which `explain` prints."""
     is_strict: bool = False
     """Only bricks that end where the positions do, so that no zero of theirs meets an infinity."""
 

@@ -129,6 +129,7 @@ def _rows(samples: int, layout: Pieced) -> Iterator[Shape]:
 
 
 _ROW = 3 * CHANNEL + 2
+"""Of `Margins.table`: four lows, four highs, five strides and an offset."""
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ class Block(NamedTuple):
 
     @property
     def result(self) -> tuple[int, int]:
-        """The same in the result."""
+        """Its first channel in the result, and how many it has."""
         first = self.first.groups * self.whole.outputs + self.first.outputs
         return first, self.size.groups * self.size.outputs
 

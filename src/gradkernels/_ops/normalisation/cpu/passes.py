@@ -17,6 +17,7 @@ from gradkernels._ops.normalisation.cpu.elements import FixedActivator, Span
 from gradkernels._ops.normalisation.cpu.groups import Channels, Groups
 
 MOST_COEFFICIENTS = 7
+"""Of a channel in either pass: the second of a PReLU's gradient has so many."""
 
 Sums: TypeAlias = tuple[Pointer, ...]
 """For each summand, a float64 array that is indexed by channel."""

@@ -153,7 +153,7 @@ class _Planner:
 
 
 def plan(problem: Normalisation, setting: Setting) -> Program:
-    """The resident schedule if a group, or channels-last a pool, fits in cache."""
+    """Plan any normalisation: resident if a group, or channels-last a pool, fits in cache."""
     memory, channels, positions = Memory(setting), problem.channels, problem.positions
     last = problem.has_channels_innermost(setting.buffers["x"].channels_last)
     if problem.statistics.is_rms:

@@ -172,9 +172,11 @@ def period(channels: int, lanes: int) -> int:
 
 @dataclass(frozen=True)
 class ChannelsLast(Sweep):
-    """A pool is one sample, and a region has all channels. It is cut into lines of `period`
-    elements, so that every lane is busy however few channels there are; the coefficients and short
-    sums have that length too."""
+    """A position's channels are contiguous. A pool is one sample, and a region has all channels.
+
+    A region is cut into lines of `period` elements, so that every lane is busy however few channels
+    there are. The coefficients and the short sums have that length too.
+    """
 
     period: int
     short_sums: Pointer

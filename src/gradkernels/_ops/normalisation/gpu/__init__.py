@@ -1,1 +1,1 @@
-"""Normalisation in Triton."""
+"""GroupNorm, alone or with Swish, in Triton."""

@@ -1,1 +1,1 @@
-"""Resampling on the CPU."""
+"""Average pooling and resizing on the CPU."""

@@ -24,5 +24,5 @@ def _plan(name: str, problem: Resampling, setting: Setting) -> Plan:
 
 
 def implementations(names: Sequence[str]) -> Implementations:
-    """Those that have one of `names`."""
+    """The implementations that have one of `names`."""
     return {name: partial(_plan, name) for name in _PLANNERS if name in names}

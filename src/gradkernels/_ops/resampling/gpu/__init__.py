@@ -1,1 +1,1 @@
-"""Resampling in Triton."""
+"""Average pooling and bicubic resizing in Triton."""

@@ -303,5 +303,5 @@ def _plan(name: str, problem: Resampling, setting: Setting) -> Plan:
 
 
 def back_end(names: Sequence[str]) -> Triton:
-    """With the implementations that have one of `names`."""
+    """The back end with the implementations that have one of `names`."""
     return Triton({name: partial(_plan, name) for name in _PLANNERS if name in names})

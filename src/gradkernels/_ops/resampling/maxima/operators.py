@@ -32,7 +32,7 @@ def _back_ends(kind: type[Windows]) -> BackEnds:
 def window_of(
     rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
 ) -> tuple[Shape, Shape, Shape, Shape, bool]:
-    """The same arguments, checked, with one integer for each axis."""
+    """Check the arguments that describe the window, and give one integer for each axis."""
     kernel = per_axis("kernel_size", kernel_size, rank, 1)
     return (
         kernel,

@@ -34,7 +34,7 @@ class Route:
     reads_in_place: bool = False
     reads_padding: bool = True
     splits_phases: bool = False
-    """Some taps are apart."""
+    """Some taps are apart, so that one phase of the result has several runs."""
 
     @cached_property
     def run_count(self) -> int:

@@ -28,6 +28,7 @@ from gradkernels._cpu.program import table
 from gradkernels._ops.convolution.cpu.geometry import Taps
 
 EVERYWHERE = range(1 << 62)
+"""The positions of a run that takes all of any brick."""
 
 
 class AxisRun(NamedTuple):
@@ -107,6 +108,7 @@ class Run(NamedTuple):
 
 
 _FIELDS = 5
+"""Of each of `Runs.entries`."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from gradkernels._ops.resampling.maxima.cpu.leaders import Leaders
 
 @dataclass(frozen=True)
 class Forward(Kernel):
-    """What they share. A task is some rows of windows."""
+    """The base of the forward's kernels. A task is some rows of windows."""
 
     x: Pointer
     y: Pointer

@@ -48,7 +48,7 @@ def _box(axis: Axis, window: int) -> tuple[int, int]:
 
 
 def _void(indices: Vector, exists: Any) -> Vector:
-    """The same, or -1 for windows that do not exist."""
+    """`indices`, or -1 for windows that do not exist."""
     return indices if exists is True else indices | convert(select(exists, 0, -1), "i32")
 
 
@@ -97,7 +97,7 @@ class _Tally:
 
 @dataclass(frozen=True)
 class Spread(Kernel):
-    """What they share. A task is some rows of boxes."""
+    """The base of the kernels for the two layouts. A task is some rows of boxes."""
 
     dy: Pointer
     indices: Pointer
