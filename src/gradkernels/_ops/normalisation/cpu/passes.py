@@ -13,10 +13,11 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.jit import Pointer, Var, Vector, convert, fma, maximum, select, splat, sqrt
 from gradkernels._ops.activations import Function
-from gradkernels._ops.normalisation.cpu.elements import Activation, Span
+from gradkernels._ops.normalisation.cpu.elements import FixedActivator, Span
 from gradkernels._ops.normalisation.cpu.groups import Channels, Groups
 
 MOST_COEFFICIENTS = 7
+"""Of a channel in either pass: the second of a PReLU's gradient has so many."""
 
 Sums: TypeAlias = tuple[Pointer, ...]
 """For each summand, a float64 array that is indexed by channel."""
@@ -63,7 +64,7 @@ class Passes(ABC):
     x: Pointer
     gamma: Pointer | None
     beta: Pointer | None
-    activation: Activation
+    activation: FixedActivator
     statistics: Saved | Running
     terms: tuple[Pointer, Pointer]
     """In float64, for each group, from `reduce` to the second pass."""

@@ -58,9 +58,8 @@ class _Planner:
         return self.extent.channels if self.channels_last else self.extent.group_channels
 
     def _passes(self) -> Passes:
-        problem, memory, (pools, samples, channels, positions, size) = (
-            self.problem, self.memory, self.extent
-        )  # fmt: skip
+        problem, memory = self.problem, self.memory
+        pools, samples, channels, positions, group_channels = self.extent
         statistics: Saved | Running
         if problem.statistics is Statistics.RUNNING:
             mean, variance = memory.array("running_mean"), memory.array("running_variance")
@@ -69,7 +68,7 @@ class _Planner:
             statistics = Saved(memory.array("mean"), memory.array("rstd"))
         first, second = (memory.shared(pools * problem.groups, DType.FLOAT64) for _ in range(2))
         inputs = parameters.inputs(problem, memory)
-        shared = *inputs, statistics, (first, second), samples * size * positions
+        shared = *inputs, statistics, (first, second), samples * group_channels * positions
         run = positions
         if self.channels_last:
             run = math.gcd(positions * channels, sweeps.period(channels, target.current().lanes))
@@ -154,10 +153,9 @@ class _Planner:
 
 
 def plan(problem: Normalisation, setting: Setting) -> Program:
-    """The resident schedule if a group, or channels-last a pool, fits in cache."""
+    """Plan any normalisation: resident if a group, or channels-last a pool, fits in cache."""
     memory, channels, positions = Memory(setting), problem.channels, problem.positions
-    # With one position or one channel the layouts coincide; take the one with long lines.
-    last = positions == 1 or (channels > 1 and setting.buffers["x"].channels_last)
+    last = problem.has_channels_innermost(setting.buffers["x"].channels_last)
     if problem.statistics.is_rms:
         return rms.plan(problem, memory, last)
     pools, samples = (

@@ -122,10 +122,8 @@ class ChannelsFirst(Sweep):
     ) -> Iterator[tuple[Span, list[Vector]]]:
         """Each span of `size` positions of one of a region's channels, and its coefficients."""
         channel, position = region.first_channel + index, region.first_position + first
-        start, scalars = (
-            self.element(region.pool, sample, channel, position),
-            [r[index] for r in rows],
-        )
+        start = self.element(region.pool, sample, channel, position)
+        scalars = [row[index] for row in rows]
         for at, _ in spans(start, size, self.ahead):
             yield at, [splat(scalar, at.lanes) for scalar in scalars]
 
@@ -174,9 +172,11 @@ def period(channels: int, lanes: int) -> int:
 
 @dataclass(frozen=True)
 class ChannelsLast(Sweep):
-    """A pool is one sample, and a region has all channels. It is cut into lines of `period`
-    elements, so that every lane is busy however few channels there are; the coefficients and short
-    sums have that length too."""
+    """A position's channels are contiguous. A pool is one sample, and a region has all channels.
+
+    A region is cut into lines of `period` elements, so that every lane is busy however few channels
+    there are. The coefficients and the short sums have that length too.
+    """
 
     period: int
     short_sums: Pointer
