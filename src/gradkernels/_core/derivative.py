@@ -47,3 +47,18 @@ class Rule(NamedTuple):
     compute: Callable[[Tape, Array], Any]
     holds_for: Callable[[dict[str, Any]], bool] = lambda attributes: True
     """Whether it applies to a call with these attributes."""
+
+
+def wanted_rules(rules: Sequence[Rule], tape: Tape) -> list[Rule]:
+    """The rules that hold for the call, and give a gradient that it needs."""
+    wanted = [rule for rule in rules if any(map(tape.needs, rule.gives))]
+    return [rule for rule in wanted if rule.holds_for(tape.attributes)]
+
+
+def by_rules(rules: Sequence[Rule], tape: Tape, dy: Array) -> dict[str, Array]:
+    """The gradients that the wanted rules give, by input. Some may not be needed."""
+    found: dict[str, Array] = {}
+    for rule in wanted_rules(rules, tape):
+        computed = rule.compute(tape, dy)
+        found.update(zip(rule.gives, computed if len(rule.gives) > 1 else [computed], strict=True))
+    return found

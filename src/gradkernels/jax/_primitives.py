@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array
+from gradkernels._core.derivative import by_rules
 from gradkernels.jax._step import Step
 
 _operator, _tangent = Primitive("gradkernels"), Primitive("gradkernels_tangent")
@@ -91,13 +92,9 @@ class _Tape:
         return apply(function, **shared | arguments)
 
 
-def _by_rules(step: Step, tape: _Tape, dy: Array, unknown: Sequence[Any]) -> list[Any]:
+def _gradients(step: Step, tape: _Tape, dy: Array, unknown: Sequence[Any]) -> list[Any]:
     """The gradients of the inputs, with None for each whose entry in `unknown` is known."""
-    found: dict[str, Any] = {}
-    for rule in step.operator.derivative if type(dy) is not ad.Zero else ():
-        if any(map(tape.needs, rule.gives)) and rule.holds_for(tape.attributes):
-            given = rule.compute(tape, dy)
-            found.update(zip(rule.gives, given if len(rule.gives) > 1 else [given], strict=True))
+    found = {} if type(dy) is ad.Zero else by_rules(step.operator.derivative, tape, dy)
     return [
         found[name].astype(it.aval.dtype) if name in found and tape.needs(name) else None
         for name, it in step.named(unknown).items()
@@ -110,7 +107,7 @@ def _unknown(step: Step, arrays: Sequence[Any]) -> list[str]:
 
 def _transposed(gradients: Sequence[Array], *arrays: Any, step: Step) -> list[Any]:
     tape = _Tape(dict(step.attributes), step.named(arrays), _unknown(step, arrays))
-    return _by_rules(step, tape, gradients[0], arrays)
+    return _gradients(step, tape, gradients[0], arrays)
 
 
 def _jvp_of(function: Callable[..., Any], arrays: Sequence[Array], tangents: Sequence[Any]) -> Any:
@@ -172,7 +169,7 @@ def _tangent_transposed(dy: Array, *operands: Any, step: Step) -> list[Any]:
     count = len(step.names)
     inputs, further, tangents = operands[:count], operands[count:-count], operands[-count:]
     tape = _Tape(dict(step.attributes), step.named(inputs), _unknown(step, tangents), further)
-    return [None] * (len(operands) - count) + _by_rules(step, tape, dy, tangents)
+    return [None] * (len(operands) - count) + _gradients(step, tape, dy, tangents)
 
 
 def _tangent_batched(operands: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradkernels._core.arguments import Shape
-from gradkernels._core.derivative import RESULT, Rule
+from gradkernels._core.derivative import RESULT, by_rules, wanted_rules
 from gradkernels._core.operator import Operator, operator_of
 from gradkernels._core.problem import Port
 from gradkernels.torch import _internals, _turning
@@ -68,19 +68,6 @@ class _Tape:
         return registered(**arguments)
 
 
-def _wanted_rules(operator: Operator, tape: _Tape) -> list[Rule]:
-    wanted = [rule for rule in operator.derivative if any(map(tape.needs, rule.gives))]
-    return [rule for rule in wanted if rule.holds_for(tape.attributes)]
-
-
-def _by_rules(operator: Operator, tape: _Tape, gradient: Tensor) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
-    for rule in _wanted_rules(operator, tape):
-        computed = rule.compute(tape, gradient)
-        found.update(zip(rule.gives, computed if len(rule.gives) > 1 else [computed], strict=True))
-    return found
-
-
 def _as_formulas_take_it(port: Port, tensor: Tensor) -> Tensor:
     view = tensor.float().permute(port.order(channels_last=False))
     return view if port.batch_axes else view.unsqueeze(0)
@@ -120,7 +107,7 @@ class _Derivative(torch.autograd.Function):
         attributes = {name: value for name, value in arguments.items() if name not in inputs}
         ctx.operator, ctx.tape, ctx.names = operator, _Tape(attributes, inputs), list(inputs)
         first, *further = [results] if isinstance(results, Tensor) else results
-        read = {name for rule in _wanted_rules(operator, ctx.tape) for name in rule.reads}
+        read = {name for rule in wanted_rules(operator.derivative, ctx.tape) for name in rule.reads}
         if RESULT in read:
             inputs[RESULT] = first
         may_need_formula = any(map(_is_float, further)) or not operator.derivative
@@ -138,7 +125,7 @@ class _Derivative(torch.autograd.Function):
         found, dy = {}, None
         if operator.derivative and first is not None:
             dy, first = first.to(ctx.dtype), None
-            found = _by_rules(operator, tape, dy)
+            found = by_rules(operator.derivative, tape, dy)
         if any(gradient is not None for gradient in (first, *further)):
             for name, part in _by_formula(operator, tape, (first, *further)).items():
                 found[name] = found[name] + part if name in found else part
