@@ -1,6 +1,5 @@
 """Racing one operator against its peers and the hardware."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -113,4 +112,4 @@ def _work(ours: Invocation) -> tuple[int, int]:
     problem, (inputs, _) = call.problem, call.forms()
     forms = [form for port, form in signature.given(problem.inputs, inputs) if port.read]
     forms += filter(None, signature.result_forms(problem, inputs))
-    return problem.flops, sum(math.prod(form.shape) * form.dtype.size for form in forms)
+    return problem.flops, sum(form.nbytes for form in forms)

@@ -119,8 +119,7 @@ def described(
         call = declaration(operator).describe(**blanks, **attributes)
     except TypeError as error:  # An argument is missing, unknown or given twice.
         raise InvalidArgumentError(str(error)) from None
-    signature.check_shapes(call.problem, *call.forms())
-    signature.check_types(call.problem, *call.forms())
+    signature.check(call.problem, *call.forms())
     _check_limits(call.problem)
     return call
 

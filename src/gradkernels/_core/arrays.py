@@ -40,6 +40,11 @@ class Form(NamedTuple):
     aligned: bool = True
     swapped: bool = False
 
+    @property
+    def nbytes(self) -> int:
+        """What its elements take, without any gaps."""
+        return math.prod(self.shape) * self.dtype.size
+
 
 class Operand:
     """A caller's array and its form."""
@@ -174,7 +179,7 @@ class Allocator:
 
     def __init__(self, form: Form) -> None:
         self.form = form
-        self.bytes = math.prod(form.shape) * form.dtype.size
+        self.bytes = form.nbytes
         if form.device is None:
             self._dtype = form.dtype.numpy
         else:

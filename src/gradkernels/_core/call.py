@@ -73,7 +73,7 @@ class Call(Generic[R]):
         for name, other, address in zip(
             names[:-1], self.inputs + self.outs, addresses, strict=False
         ):
-            if other and _overlap(out, addresses[-1], other, address):
+            if other and overlap(out, addresses[-1], other, address):
                 message = f"{named(names[-1])} must not overlap {named(name)}, but it does"
                 raise InvalidArgumentError(message)
 
@@ -129,7 +129,8 @@ def _span(form: Any) -> tuple[int, int]:
     return (0, 0) if 0 in form.shape else layouts.span(form)
 
 
-def _overlap(a: Operand, a_address: int, b: Operand, b_address: int) -> bool:
+def overlap(a: Operand, a_address: int, b: Operand, b_address: int) -> bool:
+    """Whether two arrays may share memory."""
     (a_low, a_high), (b_low, b_high) = _span(a.form), _span(b.form)
     if min(a_address + a_high, b_address + b_high) <= max(a_address + a_low, b_address + b_low):
         return False

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -108,10 +107,6 @@ def count_table(size: int) -> None:
         forget_plans()
 
 
-def _byte_size(form: Form) -> int:
-    return math.prod(form.shape) * form.dtype.size
-
-
 @functools.lru_cache(maxsize=KEPT_CALLS)
 def bind(
     back_ends: BackEnds,
@@ -123,8 +118,7 @@ def bind(
     caution: Caution = Caution.NONE,
 ) -> Binding:
     """Validate a call's arrays and plan it, with implementation `name` if one is forced."""
-    signature.check_shapes(problem, inputs, outs)
-    signature.check_types(problem, inputs, outs)
+    signature.check(problem, inputs, outs)
     first_port, first = signature.given(problem.inputs, inputs)[0]
     device = first.device
     gpu = device if device and device.partition(":")[0] in _triton_devices else None
@@ -142,7 +136,7 @@ def bind(
     allocators = []
     for port, form, out in zip(problem.results, fresh, outs, strict=True):
         if port and form and not out and not gpu:
-            workspace.check_fits(f"{named(port.name)} of shape {form.shape}", _byte_size(form))
+            workspace.check_fits(f"{named(port.name)} of shape {form.shape}", form.nbytes)
         allocators.append(Allocator(form) if form and not out else None)
 
     rebind = functools.partial(bind, back_ends, problem, inputs, outs, None, threads)
@@ -150,7 +144,7 @@ def bind(
     used = {slot: (port, form) for slot, (port, form) in enumerate(slots) if port and form}
     if any(0 in form.shape for _, form in used.values()):
         # Whatever result has elements is a sum of no terms.
-        sums = {slot: f for slot, (_, f) in used.items() if slot >= len(inputs) and _byte_size(f)}
+        sums = {slot: f for slot, (_, f) in used.items() if slot >= len(inputs) and f.nbytes}
         plan = back_end.zeros(sums, device)
         return Binding(name or names[-1], plan, {}, (), tuple(allocators), gpu, rebind)
 
@@ -202,7 +196,7 @@ def _place(
         if not in_place:
             dense = layouts.dense_form(form.shape, port.order(is_last), form.dtype, None)
             stages.append(Stage(port.name, slot, form, dense, offset, slot >= len(problem.inputs)))
-            offset += workspace.whole_lines(_byte_size(dense))
+            offset += workspace.whole_lines(dense.nbytes)
     return buffers, tuple(stages), offset
 
 

@@ -26,6 +26,12 @@ def _kind(form: Form) -> str:
     return "a NumPy array" if form.device is None else f"a torch tensor on {form.device}"
 
 
+def check(problem: Problem, inputs: Forms, outs: Forms) -> None:
+    """Refuse arrays whose shapes, kinds or types the kernels do not take."""
+    check_shapes(problem, inputs, outs)
+    _check_types(problem, inputs, outs)
+
+
 def check_shapes(problem: Problem, inputs: Forms, outs: Forms) -> None:
     """Refuse arrays of the wrong shape, or not of the first input's kind and device."""
     arrays = [(port.name, port, form) for port, form in given(problem.inputs, inputs)]
@@ -47,7 +53,7 @@ def check_shapes(problem: Problem, inputs: Forms, outs: Forms) -> None:
             raise invalid(name, form.shape, f"have shape {port.shape}{why}")
 
 
-def check_types(problem: Problem, inputs: Forms, outs: Forms) -> None:
+def _check_types(problem: Problem, inputs: Forms, outs: Forms) -> None:
     """Refuse types that the kernels do not take. `operand` has seen to those of indices."""
     arrays = [pair for pair in given(problem.inputs, inputs) if not pair[0].holds_indices]
     first_port, first = arrays[0]

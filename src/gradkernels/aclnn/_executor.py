@@ -9,7 +9,7 @@ import numpy as np
 from gradkernels._core import signature
 from gradkernels._core.arguments import integer
 from gradkernels._core.arrays import CACHE_LINE, Array, Form, Operand
-from gradkernels._core.call import Call, _overlap
+from gradkernels._core.call import Call, overlap
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import InvalidArgumentError, invalid, renaming
 from gradkernels._core.operator import describer
@@ -120,9 +120,8 @@ def _place(parts: Sequence[Part]) -> tuple[list[list[int]], list[_Placed]]:
 
 def _check_apart(array: _Placed, others: Sequence[_Placed]) -> None:
     for other in others:
-        if (array.written or other.written) and _overlap(
-            array.operand, array.address, other.operand, other.address
-        ):
+        is_written = array.written or other.written
+        if is_written and overlap(array.operand, array.address, other.operand, other.address):
             output, rest = (array, other) if array.written else (other, array)
             raise InvalidArgumentError(f"{output.name} must not overlap {rest.name}, but it does")
 

@@ -58,8 +58,7 @@ class Step:
     def call(self, arrays: Sequence[Any]) -> Call[Any]:
         """Checked by the operator, on stand-ins for arrays of which only the types are known."""
         call = self.operator.describe(**dict(self.attributes), **self.named([*map(_blank, arrays)]))
-        signature.check_shapes(call.problem, *call.forms())
-        signature.check_types(call.problem, *call.forms())
+        signature.check(call.problem, *call.forms())
         return call
 
     def result_types(self, arrays: Sequence[Any]) -> list[tuple[tuple[int, ...], Any]]:

@@ -79,8 +79,7 @@ def _empty(form: Form) -> Tensor:
 def _inferred(call: Call[Any]) -> Any:
     """Validate a call without looking at memory, and make its results, uninitialised."""
     inputs, outs = call.forms()
-    signature.check_shapes(call.problem, inputs, outs)
-    signature.check_types(call.problem, inputs, outs)
+    signature.check(call.problem, inputs, outs)
     forms = signature.result_forms(call.problem, inputs)
     return _returned([form and _empty(form) for form in forms])
 
