@@ -32,7 +32,7 @@ def _or_reason(function: Callable[..., Any], *arguments: Any) -> Any:
     except IndexError:  # PyTorch would write outside its result.
         raise
     except InvalidArgumentError:  # PyTorch takes them, or refuses them in its own words.
-        return "arguments that the kernels refuse"
+        return _report.REFUSED
     except UnavailableError as error:
         return error.args[0]
     except MemoryError:

@@ -17,8 +17,7 @@ from gradkernels.torch._compile.chains import Link, follow_changes, is_number, l
 from gradkernels.torch._compile.nodes import value
 from gradkernels.torch._compile.norms import Norm, norm_ending_at
 from gradkernels.torch._compile.spelling import step_of
-
-_RECTIFIERS = "relu", "leaky_relu", "prelu"
+from gradkernels.torch._functional.activation import RECTIFIERS
 
 
 def _fused(norm: Norm, steps: list[str | None], dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -73,7 +72,7 @@ def _links(norm: Norm) -> list[Link]:
         has_dropped = any(it.name == "dropout" for it in links)
         if value(parts[-1]).dtype not in types and link.name != "prelu":
             break
-        if has_dropped and link.name not in _RECTIFIERS:
+        if has_dropped and link.name not in RECTIFIERS:
             break
         if not motion.may_merge(parts, have_effects=has_dropped or norm.has_effects):
             break

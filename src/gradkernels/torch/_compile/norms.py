@@ -15,8 +15,7 @@ from gradkernels.torch._compile.nodes import value
 from gradkernels.torch._compile.spelling import name_of, step_of
 from gradkernels.torch._functional import rms
 from gradkernels.torch._functional.activation import activation_of
-
-_MOST_AXES = 8
+from gradkernels.torch._functional.normalisation import MOST_AXES
 
 
 class Norm(NamedTuple):
@@ -132,7 +131,7 @@ def _by_root(node: fx.Node) -> Norm | None:
 
 def norm_ending_at(node: fx.Node) -> Norm | None:
     """The norm whose result the node is, if the kernels can stand in for it."""
-    if not 2 <= value(node).ndim <= _MOST_AXES:
+    if not 2 <= value(node).ndim <= MOST_AXES:
         return None
     norm = _by_name(node) or _by_length(node) or _by_root(node)
     is_taken = norm and nodes.is_for_kernels(norm.arguments["input"]) and may_merge(norm.nodes)

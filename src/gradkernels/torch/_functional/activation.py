@@ -12,6 +12,9 @@ from gradkernels._ops.activations import nonlinearity
 from gradkernels._ops.normalisation.operators import ACTIVATIONS
 from gradkernels.torch._functional.common import autocast_type, check_parameter
 
+RECTIFIERS = "relu", "leaky_relu", "prelu"
+"""The activations that commute with any factor of 0 or more, and so with a dropout."""
+
 
 class Activation(NamedTuple):
     """None or one of `ACTIVATIONS`, with a LeakyReLU's or Swish's slope, or a PReLU's weight."""

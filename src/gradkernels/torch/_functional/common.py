@@ -70,7 +70,7 @@ def left_to_pytorch(
     elif cpu_only and input.dtype not in _turning.KERNEL_TYPES:
         reason = str(input.dtype).removeprefix("torch.")
     elif cpu_only and (input.layout != torch.strided or input.is_nested):
-        reason = "arguments that the kernels refuse"
+        reason = _report.REFUSED
     elif cpu_only and input.numel() == 0:
         reason = "empty"
     elif is_compiling or not input.is_cpu or not (reason := obstacle()):
@@ -114,6 +114,11 @@ def autocast_type(input: Tensor) -> torch.dtype | None:
 def as_cuda_autocast_would(input: Tensor) -> Tensor:
     """On a GPU, unlike the CPU, autocast runs group norm and bicubic resizing in float32."""
     return input.float() if input.is_cuda and autocast_type(input) is not None else input
+
+
+def dequantised(input: Tensor) -> Tensor:
+    """The input in floats if it is quantised, and else as it is."""
+    return input.dequantize() if input.is_quantized else input
 
 
 def quantised_like(input: Tensor, y: Tensor) -> Tensor:

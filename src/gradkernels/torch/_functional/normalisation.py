@@ -16,6 +16,7 @@ from gradkernels.torch._functional.common import (
     as_cuda_autocast_would,
     autocast_type,
     check_parameter,
+    dequantised,
     in_its_format,
     left_to_pytorch,
     ops,
@@ -23,6 +24,9 @@ from gradkernels.torch._functional.common import (
 )
 
 _report.operators.update(["group_norm", "instance_norm", "batch_norm"])
+
+MOST_AXES = 8
+"""Of an input that the kernels normalise."""
 
 _RUNNING = "running_mean", "running_var"
 
@@ -48,7 +52,7 @@ def normalised(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The operator `norm` of (N, C, ...): y, the mean and the variance."""
     if input.ndim < 2:
-        raise invalid("input", tuple(input.shape), "have 2 to 8 axes")
+        raise invalid("input", tuple(input.shape), f"have 2 to {MOST_AXES} axes")
     weight, bias, mean, variance = _parameters(
         input, weight=weight, bias=bias, running_mean=running[0], running_var=running[1]
     )
@@ -62,7 +66,7 @@ def normalised(
 
 
 def _stock_group_norm(input: Tensor, *arguments: Any) -> Tensor:
-    input = input.dequantize() if input.is_quantized else input
+    input = dequantised(input)
     # PyTorch's channels-last gradient crashes the process if the input needs none.
     is_safe = input.requires_grad and not _internals.in_jit_trace()  # A trace meets other inputs.
     return functional.group_norm(input if is_safe else input.contiguous(), *arguments)
@@ -178,8 +182,7 @@ def _tracking(
     name, tensors = f"{kind}_norm", (*running, *parameters, activation.weight)
     if left_to_pytorch(name, input, *tensors, eps=eps, cpu_only=True):
         stock = functional.batch_norm if kind == "batch" else functional.instance_norm
-        x = input.dequantize() if input.is_quantized else input
-        z = stock(x, *running, *parameters, uses_input, momentum, eps)
+        z = stock(dequantised(input), *running, *parameters, uses_input, momentum, eps)
         return quantised_like(input, activation.stock(z))
     keeps_layout = kind == "batch" and _internals.batch_norm_is_channels_last(input)
     x = input if keeps_layout else _turning.contiguous(input)

@@ -15,6 +15,7 @@ from gradkernels.torch._filters import as_filter
 from gradkernels.torch._functional.common import (
     NAMES,
     autocast_type,
+    dequantised,
     left_to_pytorch,
     ops,
     quantised_like,
@@ -27,7 +28,7 @@ def _reason_against(input: Tensor, weight: Tensor, stride: Sequence[int]) -> str
     if not input.is_cpu:
         return "no GPU kernel"
     if not input.is_floating_point() or input.layout != torch.strided or input.is_nested:
-        return "arguments that the kernels refuse"
+        return _report.REFUSED
     if _internals.suggests_channels_last(input) != _internals.suggests_channels_last(weight):
         return "input and weight differ in memory format"  # The result's depends on the mode.
     if torch.compiler.is_compiling():
@@ -62,8 +63,7 @@ def padded_convolution(
     rank = len(stride)
     if _left_to_pytorch(name := f"conv{rank}d", input, weight, bias, stride):
         stock: Callable[..., Tensor] = getattr(functional, name)
-        x = input.dequantize() if input.is_quantized else input
-        padded = functional.pad(x, pads, "constant" if mode == "zeros" else mode)
+        padded = functional.pad(dequantised(input), pads, "constant" if mode == "zeros" else mode)
         return quantised_like(input, stock(padded, weight, bias, stride, 0, dilation, groups))
     x, weight, bias = convolution_inputs(rank, input, weight, bias)
     strides, _, dilations = window(rank, stride, 0, dilation)

@@ -39,7 +39,7 @@ def _is_for_pytorch(name: str, input: Tensor, is_regular: bool) -> bool:
     if left_to_pytorch(name, input, cpu_only=True):
         return True
     if not is_regular and not torch.compiler.is_compiling():
-        _report.record(name, "arguments that the kernels refuse")
+        _report.record(name, _report.REFUSED)
     return not is_regular
 
 

@@ -11,7 +11,12 @@ from gradkernels._core.arguments import real
 from gradkernels._core.errors import invalid
 from gradkernels.torch import _internals, _report, _turning
 from gradkernels.torch._functional.activation import Activation, activation_of
-from gradkernels.torch._functional.common import check_parameter, left_to_pytorch, quantised_like
+from gradkernels.torch._functional.common import (
+    check_parameter,
+    dequantised,
+    left_to_pytorch,
+    quantised_like,
+)
 from gradkernels.torch._functional.normalisation import normalised
 
 _report.operators.update(["rms_norm", "channel_rms_norm"])
@@ -61,8 +66,7 @@ def rms_norm(
     """
     chosen = activation_of(activation, slope)
     if left_to_pytorch("rms_norm", input, weight, chosen.weight, eps=eps or 0, cpu_only=True):
-        x = input.dequantize() if input.is_quantized else input
-        z = functional.rms_norm(x, list(normalized_shape), weight, eps)
+        z = functional.rms_norm(dequantised(input), list(normalized_shape), weight, eps)
         return quantised_like(input, chosen.stock(z))
     return over_last_axes(input, normalized_shape, weight, eps, chosen)
 
@@ -123,7 +127,7 @@ def channel_rms_norm(
     )
     if input.ndim < 2:
         raise invalid("input", tuple(input.shape), "have at least 2 axes")
-    x, channels = input.dequantize() if input.is_quantized else input, input.shape[1]
+    x, channels = dequantised(input), input.shape[1]
     if is_left:
         z, shape = functional.normalize(x, dim=1, eps=eps) * channels**0.5, [1] * (x.ndim - 2)
         z = z if weight is None else z * weight.view(-1, *shape)

@@ -8,12 +8,11 @@ from torch import nn
 from torch.nn import functional
 
 from gradkernels.torch import _internals
-from gradkernels.torch._functional.activation import Activation
+from gradkernels.torch._functional.activation import RECTIFIERS, Activation
 
 Layer = Callable[..., Any]
 
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
-_RECTIFIERS = "relu", "leaky_relu", "prelu"
 
 _FORWARDS = {it: it.forward for it in vars(nn).values() if hasattr(it, "forward")}
 """Of PyTorch's modules, as they were when this package was imported."""
@@ -104,6 +103,6 @@ def may_stand_between(layer: object) -> bool:
 
 
 def commutes(between: Any, activation: Activation) -> bool:
-    """Whether the activation may go first. A rectifier commutes with any factor of 0 or more."""
+    """Whether the activation may go before a layer that stands between it and its norm."""
     does_nothing = type(between) is nn.Identity or not between.training or between.p == 0
-    return does_nothing or activation.name in _RECTIFIERS
+    return does_nothing or activation.name in RECTIFIERS

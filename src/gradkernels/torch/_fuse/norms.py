@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from gradkernels.torch import _functional, _internals, _rules
 from gradkernels.torch._functional.activation import Activation
+from gradkernels.torch._functional.normalisation import MOST_AXES
 from gradkernels.torch._turning import KERNEL_TYPES
-
-_MOST_AXES = 8
 
 
 class Norm(NamedTuple):
@@ -38,7 +37,7 @@ def gains(layer: object, input: object, activation: str | None = None) -> bool:
             is_small = _rules.memory_bound("fused Swish or GELU", input, input.numel())
         if is_small or _internals.has_own_dispatch(input):
             return False
-    is_taken = input.dtype in KERNEL_TYPES and 2 <= input.ndim <= _MOST_AXES and input.numel() > 0
+    is_taken = input.dtype in KERNEL_TYPES and 2 <= input.ndim <= MOST_AXES and input.numel() > 0
     return is_taken and not _internals.has_global_hooks()
 
 

@@ -10,7 +10,7 @@ from gradkernels._core.errors import DeclinedError
 from gradkernels._core.operator import describer
 from gradkernels._ops.normalisation.group_norm_swish import group_norm_swish, group_norm_swish_grad
 from gradkernels._ops.normalisation.operators import norm, norm_grad
-from gradkernels.torch import _internals, _rules, _running
+from gradkernels.torch import _internals, _report, _rules, _running
 from gradkernels.torch._functional.activation import Activation
 from gradkernels.torch._functional.rms import over_last_axes
 from gradkernels.torch._overrides.common import Override, Sizes, decline_for
@@ -91,7 +91,7 @@ def _batch_norm(recorder: Recorder, input: Tensor, *arguments: Any) -> tuple[Ten
     kept = running_mean, running_var
     forms = {(it.shape, it.is_contiguous(), it.is_cpu) for it in kept if it is not None}
     if terms == 1 or forms - {(input.shape[1:2], True, True)}:
-        raise DeclinedError("arguments that the kernels refuse")
+        raise DeclinedError(_report.REFUSED)
 
     def finish(given: Sequence[Any], results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         y, mean, rstd, variance = results

@@ -15,7 +15,7 @@ from gradkernels._ops.resampling import pooling
 from gradkernels._ops.resampling.adaptive import adaptive_avg_pool, adaptive_avg_pool_grad
 from gradkernels._ops.resampling.bicubic import resize_bicubic, resize_bicubic_grad
 from gradkernels._ops.resampling.resizing import checked_scales, resize, resize_grad
-from gradkernels.torch import _internals, _rules, _sampling
+from gradkernels.torch import _internals, _report, _rules, _sampling
 from gradkernels.torch._functional.common import in_its_format
 from gradkernels.torch._overrides.common import Override, Sizes, decline_for
 from gradkernels.torch._replay import Recorder
@@ -114,7 +114,7 @@ class _Resizing(NamedTuple):
     ) -> tuple[dict[str, Any], bool]:
         """The arguments for `resize`, and whether PyTorch's gradient may be another forward's."""
         if {len(shape), len(size) + 2, like.ndim} != {self.rank + 2} or min(*shape, *size) < 1:
-            raise DeclinedError("arguments that the kernels refuse")
+            raise DeclinedError(_report.REFUSED)
         aligned, *given = options if self.mode == "linear" else (False, *options)
         scales = checked_scales([*given, *[None] * (self.rank - len(given))], self.rank)
         geometry = tuple(shape[2:]), tuple(size), scales
