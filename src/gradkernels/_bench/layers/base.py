@@ -80,9 +80,16 @@ class Layer(ABC):
     def torch_forward(self, tensors: Arrays) -> Array:
         """The forward pass in PyTorch. Axes are channels-first, whatever the memory."""
 
-    @abstractmethod
     def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
-        """The ATen calls that autograd would make, without autograd's own cost."""
+        """The gradient in PyTorch, by autograd.
+
+        A layer that has only one or two ATen calls makes those itself, without autograd's cost.
+        """
+        import torch
+
+        leaves = {n: tensors[n].detach().requires_grad_() for n in self.differentiated(direction)}
+        y, wanted = self.torch_forward(tensors | leaves), list(leaves.values())
+        return lambda: torch.autograd.grad(y, wanted, tensors["dy"], True)[0]
 
     @abstractmethod
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:

@@ -97,14 +97,6 @@ class Norm(Layer):
         name = "silu" if self.activation == "swish" else self.activation
         return z if name == "none" else getattr(functional, name)(z)
 
-    def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
-        """By autograd, since some of these are many ATen calls."""
-        import torch
-
-        leaves = {n: tensors[n].detach().requires_grad_() for n in self.differentiated(direction)}
-        y = self.torch_forward(tensors | leaves)
-        return lambda: torch.autograd.grad(y, list(leaves.values()), tensors["dy"], True)[0]
-
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
         from jax import lax, nn
 

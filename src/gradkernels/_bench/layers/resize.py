@@ -1,7 +1,7 @@
-"""Nearest and linear resizing, and adaptive average pooling: each is given its result's size."""
+"""Resizing and adaptive average pooling: each is given its result's size."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -20,13 +20,10 @@ class _Sized(Layer):
 
     size: Shape
 
-    def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
-        """By autograd, since each rank and mode is another ATen operator."""
-        import torch
-
-        x = tensors["x"].detach().requires_grad_()
-        y = self.torch_forward({"x": x})
-        return lambda: torch.autograd.grad(y, x, tensors["dy"], True)[0]
+    def _result_shape(self, last: bool) -> Shape:
+        """With its axes in the layout's order."""
+        batch, channels, *size = *self.x[:2], *self.per_axis(self.size)
+        return (batch, *size, channels) if last else (batch, channels, *size)
 
 
 @dataclass(frozen=True)
@@ -57,9 +54,57 @@ class Resize(_Sized):
         """The same work, but JAX's nearest is always the exact one, and it never aligns corners."""
         from jax import image
 
-        batch, channels, *size = *self.x[:2], *self.per_axis(self.size)
-        shape = (batch, *size, channels) if last else (batch, channels, *size)
+        shape = self._result_shape(last)
         return image.resize(arrays["x"], shape, self.mode.removesuffix("-exact"), antialias=False)
+
+
+@dataclass(frozen=True)
+class Bicubic(_Sized):
+    """As `torch.nn.functional.interpolate` in mode "bicubic"."""
+
+    operator = "bicubic"
+    ranks = range(4, 5)
+    has_gpu_kernel = True
+
+    align_corners: bool = False
+    antialias: bool = False
+
+    def relatives(self) -> list[Layer]:
+        return [replace(self, antialias=not self.antialias)]
+
+    def ours(self, direction: str, arrays: Arrays, last: bool) -> Invocation:
+        sampling = self.align_corners, None, self.data_format(last)
+        if direction == FORWARD:
+            call = partial(gk.resize_bicubic, arrays["x"], self.per_axis(self.size), *sampling)
+        else:
+            call = partial(gk.resize_bicubic_grad, arrays["dy"], arrays["x"], *sampling)
+        return partial(call, antialias=self.antialias)
+
+    def torch_forward(self, tensors: Arrays) -> Array:
+        from torch.nn import functional
+
+        return functional.interpolate(
+            tensors["x"],
+            self.per_axis(self.size),
+            mode="bicubic",
+            align_corners=self.align_corners,
+            antialias=self.antialias,
+        )
+
+    def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
+        import torch
+
+        name = "_upsample_bicubic2d_aa" if self.antialias else "upsample_bicubic2d"
+        backward = getattr(torch.ops.aten, f"{name}_backward").default
+        size = self.per_axis(self.size)
+        return partial(backward, tensors["dy"], size, self.x, self.align_corners)
+
+    def jax_forward(self, arrays: Arrays, last: bool) -> Array:
+        """The same work, but JAX's cubic always has a = -0.5, and it never aligns corners."""
+        from jax import image
+
+        shape = self._result_shape(last)
+        return image.resize(arrays["x"], shape, "cubic", antialias=self.antialias)
 
 
 @dataclass(frozen=True)
