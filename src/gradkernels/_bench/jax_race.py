@@ -77,10 +77,8 @@ def _step(job: Job, library: Any, dtype: Any) -> Callable[[], Any]:
         function = functools.partial(job.function, library)
     else:
         model, (x,) = _unet(library, dtype), arrays
-        function, arrays = (
-            lambda it: model.apply(it, x),
-            [jax.jit(model.init)(jax.random.key(0), x)],
-        )
+        function = functools.partial(model.apply, x=x)
+        arrays = [jax.jit(model.init)(jax.random.key(0), x)]
 
     @jax.jit
     def step(*given: Array) -> Any:

@@ -55,10 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(given: argparse.Namespace) -> int:
     options = given.dtypes, given.layouts, given.kinds, given.shape, dict(given.only)
-    cases, folder = (
-        generating.generate(given.operator, given.count, given.seed, *options),
-        given.output,
-    )
+    cases = generating.generate(given.operator, given.count, given.seed, *options)
+    folder = given.output
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"--output must name a new or empty folder, and {folder} is neither")
     first = next(cases)  # If there can be none, no folder is left behind.

@@ -35,6 +35,7 @@ _CANN_NAMES = {
     "GroupNormSwishGrad": "group_norm_swish_grad",
 }
 GRADIENTS = tuple(_CANN_NAMES.values())
+"""The four that have CANN's interfaces, and that a device is checked on by default."""
 
 _OUTPUTS = {"the resized image": "y", "the gradient": "dx"}
 """For results that the library's messages call by a phrase, which will not do for a file."""
@@ -45,13 +46,15 @@ def _functions() -> dict[str, Callable[..., Any]]:
     return {it.name: function for function, it in OPERATORS.items() if not it.name.startswith("_")}
 
 
+def _folded(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
 def operator_named(name: object) -> str:
     """Our function's name for ours or CANN's, in any case."""
     known = {it: it for it in _functions()} | _CANN_NAMES
     for spelling, ours in known.items():
-        if isinstance(name, str) and name.lower().replace("_", "") == spelling.lower().replace(
-            "_", ""
-        ):
+        if isinstance(name, str) and _folded(name) == _folded(spelling):
             return ours
     raise invalid("operator", name, f"be one of {', '.join(sorted(known))}")
 

@@ -26,11 +26,8 @@ def _result_shape(forward: str, attributes: Arguments, **shapes: Any) -> Shape:
 
 def _window(dice: Dice, size: int) -> tuple[int, int, int, int, int]:
     """A convolution's taps, stride, dilation and pads along one axis."""
-    taps, stride, dilation = (
-        dice.pick(1, 2, 3, 3, 3, 5),
-        dice.pick(1, 1, 1, 2),
-        dice.pick(1, 1, 1, 2),
-    )
+    taps = dice.pick(1, 2, 3, 3, 3, 5)
+    stride, dilation = dice.pick(1, 1, 1, 2), dice.pick(1, 1, 1, 2)
     before, after = (dice.between(0, taps - 1) for _ in range(2))
     return dice.edge(
         (taps, stride, dilation, before, after),
@@ -137,10 +134,8 @@ def _resizing(fixed_rank: int | None, name: str, dice: Dice) -> Arguments:
         else dice.pick("nearest", "nearest-exact", "linear", "linear", "cubic")
     )
     trouble = dice.trouble("constant", "blank background", "scale of 1.1", "strong reduction")
-    size, scales = (
-        [dice.edge(dice.between(max(n // 2, 2), 2 * n + 2), 1, n, 4 * n) for n in x[2:]],
-        None,
-    )
+    size = [dice.edge(dice.between(max(n // 2, 2), 2 * n + 2), 1, n, 4 * n) for n in x[2:]]
+    scales = None
     if trouble == "strong reduction":
         size = [max(n // 5, 1) for n in x[2:]]
     elif trouble == "scale of 1.1" or dice.pick(True, False, False, False):

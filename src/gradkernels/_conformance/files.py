@@ -172,9 +172,8 @@ def _check_outputs(listed: dict[str, Form], own: dict[str, Form]) -> None:
             raise ValueError(
                 f"the shape of {name} must be {list(wanted.shape)}, got {list(form.shape)}"
             )
-        if form.dtype is DType.HIFLOAT8 or (form.dtype is DType.INT64) != (
-            wanted.dtype is DType.INT64
-        ):
+        is_of_its_kind = (form.dtype is DType.INT64) == (wanted.dtype is DType.INT64)
+        if form.dtype is DType.HIFLOAT8 or not is_of_its_kind:
             raise ValueError(
                 f"the dtype of {name} cannot be {form.dtype}: the library's is {wanted.dtype}"
             )
@@ -193,14 +192,9 @@ def _description(path: Path) -> tuple[str, dict[str, Any], dict[str, Form], dict
         raise ValueError(
             f'"format_version" must be {FORMAT_VERSION} for this release, got {version!r:.80}'
         )
-    operator, attributes = (
-        operator_named(description.get("operator")),
-        description.get("attributes", {}),
-    )
-    if not isinstance(attributes, dict) or {"out", "implementation"} & {
-        *attributes,
-        *_forms(description, "inputs"),
-    }:
+    operator = operator_named(description.get("operator"))
+    attributes, reserved = description.get("attributes", {}), {"out", "implementation"}
+    if not isinstance(attributes, dict) or reserved & {*attributes, *_forms(description, "inputs")}:
         raise ValueError(
             '"attributes" must map the operator\'s arguments, but for out and implementation'
         )
@@ -243,8 +237,7 @@ def arrays(folder: Path, part: str, case: Case) -> dict[str, NumpyArray | None]:
     """Each output in the folder "actual" or "expected", in float64; None where it is absent."""
     found = {}
     for name, form in case._outputs.items():
-        array = _read(
-            folder, part, name, form._replace(dtype=DType.FLOAT64) if part == "expected" else form
-        )
+        stored = form._replace(dtype=DType.FLOAT64) if part == "expected" else form
+        array = _read(folder, part, name, stored)
         found[name] = None if array is None else widened(array).astype(np.float64, copy=False)
     return found

@@ -126,10 +126,8 @@ def _max_pooling(problem: Windows, case: Case, given: Tensors) -> list[Tensor]:
         raise LackingError("PyTorch would follow an index of -1")
     tensors = [dy, _blank(result, dy).detach(), indices]
     if rank == 1:
-        tensors, window = (
-            [it.unsqueeze(2) for it in tensors],
-            [[int(n != 2), *it] for n, it in enumerate(window)],
-        )
+        tensors = [it.unsqueeze(2) for it in tensors]
+        window = [[int(n != 2), *it] for n, it in enumerate(window)]
     backward = getattr(torch.ops.aten, f"max_pool{max(rank, 2)}d_with_indices_backward")
     dx = backward(*tensors[:2], *window, rounds_up, tensors[2])
     return [dx.squeeze(2) if rank == 1 else dx]
@@ -255,8 +253,7 @@ def answer(case: Case, device: str) -> dict[str, Tensor]:
     answers = {}
     for (name, port), result in zip(case._ports.items(), results, strict=True):
         if port.channel_axis is not None:
-            result = (result if port.batch_axes else result[0]).permute(
-                np.argsort(port.order(False)).tolist()
-            )
+            back = np.argsort(port.order(False)).tolist()
+            result = (result if port.batch_axes else result[0]).permute(back)
         answers[name] = result.detach().cpu().reshape(port.shape)
     return answers

@@ -56,9 +56,8 @@ class Standard:
         """The size of all excesses as a share of what is allowed. Few elements are allowed more."""
         if not (excess := _size(self.excess(actual))):
             return 0.0
-        effective = (
-            _size(self.bound) / np.max(self.bound, where=np.isfinite(self.bound), initial=1e-300)
-        ) ** 2
+        largest = np.max(self.bound, where=np.isfinite(self.bound), initial=1e-300)
+        effective = (_size(self.bound) / largest) ** 2
         allowed = _size(self.bound) * (_OVERALL + (1 - _OVERALL) / math.sqrt(max(effective, 1)))
         return excess / allowed if allowed else math.inf
 

@@ -66,9 +66,8 @@ def _affine(problem: Normalisation, normalised: tuple[Array, Array], gamma: Any,
     """z and its error."""
     weight, bias = per_channel(problem, gamma, 1), per_channel(problem, beta)
     scaled = weight * normalised[0]
-    return scaled + bias, np.abs(weight) * normalised[1] + 2 * UNIT * (
-        np.abs(scaled) + np.abs(bias)
-    )
+    dz = np.abs(weight) * normalised[1] + 2 * UNIT * (np.abs(scaled) + np.abs(bias))
+    return scaled + bias, dz
 
 
 def _forward(
@@ -117,10 +116,8 @@ def _gradient(
             statistics = statistics._replace(dmean=dmean, dvariance=dvariance)
     normalised, dnormalised = statistics.normalised(values)
     z, dz = _affine(problem, (normalised, dnormalised), gamma, beta)
-    function, slope = (
-        problem.activation.function,
-        per_channel(problem, slopes, problem.activation.slope),
-    )
+    function = problem.activation.function
+    slope = per_channel(problem, slopes, problem.activation.slope)
     g, dg = through(function, slope, z, dy), np.abs(dy) * _gate_error(function, slope, z, dz)
     dg = dg + 4 * UNIT * np.abs(g)
     product, dproduct = g * normalised, dg * np.abs(normalised) + np.abs(g) * dnormalised
@@ -128,9 +125,8 @@ def _gradient(
     ddx = np.abs(weight) * (dg + statistics.drift * np.abs(g))
     if problem.statistics is not Statistics.RUNNING:
         along = np.abs(average(problem, weight * product))
-        dalong = average(problem, np.abs(weight) * dproduct) + _average_error(
-            problem, weight * product
-        )
+        dalong = average(problem, np.abs(weight) * dproduct)
+        dalong = dalong + _average_error(problem, weight * product)
         ddx = ddx + np.abs(normalised) * (dalong + statistics.drift * along) + dnormalised * along
         if not problem.statistics.is_rms:
             ddx = ddx + average(problem, np.abs(weight) * dg) + _average_error(problem, weight * g)

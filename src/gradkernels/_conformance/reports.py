@@ -47,9 +47,8 @@ def as_junit(verdicts: Sequence[Verdict]) -> bytes:
         )
         if kind := _ELEMENTS.get(verdict.verdict):
             lines = verdict.details()
-            ElementTree.SubElement(
-                case, kind, type=verdict.verdict, message=lines[0]
-            ).text = "\n".join(lines)
+            element = ElementTree.SubElement(case, kind, type=verdict.verdict, message=lines[0])
+            element.text = "\n".join(lines)
     ElementTree.indent(suite)
     written: bytes = ElementTree.tostring(suite, "utf-8", xml_declaration=True)
     return written + b"\n"

@@ -72,22 +72,17 @@ def _turned(filter: Array, spec: Sequence[int], groups: int) -> dict[str, Any]:
 
 
 def _by_kernels(wanted: Any, lhs: Array, rhs: Array, *options: Any) -> Array:
-    strides, padding, spacing, dilations, numbers, groups, batch_groups, precision, _, sharding = (
-        options
-    )
-    rank, is_algorithm = (
-        lhs.ndim - 2,
-        isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset)),
-    )
+    strides, padding, spacing, dilations, numbers, *rest = options
+    groups, batch_groups, precision, _, sharding = rest
+    rank = lhs.ndim - 2
+    is_algorithm = isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset))
     if rank not in _LEAST_FLOPS or batch_groups != 1 or is_algorithm or sharding is not None:
         raise DeclinedError("the kernels have no such convolution")
     of_x, of_filter, of_y = lax.conv_dimension_numbers(lhs.shape, rhs.shape, numbers)
     least = _LEAST_FLOPS[rank] if groups == 1 else _LEAST_IN_GROUPS
     check_worth(2 * wanted.size * rhs.size / rhs.shape[of_filter[0]], least)
-    layout, dtype = (
-        _Layout(rank, is_last=of_x[1] != 1),
-        lhs.dtype if lhs.dtype == wanted.dtype else np.float32,
-    )
+    layout = _Layout(rank, is_last=of_x[1] != 1)
+    dtype = lhs.dtype if lhs.dtype == wanted.dtype else np.float32
     x, filter = lhs.astype(dtype).transpose(layout.order(of_x)), rhs.astype(dtype)
     spacing, dilations = (np.array([1] * rank if it is None else it) for it in (spacing, dilations))
     reach = (np.take(rhs.shape, of_filter[2:]) - 1) * dilations

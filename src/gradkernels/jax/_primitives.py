@@ -44,10 +44,8 @@ def apply(function: Callable[..., Any], /, **arguments: Any) -> Any:
     """Call an operator on JAX's arrays. Its other arguments have to be hashable."""
     arrays = {name: it for name, it in arguments.items() if isinstance(it, jax.Array)}
     attributes = tuple(item for item in arguments.items() if item[0] not in arrays)
-    step, axes = (
-        Step(function, attributes, tuple(arrays)),
-        frozenset().union(*map(_varying, arrays.values())),
-    )
+    step = Step(function, attributes, tuple(arrays))
+    axes = frozenset().union(*map(_varying, arrays.values()))
     alike = [lax.pcast(it, tuple(axes - _varying(it)), to="varying") for it in arrays.values()]
     results = step.with_nones(alike, _operator.bind(*alike, step=step))
     return results if len(results) > 1 else results[0]

@@ -21,10 +21,9 @@ from gradkernels._core.problem import Port
 
 
 def _blank(array: Any) -> NumpyArray:
-    shape, dtype = (
-        (array.shape[:-1], np.int64) if array.dtype == np.int32 else (array.shape, array.dtype)
-    )
-    return np.broadcast_to(np.zeros((), dtype), shape)
+    if array.dtype == np.int32:
+        return np.broadcast_to(np.zeros((), np.int64), array.shape[:-1])
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
 def _viewed(buffer: Any) -> NumpyArray:
