@@ -158,7 +158,7 @@ def _look_up(table: arrays.NumpyArray, indices: arrays.Array) -> arrays.Array:
 
 
 def _round(floats: arrays.Array, saturate: bool) -> arrays.Array:
-    """A float's top 16 bits decide its code: no tie has more than four mantissa bits."""
+    """Each float's code. Its top 16 bits decide: no tie has more than four mantissa bits."""
     size = floats.itemsize
     signed = getattr(loaded_torch() if is_tensor(floats) else np, f"int{8 * size}")
     top_bits = (floats.view(signed) >> (8 * size - 16)) & 0xFFFF

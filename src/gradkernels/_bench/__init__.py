@@ -1,1 +1,1 @@
-"""What the `gradkernels` command does: the benchmark, the machine's description and the warm-up."""
+"""The benchmark, and what other commands share with it: layers, progress and usage errors."""

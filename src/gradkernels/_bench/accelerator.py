@@ -50,7 +50,7 @@ class Accelerator(Device):
         return f"{self._module.get_device_name()}{', with TF32' if self.tf32 else ''}"
 
     def runs(self, case: Case) -> bool:
-        """Of a convolution, only the filter gradient is the library's own on a GPU."""
+        """Whether the case has a kernel here. Of a convolution, only the filter gradient has."""
         is_pytorchs = isinstance(case.layer, Conv) and case.direction != GRAD
         return case.layer.has_gpu_kernel and not is_pytorchs
 
@@ -88,7 +88,7 @@ class Accelerator(Device):
         return self.timer(partial(sink.copy_, source))
 
     def peak(self, dtype: DType) -> float:
-        """That of the vendor's matrix product."""
+        """The rate of the vendor's matrix product."""
         if dtype not in self._peaks:
             matrix = torch.randn(_MATRIX_SIDE, _MATRIX_SIDE, device=self._device)
             matrix = matrix.to(dtype.torch)

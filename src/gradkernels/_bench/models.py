@@ -64,7 +64,7 @@ class _Step:
 
     @functools.cached_property
     def _inputs(self) -> Iterator[list[torch.Tensor]]:
-        """Those of each step."""
+        """The inputs of each step."""
         wide, generator = self.dtype is DType.FLOAT64, torch.Generator().manual_seed(0)
         for shapes in self.network.steps():
             drawn = (torch.randn(shape, generator=generator) for shape in shapes)
@@ -72,7 +72,7 @@ class _Step:
             yield [x.requires_grad_(self.trains and self.network.is_inner) for x in inputs]
 
     def _run(self, inputs: list[torch.Tensor]) -> torch.Tensor:
-        """Gives the last input's result."""
+        """Take one step, and give the last input's result."""
         if self.trains:
             self.model.zero_grad()
         is_half = self.dtype.size == 2
@@ -146,12 +146,12 @@ class ModelRace:
         return _Step(self._network, self._trains, model, dtype, layout, context)
 
     def _takes_part(self, peer: str, layout: str, dtype: DType) -> bool:
-        """The runtimes choose a layout of their own."""
+        """Whether a peer races here. The runtimes choose their own layout, so they race once."""
         is_plain = not self._trains and (layout, dtype) == ("first", DType.FLOAT32)
         return peer in PEERS or (peer in runtimes.RUNTIMES and is_plain)
 
     def run(self, dtype: DType, race: Race) -> Iterator[StepResult]:
-        """All layouts race at once, so that ours in one compares fairly with stock in the other."""
+        """Race all layouts at once, so that ours in one compares fairly with stock in the other."""
         layouts, rivals, progress = race.layouts, race.peers, race.progress
         peers.forget_compilations([*rivals, self._route])
         steps, errors = {}, {}

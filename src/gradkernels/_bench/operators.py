@@ -91,7 +91,10 @@ class Race:
     def _fastest_way(
         self, peer: str, case: Case, arrays: Arrays, last: bool
     ) -> timing.Timer | None:
-        """A peer may compute in float32 instead, so that slow half-type paths flatter nobody."""
+        """The timer of a peer's fastest way; None if it has none.
+
+        A peer may compute in float32 instead, so that slow half-type paths flatter nobody.
+        """
         timed: list[tuple[float, timing.Timer]] = []
         failure = None
         for dtype in dict.fromkeys([DType.FLOAT32, case.stored]):

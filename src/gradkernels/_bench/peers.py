@@ -127,7 +127,7 @@ def share_threads(names: Sequence[str], threads: int | None) -> None:
 
 
 def forget_compilations(names: Sequence[str]) -> None:
-    """After a few shapes, `torch.compile` would refuse to compile the same function again."""
+    """Reset `torch.compile`, which after a few shapes would refuse the same function."""
     if "compile" in names:
         import torch
 

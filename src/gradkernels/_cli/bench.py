@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
-    """The exit status is 1 if a result is wrong."""
+    """Run the benchmark. The exit status is 1 if a result is wrong."""
     os.environ.pop(VARIABLE, None)  # Or PyTorch would race with our kernels under it.
     if given.list:
         print(benchmark.listing())

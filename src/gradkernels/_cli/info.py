@@ -47,7 +47,7 @@ def _gpu() -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """`info` has no arguments."""
 
 
 def run(given: argparse.Namespace) -> int:

@@ -49,7 +49,7 @@ def _run_with_report(command: list[str], environment: dict[str, str]) -> int:
 
 
 def run(given: argparse.Namespace) -> int:
-    """The exit status is the command's, or as in a shell 127 or 126 if it cannot start."""
+    """Run the command, and give its exit status; as in a shell, 127 or 126 if it cannot start."""
     command = given.words[given.words[:1] == ["--"] :]
     if not command:
         raise UsageError("name a command, as in `gradkernels run python train.py`")

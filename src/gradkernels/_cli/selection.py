@@ -28,7 +28,7 @@ def list_of(choices: Collection[str], empty: str | None = None) -> Callable[[str
 
 
 def add_selection(parser: argparse.ArgumentParser, directions: Sequence[str]) -> None:
-    """`directions` are the default ones."""
+    """Add the arguments that choose layers. `directions` are the default ones."""
     add, parser.epilog = parser.add_argument, _OWN_LAYER
     add("words", nargs="*", metavar="SUITE", help="see `bench --list`; default: the usual ones")
     add("--layer", default="", metavar="TEXT", help="only layers whose name contains TEXT")
@@ -42,5 +42,5 @@ def add_selection(parser: argparse.ArgumentParser, directions: Sequence[str]) ->
 
 
 def selected(given: argparse.Namespace) -> Selection:
-    """What those arguments say."""
+    """The layers that a parsed command line chooses."""
     return Selection(given.words, given.layer, given.dtypes, given.layouts, given.directions)

@@ -39,7 +39,7 @@ def _is_whole(case: Case, magnitude: NumpyArray) -> bool:
 
 
 def _of_a_sum(case: Case, expected: NumpyArray) -> Any:
-    """For operators that only multiply their inputs and add."""
+    """The bound for an operator that only multiplies its inputs and adds."""
     magnitude = _with_inputs(case, np.abs)
     if _is_whole(case, magnitude):
         return np.zeros_like(magnitude)
@@ -89,7 +89,7 @@ def _of_resampling(case: Case, expected: NumpyArray) -> Any:
 
 
 def bounds(case: Case, has_own_statistics: bool = False) -> list[NumpyArray]:
-    """For each output. A gradient `has_own_statistics` if its forward was computed anew for it."""
+    """Each output's bound. A gradient `has_own_statistics` if its forward was computed anew."""
     problem, expected = case._problem, list(case.expected.values())
     with np.errstate(all="ignore"):
         if isinstance(problem, Maxima):

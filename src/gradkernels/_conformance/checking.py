@@ -41,7 +41,10 @@ def folders_in(folder: Path) -> list[Path]:
 
 
 def from_files(folder: Path) -> Answer:
-    """What is right follows from the inputs. If `expected` differs, a file has changed."""
+    """The answer in a case's folder.
+
+    What is right follows from the inputs. If `expected` differs, a file has changed.
+    """
     case = files.read(folder)
     standards = judging.standards(case)
     for name, stored in files.arrays(folder, "expected", case).items():
@@ -54,7 +57,7 @@ def from_files(folder: Path) -> Answer:
 
 
 def from_pytorch(case: Case, device: str) -> Answer:
-    """Each output is judged in the type that PyTorch gives it."""
+    """PyTorch's answer on a device. Each output is judged in the type that PyTorch gives it."""
     from gradkernels._conformance import in_pytorch
 
     try:

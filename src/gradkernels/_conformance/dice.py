@@ -33,7 +33,7 @@ class Wish(NamedTuple):
 
 
 class Dice:
-    """Both generators are among those whose sequences Python and NumPy promise to keep."""
+    """The random choices for one wish, from generators whose sequences Python and NumPy keep."""
 
     def __init__(self, seed: str, wish: Wish) -> None:
         self.kind, self.dtype, layout, self.shape, self.attributes = wish
@@ -42,7 +42,7 @@ class Dice:
         self._values = np.random.RandomState(self.between(0, 2**32 - 1))
 
     def between(self, low: int, high: int) -> int:
-        """Both ends included."""
+        """An integer from `low` to `high`, both included."""
         return low + int(self._random() * (high - low + 1))
 
     def pick(self, *choices: T) -> T:
@@ -60,7 +60,7 @@ class Dice:
         return self.pick(*names) if self.kind == "hard" else ""
 
     def sizes(self, rank: int) -> list[int]:
-        """Of a forward's input, channels first."""
+        """The sizes of a forward's input, channels first."""
         if self.shape:
             return list(self.shape)
         longest = {0: 0, 1: 40, 2: 14}.get(rank, 8 if rank == 3 else 3)
@@ -83,7 +83,7 @@ class Dice:
         )
 
     def values(self, shape: Sequence[int], trouble: str = "", mean: float = 0) -> NumpyArray:
-        """In float64. They are normal, unless the kind of case or its `trouble` says otherwise."""
+        """Values in float64. They are normal, unless the kind or the `trouble` says otherwise."""
         if self.kind == "integer":
             return self._values.randint(-4, 5, shape, np.int32).astype(np.float64)
         drawn = self._values.standard_normal(shape)

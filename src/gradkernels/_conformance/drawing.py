@@ -19,7 +19,7 @@ _SUMS = "ones", "constant", "one sign", "blank background"
 
 
 def _result_shape(forward: str, attributes: Arguments, **shapes: Any) -> Shape:
-    """It also refuses a size past the limits, before any data is drawn."""
+    """A forward's result shape. It refuses a size past the limits, before any data is drawn."""
     forms = {name: Form(tuple(shape), DType.FLOAT32) for name, shape in shapes.items()}
     return next(iter(results_of(described(forward, attributes, forms)).values())).shape
 
@@ -215,7 +215,7 @@ def _any_norm(dice: Dice, groups: int, parameter: Callable[..., Any]) -> Argumen
 
 
 def _for_its_gradient(forward: str, dice: Dice, given: Arguments) -> Arguments:
-    """With the statistics that the forward gives, in float32."""
+    """A gradient's arguments, with the statistics that its forward gives, in float32."""
     names = [port.name for port in declaration(forward).describe(**given).problem.results if port]
     results = dict(zip(names, computed(forward, given), strict=True))
     statistics = {
@@ -229,7 +229,7 @@ def _for_its_gradient(forward: str, dice: Dice, given: Arguments) -> Arguments:
 
 
 def _from_its_example(name: str, dice: Dice) -> Arguments:
-    """For an operator that is of none of these families."""
+    """Arguments from the declaration's example, for an operator of none of these families."""
     operator = declaration(name)
     parameters = inspect.signature(operator.check).parameters
     return {

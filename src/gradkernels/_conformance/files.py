@@ -47,7 +47,7 @@ def _listed(forms: dict[str, Form]) -> dict[str, Any]:
 
 
 def write(case: Case, folder: Path) -> None:
-    """Into a new folder. `case.json` comes last, so a case that has it is whole."""
+    """Write a case into a new folder. `case.json` comes last, so a case that has it is whole."""
     folder.mkdir()
     for name, array in case.inputs.items():
         _write_raw(folder / "input" / f"{name}.bin", array)
@@ -68,7 +68,7 @@ def write(case: Case, folder: Path) -> None:
 
 
 def _wrong_length(size: int, form: Form) -> str:
-    """With the type and the shapes that would fit."""
+    """What is wrong with a file's length, with the type and the shapes that would fit it."""
     count, each = math.prod(form.shape), form.dtype.size
     said = f"has {size} bytes, but {form.dtype} of shape {list(form.shape)} takes {count * each}"
     types = [name for bytes_, name in _TYPES_OF_SIZE.items() if count and bytes_ * count == size]
@@ -92,7 +92,7 @@ def _raw(path: Path, form: Form) -> NumpyArray:
 
 
 def _from_npy(path: Path, form: Form) -> NumpyArray:
-    """Mapping it reads only the header, and never unpickles."""
+    """The array in a .npy file. Mapping it reads only the header, and never unpickles."""
     try:
         stored = np.lib.format.open_memmap(path, "r")
     except Exception as error:  # A damaged header raises whatever Python's parser does.
@@ -164,7 +164,7 @@ def _forms(description: dict[str, Any], key: str) -> dict[str, Form]:
 
 
 def _check_outputs(listed: dict[str, Form], own: dict[str, Form]) -> None:
-    """Their names and their float types are the writer's choice."""
+    """Refuse outputs that are not the call's. Names and float types are the writer's choice."""
     if len(listed) != len(own):
         raise ValueError(f'"outputs" must have {len(own)}, in the order {", ".join(own)}')
     for (name, form), wanted in zip(listed.items(), own.values(), strict=True):

@@ -81,7 +81,7 @@ def generate(
     shape: Sequence[int] | None = None,
     attributes: Mapping[str, Any] | None = None,
 ) -> Iterator[Case]:
-    """The arguments are checked at once, and each case is made when it is asked for."""
+    """A series of cases. The arguments are checked at once, and each case is made on demand."""
     operator = operator_named(operator)
     count, seed = integer("count", count, 1, MOST_CASES), integer("seed", seed, 0)
     known = {

@@ -71,7 +71,7 @@ class Standard:
 
 
 def standards(case: Case, has_own_statistics: bool = False) -> dict[str, Standard]:
-    """For each output."""
+    """What each output of a case should be, by name."""
     each = zip(case._outputs.items(), bounds(case, has_own_statistics), strict=True)
     return {name: Standard(case.expected[name], bound, form.dtype) for (name, form), bound in each}
 

@@ -70,7 +70,7 @@ def _border(wrong: NumpyArray, names: list[str]) -> str | None:
 
 
 def where(wrong: NumpyArray, names: list[str]) -> str:
-    """For an output in which some element is wrong."""
+    """Where the wrong elements lie, in words. There must be at least one."""
     if wrong.sum() == 1:
         index = np.argwhere(wrong)[0]
         return "one element: " + ", ".join(

@@ -21,7 +21,7 @@ _FORMATS = {DType.FLOAT32: (24, -126), DType.FLOAT16: (11, -14), DType.BFLOAT16:
 
 
 def sum_error(terms: Any, magnitude: Any, total: Any) -> Any:
-    """Of a sum of so many `terms`, whose magnitudes add up to `magnitude`, in any order.
+    """The error of a sum of so many `terms`, in any order, whose magnitudes add up to `magnitude`.
 
     The scatter is for errors that fall either way. Only a long chain of terms sorted by sign comes
     near it, so it stops growing before it could hide a wrong result. The drift is for equal terms,

@@ -52,7 +52,7 @@ class Verdict:
     faults: list[Fault] = field(default_factory=list)
 
     def details(self) -> list[str]:
-        """They may hold a user's names, and so nothing that a terminal or XML would act on."""
+        """The lines under the verdict, made `printable` since they may hold a user's names."""
         lines = [
             *filter(None, [self.reason]),
             *(it for fault in self.faults for it in fault.lines()),
@@ -78,7 +78,7 @@ def _fault(case: Case, name: str, standard: Standard, actual: NumpyArray) -> Fau
 def judge(
     case: Case, standards: Mapping[str, Standard], answer: Mapping[str, NumpyArray]
 ) -> Verdict:
-    """`answer` has each output in float64, with the right shape."""
+    """The verdict on an `answer`, which has each output in float64 and with the right shape."""
     faults = [
         _fault(case, name, standard, answer[name])
         for name, standard in standards.items()

@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 else:
 
     class cached_property:
-        """Python 3.11's own takes a lock, which a child inherits held if another thread has it."""
+        """`functools.cached_property` without its lock.
+
+        Python 3.11's own has one, which a child inherits held if another thread has it.
+        """
 
         def __init__(self, compute):
             self._compute, self.__doc__ = compute, compute.__doc__

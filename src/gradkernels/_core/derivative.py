@@ -16,14 +16,14 @@ class Tape(Protocol):
     attributes: dict[str, Any]
     """The arguments other than arrays."""
     further_results: Sequence[Array]
-    """All but the first."""
+    """All results but the first."""
 
     @property
     def result(self) -> Array:
-        """The first one, for a rule that reads `RESULT`."""
+        """The first result, for a rule that reads `RESULT`."""
 
     def shape(self, name: str) -> Shape:
-        """Of an input."""
+        """An input's shape."""
 
     def needs(self, name: str) -> bool:
         """Whether an input's gradient is wanted."""

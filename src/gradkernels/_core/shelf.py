@@ -37,7 +37,7 @@ class Shelf:
         self._requests = 0
 
     def item(self, key: Hashable, filter_bytes: int, transformed_bytes: int) -> Item | None:
-        """None if there is no room."""
+        """The item under `key`, which is made if need be; None if there is no room."""
         self._requests += 1
         if key not in self._items:
             oldest, size = self._requests - _FORGOTTEN_AFTER, filter_bytes + transformed_bytes

@@ -21,7 +21,7 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _seconds(total: Total) -> str:
-    """A function that hands its call to PyTorch does not time it."""
+    """The time, or "-": a function that hands its call to PyTorch does not time it."""
     return f"{total.seconds:.3f}" if total.seconds else "-"
 
 

@@ -17,14 +17,14 @@ _LEAST_ELEMENTS = 250_000
 
 
 def _arguments(x: Array, gamma: Any, beta: Any, *options: Any) -> dict[str, Any]:
-    """The operator's."""
+    """The arguments for the operator `group_norm_swish`."""
     names = "num_groups", "eps", "swish_scale", "activate"
     arrays = {"x": x, "gamma": gamma, "beta": beta}
     return arrays | dict(zip(names, options, strict=True)) | {"data_format": "NHWC"}
 
 
 def _blank(array: Any) -> NumpyArray:
-    """A symbolic size counts as 1."""
+    """Zeros of an array's shape that take no memory. A symbolic size counts as 1."""
     return np.broadcast_to(np.float32(0), [n if isinstance(n, int) else 1 for n in np.shape(array)])
 
 

@@ -28,7 +28,7 @@ _LEAST_FOR_AVERAGES, _LEAST_FOR_MAXIMA = 1_000_000, 250_000
 def _reduced(
     x: Array, start: float, combine: Any, window: Any, strides: Any, padding: Any
 ) -> Array:
-    """By JAX's own function."""
+    """Each window of x, combined by JAX's own `reduce_window`."""
     if (outer := x.ndim - len(window) - 1) < 0:
         raise invalid("window_shape", window, f"leave an axis of {x.shape} for the features")
 
@@ -55,9 +55,10 @@ def _own_maximum(x: Array, *window: Any) -> Array:
 def _pooled(
     pool: Callable[..., Array], fill: float | None, wanted: Any, x: Array, *options: Any
 ) -> Array:
-    """On three axes. Our padding is the same at both ends, but `ceil_mode` can add a last window.
+    """x, pooled by one of our operators on three axes.
 
-    Where that is not enough, x is first padded with `fill`, if there is a value that would do.
+    Our padding is the same at both ends, but `ceil_mode` can add a last window. Where that is not
+    enough, x is first padded with `fill`, if there is a value that would do.
     """
     (window, strides, padding), rank = options, len(options[0])
     if not 1 <= rank <= 3:
@@ -103,7 +104,7 @@ def _maximum(wanted: Any, x: Array, *window: Any) -> Array:
 
 
 def _of_maxima(x: Array, tangent: Array, return_indices: bool = False, **window: Any) -> Any:
-    """The winners are only noted if a derivative is taken, and that follows them."""
+    """Max pooling's forward derivative, which follows the winners. Only it has them noted."""
     y, indices = apply(gradkernels.max_pool, x=x, return_indices=True, **window)
     dy = apply(_max_pool_lookup, x=tangent, indices=indices, **window)
     none = ad.Zero(jax.typeof(indices).to_tangent_aval())

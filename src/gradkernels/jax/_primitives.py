@@ -131,7 +131,7 @@ def _differentiated(arrays: Sequence[Array], tangents: Sequence[Any], *, step: S
 
 
 def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> Any:
-    """The mapped axis joins the batch axis if only activations have it. Otherwise it is a loop."""
+    """`vmap`'s rule: the mapped axis joins the batch if only activations have it, or is a loop."""
     mapped = {
         i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }
@@ -158,7 +158,10 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, step: Step)
 
 
 def _first_tangent(*operands: Array, step: Step) -> Array:
-    """`operands` are the inputs, the results after the first, and the inputs' tangents."""
+    """The first result's tangent, by the formula.
+
+    `operands` are the inputs, the results after the first, and the inputs' tangents.
+    """
     count = len(step.names)
     return _jvp_of(step.by_formula, operands[:count], operands[-count:])[1][0]
 

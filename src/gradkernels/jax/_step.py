@@ -55,7 +55,7 @@ class Step:
         return dict(zip(self.names, arrays, strict=True))
 
     def call(self, arrays: Sequence[Any]) -> Call[Any]:
-        """Checked by the operator, on stand-ins for arrays of which only the types are known."""
+        """The checked call, on stand-ins for arrays of which only the types are known."""
         call = self.operator.describe(**dict(self.attributes), **self.named([*map(_blank, arrays)]))
         signature.check(call.problem, *call.forms())
         return call
@@ -74,7 +74,7 @@ class Step:
         return [port and next(each) for port in self.call(arrays).problem.results]
 
     def by_kernels(self, *arrays: Array) -> Sequence[Array]:
-        """XLA calls back with its own buffers, and the kernels fill those of the results."""
+        """The results by the kernels, which fill the buffers that XLA calls back with."""
         types = [jax.ShapeDtypeStruct(*it) for it in self.result_types(arrays)]
         places, attributes = self.with_nones(arrays, range(len(types))), dict(self.attributes)
 
@@ -87,7 +87,7 @@ class Step:
         return results
 
     def by_formula(self, *arrays: Array) -> Sequence[Array]:
-        """In float32 and in JAX's own operations, for derivatives that have no kernel."""
+        """The results by JAX's own operations in float32, for derivatives that have no kernel."""
 
         def canonical(port: Port) -> Array:
             array = self.named(arrays).get(port.name)

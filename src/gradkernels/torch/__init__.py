@@ -1,5 +1,6 @@
-"""The kernels in PyTorch: differentiable functions, and two ways under an unmodified model.
+"""The kernels in PyTorch: differentiable functions, and ways under an unmodified model.
 
+Those are `enable`, `fuse`, and `torch.compile(model, backend="gradkernels")`.
 Importing this module also registers each top-level operator as `torch.ops.gradkernels.<name>`.
 
 Example:

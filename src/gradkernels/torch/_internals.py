@@ -56,7 +56,10 @@ _DEVICE_KEYS = _C.DispatchKey.CPU, _C.DispatchKey.CUDA, _C.DispatchKey.PrivateUs
 
 
 def is_eager(keys: Any, or_gpu: bool = False) -> bool:
-    """Whether a call with these dispatch keys meets only autograd, in reverse mode, and the CPU."""
+    """Whether a call with these dispatch keys meets only reverse-mode autograd, and a device.
+
+    That is the CPU, or with `or_gpu` also a GPU or an NPU.
+    """
     if in_function_transform() or in_forward_mode() or _C._is_tracing():
         return False
     key = (keys & _C._after_autograd_keyset).highestPriorityTypeId()

@@ -82,7 +82,10 @@ def _out_kernel(name: str, functional: Callable[..., Tensor]) -> Callable[..., T
 
 
 def _autograd_kernel(name: str, on_cpu: Callable[..., Any] | None) -> Callable[..., Any]:
-    """For eager calls alone: modes, transforms, traces and tensor subclasses see PyTorch's own."""
+    """The kernel above autograd, for eager calls alone.
+
+    Modes, transforms, traces and tensor subclasses see PyTorch's own.
+    """
     stock = torch.library.get_kernel(f"aten::{name}", "AutogradCPU")
 
     def kernel(keys: Any, input: Tensor, *arguments: Any) -> Any:
@@ -101,7 +104,7 @@ def _autograd_kernel(name: str, on_cpu: Callable[..., Any] | None) -> Callable[.
 
 
 def kernels() -> dict[tuple[str, str], Callable[..., Any]]:
-    """By ATen's name and overload, and dispatch key. Call it while PyTorch's own are in place."""
+    """All kernels, by ATen's overload and dispatch key. Call it while PyTorch's are in place."""
     made = {name: _kernel(name) for name in OVERRIDES}
     for overload in OUT_OVERLOADS:
         name = overload.partition(".")[0]

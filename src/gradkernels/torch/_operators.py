@@ -64,7 +64,7 @@ def _schema(function: Callable[..., Any]) -> str:
 
 
 def _returned(results: Any) -> Any:
-    """A schema has no optional results: one that was not asked for is an empty tensor."""
+    """The results with an empty tensor for each None, since a schema has no optional results."""
     if isinstance(results, Tensor):
         return results
     filled = [results[0].new_empty(0) if result is None else result for result in results]

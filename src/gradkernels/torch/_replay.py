@@ -86,7 +86,7 @@ class Recorder:
         return results
 
     def replay(self, arguments: Sequence[int], returned: Any) -> Replay | None:
-        """For an override that took tensors at the addresses `arguments`.
+        """The replay of an override that took tensors at the addresses `arguments`.
 
         None unless the addresses tell which array went where: two may be the same, or the override
         may have made a tensor itself.

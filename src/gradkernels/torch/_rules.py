@@ -79,7 +79,7 @@ _TOO_SMALL = "too small to gain"
 
 
 def convolution(input: Tensor, flops: int) -> str | None:
-    """For a convolution of `flops` operations, or its gradients."""
+    """The reason against a convolution of `flops` operations, or against its gradients."""
     if input.dtype == torch.float32:
         return _TOO_SMALL if flops < FEWEST_FLOPS else None
     if MATRIX_UNITS[input.dtype] & target.current().features:
@@ -93,7 +93,7 @@ def modelled(
     channels_last: bool,
     has_onednn: Callable[[], bool],
 ) -> str | None:
-    """For the problems of one call, wherever oneDNN's time can be foreseen.
+    """The reason against the problems of one call, wherever oneDNN's time can be foreseen.
 
     That is in a channels-last forward, and with the dot instructions of bfloat16.
     """
@@ -112,14 +112,17 @@ def modelled(
 
 
 def memory_bound(family: str, input: Tensor, elements: int) -> str | None:
-    """For one of the families in `FEWEST_ELEMENTS`."""
+    """The reason against a call of one of the families in `FEWEST_ELEMENTS`."""
     channels_last = input.ndim > 3 and input.stride(1) < input.stride(-1)
     small = input.dtype == torch.float32 and elements < FEWEST_ELEMENTS[family][channels_last]
     return _TOO_SMALL if small else None
 
 
 def max_pooling(first: Tensor, problem: Any, channels_last: bool) -> str | None:
-    """For a forward or a gradient, which PyTorch gets right in any type unless it has to add."""
+    """The reason against a max pooling or its gradient.
+
+    PyTorch gets those right in any type, unless it has to add.
+    """
     from gradkernels._ops.resampling.maxima.cpu import costs
     from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry
 
@@ -140,7 +143,7 @@ def max_pooling(first: Tensor, problem: Any, channels_last: bool) -> str | None:
 
 
 def long_axes(input: Tensor, elements: int, result: Port | None) -> str | None:
-    """For a pooling whose larger activation has so many elements."""
+    """The reason against a pooling or resizing whose larger activation has so many elements."""
     assert result is not None
     few = input.dtype == torch.float32 and elements < FEWEST_ROWS * max(result.spatial)
     return "too few rows to gain" if few else None

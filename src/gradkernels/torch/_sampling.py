@@ -31,7 +31,10 @@ class Sampling(NamedTuple):
 
 
 def _general_kernel_fuses() -> bool:
-    """That is up to PyTorch's compiler and the CPU. It moves result 23 of 47 to the next cell."""
+    """Whether the general kernel has a fused multiply-add, which moves result 23 of 47.
+
+    That is up to PyTorch's compiler and the CPU.
+    """
     cells = torch.tensor([[[0, 1]]], dtype=torch.float32, device="cpu")
     return bool(torch.nn.functional.interpolate(cells, 47, mode="nearest-exact")[0, 0, 23])
 
@@ -52,14 +55,14 @@ def _without_scales_at(
 def interpolation(
     mode: str, before: Sequence[int], after: Sequence[int], scales: Scales
 ) -> Sampling:
-    """For all but plain bicubic resizing, an axis that keeps its size is copied."""
+    """The sampling of all but plain bicubic resizing: an axis that keeps its size is copied."""
     return Sampling(mode, _without_scales_at([1], before, after, scales))
 
 
 def _kernels(
     mode: str, before: Sequence[int], after: Sequence[int], scales: Scales
 ) -> tuple[Sampling, Sampling]:
-    """The general one, and the other."""
+    """The sampling of PyTorch's general kernel, and that of its other one."""
     if mode == "nearest-exact":
         return Sampling(_GENERAL_EXACT, scales), Sampling(mode, scales)
     return Sampling(mode, scales), Sampling(mode, _without_scales_at([1, 2], before, after, scales))
@@ -72,7 +75,7 @@ def _is_small_image(after: Sequence[int]) -> bool:
 def nearest(
     mode: str, like: Tensor, before: Sequence[int], after: Sequence[int], scales: Scales
 ) -> Sampling:
-    """That of the kernel which PyTorch runs on an input with `like`'s channels and layout."""
+    """The sampling of the kernel that PyTorch runs for `like`'s channels and layout."""
     general, other = _kernels(mode, before, after, scales)
     layout = torch.channels_last if like.ndim == 4 else torch.channels_last_3d
     is_last = like.size(1) >= _FEWEST_CHANNELS and like.is_contiguous(memory_format=layout)

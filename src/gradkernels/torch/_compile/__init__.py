@@ -27,7 +27,7 @@ from gradkernels.torch._functional.common import obstacle
 
 
 def _rewrite(module: fx.GraphModule, trains: bool = True) -> None:
-    """For the graph of a forward and its backward together, or else of inference."""
+    """Run the passes on the graph of a forward and its backward together, or else of inference."""
     tidying.drop_idle_steps(module.graph, trains)
     lowering.lower(module.graph)
     folding.fold(module.graph, trains)

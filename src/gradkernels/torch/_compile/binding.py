@@ -21,7 +21,7 @@ def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _own(name: str, calls: Callable[..., Any]) -> Callable[..., Any]:
-    """For a target that takes a recorder, and never declines."""
+    """The replayed and counted form of a target that takes a recorder, and never declines."""
     state = object()
 
     def kernel(*arguments: Any) -> Any:
@@ -38,7 +38,7 @@ def _overridden(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _drop_indices(node: fx.Node, name: str) -> None:
-    """Max pooling whose indices nothing reads."""
+    """Replace a max pooling whose indices nothing reads by one that has none."""
     match list(node.users):
         case [result] if result.target is operator.getitem and result.args[1] == 0:
             plain = getattr(torch.ops.aten, name.removesuffix("_with_indices")).default
@@ -49,7 +49,7 @@ def _drop_indices(node: fx.Node, name: str) -> None:
 
 
 def bind(graph: fx.Graph) -> None:
-    """After this, the graph is only fit to be run."""
+    """Point each node that the kernels take straight at them. The graph is then only fit to run."""
     for node in list(graph.nodes):
         target = node.target
         if isinstance(target, Sliding):

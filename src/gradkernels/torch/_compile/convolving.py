@@ -81,7 +81,7 @@ def _parts(axis: int, x: Tensor, appendix: Tensor | None) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Forward(Sliding):
-    """Of (x, appendix, weight, bias, residual), and perhaps a scale and a shift."""
+    """A convolution of (x, appendix, weight, bias, residual), and perhaps a scale and a shift."""
 
     activation: Nonlinearity = IDENTITY
 
@@ -96,7 +96,7 @@ class Forward(Sliding):
 
 @dataclass(frozen=True)
 class Transposed(Sliding):
-    """Of (input, weight, bias)."""
+    """A transposed convolution of (input, weight, bias)."""
 
     output_padding: Shape = ()
 
@@ -114,7 +114,7 @@ class Transposed(Sliding):
 
 @dataclass(frozen=True)
 class FilterGradient(Sliding):
-    """Of (x, appendix, weight, dy). Only the weight's shape is read."""
+    """The filter's gradient, from (x, appendix, weight, dy). Only the weight's shape is read."""
 
     def __call__(self, recorder: Recorder, *arguments: Any) -> Tensor:
         x, appendix, weight, dy = arguments
@@ -129,7 +129,7 @@ class FilterGradient(Sliding):
 
 @dataclass(frozen=True)
 class InputGradient(Sliding):
-    """Of (x, appendix, weight, dy). Only the parts' shapes are read."""
+    """The input's gradient, from (x, appendix, weight, dy). Only the parts' shapes are read."""
 
     growth: Shape = ()
     """The pads that the graph gives x before this convolution, and so has in dx."""

@@ -105,7 +105,7 @@ def _fold_source(node: Any, foldable: set[fx.Node], trains: bool) -> bool:
 
 
 def _fold_cropping(node: Any, user: Any) -> None:
-    """An input gradient, and the gradient of the padding before it."""
+    """Fold into an input gradient the gradient of the padding before it."""
     target, rank = node.target, value(node).ndim - 2
     if user.target in PAD_GRADIENTS:
         pads, mode = _in_order(user.args[2], rank), PAD_GRADIENTS[user.target]
@@ -153,7 +153,10 @@ def _shift(beta: Tensor | None, mean: Tensor, scale: Tensor) -> Tensor:
 
 
 def _fold_batch_norm(node: Any, norm: Any) -> fx.Node | None:
-    """Its scale and shift are worked out on every call, so they follow any change of the model."""
+    """Fold a batch norm in evaluation into the convolution before it.
+
+    Its scale and shift are worked out on every call, so they follow any change of the model.
+    """
     given, (result, *others) = internals.keywords_of(norm) or {}, norm.users
     if given["running_mean"] is None or given["slopes"] is not None or given["x"] is not node:
         return None
@@ -200,7 +203,7 @@ def _fold_reader(node: Any) -> fx.Node | None:
 
 
 def fold(graph: fx.Graph, trains: bool) -> None:
-    """For a graph whose convolutions have been lowered."""
+    """Fold prologues and epilogues into a graph's convolutions, which must have been lowered."""
     sliding = [
         it for it in graph.nodes if isinstance(it.target, (Forward, FilterGradient, InputGradient))
     ]

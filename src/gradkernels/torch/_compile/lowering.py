@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 
 def _settings(x: fx.Node, weight: fx.Node, y: fx.Node, geometry: Any) -> dict[str, Any] | None:
-    """Those of a `Sliding` from x to y, but for the layout. None leaves it to `binding`."""
+    """The fields of a `Sliding` from x to y, but for the layout. None leaves it to `binding`."""
     stride, padding, dilation, transposed, extra, groups = geometry
     rank = value(x).ndim - 2
     if not all(map(nodes.is_for_kernels, (x, weight, y))) or not 1 <= rank <= 3:
@@ -63,7 +63,7 @@ def _forward(node: Any) -> None:
 
 
 def _backward(node: Any) -> None:
-    """A transposed convolution's x and y have changed places."""
+    """Give each gradient a node. A transposed convolution's x and y have changed places."""
     dy, input, weight, _, *geometry, _ = node.args
     transposed, results = geometry[3], sorted(node.users, key=lambda user: -user.args[1])
     settings = _settings(*((dy, weight, input) if transposed else (input, weight, dy)), geometry)
@@ -89,7 +89,7 @@ def _backward(node: Any) -> None:
 
 
 def lower(graph: fx.Graph) -> None:
-    """Each gradient of a convolution becomes a node of its own."""
+    """Replace ATen's convolutions by ours, with a node of its own for each gradient."""
     graph.eliminate_dead_code()
     for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
         _forward(node)

@@ -33,7 +33,10 @@ def _may_have_effects(node: fx.Node) -> bool:
 
 
 def may_merge(parts: Collection[fx.Node], have_effects: bool = False) -> bool:
-    """Parts that `have_effects`, on running statistics or on random numbers, pass nothing."""
+    """Whether these nodes may run as one, where the last of them stands.
+
+    Parts that `have_effects`, on running statistics or on random numbers, pass nothing.
+    """
     return not any(have_effects or _may_have_effects(node) for node in between(parts))
 
 

@@ -58,7 +58,7 @@ def alike(a: Any, b: Any) -> bool:
 
 
 def laid_alike(a: Any, b: Any) -> bool:
-    """Whether they have the same strides too."""
+    """Whether two nodes are `alike`, and have the same strides too."""
     return alike(a, b) and equal(value(a).stride(), value(b).stride())
 
 

@@ -42,7 +42,10 @@ def _may_overwrite(node: fx.Node, operand: Any) -> bool:
 
 
 def work_in_place(graph: fx.Graph) -> None:
-    """For a graph whose outputs include all that it saves for a backward pass."""
+    """Let elementwise steps overwrite an operand that has no later reader.
+
+    The graph's outputs must include all that it saves for a backward pass.
+    """
     for node in graph.nodes:
         if node.target not in _IN_PLACE or not nodes.is_for_kernels(node):
             continue

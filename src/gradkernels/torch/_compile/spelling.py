@@ -60,7 +60,7 @@ def name_of(node: Any) -> str:
 
 
 def step_of(node: Any) -> Step:
-    """For `x.relu_()`, `torch.relu(x)` and `F.relu(x, True)` alike."""
+    """What a node computes: the same for `x.relu_()`, `torch.relu(x)` and `F.relu(x, True)`."""
     name = name_of(node).removesuffix("_")
     name = _SYNONYMS.get(name, name)
     if name == "to":

@@ -38,7 +38,7 @@ class Activation(NamedTuple):
         return functional.relu(z) if self.name == "relu" else z
 
     def arguments(self, channels: int) -> dict[str, Any]:
-        """For the operator `norm`."""
+        """The activation as the operator `norm` takes it."""
         if self.weight is None:
             slope = self.slope if self.name in ("leaky_relu", "swish") else None
             return {"activation": self.name, "slope": slope}

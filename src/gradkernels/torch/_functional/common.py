@@ -100,7 +100,10 @@ def in_its_format(input: Tensor) -> Tensor:
 
 
 def in_format_of(input: Tensor, y: Tensor) -> Tensor:
-    """Resized from one position, whose strides tell PyTorch its layout, and the kernels nothing."""
+    """A resized y in its input's memory format, even if that input had only one position.
+
+    The strides of such an input tell PyTorch its layout, and the kernels nothing.
+    """
     is_lost = input.is_contiguous() and _internals.suggests_channels_last(input)
     return y.movedim(1, -1).contiguous().movedim(-1, 1) if is_lost else y
 
@@ -112,7 +115,7 @@ def autocast_type(input: Tensor) -> torch.dtype | None:
 
 
 def as_cuda_autocast_would(input: Tensor) -> Tensor:
-    """On a GPU, unlike the CPU, autocast runs group norm and bicubic resizing in float32."""
+    """The input in float32 under a GPU's autocast, as for group norm and bicubic resizing there."""
     return input.float() if input.is_cuda and autocast_type(input) is not None else input
 
 
@@ -122,7 +125,7 @@ def dequantised(input: Tensor) -> Tensor:
 
 
 def quantised_like(input: Tensor, y: Tensor) -> Tensor:
-    """Between quantised layers, the result takes its own range, in the 7 bits that x86's need."""
+    """y, quantised if the input is. It takes its own range, in the 7 bits that x86 needs."""
     if not input.is_quantized:
         return y
     return torch.quantize_per_tensor_dynamic(y.detach(), input.dtype, reduce_range=True)

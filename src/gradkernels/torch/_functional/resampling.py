@@ -24,7 +24,7 @@ from gradkernels.torch._functional.common import (
 def _pooling_window(
     axes: int, kernel_size: Sizes, stride: Sizes | None, padding: Sizes
 ) -> tuple[Shape, Shape, Shape]:
-    """As lists, so that a wrong one meets the library's error and not the schema's."""
+    """The window, checked here so that a wrong one meets our error and not the schema's."""
     kernel = per_axis("kernel_size", kernel_size, axes, 1)
     unset = stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0)
     steps = kernel if unset else per_axis("stride", stride, axes, 1)

@@ -35,7 +35,7 @@ _FORMATS = {2: "NCHW", 3: "NCDHW"}
 
 
 def _is_for_pytorch(name: str, input: Tensor, is_regular: bool) -> bool:
-    """`is_regular` says whether the other arguments suit the kernels."""
+    """As `left_to_pytorch`. `is_regular` says whether the other arguments suit the kernels."""
     if left_to_pytorch(name, input, cpu_only=True):
         return True
     if not is_regular and not torch.compiler.is_compiling():
@@ -117,7 +117,7 @@ def adaptive_avg_pool3d(input: Tensor, output_size: int | Sequence[int | None]) 
 
 
 def _scaled_size(input: Tensor, factors: list[Any]) -> list[Any]:
-    """Empty unless there is a usable factor for each axis."""
+    """The result's size; empty unless there is a usable factor for each axis."""
     are_usable = all(type(f) in (int, float) and SMALLEST_SCALE <= f < 2**31 for f in factors)
     if not are_usable or len(factors) != input.ndim - 2:
         return []

@@ -21,7 +21,10 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def _fuse_padding(convolution: nn.Module) -> None:
-    """It computes the same as before, so it may change in place wherever else it is in use."""
+    """Let a convolution pad as it reads.
+
+    It computes the same as before, so it may change in place wherever else it is in use.
+    """
     is_changed = "_conv_forward" in vars(convolution) or _internals.has_hooks(convolution)
     if convolution.padding_mode != "zeros" and not is_changed:
         convolution.__class__ = PADDED[type(convolution)]

@@ -63,7 +63,10 @@ def _about_caller(caller: nn.Module, told_apart: set[str]) -> str:
 
 
 def _outcome(layer: Any, taken: dict[int, str | None]) -> tuple[str, str] | None:
-    """None for a layer that is of no concern. A reason is empty if it lies with the caller."""
+    """Whether a layer is "fused" or "left", and why; None for one that is of no concern.
+
+    A reason is empty if it lies with the caller.
+    """
     kind = type(layer)
     if kind in PADDED.values():
         return "fused", f"with its {layer.padding_mode} padding"
@@ -87,7 +90,7 @@ def _outcome(layer: Any, taken: dict[int, str | None]) -> tuple[str, str] | None
 
 
 def account(model: nn.Module, told_apart: set[str]) -> str:
-    """A table, for a model that has been fused."""
+    """A table of what has become of each layer, for a model that has been fused."""
     taken, rows = _activations(model), []
     for name, layer in model.named_modules():
         if outcome := _outcome(layer, taken):

@@ -41,7 +41,7 @@ def may_subclass(kind: type) -> bool:
 
 
 def _methods_in(kind: type) -> Iterator[FunctionType]:
-    """Those that it overrides too."""
+    """A class's methods, and those that it overrides."""
     for base in kind.__mro__:
         yield from map(source.undecorated, source.methods_of(base).values())
 
@@ -113,7 +113,10 @@ def fused_class(stock: type, roles: Roles) -> type[nn.Module]:
 
 @functools.cache
 def _subclass(stock: type, roles: Roles, *current_methods: object) -> type[nn.Module]:
-    """The methods are part of the key, since a program may patch a class between two models."""
+    """The fused class, which is made once.
+
+    The methods are part of the key, since a program may patch a class between two models.
+    """
     methods = _fused_methods(stock, roles) if may_subclass(stock) else {}
     if not methods:
         return stock

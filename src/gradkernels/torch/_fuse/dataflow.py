@@ -117,7 +117,7 @@ class _Substitution(ast.NodeTransformer):
 
 
 class _Rewriter(ast.NodeTransformer):
-    """`block` takes the first step, and `visit` the second."""
+    """Rewrites one method. `block` takes the first step above, and `visit` the second."""
 
     def __init__(self, tree: ast.FunctionDef, code: CodeType, roles: Roles) -> None:
         self._tree, self._roles, self._receiver = tree, roles, code.co_varnames[0]
@@ -190,7 +190,10 @@ class _Rewriter(ast.NodeTransformer):
         return [first] if is_update else [first, second]
 
     def _moved_into(self, choice: ast.If, step: ast.Assign, name: str) -> list[ast.stmt] | None:
-        """Only the layers pass the test: working out their input might change its outcome."""
+        """Move a chain into both branches of the `if` after it.
+
+        Only the layers pass the test: working out their input might change its outcome.
+        """
         *_, norm = chain = self._chain(step.value)
         looks_inside = any(f"{ast.unparse(it.func)}." in ast.unparse(choice.test) for it in chain)
         if looks_inside or _reads(step, name) != _reads(norm.args[0], name):

@@ -133,7 +133,7 @@ def _replace_in_block(block: nn.Module, activation: str, embedding_rank: int | N
 
 
 def _replace_autoencoder_block(block: Any) -> None:
-    """Its SiLU is a function call and not a child, so the `forward` itself has to change."""
+    """Fuse MONAI's AEKLResBlock. Its SiLU is a call and not a child, so `forward` has to change."""
     tree = source.tree_of(type(block).forward) if _has_plain_norms(block) else None
     if tree and "\n".join(map(ast.unparse, tree.body)) == _AUTOENCODER_FORWARD.strip():
         for name in _NORMS:

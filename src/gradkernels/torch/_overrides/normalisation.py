@@ -74,7 +74,7 @@ def _decline_small_batch(input: Tensor, training: bool) -> None:
 
 
 def _batch_norm(recorder: Recorder, input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """PyTorch's instance norm comes here too, as one sample with many channels."""
+    """Batch norm. PyTorch's instance norm comes here too, as one sample with many channels."""
     weight, bias, running_mean, running_var, training, momentum, eps = arguments
     last = _internals.batch_norm_is_channels_last(input)
     statistics = _parameter_type(input, weight, bias, running_mean, running_var)

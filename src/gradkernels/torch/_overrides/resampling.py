@@ -55,7 +55,7 @@ def _adaptive(data_format: str, recorder: Recorder, *arguments: Any) -> Tensor:
 
 
 def _decline_if_faster(family: str, like: Tensor, call: Call[Any], skips: bool = False) -> None:
-    """By the rules on speed, for a call in `like`'s type and layout.
+    """Decline a call in `like`'s type and layout, if the rules on speed say so.
 
     One that `skips` reads only a few sources for each result, however many there are.
     """
@@ -96,8 +96,10 @@ class _Resizing(NamedTuple):
         return dx
 
     def recorded(self, input: Tensor, size: Sizes, *options: Any) -> Tensor | None:
-        """The result with a history of its own, if the layout of the input decides which cells it
-        reads: ATen's backward is not told that layout. Else None."""
+        """The result with a history of its own, if the input's layout decides which cells it reads.
+
+        ATen's backward is not told that layout. Any other call gives None.
+        """
         sampling, is_ambiguous = self._sampling(input, input.shape, size, options)
         if not is_ambiguous:
             return None
