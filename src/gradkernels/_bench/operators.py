@@ -1,6 +1,5 @@
 """Racing one operator against its peers and the hardware."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -92,7 +91,10 @@ class Race:
     def _fastest_way(
         self, peer: str, case: Case, arrays: Arrays, last: bool
     ) -> timing.Timer | None:
-        """A peer may compute in float32 instead, so that slow half-type paths flatter nobody."""
+        """The timer of a peer's fastest way; None if it has none.
+
+        A peer may compute in float32 instead, so that slow half-type paths flatter nobody.
+        """
         timed: list[tuple[float, timing.Timer]] = []
         failure = None
         for dtype in dict.fromkeys([DType.FLOAT32, case.stored]):
@@ -113,4 +115,4 @@ def _work(ours: Invocation) -> tuple[int, int]:
     problem, (inputs, _) = call.problem, call.forms()
     forms = [form for port, form in signature.given(problem.inputs, inputs) if port.read]
     forms += filter(None, signature.result_forms(problem, inputs))
-    return problem.flops, sum(math.prod(form.shape) * form.dtype.size for form in forms)
+    return problem.flops, sum(form.nbytes for form in forms)

@@ -19,18 +19,15 @@ _SUMS = "ones", "constant", "one sign", "blank background"
 
 
 def _result_shape(forward: str, attributes: Arguments, **shapes: Any) -> Shape:
-    """It also refuses a size past the limits, before any data is drawn."""
+    """A forward's result shape. It refuses a size past the limits, before any data is drawn."""
     forms = {name: Form(tuple(shape), DType.FLOAT32) for name, shape in shapes.items()}
     return next(iter(results_of(described(forward, attributes, forms)).values())).shape
 
 
 def _window(dice: Dice, size: int) -> tuple[int, int, int, int, int]:
     """A convolution's taps, stride, dilation and pads along one axis."""
-    taps, stride, dilation = (
-        dice.pick(1, 2, 3, 3, 3, 5),
-        dice.pick(1, 1, 1, 2),
-        dice.pick(1, 1, 1, 2),
-    )
+    taps = dice.pick(1, 2, 3, 3, 3, 5)
+    stride, dilation = dice.pick(1, 1, 1, 2), dice.pick(1, 1, 1, 2)
     before, after = (dice.between(0, taps - 1) for _ in range(2))
     return dice.edge(
         (taps, stride, dilation, before, after),
@@ -137,10 +134,8 @@ def _resizing(fixed_rank: int | None, name: str, dice: Dice) -> Arguments:
         else dice.pick("nearest", "nearest-exact", "linear", "linear", "cubic")
     )
     trouble = dice.trouble("constant", "blank background", "scale of 1.1", "strong reduction")
-    size, scales = (
-        [dice.edge(dice.between(max(n // 2, 2), 2 * n + 2), 1, n, 4 * n) for n in x[2:]],
-        None,
-    )
+    size = [dice.edge(dice.between(max(n // 2, 2), 2 * n + 2), 1, n, 4 * n) for n in x[2:]]
+    scales = None
     if trouble == "strong reduction":
         size = [max(n // 5, 1) for n in x[2:]]
     elif trouble == "scale of 1.1" or dice.pick(True, False, False, False):
@@ -220,7 +215,7 @@ def _any_norm(dice: Dice, groups: int, parameter: Callable[..., Any]) -> Argumen
 
 
 def _for_its_gradient(forward: str, dice: Dice, given: Arguments) -> Arguments:
-    """With the statistics that the forward gives, in float32."""
+    """A gradient's arguments, with the statistics that its forward gives, in float32."""
     names = [port.name for port in declaration(forward).describe(**given).problem.results if port]
     results = dict(zip(names, computed(forward, given), strict=True))
     statistics = {
@@ -234,7 +229,7 @@ def _for_its_gradient(forward: str, dice: Dice, given: Arguments) -> Arguments:
 
 
 def _from_its_example(name: str, dice: Dice) -> Arguments:
-    """For an operator that is of none of these families."""
+    """Arguments from the declaration's example, for an operator of none of these families."""
     operator = declaration(name)
     parameters = inspect.signature(operator.check).parameters
     return {

@@ -47,7 +47,7 @@ def _listed(forms: dict[str, Form]) -> dict[str, Any]:
 
 
 def write(case: Case, folder: Path) -> None:
-    """Into a new folder. `case.json` comes last, so a case that has it is whole."""
+    """Write a case into a new folder. `case.json` comes last, so a case that has it is whole."""
     folder.mkdir()
     for name, array in case.inputs.items():
         _write_raw(folder / "input" / f"{name}.bin", array)
@@ -68,7 +68,7 @@ def write(case: Case, folder: Path) -> None:
 
 
 def _wrong_length(size: int, form: Form) -> str:
-    """With the type and the shapes that would fit."""
+    """What is wrong with a file's length, with the type and the shapes that would fit it."""
     count, each = math.prod(form.shape), form.dtype.size
     said = f"has {size} bytes, but {form.dtype} of shape {list(form.shape)} takes {count * each}"
     types = [name for bytes_, name in _TYPES_OF_SIZE.items() if count and bytes_ * count == size]
@@ -92,7 +92,7 @@ def _raw(path: Path, form: Form) -> NumpyArray:
 
 
 def _from_npy(path: Path, form: Form) -> NumpyArray:
-    """Mapping it reads only the header, and never unpickles."""
+    """The array in a .npy file. Mapping it reads only the header, and never unpickles."""
     try:
         stored = np.lib.format.open_memmap(path, "r")
     except Exception as error:  # A damaged header raises whatever Python's parser does.
@@ -164,7 +164,7 @@ def _forms(description: dict[str, Any], key: str) -> dict[str, Form]:
 
 
 def _check_outputs(listed: dict[str, Form], own: dict[str, Form]) -> None:
-    """Their names and their float types are the writer's choice."""
+    """Refuse outputs that are not the call's. Names and float types are the writer's choice."""
     if len(listed) != len(own):
         raise ValueError(f'"outputs" must have {len(own)}, in the order {", ".join(own)}')
     for (name, form), wanted in zip(listed.items(), own.values(), strict=True):
@@ -172,9 +172,8 @@ def _check_outputs(listed: dict[str, Form], own: dict[str, Form]) -> None:
             raise ValueError(
                 f"the shape of {name} must be {list(wanted.shape)}, got {list(form.shape)}"
             )
-        if form.dtype is DType.HIFLOAT8 or (form.dtype is DType.INT64) != (
-            wanted.dtype is DType.INT64
-        ):
+        is_of_its_kind = (form.dtype is DType.INT64) == (wanted.dtype is DType.INT64)
+        if form.dtype is DType.HIFLOAT8 or not is_of_its_kind:
             raise ValueError(
                 f"the dtype of {name} cannot be {form.dtype}: the library's is {wanted.dtype}"
             )
@@ -193,14 +192,9 @@ def _description(path: Path) -> tuple[str, dict[str, Any], dict[str, Form], dict
         raise ValueError(
             f'"format_version" must be {FORMAT_VERSION} for this release, got {version!r:.80}'
         )
-    operator, attributes = (
-        operator_named(description.get("operator")),
-        description.get("attributes", {}),
-    )
-    if not isinstance(attributes, dict) or {"out", "implementation"} & {
-        *attributes,
-        *_forms(description, "inputs"),
-    }:
+    operator = operator_named(description.get("operator"))
+    attributes, reserved = description.get("attributes", {}), {"out", "implementation"}
+    if not isinstance(attributes, dict) or reserved & {*attributes, *_forms(description, "inputs")}:
         raise ValueError(
             '"attributes" must map the operator\'s arguments, but for out and implementation'
         )
@@ -243,8 +237,7 @@ def arrays(folder: Path, part: str, case: Case) -> dict[str, NumpyArray | None]:
     """Each output in the folder "actual" or "expected", in float64; None where it is absent."""
     found = {}
     for name, form in case._outputs.items():
-        array = _read(
-            folder, part, name, form._replace(dtype=DType.FLOAT64) if part == "expected" else form
-        )
+        stored = form._replace(dtype=DType.FLOAT64) if part == "expected" else form
+        array = _read(folder, part, name, stored)
         found[name] = None if array is None else widened(array).astype(np.float64, copy=False)
     return found

@@ -56,9 +56,8 @@ class Standard:
         """The size of all excesses as a share of what is allowed. Few elements are allowed more."""
         if not (excess := _size(self.excess(actual))):
             return 0.0
-        effective = (
-            _size(self.bound) / np.max(self.bound, where=np.isfinite(self.bound), initial=1e-300)
-        ) ** 2
+        largest = np.max(self.bound, where=np.isfinite(self.bound), initial=1e-300)
+        effective = (_size(self.bound) / largest) ** 2
         allowed = _size(self.bound) * (_OVERALL + (1 - _OVERALL) / math.sqrt(max(effective, 1)))
         return excess / allowed if allowed else math.inf
 
@@ -72,7 +71,7 @@ class Standard:
 
 
 def standards(case: Case, has_own_statistics: bool = False) -> dict[str, Standard]:
-    """For each output."""
+    """What each output of a case should be, by name."""
     each = zip(case._outputs.items(), bounds(case, has_own_statistics), strict=True)
     return {name: Standard(case.expected[name], bound, form.dtype) for (name, form), bound in each}
 

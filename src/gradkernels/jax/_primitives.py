@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array
+from gradkernels._core.derivative import by_rules
 from gradkernels.jax._step import Step
 
 _operator, _tangent = Primitive("gradkernels"), Primitive("gradkernels_tangent")
@@ -43,10 +44,8 @@ def apply(function: Callable[..., Any], /, **arguments: Any) -> Any:
     """Call an operator on JAX's arrays. Its other arguments have to be hashable."""
     arrays = {name: it for name, it in arguments.items() if isinstance(it, jax.Array)}
     attributes = tuple(item for item in arguments.items() if item[0] not in arrays)
-    step, axes = (
-        Step(function, attributes, tuple(arrays)),
-        frozenset().union(*map(_varying, arrays.values())),
-    )
+    step = Step(function, attributes, tuple(arrays))
+    axes = frozenset().union(*map(_varying, arrays.values()))
     alike = [lax.pcast(it, tuple(axes - _varying(it)), to="varying") for it in arrays.values()]
     results = step.with_nones(alike, _operator.bind(*alike, step=step))
     return results if len(results) > 1 else results[0]
@@ -91,13 +90,9 @@ class _Tape:
         return apply(function, **shared | arguments)
 
 
-def _by_rules(step: Step, tape: _Tape, dy: Array, unknown: Sequence[Any]) -> list[Any]:
+def _gradients(step: Step, tape: _Tape, dy: Array, unknown: Sequence[Any]) -> list[Any]:
     """The gradients of the inputs, with None for each whose entry in `unknown` is known."""
-    found: dict[str, Any] = {}
-    for rule in step.operator.derivative if type(dy) is not ad.Zero else ():
-        if any(map(tape.needs, rule.gives)) and rule.holds_for(tape.attributes):
-            given = rule.compute(tape, dy)
-            found.update(zip(rule.gives, given if len(rule.gives) > 1 else [given], strict=True))
+    found = {} if type(dy) is ad.Zero else by_rules(step.operator.derivative, tape, dy)
     return [
         found[name].astype(it.aval.dtype) if name in found and tape.needs(name) else None
         for name, it in step.named(unknown).items()
@@ -110,7 +105,7 @@ def _unknown(step: Step, arrays: Sequence[Any]) -> list[str]:
 
 def _transposed(gradients: Sequence[Array], *arrays: Any, step: Step) -> list[Any]:
     tape = _Tape(dict(step.attributes), step.named(arrays), _unknown(step, arrays))
-    return _by_rules(step, tape, gradients[0], arrays)
+    return _gradients(step, tape, gradients[0], arrays)
 
 
 def _jvp_of(function: Callable[..., Any], arrays: Sequence[Array], tangents: Sequence[Any]) -> Any:
@@ -136,7 +131,7 @@ def _differentiated(arrays: Sequence[Array], tangents: Sequence[Any], *, step: S
 
 
 def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> Any:
-    """The mapped axis joins the batch axis if only activations have it. Otherwise it is a loop."""
+    """`vmap`'s rule: the mapped axis joins the batch if only activations have it, or is a loop."""
     mapped = {
         i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }
@@ -163,7 +158,10 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, step: Step)
 
 
 def _first_tangent(*operands: Array, step: Step) -> Array:
-    """`operands` are the inputs, the results after the first, and the inputs' tangents."""
+    """The first result's tangent, by the formula.
+
+    `operands` are the inputs, the results after the first, and the inputs' tangents.
+    """
     count = len(step.names)
     return _jvp_of(step.by_formula, operands[:count], operands[-count:])[1][0]
 
@@ -172,7 +170,7 @@ def _tangent_transposed(dy: Array, *operands: Any, step: Step) -> list[Any]:
     count = len(step.names)
     inputs, further, tangents = operands[:count], operands[count:-count], operands[-count:]
     tape = _Tape(dict(step.attributes), step.named(inputs), _unknown(step, tangents), further)
-    return [None] * (len(operands) - count) + _by_rules(step, tape, dy, tangents)
+    return [None] * (len(operands) - count) + _gradients(step, tape, dy, tangents)
 
 
 def _tangent_batched(operands: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> Any:

@@ -64,7 +64,7 @@ def _schema(function: Callable[..., Any]) -> str:
 
 
 def _returned(results: Any) -> Any:
-    """A schema has no optional results: one that was not asked for is an empty tensor."""
+    """The results with an empty tensor for each None, since a schema has no optional results."""
     if isinstance(results, Tensor):
         return results
     filled = [results[0].new_empty(0) if result is None else result for result in results]
@@ -79,8 +79,7 @@ def _empty(form: Form) -> Tensor:
 def _inferred(call: Call[Any]) -> Any:
     """Validate a call without looking at memory, and make its results, uninitialised."""
     inputs, outs = call.forms()
-    signature.check_shapes(call.problem, inputs, outs)
-    signature.check_types(call.problem, inputs, outs)
+    signature.check(call.problem, inputs, outs)
     forms = signature.result_forms(call.problem, inputs)
     return _returned([form and _empty(form) for form in forms])
 

@@ -15,7 +15,7 @@ from gradkernels._ops.resampling import pooling
 from gradkernels._ops.resampling.adaptive import adaptive_avg_pool, adaptive_avg_pool_grad
 from gradkernels._ops.resampling.bicubic import resize_bicubic, resize_bicubic_grad
 from gradkernels._ops.resampling.resizing import checked_scales, resize, resize_grad
-from gradkernels.torch import _internals, _rules, _sampling
+from gradkernels.torch import _internals, _report, _rules, _sampling
 from gradkernels.torch._functional.common import in_its_format
 from gradkernels.torch._overrides.common import Override, Sizes, decline_for
 from gradkernels.torch._replay import Recorder
@@ -55,7 +55,7 @@ def _adaptive(data_format: str, recorder: Recorder, *arguments: Any) -> Tensor:
 
 
 def _decline_if_faster(family: str, like: Tensor, call: Call[Any], skips: bool = False) -> None:
-    """By the rules on speed, for a call in `like`'s type and layout.
+    """Decline a call in `like`'s type and layout, if the rules on speed say so.
 
     One that `skips` reads only a few sources for each result, however many there are.
     """
@@ -96,8 +96,10 @@ class _Resizing(NamedTuple):
         return dx
 
     def recorded(self, input: Tensor, size: Sizes, *options: Any) -> Tensor | None:
-        """The result with a history of its own, if the layout of the input decides which cells it
-        reads: ATen's backward is not told that layout. Else None."""
+        """The result with a history of its own, if the input's layout decides which cells it reads.
+
+        ATen's backward is not told that layout. Any other call gives None.
+        """
         sampling, is_ambiguous = self._sampling(input, input.shape, size, options)
         if not is_ambiguous:
             return None
@@ -114,7 +116,7 @@ class _Resizing(NamedTuple):
     ) -> tuple[dict[str, Any], bool]:
         """The arguments for `resize`, and whether PyTorch's gradient may be another forward's."""
         if {len(shape), len(size) + 2, like.ndim} != {self.rank + 2} or min(*shape, *size) < 1:
-            raise DeclinedError("arguments that the kernels refuse")
+            raise DeclinedError(_report.REFUSED)
         aligned, *given = options if self.mode == "linear" else (False, *options)
         scales = checked_scales([*given, *[None] * (self.rank - len(given))], self.rank)
         geometry = tuple(shape[2:]), tuple(size), scales
