@@ -15,8 +15,9 @@ import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import named
 from gradkernels._core.plan import Buffer, Caution, Implementations, Plan, Setting
-from gradkernels._core.workspace import whole_lines
+from gradkernels._core.workspace import check_fits, whole_lines
 from gradkernels._cpu.clear import clearing_step
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, grid, unravel, vectors
 from gradkernels._cpu.jit import Pointer, Var, loop, minimum, splat
@@ -29,6 +30,9 @@ from gradkernels._ops.convolution.problem import Axis, Convolution, InputGradien
 
 _TASK_ELEMENTS = 1 << 12
 """Sums that stay in the first-level cache."""
+
+_TABLE_BYTES = 64
+"""The most that `_terms` holds at once for each coordinate."""
 
 
 class _Terms(NamedTuple):
@@ -48,8 +52,6 @@ class _Terms(NamedTuple):
 
 def _terms(axis: Axis, held: Sequence[Piece], stride: int) -> Iterator[_Terms]:
     """For each run of the axis's own elements among the pieces that a shell holds."""
-    if not held:
-        return
     coordinates = np.concatenate([np.arange(piece.span.start, piece.span.stop) for piece in held])
     originals = coordinates.copy()
     for span, start, direction in pieces(axis):
@@ -105,6 +107,9 @@ def _folding_steps(dx: Activation, layouts: list[Pieced], memory: Memory) -> Ite
     """One for each face of dx that has a rim."""
     positions = max(_TASK_ELEMENTS // dx.channels, 1)
     scratch, view = memory.scratch(positions * dx.channels), View(memory.array(dx.name), dx.strides)
+    layouts = [layout for layout in layouts if all(layout.axes)]  # The others are empty.
+    coordinates = sum(len(piece.span) for it in layouts for held in it.axes for piece in held)
+    check_fits(f"the tables for {named('pads')}", _TABLE_BYTES * coordinates)
     for offset, (sample_stride, *strides), held in layouts:
         for axes in itertools.product(*map(_terms, dx.padded_axes, held, strides)):
             brick: Shape = ()
