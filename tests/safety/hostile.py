@@ -59,11 +59,21 @@ _FLAGS = _values(maybe=(True, False, 0, 1, np.True_, None), never=(2, -1, 0.5, m
 _NAMES = _values(
     ("nchw", "NHWC", "NCDHW", "ndhwc", "DHWCN", "ND", "NLC", "direct", "thin", "winograd", None)
 )
+_OWN_NAMES = {
+    "kind": _values(("group", "Instance", "batch", "RMS", "clamped_rms"), ("layer", "", None)),
+    "activation": _values(("identity", "ReLU", "leaky_relu", "prelu", "gelu", "swish"), ("tanh",)),
+    "mode": _values(("nearest", "nearest-exact", "linear", "cubic", "area"), ("", None)),
+    "padding_modes": _values(("zeros", "Replicate", "reflect", "circular"), ("constant", 0)),
+}
+
+_VECTORS = _values([np.ones(count, np.float32) for count in (6, 7, 8, 9)])
 
 _BY_TYPE = {bool: _FLAGS, int: _INTEGERS, float: _REALS, str: _NAMES}
 _INSTEAD_OF_NONE = {
-    **dict.fromkeys(["divisor_override", "stride", "size"], _INTEGERS),
+    **dict.fromkeys(["divisor_override", "stride", "size", "num_groups"], _INTEGERS),
+    "slope": _REALS,
     **dict.fromkeys(["filter_format", "implementation"], _NAMES),
+    **dict.fromkeys(["mean", "rstd", "slopes", "running_mean", "running_variance"], _VECTORS),
 }
 
 _NOT_FLOAT_ARRAYS = {
@@ -121,12 +131,34 @@ def _arrays(given):
     return alike | _changed(_NOT_FLOAT_ARRAYS, given.shape, True) | _changed(_OTHER_KINDS, given)
 
 
+def _with_last(value, array):
+    changed = array.copy()
+    changed.flat[-1] = value
+    return changed
+
+
+_INDEX_CHANGES = {
+    **{
+        f"ending in {n}": partial(_with_last, n) for n in (0, -1, -2, 10**4, 2**31, 2**32, -(2**63))
+    },
+    "reversed": lambda array: np.flip(array).copy(),
+    **{f"in {dtype}": methodcaller("astype", dtype) for dtype in ("int32", "uint64", "float32")},
+    **{name: _TENSOR_CHANGES[name] for name in ("with an axis more", "sliced", "permuted")},
+}
+
+
+def _indices(given):
+    changes = _changed(_INDEX_CHANGES, to_numpy(given)) | _resized(to_numpy(given))
+    return changes.map(_as_tensor) if torch.is_tensor(given) else changes
+
+
 @st.composite
-def _lists(draw, items):
+def _lists(draw, items, own=None):
     if draw(one_in(4)):
-        others = [], items[1:], [*items, 1], None, np.array(items), torch.tensor(items)
+        others = [], items[1:], [*items, 1], None, np.array(items)
+        others += (torch.tensor(items),) if own is None else ()
         return Hostile(others[draw(st.integers(0, len(others) - 1))])
-    item, is_invalid, _ = draw(_BY_TYPE.get(type(items[0]), _INTEGERS))
+    item, is_invalid, _ = draw(_BY_TYPE.get(type(items[0]), _INTEGERS) if own is None else own)
     if draw(one_in(5)):
         return Hostile((item,) * 3 if draw(st.booleans()) else item, is_invalid)
     place = draw(st.integers(0, len(items) - 1))
@@ -138,10 +170,14 @@ def instead_of(draw, name, value):
     """Something else for the argument `name`, which is valid with `value`."""
     if draw(one_in(8)):
         return draw(_NEVER_VALID)
+    if name == "indices":
+        return draw(_indices(value))
     if isinstance(value, (np.ndarray, torch.Tensor)):
         return draw(_arrays(value))
     if isinstance(value, (tuple, list)) or name == "scales":
-        return draw(_lists(value or (1.0, 1.0)))
+        return draw(_lists(value or (1.0, 1.0), _OWN_NAMES.get(name)))
+    if name in _OWN_NAMES:
+        return draw(_OWN_NAMES[name])
     return draw(_BY_TYPE.get(type(value), _INSTEAD_OF_NONE.get(name, _NEVER_VALID)))
 
 

@@ -5,9 +5,10 @@ import tracemalloc
 import pytest
 
 from gradkernels._core.call import Call
-from tests.safety.tiny import positive
+from tests.safety.layers import Maxima, Padded, Transposed, cases, plans, positive, takes
 from tests.support.checks import assert_all_accurate, summary, threads
 from tests.support.layers import Conv, Pool, Resize
+from tests.support.resampling import MODES, Resampled
 
 MOST = 2**31 - 1
 X = (2, 3, 4, 5, 6)
@@ -59,6 +60,33 @@ OTHERS = {
     },
 }
 
+FURTHER = {
+    "max kernel": Maxima(X, (MOST,) * 3, (1, 2, 1), MOST // 2),
+    "max kernel, dilated elsewhere": Maxima(X, (2, 2, MOST), 1, (0, 0, MOST // 2), (2, 1, 1)),
+    "max kernel and stride": Maxima(X, (MOST,) * 3, 2**30, MOST // 2, ceil_mode=True),
+    "max overhanging kernel": Maxima(X, (MOST,) * 3, ceil_mode=True),
+    "max stride": Maxima(X, (2, 2, 2), (MOST,) * 3, 1, ceil_mode=True),
+    "max dilation of one tap": Maxima(X, (1, 1, 1), dilation=MOST),
+    "max dilation": Maxima(X, (2, 2, 2), MOST, dilation=MOST - 1, ceil_mode=True),
+    **{
+        f"{mode} by {scales}, {antialias=}": Resampled(X, (3, 7, 3), mode, False, scales, antialias)
+        for scales in [(2.0**-31, 3e38, 1e6), (1e-6, 2.0**-31, 3e38)]
+        for mode in MODES
+        for antialias in (False, True)[: 1 + (mode in ("linear", "cubic"))]
+    },
+    **{
+        f"transposed, {name}": Transposed(layer)
+        for name, layer in CONVOLUTIONS.items()
+        if str(MOST) in name
+    },
+    **{
+        f"{mode}, {name}": Padded(layer, (mode,) * 3, "swish")
+        for name, layer in CONVOLUTIONS.items()
+        for mode in ("replicate", "circular")
+        if str(MOST) in name and not any(layer.pads)
+    },
+}
+
 
 def check_cheap_and_right(case, most_bytes=8 << 20):
     expected = case.reference()
@@ -66,20 +94,15 @@ def check_cheap_and_right(case, most_bytes=8 << 20):
     with threads(1):
         tracemalloc.start()
         try:
-            plans = case.plans()
+            forced = plans(case)
             planning_bytes = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
         assert planning_bytes < most_bytes, summary(case)
-        for planned in plans:
+        for planned in forced:
             assert planned.explain().workspace_bytes < most_bytes, summary(planned)
-            assert_all_accurate(planned.run_guarded(), expected, context=summary(planned))
-
-
-def convolution_cases(layer, layout):
-    yield layer.forward(layout=layout, all=positive)
-    yield layer.input_gradient(layout=layout, all=positive)
-    yield layer.filter_gradient(layout=layout, all=positive)
+            results = planned.run_guarded() if takes(case, "out") else planned.run()
+            assert_all_accurate(results, expected, context=summary(planned))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +113,7 @@ def convolution_cases(layer, layout):
     ],
 )
 def test_convolution(name, layout):
-    for case in convolution_cases(CONVOLUTIONS[name], layout):
+    for case in cases(CONVOLUTIONS[name], layout=layout, all=positive):
         check_cheap_and_right(case)
 
 
@@ -109,11 +132,13 @@ LARGE_FILTERS = {
 @pytest.mark.stress
 @pytest.mark.parametrize("name", LARGE_FILTERS)
 def test_large_filters(name, layout):
-    for case in convolution_cases(LARGE_FILTERS[name], layout):
+    for case in cases(LARGE_FILTERS[name], layout=layout, all=positive):
         check_cheap_and_right(case, most_bytes=256 << 20)
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_pooling_and_resizing(name, layout):
-    check_cheap_and_right(OTHERS[name].forward(layout=layout, all=positive))
-    check_cheap_and_right(OTHERS[name].gradient(layout=layout, all=positive))
+@pytest.mark.parametrize(
+    "name", [*OTHERS, *(pytest.param(name, marks=pytest.mark.stress) for name in FURTHER)]
+)
+def test_other_layers(name, layout):
+    for case in cases((OTHERS | FURTHER)[name], layout=layout, all=positive):
+        check_cheap_and_right(case)

@@ -1,4 +1,4 @@
-"""Every public function, with a few valid arguments replaced: the right answer or a clear error.
+"""Every operator and function, with a few arguments replaced: the right answer or a clear error.
 
 An attempt fails unless the function gives the right answer, or raises the library's own error
 having written nothing. It returns which of the two happened.
@@ -7,6 +7,7 @@ having written nothing. It returns which of the two happened.
 import inspect
 import math
 import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,13 +21,14 @@ import gradkernels as gk
 import gradkernels.torch as gkt
 from gradkernels import aclnn
 from gradkernels._core import dispatch, limits
+from gradkernels._core.errors import IndexOutOfRangeError
+from gradkernels._core.reference import in_float64
 from tests.safety import hostile, tiny
 from tests.safety.hostile import one_in
-from tests.safety.tiny import positive
+from tests.safety.layers import DECLARED, positive, takes
 from tests.support import storage
 from tests.support.checks import assert_accurate, assert_all_accurate, threads
 from tests.support.data import FLOAT32, LAYOUTS, TYPES, to_numpy, to_torch, widened
-from tests.support.examples import SMALL
 
 RIGHT, REFUSED, PLANNED = "right", "refused", "planned, but too large to run here"
 MOST_ELEMENTS = 20_000
@@ -83,9 +85,10 @@ def operator(name, data):
     make, fills = tiny.case_maker(data, name), {"dy" if "norm" in name else "all": positive}
     valid = make(data.draw(_TYPES, "dtype"), data.draw(st.sampled_from(LAYOUTS), "layout"), **fills)
     valid = valid.map(to_torch) if data.draw(one_in(4), "tensors") else valid
-    arguments, is_invalid = spoiled(data, valid.but(implementation=None).arguments)
+    valid = valid.but(implementation=None) if takes(valid, "implementation") else valid
+    arguments, is_invalid = spoiled(data, valid.arguments)
     case = valid.but(**arguments)
-    if data.draw(one_in(6), "with out"):
+    if takes(valid, "out") and data.draw(one_in(6), "with out"):
         inputs, (first, *rest) = valid.arrays, map(_nans_like, valid.run())
         out = data.draw(hostile.outs(first, next(iter(inputs.values()))), "out")
         case = case.writing_to([out.value, *rest])
@@ -97,11 +100,16 @@ def operator(name, data):
         assert str(outcome(case.function, case.arguments, True)) == str(plan)
         assert _contents(case.arguments.get("out")) == before
         if not _is_large(case):  # It takes more types than the kernels do, so it may go either way.
-            outcome(getattr(gk.reference, name), case.arguments, False)
+            outcome(in_float64(case.function), case.arguments, False)
         return REFUSED
     if _is_large(case):
         return PLANNED
-    expected = case.but(out=None).reference()
+    expected = outcome(
+        (case.but(out=None) if takes(case, "out") else case).reference, {}, False, ["indices"]
+    )
+    if isinstance(expected, IndexOutOfRangeError):  # Only running shows that.
+        assert str(outcome(case.function, case.arguments, True)) == str(expected)
+        return REFUSED
     assert_all_accurate(case.run(), expected, context=str(plan))
     return RIGHT
 
@@ -304,7 +312,63 @@ def _torch_norm(layer, **more):
     return arrays | {"num_groups": layer.groups, "eps": 1e-5} | more, oracle
 
 
-_TORCH = {
+def _torch_any_conv(layer, name):
+    x, w, bias = layer.forward(all=positive).arrays.values()
+    arguments = {"input": x, "weight": w, "bias": bias, "groups": layer.groups}
+    arguments |= {"stride": layer.strides, "padding": layer.pads[::2], "dilation": layer.dilations}
+    if "transpose" in name:
+        arguments |= {
+            "input": np.ones(layer.y, np.float32),
+            "bias": np.ones(layer.x[1], np.float32),
+        }
+        arguments |= {"output_padding": (0,) * len(layer.kernel)}
+    return arguments, getattr(functional, name)
+
+
+def _torch_max_pool(layer):
+    def oracle(input, **window):
+        return gk.reference.max_pool(input, **window, data_format=case["data_format"])
+
+    case = layer.forward()
+    return {"input": case["x"]} | layer.window, oracle
+
+
+def _torch_tracking_norm(layer):
+    def oracle(input, weight, bias, eps, activation, slope, running_mean=None, running_var=None):
+        how = case["kind"], "NCHW", eps, activation, None, running_mean, running_var
+        return gk.reference.norm(input, weight, bias, *how, slope=slope)[0]
+
+    case = replace(layer, activation=layer.activation and "swish").forward()
+    names = {"x": "input", "gamma": "weight", "beta": "bias", "running_variance": "running_var"}
+    arguments = {names.get(key, key): value for key, value in case.arrays.items()}
+    return arguments | {key: case[key] for key in ("eps", "activation", "slope")}, oracle
+
+
+def _torch_rms_norm(layer):
+    def oracle(input, weight, bias, eps):
+        channels, along = input.shape[1], (-1, *[1] * (input.ndim - 2))
+        y = functional.normalize(input, dim=1, eps=eps) * math.sqrt(channels)
+        y = y if weight is None else y * weight.view(along)
+        return y if bias is None else y + bias.view(along)
+
+    case = layer.forward()
+    return {"input": case["x"], "weight": case["gamma"], "bias": case["beta"], "eps": 1e-12}, oracle
+
+
+_MORE_TORCH = {
+    **{
+        name: (
+            tiny.convs_of_rank(st.just(int(name[-2])), even_pads=True),
+            partial(_torch_any_conv, name=name),
+        )
+        for name in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
+    },
+    **{f"max_pool{rank}d": (tiny.maxima(st.just(rank)), _torch_max_pool) for rank in (1, 2, 3)},
+    "instance_norm": (tiny.normalised(["instance"]), _torch_tracking_norm),
+    "batch_norm": (tiny.normalised(["running"]), _torch_tracking_norm),
+    "channel_rms_norm": (tiny.normalised(["clamped_rms"]), _torch_rms_norm),
+}
+_TORCH = _MORE_TORCH | {
     "conv3d": (tiny.convs(even_pads=True), _torch_conv),
     "conv_transpose3d": (tiny.convs(even_pads=True), _torch_conv_transpose),
     "avg_pool2d": (tiny.pools(2), _torch_pool),
@@ -324,14 +388,27 @@ def _plain(value):
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _is_left_to_pytorch(name, arguments):
+    """Then the errors are PyTorch's own."""
+    input, eps = arguments["input"], arguments.get("eps")
+    if isinstance(eps, (int, float)) and eps < 0:
+        return True
+    if not torch.is_tensor(input):
+        return False
+    if input.dtype is torch.float64 or name not in _MORE_TORCH or "conv" in name:
+        return input.dtype is torch.float64
+    # These norms have PyTorch copy their tensors, and so meet its allocator first.
+    copied = [it for it in arguments.values() if torch.is_tensor(it) and "norm" in name]
+    is_unsuited = not input.is_floating_point() or input.is_sparse or input.numel() == 0
+    return is_unsuited or any(tensor.numel() >= 2**31 for tensor in copied)
+
+
 def torch_function(name, data):
-    """float64 inputs and a negative eps are left to PyTorch, whose errors are its own."""
     layers, make = _TORCH[name]
     valid, oracle = make(data.draw(layers, "layer"))
     valid = {n: to_torch(v) if isinstance(v, np.ndarray) else v for n, v in valid.items()}
     arguments, is_invalid = spoiled(data, valid)
-    eps, dtype = arguments.get("eps"), getattr(arguments["input"], "dtype", None)
-    if dtype is torch.float64 or (isinstance(eps, (int, float)) and eps < 0):
+    if _is_left_to_pytorch(name, arguments):
         arguments, is_invalid = valid, False
     result = outcome(getattr(gkt, name), arguments, is_invalid, ["size"])
     if isinstance(result, Exception):
@@ -343,12 +420,15 @@ def torch_function(name, data):
 
 
 ATTEMPTS = {
-    **{name: partial(operator, name) for name in SMALL},
+    **{name: partial(operator, name) for name in DECLARED},
     "same_pads": same_pads,
     "set_num_threads": set_num_threads,
     **{f"hifloat8.{n}": partial(hifloat8, n) for n in ("encode", "decode", "from_bits", "to_bits")},
     **{f"aclnn.{name}": partial(two_phases, name) for name in _ACLNN},
     **{f"torch.{name}": partial(torch_function, name) for name in _TORCH},
+}
+_ONLY_UNDER_STRESS = {name for name in DECLARED if name.startswith("_")} | {
+    f"torch.{name}" for name in _MORE_TORCH
 }
 
 
@@ -362,9 +442,10 @@ def small_machine(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "count", [100, pytest.param(-(-100_000 // len(ATTEMPTS)), marks=pytest.mark.stress)]
+    ("function", "count"),
+    [(name, 100) for name in ATTEMPTS if name not in _ONLY_UNDER_STRESS]
+    + [pytest.param(name, 2500, marks=pytest.mark.stress) for name in ATTEMPTS],
 )
-@pytest.mark.parametrize("function", ATTEMPTS)
 def test_the_right_answer_or_a_clear_error(function, count):
     outcomes = set()
 

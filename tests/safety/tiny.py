@@ -1,17 +1,24 @@
-"""Strategies for valid layers that take about a millisecond, and data whose sums do not cancel."""
+"""Strategies for valid layers that take about a millisecond."""
 
-from functools import cache
+from functools import cache, partial
 
 from hypothesis import strategies as st
 
-from tests.support.examples import SMALL
+from tests.safety.layers import (
+    ACTIVATIONS,
+    EPILOGUES,
+    KINDS,
+    Maxima,
+    Normalised,
+    Padded,
+    Plain,
+    Transposed,
+)
+from tests.support.examples import example
 from tests.support.layers import Conv, Norm, Pool, Resize
+from tests.support.resampling import MODES, Resampled
 
 _CHANNELS = st.sampled_from([1, 3, 17])
-
-
-def positive(rng, shape):
-    return rng.uniform(0.5, 1.5, shape)
 
 
 @cache
@@ -57,6 +64,52 @@ def norms(draw):
     return Norm(x, groups, draw(st.sampled_from([1.0, 1.702])), draw(st.booleans()))
 
 
+_RANKS = st.integers(1, 3)
+
+
+@st.composite
+def convs_of_rank(draw, ranks=_RANKS, **options):
+    return draw(convs(**options)).of_rank(draw(ranks))
+
+
+@st.composite
+def padded(draw):
+    conv = draw(convs_of_rank())
+    modes = tuple(draw(st.sampled_from(options)) for options in Padded.possible_modes(conv))
+    return Padded(conv, modes, draw(st.sampled_from(EPILOGUES)))
+
+
+@st.composite
+def shapes(draw, low, high, ranks=_RANKS):
+    return draw(st.integers(1, 2)), draw(_CHANNELS), *draw(sizes(draw(ranks), low, high))
+
+
+@st.composite
+def resampled(draw, modes=MODES, ranks=_RANKS):
+    x, mode = draw(shapes(1, 6, ranks)), draw(st.sampled_from(modes))
+    size = draw(sizes(len(x) - 2, 1, 6))
+    if mode not in ("linear", "cubic"):
+        return Resampled(x, size, mode)
+    return Resampled(x, size, mode, draw(st.booleans()), antialias=draw(st.booleans()))
+
+
+@st.composite
+def maxima(draw, ranks=_RANKS):
+    x = draw(shapes(5, 7, ranks))
+    kernel, stride, dilation = (draw(sizes(len(x) - 2, 1, most)) for most in (3, 3, 2))
+    padding = tuple(draw(st.integers(0, size // 2)) for size in kernel)
+    return Maxima(x, kernel, stride, padding, dilation, draw(st.booleans()))
+
+
+@st.composite
+def normalised(draw, kinds=KINDS):
+    """Each statistic has at least six terms, or else dx could cancel to zero."""
+    groups, space = draw(st.integers(1, 3)), draw(st.lists(st.integers(2, 3), max_size=2))
+    x = (draw(st.integers(1, 2)), groups * draw(st.integers(6, 9)), *space, draw(st.integers(6, 9)))
+    return Normalised(x, draw(st.sampled_from(kinds)), draw(st.sampled_from(ACTIVATIONS)), groups)
+
+
+_PLAIN = st.builds(Plain, shapes(1, 6), st.sampled_from(EPILOGUES))
 _CONVS_2D = convs().map(lambda layer: layer.of_rank(2))
 _LAYERS = {
     "conv2d": (_CONVS_2D, "forward"),
@@ -73,12 +126,29 @@ _LAYERS = {
     "resize_bicubic_grad": (resizes(), "gradient"),
     "group_norm_swish": (norms(), "forward"),
     "group_norm_swish_grad": (norms(), "gradient"),
+    "norm": (normalised(), "forward"),
+    "norm_grad": (normalised(), "gradient"),
+    "resize": (resampled(), "forward"),
+    "resize_grad": (resampled(), "gradient"),
+    "adaptive_avg_pool": (resampled([None]), "forward"),
+    "adaptive_avg_pool_grad": (resampled([None]), "gradient"),
+    "max_pool": (maxima(), "forward"),
+    "max_pool_grad": (maxima(), "gradient"),
+    "_max_pool_lookup": (maxima(), "lookup"),
+    "_convolution": (padded(), "forward"),
+    "_convolution_backprop_input": (padded(), "input_gradient"),
+    "_convolution_backprop_filter": (padded(), "filter_gradient"),
+    "_fused_convolution": (padded(), "fused"),
+    "_conv_transpose3d": (convs().map(Transposed), "saved_in_graphs"),
+    "_channel_sum": (_PLAIN, "bias_gradient"),
+    "_activation_gradient": (_PLAIN, "activation_gradient"),
+    "_contiguous": (_PLAIN, "contiguous"),
 }
 
 
 def case_maker(data, operator):
-    """As in `SMALL`, but on a drawn layer where the operator has a strategy."""
+    """On a drawn layer where the operator has a strategy, and else its declared example."""
     if operator not in _LAYERS:
-        return SMALL[operator]
+        return partial(example, operator, 2)
     layers, method = _LAYERS[operator]
     return getattr(data.draw(layers, "layer"), method)
