@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.checks import same_bits, threads
+from tests.safety.layers import ALL_THREADED, DECLARED, FURTHER_THREADED, plans
+from tests.support.checks import assert_all_accurate, same_bits, summary, threads
+from tests.support.data import BFLOAT16, FLOAT32
 from tests.support.examples import SMALL, THREADED
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
@@ -24,8 +26,37 @@ def in_a_child(action):
 """
 
 
-def test_eight_threads_at_once_on_torchs_threads_and_on_our_own():
-    cases = [make() for make in (*THREADED.values(), *SMALL.values())]
+@pytest.mark.stress
+def test_the_threaded_calls_have_every_operator():
+    assert {make().function for make in ALL_THREADED.values()} == set(DECLARED.values())
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("name", FURTHER_THREADED)
+def test_the_same_bits_on_any_number_of_threads(name, dtype, layout):
+    """tests/core/test_threads.py has each public operator's usual call."""
+    case = FURTHER_THREADED[name](dtype, layout)
+    expected = case.reference()
+    for planned in [case, *plans(case)]:
+        with threads(1):
+            alone = planned.run()
+        assert_all_accurate(alone, expected, context=summary(planned))
+        for count in 2, 3, 7, 64:
+            with threads(count):
+                assert same_bits(planned.run(), alone), f"{count}: {summary(planned)}"
+
+
+@pytest.mark.parametrize(
+    ("makers", "layout"),
+    [
+        pytest.param([*THREADED.values(), *SMALL.values()], "first", id="public"),
+        pytest.param(ALL_THREADED.values(), "first", id="all-first", marks=pytest.mark.stress),
+        pytest.param(ALL_THREADED.values(), "last", id="all-last", marks=pytest.mark.stress),
+    ],
+)
+def test_eight_threads_at_once_on_torchs_threads_and_on_our_own(makers, layout):
+    cases = [make(layout=layout) for make in makers]
     expected = [case.run() for case in cases]
     together = threading.Barrier(8)
 
@@ -90,6 +121,32 @@ print(in_a_child(lambda: os._exit(in_a_child(check_pooling) or len(check_pooling
 check_pooling()
 """
     assert python(_IN_A_CHILD + code, GRADKERNELS_NUM_THREADS=4).stdout == "0"
+
+
+@needs_fork
+@pytest.mark.stress
+def test_a_forked_child_can_call_every_operator(python, layout):
+    """First with no plan yet, then with the plans and workspace of a parent on OpenMP's threads."""
+    code = f"""
+import torch
+from tests.safety.layers import ALL_THREADED
+from tests.support.checks import assert_all_accurate
+
+torch.set_num_threads(2)
+torch.ones(1 << 20).exp()
+cases = [make(layout="{layout}") for make in ALL_THREADED.values()]
+expected = [case.reference() for case in cases]
+
+def check_all():
+    for case, wanted in zip(cases, expected):
+        assert_all_accurate(case.run(), wanted, context=case.function.__name__)
+
+for _ in range(2):
+    print(in_a_child(check_all), flush=True)
+    check_all()
+"""
+    done = python(_IN_A_CHILD + code, GRADKERNELS_NUM_THREADS=2)
+    assert done.stdout.split() == ["0", "0"], done.stderr
 
 
 @needs_fork
