@@ -1,5 +1,6 @@
 """`gradkernels run` and `GRADKERNELS_ENABLE`, on real processes."""
 
+import functools
 import os
 import re
 import signal
@@ -47,7 +48,9 @@ def stop(number, _):
 s.signal({number}, stop)
 print(flush=True), time.sleep(200)"""
     command = [*RUN, *flags, *PYTHON, code]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as launcher:
+    heed = functools.partial(signal.signal, number, signal.SIG_DFL)  # A background job ignores one.
+    options = {"stdout": subprocess.PIPE, "start_new_session": True, "preexec_fn": heed}
+    with subprocess.Popen(command, **options) as launcher:
         launcher.stdout.readline()
         launcher.send_signal(number)
         assert (launcher.stdout.read(), launcher.wait()) == (b"got\n", -number)
@@ -62,7 +65,8 @@ def test_a_closed_pipe_ends_the_command_quietly(flags):
 
 @both_ways
 def test_a_command_that_cannot_start_gets_one_line(flags, tmp_path):
-    for command, status in ("no such\ncommand", 127), (str(tmp_path), 126):
+    (script := tmp_path / "script.bat").write_text("echo started")
+    for command, status in ("no such\ncommand", 127), (str(script), 126):
         done = finished(*RUN, *flags, command)
         assert (done.returncode, done.stdout) == (status, b"")
         (line,) = done.stderr.decode().splitlines()
@@ -106,6 +110,8 @@ if __name__ == "__main__":
     whole = torch.arange(1, 4, dtype=torch.uint8)
     assert ((whole % 2).tolist(), (whole & 2).tolist()) == ([1, 0, 1], [0, 2, 2])
     assert torch.jit.trace(lambda t: t * 2, whole)(whole).tolist() == [2, 4, 6]
+    for _ in range(2):
+        assert torch.func.grad(lambda t: (t * 1.5).sum())(torch.ones(2)).tolist() == [1.5, 1.5]
     for method in {"fork", "spawn"} & set(multiprocessing.get_all_start_methods()):
         child = multiprocessing.get_context(method).Process(target=leave_abruptly)
         child.start(), child.join()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkernels.torch._internals import arguments_of, is_eager, untraced
+from gradkernels.torch._internals import arguments_of, in_function_transform, is_eager, untraced
 
 _C: Any = torch._C
 
@@ -41,12 +41,15 @@ def watch(names: Iterable[str], watcher: Callable[[str, Callable[[], Any]], Any]
     """From now on, this thread's eager CPU calls of these ATen overloads go through `watcher`.
 
     It gets the name and a function that makes the call, within which nothing is watched. That lasts
-    as long as what is returned does.
+    as long as what is returned does, or until `torch.func` is first used: the numbers that its
+    backward passes have saved cannot be handed to Python.
     """
     key = _C._parse_dispatch_key(_SPARE_KEY)
     own_key, make_library = _C.DispatchKeySet(key), cast("Any", torch.library.Library)
 
     def kernel(name: str, keys: Any, /, *arguments: Any, **options: Any) -> Any:
+        if in_function_transform():
+            _C._dispatch_tls_set_dispatch_key_included(key, False)
         base, _, overload = name.partition(".")
         operator = getattr(getattr(torch.ops.aten, base), overload or "default")
         with _C._ExcludeDispatchKeyGuard(own_key), _C.DisableTorchFunction():
