@@ -147,7 +147,9 @@ def _tile_channels(inner: int) -> int:
 def _direct(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
     """Every result gathers its own taps."""
     columns = tables.in_columns(mapping)
-    tile = memory.chip.tile(_TILE // 2 if _has_long_sums(columns) else _TILE, columns.inner > 1)
+    # Compensated sums take half a tile on half the threads, which keeps each one's vector whole.
+    share = 2 if _has_long_sums(columns) else 1
+    tile = memory.chip.tile(_TILE // share, columns.inner > 1)
     inner = _tile_channels(columns.inner)
     # Neither side reaches the 256 threads, so each thread reads the tables for itself: Triton would
     # pass a longer vector of weights round through shared memory.
@@ -164,7 +166,7 @@ def _direct(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
         "CHUNK": None,
         "GATHERED": block,
     }
-    return _program("gathered", arguments, memory, warps=8)
+    return _program("gathered", arguments, memory, warps=8 // share)
 
 
 def _matrix(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
