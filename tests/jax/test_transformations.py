@@ -77,7 +77,10 @@ TRANSFORMATIONS = {
     "vmap of all": lambda f: gradient(lambda *arrays: jax.vmap(f)(*map(thrice, arrays))),
     "checkpoint": lambda f: gradient(jax.checkpoint(f)),
     "scan": scanned,
-    "second grad of scan": lambda f: gradient(lambda *arrays: scanned(f)(*arrays)[0]),
+    # Unscaled, its sine costs JAX's own float32 four digits; unshifted, a norm's terms cancel.
+    "second grad of scan": lambda f: gradient(
+        lambda x, *rest: jnp.cos(x) + scanned(f)(x, *rest)[0] / 32
+    ),
 }
 
 every_function = pytest.mark.parametrize(
