@@ -42,7 +42,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.versions.python }}
-      - run: python -m pip install . "$TORCH" pytest pytest-xdist hypothesis
+      - run: python -m pip install ".[bench,models]" "$TORCH" pytest pytest-xdist hypothesis
         env:
           TORCH: ${{ matrix.versions.torch }}
       - run: gradkernels info

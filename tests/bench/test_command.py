@@ -133,7 +133,7 @@ def test_the_chart_of_models_has_a_bar_for_each_peer_that_ran(tmp_path):
     results = [raced("U-Net", eager=4, openvino=3), raced("VAE", eager=16)]
     chart.draw(results, "a CPU", tmp_path / "chart.svg")
     drawing = (tmp_path / "chart.svg").read_text("utf-8")
-    for text in "2.0×", "8.0×", "geometric mean 4.0×, 1.5×", "over OpenVINO", "U-Net":
+    for text in "2.0×", "8.0×", "geometric mean 4.0×, 1.5× (1 of them)", "over OpenVINO", "U-Net":
         assert text in drawing
 
 

@@ -56,6 +56,7 @@ def test_concurrent_calls_do_not_disturb_each_other():
 
 def test_the_count_follows_the_first_source_that_is_set(monkeypatch):
     monkeypatch.setattr(settings, "_chosen", None)
+    monkeypatch.setattr(settings, "_quota", lambda: 1024)
     monkeypatch.delenv("GRADKERNELS_NUM_THREADS", raising=False)
     assert gk.get_num_threads() == torch.get_num_threads()
     monkeypatch.setenv("GRADKERNELS_NUM_THREADS", "5")

@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 import gradkernels
 from gradkernels._cpu.jit import cache
+
+with_modes = pytest.mark.skipif(os.name != "posix", reason="Windows has no owner and mode bits")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's folders")
 
 _COUNTING = """
 import logging
@@ -97,6 +101,7 @@ llvm.get_host_cpu_features = lambda: features
     assert compiled() == compiled(lacking) == compiled(GRADKERNELS_ISA="generic") == 0
 
 
+@on_linux
 def test_the_cache_is_private_and_in_the_home_folder(compiled, tmp_path):
     count = compiled(GRADKERNELS_CACHE_DIR="", XDG_CACHE_HOME="", HOME=tmp_path)
     folder = tmp_path / ".cache" / "gradkernels"
@@ -104,6 +109,7 @@ def test_the_cache_is_private_and_in_the_home_folder(compiled, tmp_path):
     assert folder.stat().st_mode & 0o777 == 0o700
 
 
+@on_linux
 def test_a_tilde_is_the_home_folder_and_a_relative_xdg_folder_is_ignored(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("GRADKERNELS_CACHE_DIR", "~/k")
@@ -113,6 +119,7 @@ def test_a_tilde_is_the_home_folder_and_a_relative_xdg_folder_is_ignored(monkeyp
     assert cache.folder().is_relative_to(tmp_path)
 
 
+@with_modes
 @pytest.mark.parametrize("flaw", ["group folder", "public folder", "public file", "another's"])
 def test_code_that_others_could_have_written_is_not_loaded(monkeypatch, tmp_path, flaw):
     monkeypatch.setenv("GRADKERNELS_CACHE_DIR", str(tmp_path))
@@ -126,6 +133,7 @@ def test_code_that_others_could_have_written_is_not_loaded(monkeypatch, tmp_path
     assert entry.read() is None
 
 
+@with_modes
 def test_a_folder_that_others_can_write_is_left_empty(compiled, tmp_path):
     tmp_path.chmod(0o777)
     assert compiled() > 0

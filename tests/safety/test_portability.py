@@ -62,7 +62,7 @@ _HIFLOAT8_TABLE = r"vperm[it]2b.*%zmm"
 PROCESSORS = {
     "Arm Linux": Processor("aarch64-unknown-linux-gnu", ("neon", "fp-armv8"), 4, _ARM_MULTIPLY),
     "Apple silicon": Processor("arm64-apple-darwin23", (), 4, _ARM_MULTIPLY, ("fcvt",)),
-    "Windows": Processor("x86_64-pc-windows-msvc-elf", _AVX2, 8, f"{_X86_MULTIPLY}ymm"),
+    "Windows": Processor("x86_64-pc-windows-msvc", _AVX2, 8, f"{_X86_MULTIPLY}ymm"),
     "baseline x86": Processor(_X86, (), 4, "mulps"),
     "AVX2": Processor(_X86, _AVX2, 8, f"{_X86_MULTIPLY}ymm", (_MASKED_FLOATS, _MASKED_PAIRS)),
     "AVX-512": Processor(_X86, _AVX512, 16, f"{_X86_MULTIPLY}zmm", (_MASKED_HALVES, _SIGMOID)),

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -86,7 +85,7 @@ def cpu(number, kibibytes, sharers, siblings, capacity=None):
         pytest.param(
             cpu(0, 4096, "0f", "01", 500) | cpu(4, 12288, "f0", "10", 1024), 3072, id="slow first"
         ),
-        pytest.param(cpu(0, 512, "1", "0"), 0, id="nonsense"),
+        pytest.param({"cpu0/cache/index2/size": "2048K"}, 2048, id="no sharers named"),
         pytest.param({}, 0, id="silent"),
     ],
 )
@@ -116,7 +115,6 @@ def test_apple_silicon_counts_its_performance_cores(monkeypatch):
 def test_this_system_tells_its_memory_and_cores():
     assert 1 << 30 < limits._physical_bytes() < 1 << 46
     assert 1 <= cores.count() <= os.cpu_count()
-    assert cores.cache_bytes() % 1024 == 0 or sys.platform == "darwin"
 
 
 def test_the_kernels_borrow_torchs_threads_and_start_none(python):

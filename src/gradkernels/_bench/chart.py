@@ -113,7 +113,8 @@ def _bars(axes: Axes, title: str, results: Sequence[Result], colours: dict[str, 
         rows, values = [row + offset for row in raced], list(raced.values())
         bars = axes.barh(rows, values, 0.9 * height, color=colours[peer])
         axes.bar_label(bars, fmt="{:.1f}×", padding=3, size=8, color=_INK)
-        means.append(f"{statistics.geometric_mean(values):.1f}×")
+        mean = f"{statistics.geometric_mean(values):.1f}×"
+        means.append(mean if len(raced) == len(results) else f"{mean} ({len(raced)} of them)")
     axes.set(xticks=[1], xticklabels=["1×"], xmargin=0.12)
     _frame(axes, title, [result.name for result in results], f"geometric mean {', '.join(means)}")
 
@@ -143,7 +144,7 @@ def _models(results: Sequence[Result], subtitle: str) -> tuple[Figure, list[Arti
     peers = dict.fromkeys(peer for result in results for peer in result.peer_seconds)
     colours = dict(zip(peers, _PEER_COLOURS, strict=False))
     inches = max(map(len, panels.values())) * max(_ROW_INCHES, len(peers) * _BAR_INCHES)
-    subtitle += f", {results[0].dtype}"
+    subtitle += f", {results[0].dtype}, channels {results[0].layout}"
     figure, places = _sheet("Speed-up of whole networks", subtitle, len(panels), inches)
     for axes, ((suite, _), group) in zip(places, panels.items(), strict=True):
         _bars(axes, suite, group, colours)

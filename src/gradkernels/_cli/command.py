@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own. Returns the exit status."""
     for stream in sys.stdout, sys.stderr:
-        if isinstance(stream, io.TextIOWrapper):  # Windows gives pipes a code page with no "→".
+        if isinstance(stream, io.TextIOWrapper):  # On Windows a pipe would get a code page.
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
     given = _parser().parse_args(arguments)
     try:

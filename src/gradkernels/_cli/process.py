@@ -68,7 +68,7 @@ def run(command: list[str], environment: dict[str, str]) -> int:
         words = command if os.name == "posix" else _as_windows_needs(command)
         child = subprocess.Popen(words, env=environment, close_fds=False)
     for number in early:
-        child.send_signal(number)
+        child.send_signal(number if os.name == "posix" else signal.SIGTERM)
     return child.wait()
 
 

@@ -1,4 +1,4 @@
-"""What the system says of its cores. Where there are two kinds, the fast ones count."""
+"""What the system says of its cores. Some CPUs have fast and slow ones."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ def count() -> int:
 
 
 def cache_bytes() -> int:
-    """One core's share of its second-level cache, or 0 if the system does not say.
+    """A fast core's share of its second-level cache, or 0 if the system does not say.
 
     It does not depend on where the process may run, since it decides the order of some sums.
     """
@@ -44,14 +44,15 @@ def _cache_on_linux() -> int:
     def members(mask: Path) -> int:
         return int(mask.read_text().replace(",", ""), 16).bit_count()
 
+    size = 0
     with contextlib.suppress(OSError, ValueError, ZeroDivisionError):
         capacities = sorted(_CPUS.glob("cpu*/cpu_capacity"))
         fastest = max(capacities, key=lambda path: int(path.read_text()), default=None)
         cpu = fastest.parent if fastest else _CPUS / "cpu0"
         size = int((cpu / "cache/index2/size").read_text().strip().removesuffix("K")) << 10
         sharers = members(cpu / "cache/index2/shared_cpu_map")
-        return size // max(sharers // members(cpu / "topology/thread_siblings"), 1)
-    return 0
+        size //= max(sharers // members(cpu / "topology/thread_siblings"), 1)
+    return size
 
 
 if sys.platform == "win32":
@@ -60,7 +61,7 @@ if sys.platform == "win32":
     _CORE, _CACHE = 0, 2
 
     def _cache_on_windows() -> int:
-        ask, length = ctypes.windll.kernel32.GetLogicalProcessorInformation, ctypes.c_ulong()
+        ask, length = ctypes.WinDLL("kernel32").GetLogicalProcessorInformation, ctypes.c_ulong()
         ask(None, ctypes.byref(length))
         ask(buffer := ctypes.create_string_buffer(length.value), ctypes.byref(length))
         records = list(_RECORD.iter_unpack(buffer.raw))

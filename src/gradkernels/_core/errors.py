@@ -72,7 +72,7 @@ def invalid(name: str, given: object, allowed: str, advice: str = "") -> Invalid
 def missing_attribute(name: str) -> object:
     """The package's `__getattr__`, which says what to import for the names that need it."""
     advice = ""
-    if name in ("torch", "aclnn", "testing"):
+    if name in ("torch", "jax", "aclnn", "testing"):
         advice = f": run `import gradkernels.{name}` first"
     elif name in ("enable", "disable", "fuse", "report", "GroupNormSwish"):
         advice = f": run `import gradkernels.torch`, and use `gradkernels.torch.{name}`"

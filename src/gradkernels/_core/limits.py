@@ -45,7 +45,7 @@ def _physical_bytes() -> int:
     """0 if the system does not say."""
     if sys.platform == "win32":
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then the total.
-        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status)
         return int(status[1])
     with contextlib.suppress(AttributeError, ValueError, OSError):
         return max(os.sysconf("SC_PHYS_PAGES"), 0) * os.sysconf("SC_PAGE_SIZE")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ _FORKED_WITHOUT_EXEC = 0x40
 def _started_as_fork() -> bool:
     try:
         flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]
-        return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+        return sys.platform == "linux" and bool(int(flags) & _FORKED_WITHOUT_EXEC)
     except (OSError, ValueError, IndexError):
         return False
 
