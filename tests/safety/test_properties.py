@@ -172,12 +172,12 @@ def hifloat8(name, data):
 # The two-phase calls. Each helper gives the inputs, the outputs' shapes and the oracle.
 
 
-def _window(stride, padding, dilation, groups):
+def _window(stride, padding, dilation, groups, rank=3):
     """PyTorch's convolution attributes as the reference takes them."""
     stride, padding, dilation = (
-        np.broadcast_to(v, 3).tolist() for v in (stride, padding, dilation)
+        np.broadcast_to(v, rank).tolist() for v in (stride, padding, dilation)
     )
-    return (1, 1, *stride), np.repeat(padding, 2), (1, 1, *dilation), groups, "NCDHW"
+    return (1, 1, *stride), np.repeat(padding, 2), (1, 1, *dilation), groups, f"NC{'DHW'[-rank:]}"
 
 
 def _aclnn_conv(layer):
@@ -268,10 +268,12 @@ def two_phases(name, data):
 
 def _torch_conv(layer):
     def oracle(input, weight, bias, **window):
-        batch = input[None] if input.ndim == 4 else input
-        y = gk.reference.conv3d(batch, weight, *_window(**window), bias=bias)
-        return y[0] if input.ndim == 4 else y
+        batch = input[None] if input.ndim == rank + 1 else input
+        convolve = in_float64(DECLARED["_convolution"])
+        y = convolve(batch, weight, *_window(**window, rank=rank), bias=bias)
+        return y[0] if input.ndim == rank + 1 else y
 
+    rank = len(layer.kernel)
     x, w, bias = layer.forward(all=positive).arrays.values()
     window = {"stride": layer.strides, "padding": layer.pads[::2], "dilation": layer.dilations}
     return {"input": x, "weight": w, "bias": bias, "groups": layer.groups} | window, oracle
@@ -279,8 +281,8 @@ def _torch_conv(layer):
 
 def _torch_conv_transpose(layer):
     arrays = {"input": np.ones(layer.y, np.float32), "bias": np.ones(layer.x[1], np.float32)}
-    arguments = _torch_conv(layer)[0] | arrays | {"output_padding": (0, 0, 0)}
-    return arguments, functional.conv_transpose3d
+    arguments = _torch_conv(layer)[0] | arrays | {"output_padding": (0,) * len(layer.kernel)}
+    return arguments, getattr(functional, f"conv_transpose{len(layer.kernel)}d")
 
 
 def _torch_pool(layer):
@@ -310,19 +312,6 @@ def _torch_norm(layer, **more):
 
     arrays = dict(zip(("input", "weight", "bias"), layer.forward().arrays.values(), strict=True))
     return arrays | {"num_groups": layer.groups, "eps": 1e-5} | more, oracle
-
-
-def _torch_any_conv(layer, name):
-    x, w, bias = layer.forward(all=positive).arrays.values()
-    arguments = {"input": x, "weight": w, "bias": bias, "groups": layer.groups}
-    arguments |= {"stride": layer.strides, "padding": layer.pads[::2], "dilation": layer.dilations}
-    if "transpose" in name:
-        arguments |= {
-            "input": np.ones(layer.y, np.float32),
-            "bias": np.ones(layer.x[1], np.float32),
-        }
-        arguments |= {"output_padding": (0,) * len(layer.kernel)}
-    return arguments, getattr(functional, name)
 
 
 def _torch_max_pool(layer):
@@ -359,7 +348,7 @@ _MORE_TORCH = {
     **{
         name: (
             tiny.convs_of_rank(st.just(int(name[-2])), even_pads=True),
-            partial(_torch_any_conv, name=name),
+            _torch_conv_transpose if "transpose" in name else _torch_conv,
         )
         for name in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
     },
@@ -395,12 +384,12 @@ def _is_left_to_pytorch(name, arguments):
         return True
     if not torch.is_tensor(input):
         return False
-    if input.dtype is torch.float64 or name not in _MORE_TORCH or "conv" in name:
-        return input.dtype is torch.float64
-    # These norms have PyTorch copy their tensors, and so meet its allocator first.
-    copied = [it for it in arguments.values() if torch.is_tensor(it) and "norm" in name]
+    # These have PyTorch copy their tensors before any check, and so meet its allocator first.
+    copies = name in _MORE_TORCH and ("norm" in name or "1d" in name)
+    is_vast = any(torch.is_tensor(it) and it.numel() >= 2**31 for it in arguments.values())
+    hands_over = name in _MORE_TORCH and "conv" not in name
     is_unsuited = not input.is_floating_point() or input.is_sparse or input.numel() == 0
-    return is_unsuited or any(tensor.numel() >= 2**31 for tensor in copied)
+    return input.dtype is torch.float64 or (copies and is_vast) or (hands_over and is_unsuited)
 
 
 def torch_function(name, data):
