@@ -1,6 +1,5 @@
 """What cannot fit is refused at once. What a call takes, and what it keeps, is bounded."""
 
-import mmap
 import os
 import sys
 import tracemalloc
@@ -99,7 +98,7 @@ def test_results_copies_and_tables_are_all_refused(cgroups):
     with refuses("dx", "memory"):
         gk.max_pool_grad(ONE, np.zeros(ONE.shape, np.int64), huge.shape, 1 << 15)
     with refuses("y", "memory"):
-        gk.norm(storage.untouched(huge.shape, FLOAT32, mmap.PROT_READ), None, None, "batch")
+        gk.norm(storage.untouched(huge.shape, FLOAT32, writable=False), None, None, "batch")
     with refuses("the tables for pads", "memory"):
         far, dy = 1 << 25, np.ones((1, 1, 3), np.float32)
         window = (1, 1, far), (far, far), (1, 1, 1)

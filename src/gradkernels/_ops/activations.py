@@ -33,12 +33,15 @@ class Nonlinearity(NamedTuple):
         return self.function in (Function.RELU, Function.LEAKY_RELU) and self.slope >= 0
 
 
+_NAMES = tuple(Function.__members__)
+"""As a constant, since `torch.compile` in PyTorch 2.11 cannot look into an enumeration."""
+
 _DEFAULT_SLOPES = {Function.RELU: 0.0, Function.LEAKY_RELU: 0.01}
 
 
 def nonlinearity(name: Any, slope: Any) -> Nonlinearity:
     """Check an operator's `activation` and `slope`."""
-    function = Function[choice("activation", name, Function.__members__)]
+    function = Function[choice("activation", name, _NAMES)]
     if slope is None:
         return Nonlinearity(function, _DEFAULT_SLOPES.get(function, 1.0))
     if function not in (Function.LEAKY_RELU, Function.SWISH):
