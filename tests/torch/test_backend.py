@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -69,13 +70,19 @@ def test_activations_between_convolutions_are_channels_last(graphs, monkeypatch)
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_one_graph_serves_all_sizes(graphs, trains):
-    model = Net()
-    for shape in (2, 3, 8, 10), (4, 3, 9, 13), (5, 3, 12, 7):
-        x = torch.randn(shape)
+    """But for PyTorch's own guards, which tell even sizes from odd ones."""
+    shapes = (2, 3, 8, 10), (4, 3, 9, 13), (5, 3, 12, 7), (3, 3, 14, 6)
+    model, inputs = Net().train(trains), list(map(torch.randn, shapes))
+    stock = CompileCounterWithBackend("aot_eager")
+    for x in inputs:
         for axis in 0, 2, 3:
             torch._dynamo.maybe_mark_dynamic(x, axis)
+        with torch.set_grad_enabled(trains):
+            torch.compile(model, backend=stock)(x)
+    torch.compiler.reset()
+    for x in inputs:
         check_model(model, x, trains)
-    assert len(graphs) <= 2 * (1 + trains)  # PyTorch itself tells even sizes from odd ones.
+    assert len(graphs) / (1 + trains) <= stock.frame_count < len(shapes)
 
 
 def broken(block, x):
