@@ -79,7 +79,8 @@ PROCESSORS = {
 def assert_compiles(python, name, calls, instructions=()):
     """The kernels of `calls` are vector code that has `instructions` and needs no library.
 
-    A call to a helper such as `__extendhfsf2` would kill a process that lacks it.
+    A call to a helper such as `__extendhfsf2` would kill a process that lacks it. Windows requires
+    `__chkstk` before a stack frame larger than a page, and every process there has it in ntdll.
     """
     processor = PROCESSORS[name]
     given = f"TRIPLE, FEATURES = {processor.triple!r}, {processor.features!r}"
@@ -93,7 +94,7 @@ def assert_compiles(python, name, calls, instructions=()):
     called = set(re.findall(_LIBRARY_CALL, code, re.MULTILINE))
     assert int(lanes) == processor.lanes
     assert not missing
-    assert not called
+    assert called <= ({"__chkstk"} if name == "Windows" else set())
     return code
 
 
