@@ -384,12 +384,9 @@ def _is_left_to_pytorch(name, arguments):
         return True
     if not torch.is_tensor(input):
         return False
-    # These have PyTorch copy their tensors before any check, and so meet its allocator first.
-    copies = name in _MORE_TORCH and ("norm" in name or "1d" in name)
-    is_vast = any(torch.is_tensor(it) and it.numel() >= 2**31 for it in arguments.values())
     hands_over = name in _MORE_TORCH and "conv" not in name
     is_unsuited = not input.is_floating_point() or input.is_sparse or input.numel() == 0
-    return input.dtype is torch.float64 or (copies and is_vast) or (hands_over and is_unsuited)
+    return input.dtype is torch.float64 or (hands_over and is_unsuited)
 
 
 def torch_function(name, data):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+import gradkernels as gk
 import gradkernels.torch as gkt
 from tests.support.checks import assert_accurate, assert_all_accurate, refuses, same_bits
 from tests.torch.helpers import (
@@ -263,3 +264,34 @@ def test_under_autocast_half_parameters_take_a_float32_input(name):
     with torch.autocast("cpu", torch.bfloat16):
         results = step(layer.ours, tensors)
     assert_matches_float64(results, layer, tensors)
+
+
+_ON_A_VOLUME = {
+    "conv3d": lambda x: gkt.conv3d(x, torch.ones(3, 3, 1, 1, 1)),
+    "conv_transpose3d": lambda x: gkt.conv_transpose3d(x, torch.ones(3, 3, 1, 1, 1)),
+    "avg_pool3d": lambda x: gkt.avg_pool3d(x, 1),
+    "group_norm": lambda x: gkt.group_norm(x, 1),
+    "batch_norm": lambda x: gkt.batch_norm(x, None, None, training=True),
+    "instance_norm": gkt.instance_norm,
+    "rms_norm": lambda x: gkt.rms_norm(x, [2]),
+}
+
+
+@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d", "avg_pool3d", "group_norm"])
+def test_a_sparse_input_is_refused_by_name(name):
+    with refuses("input", "sparse"):
+        _ON_A_VOLUME[name](torch.ones(1, 3, 2, 2, 2).to_sparse())
+
+
+@pytest.mark.parametrize("name", _ON_A_VOLUME)
+def test_a_vast_expanded_input_is_refused_before_it_is_copied(name):
+    vast = torch.ones(2).expand(2**40, 3, 2, 2, 2)
+    with pytest.raises(gk.InvalidArgumentError, match="memory"):
+        _ON_A_VOLUME[name](vast)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_so_are_vast_running_statistics(training):
+    with refuses("running_mean", "(3,)"):
+        vast = torch.ones(1).expand(2**40)
+        gkt.batch_norm(torch.ones(2, 3, 2), vast, torch.ones(3), training=training)

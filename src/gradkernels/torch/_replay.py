@@ -130,7 +130,12 @@ def repeated(
     """
     described, addresses = [state, get_num_threads(), default_caution()], []
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if not isinstance(argument, Tensor):
+            described.append(tuple(argument) if type(argument) is list else argument)
+        elif argument.layout is not torch.strided:  # `first_time` names it in its refusal.
+            described.append(argument.layout)
+            addresses.append(0)
+        else:
             described += (
                 argument.shape,
                 argument.stride(),
@@ -140,8 +145,6 @@ def repeated(
             is_freed = argument.storage_offset() and not argument.untyped_storage().nbytes()
             if argument.numel():
                 addresses.append(0 if is_freed else argument.data_ptr())
-        else:
-            described.append(tuple(argument) if type(argument) is list else argument)
     route = dispatch.prepared.get(key := tuple(described))
     if type(route) is str:
         return route

@@ -188,6 +188,10 @@ def _tracking(
     x = input if keeps_layout else _turning.contiguous(input)
     for key, kept in zip(_RUNNING, running, strict=True):
         check_parameter(key, kept)
+        if kept is not None and input.ndim > 1:
+            if (kept.shape, kept.device) != (input.shape[1:2], input.device):
+                allowed = f"have shape ({input.shape[1]},), and be on input's device"
+                raise invalid(key, (tuple(kept.shape), str(kept.device)), allowed)
     if not uses_input:
         if running[0] is None or running[1] is None:
             raise invalid("running_mean and running_var", None, "be given in evaluation")
@@ -199,10 +203,6 @@ def _tracking(
         raise invalid("input", tuple(input.shape), "have more than 1 value for each statistic")
     y, mean, variance = normalised(x, *parameters, kind, eps, activation)
     if running[0] is not None or running[1] is not None:
-        for key, kept in zip(_RUNNING, running, strict=True):
-            if kept is not None and (kept.shape, kept.device) != (input.shape[1:2], input.device):
-                allowed = f"have shape ({input.shape[1]},), and be on input's device"
-                raise invalid(key, (tuple(kept.shape), str(kept.device)), allowed)
         if kind == "instance":
             mean, variance = mean.detach().mean(0), variance.detach().mean(0)
         _running.track(running, mean, variance, terms, real("momentum", momentum))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gradkernels._ops.resampling.resizing import SMALLEST_SCALE
-from gradkernels.torch import _report, _sampling
+from gradkernels.torch import _report, _sampling, _turning
 from gradkernels.torch._functional.common import (
     Sizes,
     autocast_type,
@@ -65,7 +65,7 @@ def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
         return _adaptive_avg_pool(2, input.unsqueeze(-2), [1, *size]).squeeze(-2)
     if rank == 3 and input.is_cpu and autocast_type(input) is not None:
         input = input.float()
-    arranged = in_its_format(input) if input.ndim == rank + 2 else input.contiguous()
+    arranged = in_its_format(input) if input.ndim == rank + 2 else _turning.contiguous(input)
     y: Tensor = ops.adaptive_avg_pool(arranged, size, _FORMATS[rank])
     return y
 

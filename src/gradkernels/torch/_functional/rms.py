@@ -40,7 +40,7 @@ def along(
                 if 0 < input.stride(order[i - 1]) < input.stride(order[i]):
                     order[i - 1], order[i] = order[i], order[i - 1]
     stored, place = input.permute(order), order.index(axis)
-    x = stored.contiguous().view(math.prod(stored.shape[:place]), stored.shape[place], -1)
+    x = _turning.contiguous(stored).view(math.prod(stored.shape[:place]), stored.shape[place], -1)
     y = normalised(x, *parameters, kind, eps, activation)[0]
     y = _internals.reshaped(y, stored.shape)
     return y if order == sorted(order) else y.permute([order.index(it) for it in range(y.ndim)])
