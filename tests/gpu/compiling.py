@@ -13,12 +13,14 @@ import re
 import subprocess
 import tempfile
 import zlib
+from pathlib import Path
 from typing import NamedTuple
 
 import torch  # noqa: F401 (`RawPointer` finds it among the loaded modules.)
 import triton
 from triton.backends.compiler import GPUTarget
 
+import gradkernels
 from gradkernels._gpu.queue import RawPointer
 from gradkernels._gpu.tables import Table
 from tests.gpu.catalogue import CHIPS, configurations
@@ -78,10 +80,15 @@ def _with_one_location(block):
     return before + first + re.sub(r"\.loc\s.*", "", rest)
 
 
+def _in_this_checkout(path):
+    """Triton's cache may hold a kernel that another checkout compiled."""
+    return str(Path(gradkernels.__file__).parent / path.rpartition("/gradkernels/")[2])
+
+
 def _activation_loads(assembly):
     """The instructions that the line table traces to a load of an activation."""
     files = {
-        number: "/".join(re.findall('"(.*?)"', path))
+        number: _in_this_checkout("/".join(re.findall('"(.*?)"', path)))
         for number, path in re.findall(r'\.file\s+(\d+)\s+(".*")', assembly)
     }
     # LLVM counts the further lines of an inline block as if they were the source's next lines.
