@@ -215,6 +215,8 @@ def _step(
         return 16, 32
     if work.sliding.channels_last and sliding_vector < 4:
         return 16, 64  # A thread holds the coordinates of each of its positions.
+    if dtype.size == 4 and max(fixed_vector, sliding_vector) < 4 and not memory.chip.is_hopper:
+        return 16, 64  # Each short load has its own address, beside the operands' registers.
     # Halves in whole vectors go straight to shared memory. Anything else passes through registers.
     if dtype.size != 2 or min(fixed_vector, sliding_vector) < 8:
         return 32, 64
