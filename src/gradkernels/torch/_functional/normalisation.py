@@ -188,10 +188,11 @@ def _tracking(
     x = input if keeps_layout else _turning.contiguous(input)
     for key, kept in zip(_RUNNING, running, strict=True):
         check_parameter(key, kept)
-        if kept is not None and input.ndim > 1:
-            if (kept.shape, kept.device) != (input.shape[1:2], input.device):
-                allowed = f"have shape ({input.shape[1]},), and be on input's device"
-                raise invalid(key, (tuple(kept.shape), str(kept.device)), allowed)
+        if kept is None or input.ndim < 2:
+            continue
+        if (kept.shape, kept.device) != (input.shape[1:2], input.device):
+            allowed = f"have shape ({input.shape[1]},), and be on input's device"
+            raise invalid(key, (tuple(kept.shape), str(kept.device)), allowed)
     if not uses_input:
         if running[0] is None or running[1] is None:
             raise invalid("running_mean and running_var", None, "be given in evaluation")
