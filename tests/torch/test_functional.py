@@ -274,6 +274,8 @@ _ON_A_VOLUME = {
     "batch_norm": lambda x: gkt.batch_norm(x, None, None, training=True),
     "instance_norm": gkt.instance_norm,
     "rms_norm": lambda x: gkt.rms_norm(x, [2]),
+    "rms_norm's weight": lambda x: gkt.rms_norm(x, x.shape, x),
+    "channel_rms_norm": lambda x: gkt.channel_rms_norm(x, torch.ones(3)),
 }
 
 
@@ -284,8 +286,10 @@ def test_a_sparse_input_is_refused_by_name(name):
 
 
 @pytest.mark.parametrize("name", _ON_A_VOLUME)
-def test_a_vast_expanded_input_is_refused_before_it_is_copied(name):
-    vast = torch.ones(2).expand(2**40, 3, 2, 2, 2)
+@pytest.mark.parametrize("kind", [torch.as_tensor, nn.Parameter])
+def test_a_vast_expanded_input_is_refused_before_it_is_copied(name, kind):
+    dtype = torch.float16 if name == "channel_rms_norm" else torch.float32
+    vast = kind(torch.ones(2, dtype=dtype).expand(2**40, 3, 2, 2, 2))
     with pytest.raises(gk.InvalidArgumentError, match="memory"):
         _ON_A_VOLUME[name](vast)
 

@@ -184,15 +184,16 @@ def _tracking(
         stock = functional.batch_norm if kind == "batch" else functional.instance_norm
         z = stock(dequantised(input), *running, *parameters, uses_input, momentum, eps)
         return quantised_like(input, activation.stock(z))
-    keeps_layout = kind == "batch" and _internals.batch_norm_is_channels_last(input)
-    x = input if keeps_layout else _turning.contiguous(input)
     for key, kept in zip(_RUNNING, running, strict=True):
         check_parameter(key, kept)
         if kept is None or input.ndim < 2:
             continue
-        if (kept.shape, kept.device) != (input.shape[1:2], input.device):
-            allowed = f"have shape ({input.shape[1]},), and be on input's device"
-            raise invalid(key, (tuple(kept.shape), str(kept.device)), allowed)
+        if kept.shape != input.shape[1:2]:
+            raise invalid(key, tuple(kept.shape), f"have shape ({input.shape[1]},)")
+        if kept.device != input.device:
+            raise invalid(key, str(kept.device), f"be on {input.device}, like input")
+    keeps_layout = kind == "batch" and _internals.batch_norm_is_channels_last(input)
+    x = input if keeps_layout else _turning.contiguous(input)
     if not uses_input:
         if running[0] is None or running[1] is None:
             raise invalid("running_mean and running_var", None, "be given in evaluation")

@@ -87,6 +87,7 @@ def over_last_axes(
     if weight is not None:
         if weight.shape != shape:
             raise invalid("weight", tuple(weight.shape), f"have shape {shape}")
+        _turning.check_copy(weight)
         weight = weight.flatten() if weight.dtype == input.dtype else weight.flatten().float()
     is_last = _internals.suggests_channels_last(input)
     x = (input if is_last else _turning.contiguous(input)).flatten(-len(shape))
@@ -134,7 +135,9 @@ def channel_rms_norm(
         return quantised_like(input, chosen.stock(z if bias is None else z + bias.view(-1, *shape)))
     for name, parameter in ("weight", weight), ("bias", bias):
         check_parameter(name, parameter)
-        if parameter is not None:
+        if parameter is not None and parameter.dtype != x.dtype:
+            _turning.check_copy(x)
+            _turning.check_copy(parameter)
             x = x.to(torch.promote_types(x.dtype, parameter.dtype))
     weight, bias = (None if it is None else it.to(x.dtype) for it in (weight, bias))
     floor = real("eps", eps, 0) ** 2 / channels
