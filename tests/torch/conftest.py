@@ -1,11 +1,13 @@
 """Fixtures for the PyTorch front end."""
 
+import functools
+
 import pytest
 import torch
 
 import gradkernels.torch as gkt
 from gradkernels._core import dispatch
-from gradkernels.torch import _report, _rules
+from gradkernels.torch import _functional, _report, _rules
 
 
 @pytest.fixture(autouse=True)
@@ -33,3 +35,18 @@ def graphs(no_rules, monkeypatch):
     from tests.torch.compiled import noted_graphs
 
     return noted_graphs(monkeypatch)
+
+
+@pytest.fixture
+def calls(no_rules, monkeypatch):
+    """The activation of each call that a fused model makes to the library's functions."""
+    made = []
+
+    def spy(function, *arguments, **options):
+        made.append(options["activation"])
+        return function(*arguments, **options)
+
+    for kind in "group", "instance", "batch", "rms", "channel_rms":
+        function = getattr(_functional, f"{kind}_norm")
+        monkeypatch.setattr(_functional, f"{kind}_norm", functools.partial(spy, function))
+    return made

@@ -1,0 +1,223 @@
+"""Whole blocks under `fuse`: classes with a forward of their own, ours and other libraries'."""
+
+import copy
+import functools
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import gradkernels.torch as gkt
+from tests.support.checks import assert_accurate, same_bits
+from tests.torch.fusing import IMAGE, VIDEO, ChannelNorm, check, model_step
+from tests.torch.helpers import both_formats, last
+
+
+class Bottleneck(nn.Module):
+    """One in-place activation serves two norms and a sum."""
+
+    def __init__(self, norm=nn.BatchNorm2d):
+        super().__init__()
+        self.first, self.second, self.third = norm(8), norm(8), norm(8)
+        self.mix, self.relu = nn.Conv2d(8, 8, 1), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        out = self.first(x)
+        out = self.relu(out)
+        out = self.mix(self.relu(self.second(self.mix(out))))
+        out = self.third(out)
+        out += x
+        return self.relu(out)
+
+
+def negated(method):
+    @functools.wraps(method)
+    def wrapper(self, x):
+        return -method(self, x)
+
+    return wrapper
+
+
+class Elaborate(Bottleneck):
+    """Inheritance, a decorator, a private name, defaults, lists and functions."""
+
+    def __init__(self):
+        super().__init__()
+        self.__slope = 0.3
+        self.norms = nn.ModuleList([nn.GroupNorm(2, 8), nn.RMSNorm(6)])
+        self.layers = nn.ModuleList([nn.BatchNorm2d(8), nn.GELU()])
+
+    def __tail(self, x, *, shift=1):
+        for layer in self.layers:
+            x = layer(x)
+        return x + shift
+
+    @negated
+    def forward(self, x, count=2):
+        x = super().forward(x)
+        for index in range(count):
+            x = functional.leaky_relu(self.norms[index](x), self.__slope, inplace=True)
+        return self.__tail(x)
+
+
+@both_formats
+def test_a_block_with_a_shared_activation(calls, channels_last):
+    check(Bottleneck(), last(IMAGE) if channels_last else IMAGE)
+    assert calls == ["relu", "relu"] * 2
+
+
+def test_a_result_may_change_in_place(calls):
+    check(Bottleneck(nn.InstanceNorm2d), IMAGE)
+    assert calls == ["relu", "relu", None] * 2
+
+
+def test_a_method_keeps_its_context(calls):
+    check(Elaborate(), IMAGE)
+    assert calls == ["leaky_relu", "leaky_relu", "gelu"] * 2
+
+
+def test_copies_are_fused_and_independent(calls):
+    model = gkt.fuse(nn.Sequential(Bottleneck(), ChannelNorm(8, 1, 1), nn.SiLU()))
+    torch.save(model, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded
+    results = model_step(model, IMAGE)
+    assert all(same_bits(model_step(twin, IMAGE), results) for twin in twins)
+    assert calls == ["relu", "relu", "swish"] * 4
+
+
+class Choosy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Bottleneck()
+
+    def forward(self, x):
+        return self.block(x) if type(self.block) is Bottleneck else x
+
+
+class Reflexive(Bottleneck):
+    def forward(self, x):
+        return super(self.__class__, self).forward(self.relu(self.first(x)))
+
+
+SCALES = {Bottleneck: 2}
+
+
+class Tabulated(Choosy):
+    def forward(self, x):
+        return self.block(x) * SCALES.get(type(self.block), 1)
+
+
+class Listed(nn.Module):
+    kinds = (Bottleneck,)
+
+    def __init__(self):
+        super().__init__()
+        self.block = Bottleneck()
+
+    def forward(self, x):
+        return self.block(x) * (1 + (self.block.__class__ in self.kinds))
+
+
+@pytest.mark.parametrize("kind", [Choosy, Reflexive, Tabulated, Listed])
+def test_a_class_whose_identity_matters_stays(calls, kind):
+    check(kind(), IMAGE)
+    assert not calls
+
+
+def test_a_class_that_was_patched_is_read_again(calls, monkeypatch):
+    gkt.fuse(Bottleneck())
+    monkeypatch.setattr(Bottleneck, "forward", negated(Bottleneck.forward))
+    check(Bottleneck(), IMAGE)
+    assert calls
+
+
+class OtherAxis(ChannelNorm):
+    def forward(self, x):
+        return functional.normalize(x, dim=2) * self.scale * self.gamma + self.bias
+
+
+class Overwriting(ChannelNorm):
+    def forward(self, x):
+        y = functional.normalize(x, dim=1)
+        _ = y.data.clamp_(min=0)
+        return y * self.scale * self.gamma + self.bias
+
+
+def test_what_only_resembles_a_channel_norm_stays(calls):
+    rescaled = ChannelNorm(8, 1, 1)
+    rescaled.scale = 2.0
+    for norm in rescaled, ChannelNorm(6), OtherAxis(8, 1, 1), Overwriting(8, 1, 1):
+        check(nn.Sequential(norm, nn.SiLU()), IMAGE)
+    assert not calls
+
+
+def test_monai_blocks(calls):
+    from monai.data import MetaTensor
+    from monai.networks import blocks
+    from monai.networks.nets.resnet import ResNetBlock
+
+    for block, expected in [
+        (blocks.UnetBasicBlock(2, 8, 8, 1, 1, "instance"), ["leaky_relu"] * 2),
+        (blocks.UnetResBlock(2, 8, 4, 1, 1, "instance"), ["leaky_relu", None, None]),
+        (blocks.ResBlock(2, 8, ("group", {"num_groups": 2})), ["relu"] * 2),
+        (ResNetBlock(8, 8, 2), ["relu"]),
+        (blocks.Convolution(2, 8, 8, dropout=0.0), ["prelu"]),
+    ]:
+        calls.clear()
+        check(block, IMAGE)
+        assert calls == expected * 2
+    assert block(MetaTensor(IMAGE[0], meta={"name": "scan"})[None]).meta["name"] == "scan"
+
+
+def test_diffusers_blocks(calls):
+    from diffusers.models.autoencoders import autoencoder_kl_wan as wan
+    from diffusers.models.autoencoders.vae import Decoder
+
+    check(wan.WanResidualBlock(8, 4), VIDEO)
+    check(wan.WanRMS_norm(6, channel_first=False), IMAGE)
+    assert calls == ["swish"] * 4
+    calls.clear()
+    sizes = {"block_out_channels": [4], "layers_per_block": 0, "norm_num_groups": 2}
+    decoder = Decoder(8, **sizes, mid_block_add_attention=False)
+    expected = copy.deepcopy(decoder).double()(IMAGE.double())
+    assert_accurate(gkt.fuse(decoder)(IMAGE), expected)
+    assert calls == ["swish"]  # `conv_norm_out`. The blocks have `GroupNormSwish`.
+
+
+def test_fuse_can_tell_what_it_did(capsys):
+    typed = {}
+    exec("def forward(self, x): return self.relu(self.first(x))", typed)
+    model = nn.ModuleDict(
+        {
+            "plain": Elaborate(),
+            "block": Bottleneck(),
+            "typed": type("Typed", (Bottleneck,), {"forward": typed["forward"]})(),
+            "row": nn.Sequential(
+                *(nn.GroupNorm(2, 8), nn.SiLU(), nn.InstanceNorm2d(8), nn.LayerNorm(6)),
+                *(nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, 1, 1, padding_mode="reflect")),
+            ),
+        }
+    )
+    model.row[4].register_forward_hook(print)
+    gkt.fuse(model, verbose=True)
+    lines = map(str.split, capsys.readouterr().out.splitlines())
+    told = {name: " ".join(words) for name, _, *words in lines}
+    assert (
+        told.items()
+        >= {
+            "plain.norms.1": "fused with leaky_relu",
+            "plain.layers.0": "fused with gelu",
+            "block.second": "fused with relu",
+            "block.third": "left no known activation is the only reader of its result",
+            "typed.first": "left the source of Typed.forward is not available",
+            "row.0": "fused with swish",
+            "row.2": "fused alone",
+            "row.3": "left fuse has no kernel for exactly this class",
+            "row.4": "left it has hooks or a patched forward",
+            "row.6": "fused with its reflect padding",
+        }.items()
+    )
