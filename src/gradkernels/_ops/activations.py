@@ -75,8 +75,8 @@ def swish(z: "Any", gate: "Any") -> "Any":
 
 
 def swish_gradient(dy: "Any", z: "Any", gate: "Any", scale: "Any", fma: "Any") -> "Any":
-    """dy · gate · (1 + scale · z · (1 - gate))."""
-    return dy * gate * fma(z, fma(gate, -scale, scale), 1.0)
+    """dy · (gate + z · scale · gate · (1 - gate)), in an order in which no product overflows."""
+    return dy * fma(z, gate * fma(gate, -scale, scale), gate)
 
 
 def gelu(z: "Any", gate: "Any") -> "Any":

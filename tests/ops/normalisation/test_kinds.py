@@ -94,6 +94,33 @@ def test_extreme_values(kind, layout):
         check(forward((3, 6, 300), kind, "swish", layout=layout, x=fill))
 
 
+@pytest.mark.parametrize("activation", ["swish", "gelu"])
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_the_largest_numbers_are_activated(activation, sign, variant):
+    """A mask of `finfo.min` reaches the activation through running statistics, or as beta."""
+    huge = sign * float(np.finfo(FLOAT32).max)
+    layout, slope = variant["layout"], 1.7 if activation == "swish" else None
+    masked = with_value((1, 4, 2), huge, normal(2, 1))
+    for kind, fills in [
+        ("running", {"x": masked, "gamma": constant(0.8)}),
+        ("group", {"beta": with_value((4,), huge)}),
+        ("rms", {"beta": with_value((4,), huge)}),
+    ]:
+        case = forward((3, 6, 9), kind, activation, layout=layout, **fills).but(slope=slope)
+        for each in case, gradient(case, dy=normal(0, 0.1)):
+            for result, expected in zip(each.run(), each.reference(), strict=True):
+                if expected is not None:
+                    np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-5)
+
+
+@every_kind
+@pytest.mark.parametrize("eps", [1e-50, 1e-300])
+def test_an_eps_too_small_for_float32_still_keeps_zeros_finite(kind, eps):
+    zeros = dict.fromkeys(["x", "running_mean", "running_variance"], constant(0))
+    case = forward((2, 6, 9), kind, gamma=constant(1), **zeros).but(eps=eps)
+    np.testing.assert_array_equal(case.run()[0], case.reference()[0])
+
+
 @pytest.mark.parametrize("activation", ["relu", "swish"])
 @every_kind
 def test_a_nan_reaches_the_values_that_share_its_statistics_and_no_other(kind, activation):

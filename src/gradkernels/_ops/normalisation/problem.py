@@ -18,6 +18,8 @@ _FORMATS = "NCL", "NCHW", "NCDHW", "ND", "NLC", "NHWC", "NDHWC"
 PARAMETERS = "gamma", "beta", "slopes", "running_mean", "running_variance"
 """The inputs that have a value for each channel."""
 
+_SMALLEST_FLOAT32, _LARGEST_FLOAT32 = 2.0**-149, 2.0**128 - 2.0**104
+
 LARGEST_SCALE = 2.0**64
 """Of a Swish: its product with z has to stay finite in float32."""
 
@@ -84,7 +86,13 @@ class Normalisation(Problem):
     def largest_rstd(self) -> float:
         """What a floor under the mean square allows."""
         is_clamped = self.statistics is Statistics.CLAMPED_RMS and self.eps > 0
-        return float(self.eps**-0.5) if is_clamped else math.inf
+        return min(float(self.eps**-0.5), _LARGEST_FLOAT32) if is_clamped else math.inf
+
+    @property
+    def added_eps(self) -> float:
+        """What a kernel adds to the variance. It is passed in float32, and must not round to 0."""
+        is_added = self.statistics is not Statistics.CLAMPED_RMS and self.eps > 0
+        return max(self.eps, _SMALLEST_FLOAT32) if is_added else 0.0
 
     @property
     def clamped_from(self) -> float:

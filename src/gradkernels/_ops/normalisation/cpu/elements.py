@@ -1,5 +1,6 @@
 """What every normalisation kernel does to a vector of elements: fetch it, and activate it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -9,7 +10,7 @@ from gradkernels._cpu.jit import Pointer, Vector, fma, loop, select, splat, vect
 from gradkernels._cpu.jit.memory import first_lanes
 from gradkernels._cpu.sigmoid import TO_POWER, sigmoid_of_power
 from gradkernels._ops.activating import Activator
-from gradkernels._ops.activations import Function, swish, swish_gradient
+from gradkernels._ops.activations import Function, Nonlinearity, swish, swish_gradient
 
 IN_FLIGHT = 4
 """Vectors worked on together: one sigmoid's chain of dependent instructions would idle the core."""
@@ -61,13 +62,24 @@ def spans(start: int, size: int, ahead: int) -> Iterator[tuple[Span, int]]:
 class FixedActivator(NamedTuple):
     """An `Activator` whose function is compiled in. Methods take one vector of `slopes`, if any.
 
-    Normalised values are moderate, so a Swish can take the sigmoid that is not clamped.
+    Normalised values are mostly moderate, so a Swish takes the sigmoid that is fastest for those.
     """
 
     function: Function
     slope: float
     slopes: Pointer | None
     """A PReLU's, one for each channel."""
+    unit: float
+    """A power of two that keeps `scaled` from overflowing, whatever a Swish's slope."""
+
+    @staticmethod
+    def of(activation: Nonlinearity, slopes: Pointer | None) -> "FixedActivator":
+        _, exponent = math.frexp(activation.slope * TO_POWER)
+        return FixedActivator(*activation, slopes, 2.0 ** -max(exponent, 0))
+
+    @property
+    def _factor(self) -> float:
+        return self.slope * self.unit * TO_POWER
 
     @property
     def is_costly(self) -> bool:
@@ -76,17 +88,18 @@ class FixedActivator(NamedTuple):
 
     def scaled(self, z: Vector) -> Vector:
         """z as `gradient` takes it. This is linear, so it can be applied to z's coefficients."""
-        return z * (self.slope * TO_POWER) if self.function is Function.SWISH else z
+        return z * self._factor if self.function is Function.SWISH else z
 
     def apply(self, z: Vector, slopes: Sequence[Vector]) -> Vector:
         if self.function is Function.SWISH:
-            return cast("Vector", swish(z, sigmoid_of_power(self.scaled(z))))
+            return cast("Vector", swish(z, sigmoid_of_power(z, self._factor, self.unit)))
         return cast("Vector", self._activator(slopes).apply(z))
 
     def gradient(self, dy: Vector, t: Vector, slopes: Sequence[Vector]) -> Vector:
         """That of z, given t = `scaled(z)`."""
         if self.function is Function.SWISH:
-            return cast("Vector", swish_gradient(dy, t, sigmoid_of_power(t), 1 / TO_POWER, fma))
+            gate, scale = sigmoid_of_power(t, unit=self.unit), 1 / TO_POWER / self.unit
+            return cast("Vector", swish_gradient(dy, t, gate, scale, fma))
         return cast("Vector", self._activator(slopes).gradient(dy, t))
 
     def slope_summands(self, dy: Vector, z: Vector) -> list[Vector]:

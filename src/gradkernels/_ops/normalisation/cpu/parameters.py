@@ -16,7 +16,7 @@ def inputs(
 ) -> tuple[Pointer, Pointer | None, Pointer | None, FixedActivator]:
     """x, gamma, beta and the activation."""
     gamma, beta, slopes = map(memory.optional_array, ("gamma", "beta", "slopes"))
-    return memory.array("x"), gamma, beta, FixedActivator(*problem.activation, slopes)
+    return memory.array("x"), gamma, beta, FixedActivator.of(problem.activation, slopes)
 
 
 def gradient_steps(

@@ -63,7 +63,7 @@ class _Planner:
         statistics: Saved | Running
         if problem.statistics is Statistics.RUNNING:
             mean, variance = memory.array("running_mean"), memory.array("running_variance")
-            statistics = Running(mean, variance, problem.eps)
+            statistics = Running(mean, variance, problem.added_eps)
         else:
             statistics = Saved(memory.array("mean"), memory.array("rstd"))
         first, second = (memory.shared(pools * problem.groups, DType.FLOAT64) for _ in range(2))
@@ -74,7 +74,7 @@ class _Planner:
             run = math.gcd(positions * channels, sweeps.period(channels, target.current().lanes))
         if isinstance(problem, NormForward):
             results = memory.written_once("y", self._size, run), memory.optional_array("variance")
-            return ForwardPasses(*shared, *results, problem.eps)
+            return ForwardPasses(*shared, *results, problem.added_eps)
         return GradientPasses(
             *shared, memory.array("dy"), memory.written_once("dx", self._size, run)
         )

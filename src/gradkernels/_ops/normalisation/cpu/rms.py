@@ -12,7 +12,7 @@ from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._ops.normalisation.cpu import parameters
 from gradkernels._ops.normalisation.cpu.elements import AHEAD, FixedActivator
 from gradkernels._ops.normalisation.cpu.sheets import Cell, Sheet
-from gradkernels._ops.normalisation.problem import Normalisation, NormForward, Statistics
+from gradkernels._ops.normalisation.problem import Normalisation, NormForward
 
 _SHEET_ELEMENTS = 1 << 14
 """With x, dy, g and dx, a quarter of a megabyte: it stays in the second-level cache."""
@@ -175,8 +175,8 @@ def plan(problem: Normalisation, memory: Memory, channels_last: bool) -> Program
     partial, finish = parameters.gradient_steps(problem, memory, tasks)
     kernel: Kernel
     if isinstance(problem, NormForward):
-        eps = problem.eps if problem.statistics is Statistics.RMS else 0.0
-        kernel = RmsForward(*shared, memory.written_once("y", size, run), eps, problem.largest_rstd)
+        y = memory.written_once("y", size, run)
+        kernel = RmsForward(*shared, y, problem.added_eps, problem.largest_rstd)
     else:
         arrays = memory.array("dy"), memory.written_once("dx", size, run), partial
         kept = memory.scratch(channels * min(step, positions)) if inputs[3].is_costly else None

@@ -170,7 +170,7 @@ def _plan(problem: NormForward | NormGradient, setting: Setting) -> Plan:
     if isinstance(problem, NormForward):
         launches = []
         for rough in (False,) if memory.chip.has_float64 else (True, False):
-            own = arguments | {"eps": problem.eps, "ROUGH": rough}
+            own = arguments | {"eps": problem.added_eps, "ROUGH": rough}
             launches += _phases(forward.normalise, problem, schedule, own, writes=not rough)
     else:
         launches = _phases(gradient.differentiate, problem, schedule, arguments)
