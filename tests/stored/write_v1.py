@@ -153,7 +153,7 @@ def randomised(model):
     return model
 
 
-def write_expected(name, model, inputs, method="forward"):
+def write_expected(name, model, inputs, method="forward", folder=FOLDER):
     wide = copy.deepcopy(model).double()
     leaves = [tensor.double().requires_grad_() for tensor in inputs]
     results = getattr(wide, method)(*leaves)
@@ -168,7 +168,7 @@ def write_expected(name, model, inputs, method="forward"):
         "input_gradients": [leaf.grad for leaf in leaves],
         "parameter_gradients": {key: value.grad for key, value in wide.named_parameters()},
     }
-    torch.save(expected, FOLDER / f"{name}.expected.pt")
+    torch.save(expected, folder / f"{name}.expected.pt")
 
 
 def exported(model, inputs, **options):

@@ -1,12 +1,14 @@
 """`torch.compile(backend="gradkernels")` with whole models, and with PyTorch's other features."""
 
 import copy
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -15,7 +17,7 @@ from gradkernels._core.arrays import operand
 from gradkernels._ops.convolution.cpu import plans
 from gradkernels.torch import _pool
 from gradkernels.torch._compile import binding
-from tests.support.checks import assert_accurate
+from tests.support.checks import assert_accurate, assert_all_accurate
 from tests.torch.compiled import check, check_model, compiled, form, leaves
 from tests.torch.helpers import both_formats, last, run_python
 
@@ -61,7 +63,7 @@ def test_a_network(graphs, trains, channels_last):
 def test_activations_between_convolutions_are_channels_last(graphs, monkeypatch):
     layouts, own = [], binding._own
     monkeypatch.setattr(
-        binding, "_own", lambda *it: layouts.append(it[1].channels_last) or own(*it)
+        binding, "_own", lambda *it: layouts.append(it[1].__self__.channels_last) or own(*it)
     )
     with torch.inference_mode():
         assert compiled(Net().eval())(X).is_contiguous()
@@ -206,6 +208,96 @@ def test_the_caller_may_change_inputs_and_results_before_the_backward_pass(graph
         assert torch.equal(twin, x)
         gradients += torch.autograd.grad(z.sum(), w)
     assert_accurate(*gradients)
+
+
+def keeping(x, state):
+    y = x - state
+    state.data = x.clone()
+    return y
+
+
+def keeping_a_result(x, state):
+    state.data = (y := x - state).clone()
+    return y.relu_()
+
+
+def swapping(x, state):
+    torch.mul(x, 1.0, out=state)
+    return x.add_(1) * 1
+
+
+@pytest.mark.parametrize("function", [keeping, keeping_a_result, swapping])
+def test_a_copy_that_outlives_the_call_is_kept(graphs, reusing, function):
+    seen = []
+    for side in function, compiled(function):
+        frame, state = torch.zeros(4), torch.zeros(4)
+        for value in 1, 3, -2:
+            seen += side(frame.fill_(value), state).add_(5).tolist(), frame.tolist(), state.tolist()
+    assert seen[:9] == seen[9:]
+
+
+def folding(x, w, b):
+    """Its graph has each kind of node, and all that they can take in."""
+    y = functional.conv2d(functional.pad(x.sin(), (1, 1, 2, 0), "reflect"), w, b).add(x).relu()
+    y = functional.conv2d(torch.cat([y, y.cos()], 2), w, padding=(0, 1), stride=(2, 1))
+    y = functional.silu(functional.group_norm(y, 2, b))
+    return functional.conv_transpose2d(y, w, b, 2, 1, 1).sin()
+
+
+def by_compiled_autograd(y, leaves):
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: y.sum().backward(), backend="eager")()
+    return [it.grad for it in leaves]
+
+
+def traced(y, leaves):
+    backward = functools.partial(torch.autograd.grad, y, leaves)
+    return make_fx(lambda dy: backward(dy))(torch.zeros_like(y))(torch.ones_like(y))
+
+
+BACKWARD = {
+    "compiled autograd": by_compiled_autograd,
+    "a tensor of zeros without memory": lambda y, leaves: torch.autograd.grad(
+        y.sgn().sum(), leaves
+    ),
+    "a negated view": lambda y, leaves: torch.autograd.grad(y, leaves, torch._neg_view(y.detach())),
+    "a batch of gradients": lambda y, leaves: torch.autograd.grad(
+        y, leaves, torch.stack([y, y.cos()]).detach(), is_grads_batched=True
+    ),
+    "traced": traced,
+}
+
+
+@pytest.mark.parametrize("name", BACKWARD)
+def test_other_ways_to_run_the_backward_pass(graphs, name):
+    tensors = [
+        it.detach().div(4).requires_grad_() for it in leaves((2, 8, 6, 7), (8, 8, 3, 3), (8,))
+    ]
+    exact = [it.detach().double().requires_grad_() for it in tensors]
+    expected = BACKWARD[name](folding(*exact), exact)
+    assert_all_accurate(BACKWARD[name](compiled(folding)(*tensors), tensors), expected)
+
+
+def test_zeros_without_memory_within_a_graph(graphs):
+    check(
+        lambda x, w: functional.conv2d(x, w).sgn() * 2 + x[..., 2:, 2:],
+        *leaves((2, 8, 6, 7), (8, 8, 3, 3)),
+        trains=True,
+    )
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_nested_region_runs_on_the_kernels(graphs, trains):
+    block = torch.compiler.nested_compile_region(
+        lambda x, w: functional.conv2d(x.sin(), w / 9).relu()
+    )
+    check(
+        lambda x, w: block(block(x, w), w),
+        *leaves((2, 8, 7, 8), (8, 8, 3, 3)),
+        trains=trains,
+        runs=1,
+    )
+    assert gkt.report().count("convolution") == 2
 
 
 def test_options_are_refused_by_name():

@@ -45,6 +45,12 @@ SPELLINGS = {
         F.group_norm(x, 4, b, w) * column(w) * 2 + column(b) + 1, True
     ),
     "Wan's": lambda x, w, b: F.silu(F.normalize(x, dim=1) * 8**0.5 * column(w) + column(b)),
+    "ATen's own": lambda x, w, b: torch.ops.aten.silu(
+        self=torch.ops.aten.group_norm.default(x, 2, w, b)
+    ),
+    "keywords": lambda x, w, b: torch.relu(
+        input=2 * torch.add(other=column(b), input=F.group_norm(x, 2, w))
+    ),
     "Llama's": llama,
     "over the last axis": lambda x, w, b: torch.relu_(
         x / (1e-5 + torch.mean(x * x, -1, True)).sqrt() * w[:7] + b[1:]
@@ -137,6 +143,14 @@ TRAPS = {
     "another mean": (lambda x, w: x * (x.square().mean(1, True) + w[0] ** 2).rsqrt(), True),
     "a length that is not Euclid's": (lambda x, w: F.normalize(x, 1) * column(w), True),
     "a sum with a factor": (lambda x, w: F.group_norm(x, 2).add(column(w), alpha=3), True),
+    "a factor in the old place": (lambda x, w: torch.add(F.group_norm(x, 2), 2, column(w)), True),
+    "a factor of one there": (lambda x, w: F.group_norm(x, 2).add(1, column(w)), True),
+    "a rounded quotient": (
+        lambda x, w: torch.div(x, (x.square().mean(1, True) + 1e-5).sqrt(), rounding_mode="floor"),
+        False,
+    ),
+    "NumPy's names": (lambda x, w: x * (x.square().mean(axis=1, keepdims=True) + 1).rsqrt(), False),
+    "a tiny eps": (lambda x, w: F.normalize(x * 0, dim=1, eps=1.2e-38), False),
     "a clamp from both sides": (lambda x, w: F.group_norm(x, 2, w).clamp(0, 1), True),
 }
 

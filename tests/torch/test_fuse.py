@@ -1,117 +1,44 @@
-"""Where `fuse` puts `GroupNormSwish`, and what it leaves alone."""
+"""Nothing that a program can look at, patch or watch tells a fused model from a stock one."""
 
 import copy
+import functools
+import inspect
 import pickle
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import gradkernels.torch as gkt
-from tests.support.checks import assert_all_accurate, refuses, same_bits
-from tests.torch.helpers import step
+from tests.support.checks import assert_accurate, assert_all_accurate, refuses, same_bits
+from tests.torch.fusing import IMAGE, ChannelNorm, model_step
+from tests.torch.helpers import last, run_python
+
+pytestmark = pytest.mark.usefixtures("no_rules")
 
 
-def fused_count(model):
-    return sum(isinstance(module, gkt.GroupNormSwish) for module in model.modules())
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.act = nn.GroupNorm(2, 8), nn.SiLU()
+        self.conv = nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect")
+        self.rest = nn.Sequential(
+            nn.BatchNorm2d(8), nn.ReLU(), nn.InstanceNorm2d(8), ChannelNorm(8, 1, 1)
+        )
 
-
-def model_step(model, inputs):
-    def apply(*_):
-        y = model(*inputs)
-        return y[0] if isinstance(y, tuple) else y
-
-    return step(apply, list(model.parameters()))
-
-
-def check(model, inputs, fused):
-    """Fusing replaces `fused` norms and changes nothing else that can be seen from outside."""
-    for parameter in model.parameters():
-        nn.init.normal_(parameter, std=0.3)
-    expected = model_step(copy.deepcopy(model).double(), [x.double() for x in inputs])
-    parameters, keys = list(model.parameters()), list(model.state_dict())
-    assert gkt.fuse(model) is model
-    assert fused_count(model) == fused_count(gkt.fuse(model)) == fused
-    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-    assert list(model.state_dict()) == keys
-    results = model_step(model, inputs)
-    assert_all_accurate(results, expected)
-    return results
-
-
-def check_copies(model, inputs, fused):
-    results = check(model, inputs, fused)
-    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        assert same_bits(model_step(twin, inputs), results)
-
-
-IMAGE = torch.randn(2, 8, 6, 6, generator=torch.Generator().manual_seed(2))
-VIDEO = torch.randn(2, 8, 3, 4, 4, generator=torch.Generator().manual_seed(3))
-EMBEDDING = torch.randn(2, 5, generator=torch.Generator().manual_seed(4))
-
-
-def test_neighbours_in_a_sequential():
-    inner = nn.Sequential(nn.GroupNorm(4, 8, 1e-2, affine=False), nn.SiLU(inplace=True))
-    model = nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 1), inner).eval()
-    check_copies(model, [IMAGE], fused=2)
-    assert not any(module.training for module in model.modules())
-
-
-def test_a_shared_norm_or_activation_keeps_its_other_uses():
-    norm, silu = nn.GroupNorm(2, 8), nn.SiLU()
-    model = nn.Sequential(silu, norm, silu, silu, norm, nn.Tanh(), silu)
-    check_copies(model, [IMAGE], fused=1)
-    assert model[4] is norm
-
-
-def test_a_fused_model_runs_in_float64():
-    model = nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU()).double()
-    expected = model_step(model, [IMAGE.double()])
-    assert same_bits(model_step(gkt.fuse(model), [IMAGE.double()]), expected)
-
-
-class Residual(nn.Sequential):
     def forward(self, x):
-        z = self[0](x)
-        return z + self[1](z)
+        return self.rest(self.conv(self.act(self.norm(x))))
 
 
-class ScaledNorm(nn.GroupNorm):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-def watched(module):
-    module.register_forward_hook(lambda module, inputs, output: output + 1)
-    return module
-
-
-def with_plain_weight(norm):
-    """As sharding and pruning leave it."""
-    del norm.weight
-    norm.weight = torch.ones(norm.num_channels)
-    return norm
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: nn.Sequential(with_plain_weight(nn.GroupNorm(2, 8)), nn.SiLU()),
-        lambda: nn.Sequential(nn.GroupNorm(2, 8), nn.ReLU()),
-        lambda: nn.Sequential(nn.SiLU(), nn.GroupNorm(2, 8)),
-        lambda: nn.Sequential(nn.GroupNorm(2, 8), nn.Tanh(), nn.SiLU()),
-        lambda: Residual(nn.GroupNorm(2, 8), nn.SiLU()),
-        lambda: nn.Sequential(ScaledNorm(2, 8), nn.SiLU()),
-        lambda: nn.Sequential(watched(nn.GroupNorm(2, 8)), nn.SiLU()),
-        lambda: nn.Sequential(nn.GroupNorm(2, 8), watched(nn.SiLU())),
-        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.GroupNorm(2, 8)), nn.SiLU()),
-        lambda: nn.ModuleList([nn.GroupNorm(2, 8), nn.SiLU()]),
-    ],
-)
-def test_what_is_not_provably_right_is_left_alone(build):
-    model = build()
-    modules = list(model.modules())
-    assert list(gkt.fuse(model).modules()) == modules
+@pytest.fixture
+def pair():
+    """A stock block, and a fused copy."""
+    stock = Block()
+    return stock, gkt.fuse(copy.deepcopy(stock))
 
 
 def test_only_a_module_is_taken():
@@ -119,96 +46,192 @@ def test_only_a_module_is_taken():
         gkt.fuse({})
 
 
-def test_diffusers_blocks():
-    from diffusers.models import resnet
-    from diffusers.models.autoencoders import autoencoder_kl_cogvideox as cog
-    from diffusers.models.autoencoders import autoencoder_kl_hunyuan_video as hunyuan
+def test_classes_methods_and_other_instances_stay_as_they_were():
+    def looks(model):
+        return [(type(it), it.forward, inspect.getsource(it.forward)) for it in model.modules()]
 
-    sizes = {"in_channels": 8, "temb_channels": 5, "groups": 2}
-    check_copies(resnet.ResnetBlock2D(**sizes, down=True), [IMAGE, EMBEDDING], fused=2)
-    scale_shift = resnet.ResnetBlock2D(**sizes, time_embedding_norm="scale_shift")
-    check(scale_shift, [IMAGE, EMBEDDING], fused=0)
-    check(resnet.ResnetBlock2D(**sizes, non_linearity="mish"), [IMAGE, EMBEDDING], fused=0)
-    frames = [torch.randn(2, 64, 3, 2, 2), torch.randn(2, 3, 5)]
-    check(resnet.TemporalResnetBlock(64, temb_channels=5), frames, fused=2)
-    check(cog.CogVideoXResnetBlock3D(**sizes), [VIDEO, EMBEDDING], fused=2)
-    conditioned = cog.CogVideoXResnetBlock3D(**sizes, spatial_norm_dim=8)
-    check(conditioned, [VIDEO, EMBEDDING, VIDEO], fused=0)
-    check(hunyuan.HunyuanVideoResnetBlockCausal3D(8, groups=2), [VIDEO], fused=2)
+    model, other = Block(), Block()
+    before = looks(model)
+    assert looks(gkt.fuse(model)) == before
+    other(IMAGE)
+    assert not gkt.report().rows
+    model(IMAGE)
+    assert gkt.report().count() == 5
 
 
-def test_monai_blocks():
-    from monai.networks.blocks import Convolution
-    from monai.networks.blocks.segresnet_block import ResBlock
-    from monai.networks.nets.autoencoderkl import AEKLResBlock
-    from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock
-
-    norm, swish = ("group", {"num_groups": 2}), ("swish", {"alpha": 1.5})
-    block = DiffusionUNetResnetBlock(3, 8, 5, 4, up=True, norm_num_groups=2)
-    check_copies(block, [VIDEO, EMBEDDING], fused=2)
-    check_copies(AEKLResBlock(2, 8, 2, 1e-6, 4), [IMAGE], fused=2)
-    check(ResBlock(1, 8, norm, act=swish), [IMAGE[..., 0]], fused=2)
-    check(ResBlock(2, 8, norm), [IMAGE], fused=0)
-    check(Convolution(2, 8, 8, norm=norm, act=swish), [IMAGE], fused=1)
+def test_a_shallow_copy_uses_its_own_layers(pair):
+    twins = list(map(copy.copy, pair))
+    for twin in twins:
+        twin._modules = twin._modules | {"act": nn.Tanh()}
+    assert_accurate(twins[1](IMAGE), twins[0].double()(IMAGE.double()))
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm1, self.norm2, self.nonlinearity = (
-            nn.GroupNorm(2, 8),
-            nn.GroupNorm(4, 8),
-            nn.SiLU(),
+def test_a_pickle_is_fused_in_a_new_process(tmp_path):
+    model = gkt.fuse(nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU()))
+    (path := tmp_path / "model").write_bytes(pickle.dumps(model))
+    code = f"""import pickle, torch
+pickle.loads(open({str(path)!r}, "rb").read())(torch.randn(1, 8, 256, 256))
+from gradkernels.torch import report
+print(report().count("group_norm_swish"))"""
+    assert run_python("-c", code) == "1\n"
+
+
+def test_a_parametrised_convolution_is_fused_and_pickles_once_it_is_plain(pair):
+    conv = gkt.fuse(
+        nn.utils.parametrize.register_parametrization(pair[0].conv, "weight", nn.Tanh())
+    )
+    y = conv(IMAGE)
+    nn.utils.parametrize.remove_parametrizations(conv, "weight")
+    assert same_bits([pickle.loads(pickle.dumps(conv))(IMAGE)], [y])
+    assert gkt.report().count("conv2d") == 2
+
+
+def halved(function):
+    @functools.wraps(function)
+    def wrapper(*arguments, **options):
+        return function(*arguments, **options) / 2 + 0.1
+
+    return wrapper
+
+
+PATCHED = [
+    *((kind, "forward") for kind in (Block, nn.Sequential, nn.Conv2d, nn.GroupNorm, nn.SiLU)),
+    *(
+        (kind, "forward")
+        for kind in (nn.InstanceNorm2d, nn.modules.batchnorm._BatchNorm, ChannelNorm)
+    ),
+    *((functional, name) for name in ("relu", "silu", "pad", "conv2d", "normalize")),
+    *(
+        (home, f"{kind}_norm")
+        for home in (torch, functional)
+        for kind in ("group", "batch", "instance")
+    ),
+    (nn.Conv2d, "_conv_forward"),
+    (nn.InstanceNorm2d, "_apply_instance_norm"),
+    (nn.Module, "__call__"),
+    (torch, "relu"),
+]
+
+
+@pytest.mark.parametrize(("owner", "name"), PATCHED)
+def test_a_patch_after_fusing_takes_effect(pair, monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, halved(getattr(owner, name)))
+    assert_all_accurate(model_step(pair[1], IMAGE), model_step(pair[0].double(), IMAGE.double()))
+
+
+class Logged(torch.Tensor):
+    log = None
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), options=None):
+        if "norm" in function.__name__ or function.__name__ in ("silu", "relu", "pad"):
+            cls.log.append(function)
+        return super().__torch_function__(function, types, arguments, options)
+
+
+class LoggingFunctions(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        Logged.log += [function] * ("norm" in function.__name__ or "conv" in function.__name__)
+        return function(*arguments, **options or {})
+
+
+class LoggingOperators(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        Logged.log += [operator] * ("norm" in operator.__name__ or "conv" in operator.__name__)
+        return operator(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("mode", [None, LoggingFunctions, LoggingOperators])
+def test_subclasses_and_modes_see_each_layer(pair, mode):
+    logs = []
+    for model in pair:
+        Logged.log = []
+        logs.append(Logged.log)
+        with mode() if mode else torch.device("cpu"):
+            model(IMAGE if mode else IMAGE.as_subclass(Logged))
+    assert logs[0] == logs[1] != []
+
+
+def test_a_default_device_is_no_reason_not_to_fuse(pair):
+    with torch.device("cpu"):
+        pair[1](IMAGE)
+    assert gkt.report().count() == 5
+
+
+@pytest.mark.parametrize("is_function", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_moves_running_statistics_as_often(reentrant, is_function):
+    stock = nn.Sequential(nn.BatchNorm2d(8, momentum=0.3), nn.ReLU())
+    ours = gkt.fuse(copy.deepcopy(stock))
+    statistics = ours[0].running_mean, ours[0].running_var
+
+    def function(x):
+        return gkt.batch_norm(x, *statistics, training=True, momentum=0.3, activation="relu")
+
+    for model in stock, function if is_function else ours:
+        checkpoint(model, (IMAGE + 3).requires_grad_(), use_reentrant=reentrant).sum().backward()
+    torch.testing.assert_close(statistics, (stock[0].running_mean, stock[0].running_var))
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["comes", "goes"])
+def test_a_hook_or_enable_may_change_between_a_checkpoints_runs(pair, first):
+    gradients = []
+    for model in pair:
+        x, whole = IMAGE.clone().requires_grad_(), nn.Sequential(model, nn.RMSNorm(6))
+        run = functools.partial(checkpoint, whole, x, use_reentrant=False)
+        y = None if first else run()
+        with model.norm.register_forward_hook(lambda *_: None), gkt.enable():
+            y = run() if first else y
+            loss = (y * IMAGE).sum()
+            gradients += [] if first else torch.autograd.grad(loss, x)
+        gradients += torch.autograd.grad(loss, x) if first else []
+    assert_accurate(*gradients)
+
+
+SAVE_A_COPY = {
+    "padding": (lambda: nn.Conv2d(8, 8, 3, padding=1, padding_mode="circular"), lambda h: h),
+    "a slice": (lambda: nn.GroupNorm(2, 4), lambda h: h[:, :4]),
+    "a channels-last slice": (lambda: nn.GroupNorm(2, 4), lambda h: last(h)[:, :4]),
+    "a channels-last instance": (lambda: nn.InstanceNorm2d(8, affine=True), last),
+    "a frozen RMS norm": (lambda: nn.RMSNorm(6), torch.detach),
+    "a frozen channel norm": (lambda: ChannelNorm(8, 1, 1), torch.detach),
+    "a frozen norm": (lambda: nn.BatchNorm2d(8, affine=False), torch.detach),
+    "bfloat16": (lambda: nn.RMSNorm(6).bfloat16(), torch.Tensor.bfloat16),
+}
+
+
+@pytest.mark.parametrize("name", SAVE_A_COPY)
+def test_what_pytorch_does_not_save_may_change_before_the_backward_pass(name):
+    build, view = SAVE_A_COPY[name]
+    stock, gradients = nn.Sequential(build(), nn.GELU() if name == "bfloat16" else nn.PReLU()), []
+    for model in gkt.fuse(copy.deepcopy(stock)), stock:
+        h = view((x := IMAGE.clone().requires_grad_()).clone())
+        loss = model(h).float().square().sum()
+        for tensor in h, *(it for key, it in model.named_parameters() if "bias" in key):
+            tensor.detach().add_(1)
+        gradients.append(
+            torch.autograd.grad(loss, [x] * h.requires_grad + list(model.parameters()))
         )
+    assert gkt.report().count() >= 2
+    for found, wanted in zip(*gradients, strict=True):  # PyTorch rounds bfloat16 at each step.
+        assert (found - wanted).norm() <= (2e-2 if name == "bfloat16" else 1e-5) * wanted.norm()
 
 
-class Fusable(Block):
-    def forward(self, x, temb):
-        if temb is None:
-            h = self.norm1(x)
-        else:
-            x = x + self.nonlinearity(temb).sum()
-            h = self.norm1(x)
-        h = self.nonlinearity(h)
-        return h + self.nonlinearity(self.norm2(x))
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_the_fusion_of_a_module_that_is_registered_twice(pair, strict):
+    stock, fused = pair
+    fused.again = fused.act
+    program = torch.export.export(fused.eval(), (IMAGE,), strict=strict)
+    assert sum(str(node.target).startswith("gradkernels.") for node in program.graph.nodes) == 4
+    assert_accurate(program.module()(IMAGE), stock.eval().double()(IMAGE.double()))
 
 
-class Modulated(Block):
-    def forward(self, x, temb):
-        h = self.norm1(x)
-        h = h * temb.sum()
-        h = self.nonlinearity(h)
-        return h + self.nonlinearity(self.norm2(x))
-
-
-class Reused(Block):
-    def forward(self, x, temb):
-        z = self.norm1(x)
-        h = self.nonlinearity(z)
-        return h + z + self.nonlinearity(self.norm2(x))
-
-
-class Optional(Block):
-    def forward(self, h, temb):
-        if temb is not None:
-            h = self.norm1(h)
-        h = self.nonlinearity(h)
-        return self.nonlinearity(self.norm2(h))
-
-
-class ActivatedTwice(Block):
-    def forward(self, x, temb):
-        h = self.norm1(x)
-        h = self.nonlinearity(h)
-        return self.nonlinearity(h + x) + self.nonlinearity(self.norm2(x))
-
-
-@pytest.mark.parametrize("kind", [Fusable, Modulated, Reused, Optional, ActivatedTwice])
-def test_a_blocks_forward_is_read_and_not_trusted(kind):
-    namesake = type("ResnetBlock2D", (kind,), {"__module__": "diffusers.models"})
-    check(namesake(), [IMAGE, EMBEDDING], fused=2 if kind is Fusable else 0)
-
-
-def test_a_fused_model_can_be_traced_symbolically():
-    model, x = gkt.fuse(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU())), torch.randn(2, 4, 5)
-    assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))
+def test_a_sequential_may_be_sliced_walked_and_changed():
+    stock = nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 1))
+    results = []
+    for model, x in (gkt.fuse(copy.deepcopy(stock)), IMAGE), (stock.double(), IMAGE.double()):
+        results.append([model(x), model[1:](model[0](x) + 1), model[1](x)])
+        model[1] = nn.Hardswish()
+        results[-1].append(model(x))
+    assert_all_accurate(*results)
+    assert gkt.report().count("group_norm_swish") == 1

@@ -76,7 +76,7 @@ def test_a_result_may_change_in_place(calls):
 
 def test_a_method_keeps_its_context(calls):
     check(Elaborate(), IMAGE)
-    assert calls == ["leaky_relu", "leaky_relu", "gelu"] * 2
+    assert calls == ["relu", "relu", "leaky_relu", "leaky_relu", "gelu"] * 2
 
 
 def test_copies_are_fused_and_independent(calls):
@@ -123,9 +123,9 @@ class Listed(nn.Module):
 
 
 @pytest.mark.parametrize("kind", [Choosy, Reflexive, Tabulated, Listed])
-def test_a_class_whose_identity_matters_stays(calls, kind):
+def test_a_model_may_compare_its_classes(calls, kind):
     check(kind(), IMAGE)
-    assert not calls
+    assert calls
 
 
 def test_a_class_that_was_patched_is_read_again(calls, monkeypatch):
@@ -185,7 +185,47 @@ def test_diffusers_blocks(calls):
     decoder = Decoder(8, **sizes, mid_block_add_attention=False)
     expected = copy.deepcopy(decoder).double()(IMAGE.double())
     assert_accurate(gkt.fuse(decoder)(IMAGE), expected)
-    assert calls == ["swish"]  # `conv_norm_out`. The blocks have `GroupNormSwish`.
+    assert calls == ["swish"] * 7
+
+
+def test_blocks_that_share_their_activation_with_a_time_embedding(calls):
+    from diffusers.models import resnet
+    from diffusers.models.autoencoders import autoencoder_kl_cogvideox as cog
+    from diffusers.models.autoencoders import autoencoder_kl_hunyuan_video as hunyuan
+    from monai.networks.blocks.segresnet_block import ResBlock
+    from monai.networks.nets.autoencoderkl import AEKLResBlock
+    from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock
+
+    sizes, time = {"in_channels": 8, "temb_channels": 5, "groups": 2}, torch.randn(2, 5)
+    frames = torch.randn(2, 64, 3, 2, 2), torch.randn(2, 3, 5)
+    swish = {"norm": ("group", {"num_groups": 2}), "act": ("swish", {"alpha": 1.5})}
+    for block, (x, *others), fused in [
+        (resnet.ResnetBlock2D(**sizes, down=True), (IMAGE, time), 2),
+        (resnet.ResnetBlock2D(**sizes, time_embedding_norm="scale_shift"), (IMAGE, time), 1),
+        (resnet.ResnetBlock2D(**sizes, non_linearity="mish"), (IMAGE, time), 0),
+        (resnet.TemporalResnetBlock(64, temb_channels=5), frames, 2),
+        (cog.CogVideoXResnetBlock3D(**sizes), (VIDEO, time), 2),
+        (cog.CogVideoXResnetBlock3D(**sizes, spatial_norm_dim=8), (VIDEO, time, VIDEO), 0),
+        (hunyuan.HunyuanVideoResnetBlockCausal3D(8, groups=2), (VIDEO,), 2),
+        (DiffusionUNetResnetBlock(3, 8, 5, 4, up=True, norm_num_groups=2), (VIDEO, time), 2),
+        (AEKLResBlock(2, 8, 2, 1e-6, 4), (IMAGE,), 2),
+        (ResBlock(1, 8, **swish), (IMAGE[..., 0],), 2),
+    ]:
+        calls.clear()
+        check(Given(block, others), x)
+        assert calls == ["swish"] * fused * 2
+
+
+class Given(nn.Module):
+    """A block with its further inputs, and only its first result."""
+
+    def __init__(self, block, others):
+        super().__init__()
+        self.block, self.others = block, others
+
+    def forward(self, x):
+        y = self.block(x, *(it.to(x.dtype) for it in self.others))
+        return y[0] if isinstance(y, tuple) else y
 
 
 def test_fuse_can_tell_what_it_did(capsys):

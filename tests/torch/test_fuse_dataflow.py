@@ -4,16 +4,17 @@ import itertools
 import random
 import runpy
 import textwrap
+from types import FunctionType, SimpleNamespace
 
 import pytest
 
-from gradkernels.torch._fuse import dataflow, source
+from gradkernels.torch._fuse import dataflow, marks, source
 from gradkernels.torch._fuse.layers import Bound
 
 ROLES = frozenset(
     {
         ("self.norm", dataflow.NORM),
-        ("self.loner", dataflow.LONER),
+        ("self.other_norm", dataflow.NORM),
         ("self.drop", dataflow.BETWEEN),
         ("self.act", dataflow.ACTIVATION),
         ("self.layers", dataflow.SEQUENCE),
@@ -56,14 +57,15 @@ def chains_run(method, context=""):
             input = layer(input)
         return input
 
-    tree = source.tree_of(method)
-    dataflow.rewrite(tree, method.__code__, ROLES)
-    helpers = {name: Bound if it is Bound else in_turn for name, it in dataflow.HELPERS.items()}
-    rewritten = source.recompiled(method, tree, helpers)
+    rewritten = FunctionType(method.__code__, method.__globals__, None, method.__defaults__)
+    marks._add_chains(rewritten, ROLES)
     for flag, c in itertools.product([False, True], repeat=2):
         calls.append(0)
-        stock, ours = Recorder(flag), Recorder(flag)
-        assert (rewritten(ours, c), ours.log) == (method(stock, c), stock.log), context
+        stock, ours, unmarked = Recorder(flag), Recorder(flag), Recorder(flag)
+        vars(ours)[dataflow.MARK] = SimpleNamespace(in_turn=in_turn, bound=Bound)
+        expected = method(stock, c), stock.log
+        assert (rewritten(ours, c), ours.log) == expected, context
+        assert (rewritten(unmarked, c), unmarked.log) == expected, context
     return max(calls)
 
 
@@ -74,7 +76,6 @@ FUSED = [
     "h = self.norm(x); y = self.conv(self.act(h)); return x + y",
     "h = self.norm(x); x += self.act(h); return x",
     "h = self.norm(x); y = self.act(h); h = self.conv(y); return h",
-    "return self.loner(x) + y",
     "return [self.act(self.norm(it)) for it in [x]]",
     "for layer in self.layers: x = layer(x)\nreturn x",
     "if c: h = self.norm(x)\nelse: h = self.norm(x, y)\nreturn self.act(h)",
@@ -100,6 +101,7 @@ NOT_FUSED = [
     "try: h = self.norm(x); return self.act(h)\nfinally: self.conv(h)",
     "h = self.norm(x)\nif self.norm.__name__: h = self.act(h)\nreturn h",
     "if c: h = self.norm(x)\nif self.flag: h = self.act(h); global g; g = h\nreturn h",
+    "return (lambda self: self.act(self.norm(x)))(self)",
 ]
 
 
@@ -125,7 +127,11 @@ def random_expression(draw, name, depth=2):
     inner = random_expression(draw, name, depth - draw.choice([1, depth, depth]))
     if draw.random() < 0.15:
         return " + ".join(draw.sample([inner, random_expression(draw, name, depth - 1)], 2))
-    layer = draw.choices(["norm", "act", "drop", "loner", "conv", "flip"], [5, 5, 1, 1, 1, 1])[0]
+    if draw.random() < 0.1:
+        return f"self.act(self.norm({inner}))"
+    layer = draw.choices(["norm", "act", "drop", "other_norm", "conv", "flip"], [5, 5, 1, 1, 1, 1])[
+        0
+    ]
     return f"self.{layer}({inner})"
 
 

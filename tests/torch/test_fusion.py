@@ -111,7 +111,7 @@ def test_a_fused_module_is_the_same_from_outside(name, mode):
     fused = copy.deepcopy(stock)
     parameters = list(fused.parameters())
     assert gkt.fuse(gkt.fuse(fused)) is fused
-    assert isinstance(fused, type(stock))
+    assert type(fused) is type(stock)
     assert all(a is b for a, b in zip(fused.parameters(), parameters, strict=True))
     assert list(fused.state_dict()) == list(stock.state_dict())
     results = module_step(fused, x)
@@ -199,9 +199,17 @@ def test_a_small_call_goes_to_pytorch():
     assert not on_kernels()
 
 
-def test_a_reflection_that_is_too_long_is_refused(pair):
-    with refuses("padding", "smaller than the 1 elements along H"):
+def test_a_reflection_that_is_too_long_gets_pytorchs_error(pair):
+    with pytest.raises(RuntimeError, match="Padding size should be less"):
         pair[1](torch.randn(2, 4, 1, 8))
+
+
+@pytest.mark.parametrize("mode", ["replicate", "reflect", "circular"])
+@pytest.mark.parametrize("shape", [(1, 4, 5, 5, 5), (2, 4, 5, 5, 5), (2, 1, 5, 6), (1, 4, 2, 2)])
+def test_channels_last_results_have_pytorchs_strides(no_rules, mode, shape):
+    stock = getattr(nn, f"Conv{len(shape) - 2}d")(shape[1], 6, 3, padding=1, padding_mode=mode)
+    stock.weight.data, x = last(stock.weight.data), last(torch.randn(shape))
+    assert gkt.fuse(copy.deepcopy(stock))(x).stride() == stock(x).stride()
 
 
 class Scaled(nn.Conv1d):
@@ -209,14 +217,14 @@ class Scaled(nn.Conv1d):
         return 2 * super()._conv_forward(*arguments)
 
 
-def test_what_is_not_a_plain_padded_convolution_is_left_alone():
+def test_hooks_subclasses_and_patches_keep_their_effect(no_rules):
     def layer(kind=nn.Conv1d):
         return kind(2, 2, 3, padding=1, padding_mode="circular")
 
-    watched, patched = layer(), layer()
-    watched.register_forward_hook(lambda *_: None)
-    patched._conv_forward = lambda x, *_: x
-    normed = nn.utils.parametrizations.weight_norm(layer())
-    model = nn.Sequential(nn.Conv1d(2, 2, 3), layer(Scaled), watched, patched, normed)
-    kinds = list(map(type, model))
-    assert list(map(type, gkt.fuse(model))) == kinds
+    model = nn.Sequential(layer(Scaled), layer(), layer())
+    fused, x = gkt.fuse(copy.deepcopy(model)), torch.randn(2, 2, 9)
+    for _, watched, patched in model, fused:
+        watched.register_forward_hook(lambda *it: it[2] + 1)
+        patched._conv_forward = lambda x, *_: -x
+    assert_accurate(fused(x), model.double()(x.double()))
+    assert on_kernels() == 2

@@ -43,6 +43,8 @@ from gradkernels.torch._modules import GroupNormSwish
 from gradkernels.torch._report import report
 from gradkernels.torch._switch import disable, enable
 
+import gradkernels.torch._stored  # isort: skip  # noqa: F401
+
 __all__ = [
     "GroupNormSwish",
     "adaptive_avg_pool1d",

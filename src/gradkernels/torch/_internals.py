@@ -88,22 +88,35 @@ def arguments_of(operator: Any) -> dict[str, tuple[bool, Any]]:
     return {it.name: ("Tensor" in str(it.type), it.default_value) for it in arguments}
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether anything watches or changes the module's calls or its state_dict."""
-    return any(value for name, value in vars(module).items() if name.endswith("_hooks"))
-
-
 def has_call_hooks(module: torch.nn.Module) -> bool:
-    """Whether anything watches or changes the module's calls. Dynamo can follow this."""
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+    """Whether a hook of its own, or of all modules, watches its calls. Dynamo can follow this."""
+    common = torch.nn.modules.module
+    forward = module._forward_hooks or module._forward_pre_hooks or common._global_forward_hooks
+    backward = module._backward_hooks or module._backward_pre_hooks or common._global_backward_hooks
+    before = common._global_forward_pre_hooks or common._global_backward_pre_hooks
+    return bool(forward or backward or before)
 
 
-def has_global_hooks() -> bool:
-    """Whether anything watches or changes the calls of all modules."""
-    hooks = torch.nn.modules.module
-    forward = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
-    return bool(forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+def class_of(module: object) -> type:
+    """A module's class. Where one is registered twice, `torch.export` gives each a subclass."""
+    kind = type(module)
+    return kind.__bases__[1] if hasattr(kind, "reset_proxy_mapping") else kind
+
+
+def modes() -> list[object]:
+    """The active `TorchFunctionMode`s and, unless Dynamo is tracing, `TorchDispatchMode`s."""
+    found = [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+    if torch.compiler.is_dynamo_compiling():
+        return found
+    return found + [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
+
+
+def in_checkpoint() -> bool:
+    """Whether non-reentrant checkpointing counts the saved tensors, in its first or second run."""
+    if torch.compiler.is_compiling():
+        return False
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[1], "__module__", "") == "torch.utils.checkpoint"
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:

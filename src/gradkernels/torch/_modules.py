@@ -1,4 +1,4 @@
-"""The fused module, and what `fuse` leaves where the activation was."""
+"""`GroupNormSwish`, the module for a model that is written with this library in mind."""
 
 from typing import Any
 
@@ -51,35 +51,3 @@ class GroupNormSwish(nn.GroupNorm):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, swish_scale={self.swish_scale}"
-
-
-class EmbeddingActivation(nn.Module):
-    """A residual block's one activation, after all of the block's norms have taken it over.
-
-    Feature maps come from those norms and pass through. The time embedding has fewer axes, `rank`,
-    comes from no norm, and is still activated.
-    """
-
-    def __init__(self, activation: nn.Module, rank: int) -> None:
-        super().__init__()
-        self.activation = activation
-        self.rank = rank
-
-    def forward(self, input: Tensor) -> Tensor:
-        activated: Tensor = self.activation(input) if input.ndim <= self.rank else input
-        return activated
-
-
-class AutoencoderBlock(nn.Module):
-    """The class that MONAI's AEKLResBlock takes once its norms apply the SiLU."""
-
-    norm1: GroupNormSwish
-    norm2: GroupNormSwish
-    conv1: nn.Module
-    conv2: nn.Module
-    nin_shortcut: nn.Module
-
-    def forward(self, x: Tensor) -> Tensor:
-        residual = self.conv2(self.norm2(self.conv1(self.norm1(x))))
-        y: Tensor = self.nin_shortcut(x) + residual
-        return y

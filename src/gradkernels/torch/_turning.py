@@ -20,6 +20,12 @@ def check_copy(tensor: Tensor) -> None:
         workspace.check_fits(f"a copy of shape {tuple(tensor.shape)}", tensor.nbytes)
 
 
+def copied(tensor: Tensor) -> Tensor:
+    """As `tensor.clone()`, unless the copy would not fit in memory."""
+    check_copy(tensor)
+    return tensor.clone()
+
+
 def contiguous(tensor: Tensor) -> Tensor:
     """As `tensor.contiguous()`, and faster if it is only its second or last axis that has moved."""
     if tensor.is_contiguous() or not tensor.is_cpu or torch.compiler.is_compiling():

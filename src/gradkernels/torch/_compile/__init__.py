@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from gradkernels._core.errors import invalid
@@ -25,6 +26,9 @@ from gradkernels.torch._compile import (
 )
 from gradkernels.torch._functional.common import obstacle
 
+_LAZY = torch.ops.aten._efficientzerotensor.default, torch.ops.aten._neg_view.default
+"""These give tensors whose values are not those in their memory."""
+
 
 def _rewrite(module: fx.GraphModule, trains: bool = True) -> None:
     """Run the passes on the graph of a forward and its backward together, or else of inference."""
@@ -34,14 +38,41 @@ def _rewrite(module: fx.GraphModule, trains: bool = True) -> None:
     layout.choose(module.graph)
 
 
+def _graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """A graph and those within it, as of nested regions and of `torch.cond`."""
+    return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+
+
+def _bound(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy of the graph, and of those within it, that is only fit to run."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    reuse.work_in_place(graph)
+    binding.bind(graph)
+    twin = fx.GraphModule(module, graph)
+    for name, part in twin.named_children():
+        if isinstance(part, fx.GraphModule):
+            setattr(twin, name, _bound(part))
+    return twin
+
+
 def _runnable(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    reuse.work_in_place(module.graph)
-    binding.bind(module.graph)
-    return internals.boxed(module)
+    """The graph on the kernels. A run with tensors that they cannot read stays with PyTorch."""
+    if any(node.target in _LAZY for part in _graphs(module) for node in part.graph.nodes):
+        return internals.boxed(module)
+    direct = internals.boxed(_bound(module))
+
+    @functools.wraps(direct)
+    def run(arguments: list[Any]) -> Any:
+        return module(*arguments) if internals.needs_dispatcher(arguments) else direct(arguments)
+
+    return run
 
 
 def _for_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    _rewrite(module, trains=False)
+    for part in _graphs(module):
+        _rewrite(part, trains=False)
+        part.recompile()
     run, pools = _runnable(module, inputs), _pool.Pools.shared()
 
     @functools.wraps(run)

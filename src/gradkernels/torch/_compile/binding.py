@@ -11,7 +11,7 @@ from torch import fx
 from gradkernels._core import ledger
 from gradkernels.torch import _kernels, _operators, _replay, _report
 from gradkernels.torch._compile import internals, nodes
-from gradkernels.torch._compile.convolving import Sliding, bias_gradient
+from gradkernels.torch._compile.convolving import Sliding, bias_gradient, run_bias_gradient
 from gradkernels.torch._overrides import OVERRIDES
 
 
@@ -53,9 +53,9 @@ def bind(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         target = node.target
         if isinstance(target, Sliding):
-            node.target = _own(target.__name__, target)
+            node.target = _own(target.__name__, target.run)
         elif target is bias_gradient:
-            node.target = _own("convolution_backward", target)
+            node.target = _own("convolution_backward", run_bias_gradient)
         elif node.op != "call_function" or not node.args or not nodes.is_for_kernels(node.args[0]):
             continue
         elif target in _operators.ON_CPU:

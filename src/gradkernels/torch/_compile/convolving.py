@@ -1,12 +1,17 @@
 """The targets of a graph's convolutions. Each holds what has been folded into it.
 
 x comes as one or two *parts*, which are joined along `axis` and then padded.
+
+A target's `run` computes it with the kernels. Calling the target computes the same with PyTorch's
+operators, which is what a later tracer sees, such as compiled autograd's.
 """
 
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.operator import describer
@@ -15,7 +20,10 @@ from gradkernels._ops.convolution import any_rank, graphed, windows
 from gradkernels._ops.convolution.bias import _channel_sum
 from gradkernels._ops.convolution.problem import Attributes, Padding, data_formats
 from gradkernels.torch._filters import as_filter
+from gradkernels.torch._functional.activation import Activation
 from gradkernels.torch._replay import Recorder
+
+aten = torch.ops.aten
 
 IDENTITY = Nonlinearity(Function.IDENTITY, 1.0)
 
@@ -41,8 +49,29 @@ class Sliding:
         """A graph asks its targets for this."""
         return self.name
 
-    def __call__(self, recorder: Recorder, *arguments: Any) -> Tensor:
+    def run(self, recorder: Recorder, *arguments: Any) -> Tensor:
         raise NotImplementedError
+
+    def _pads_along(self, axis: int) -> list[int]:
+        """The pads of one axis, as PyTorch's operators take them: for all axes, the last first."""
+        pads = [0] * len(self.pads)
+        pads[len(pads) - 2 * axis - 2 : len(pads) - 2 * axis] = self.pads[2 * axis : 2 * axis + 2]
+        return pads
+
+    def _padded_input(self, x: Tensor, appendix: Tensor | None) -> Tensor:
+        x = x if appendix is None else torch.cat([x, appendix], self.axis)
+        for axis, mode in enumerate(self.modes):
+            x = functional.pad(x, self._pads_along(axis), "constant" if mode == "zeros" else mode)
+        return x
+
+    def _unpadded_window(self) -> tuple[Any, ...]:
+        zeros = [0] * len(self.modes)
+        return self.strides[2:], zeros, self.dilations[2:], False, zeros, self.groups
+
+    def _laid_out(self, y: Tensor) -> Tensor:
+        return (
+            y.movedim(1, -1).contiguous().movedim(-1, 1) if self.channels_last else y.contiguous()
+        )
 
     def padded(self, pads: Shape, mode: str) -> Any:
         """The same after padding x by `pads`, two for each axis; None if the modes would mix."""
@@ -85,7 +114,16 @@ class Forward(Sliding):
 
     activation: Nonlinearity = IDENTITY
 
-    def __call__(self, recorder: Recorder, *arguments: Any) -> Tensor:
+    def __call__(self, x: Tensor, appendix: Any, weight: Tensor, *terms: Any) -> Tensor:
+        (bias, residual, *affine), column = terms, (-1, *[1] * len(self.modes))
+        y = aten.convolution(
+            self._padded_input(x, appendix), weight, bias, *self._unpadded_window()
+        )
+        y = y * affine[0].view(column) + affine[1].view(column) if affine else y
+        activation = Activation(self.activation.function.name.lower(), self.activation.slope)
+        return self._laid_out(activation.stock(y if residual is None else y + residual).to(x.dtype))
+
+    def run(self, recorder: Recorder, *arguments: Any) -> Tensor:
         x, appendix, weight, *terms = arguments
         parts, (filter, order) = _parts(self.axis, x, appendix), as_filter(weight)
         given = self.attributes(order), self.activation
@@ -100,7 +138,12 @@ class Transposed(Sliding):
 
     output_padding: Shape = ()
 
-    def __call__(self, recorder: Recorder, *arguments: Any) -> Tensor:
+    def __call__(self, *arguments: Any) -> Tensor:
+        window = self.strides[2:], self.pads[::2], self.dilations[2:]
+        y = aten.convolution(*arguments, *window, True, self.output_padding, self.groups)
+        return self._laid_out(y)
+
+    def run(self, recorder: Recorder, *arguments: Any) -> Tensor:
         input, weight, bias = arguments
         plain = windows.Window(self.strides, self.pads, self.dilations)
         window, size, _ = windows.transposition(
@@ -116,7 +159,11 @@ class Transposed(Sliding):
 class FilterGradient(Sliding):
     """The filter's gradient, from (x, appendix, weight, dy). Only the weight's shape is read."""
 
-    def __call__(self, recorder: Recorder, *arguments: Any) -> Tensor:
+    def __call__(self, x: Tensor, appendix: Any, weight: Tensor, dy: Tensor) -> Tensor:
+        arguments = dy, self._padded_input(x, appendix), weight, None, *self._unpadded_window()
+        return self._laid_out(aten.convolution_backward(*arguments, [False, True, False])[1])
+
+    def run(self, recorder: Recorder, *arguments: Any) -> Tensor:
         x, appendix, weight, dy = arguments
         last, first = data_formats(x.ndim - 2)
         order = last if self.channels_last else first
@@ -135,17 +182,42 @@ class InputGradient(Sliding):
     """The pads that the graph gives x before this convolution, and so has in dx."""
     growth_mode: str = "zeros"
 
-    def __call__(self, recorder: Recorder, *arguments: Any) -> Tensor:
-        x, appendix, weight, dy = arguments
+    def _size(self, x: Tensor, appendix: Tensor | None) -> list[int]:
         size = list(x.shape)
         size[self.axis] += 0 if appendix is None else appendix.shape[self.axis]
         for end, pad in enumerate(self.growth):
             size[2 + end // 2] += pad
-        call = self.input_gradient(tuple(size), weight, dy, None)
+        return size
+
+    def __call__(self, x: Tensor, appendix: Any, weight: Tensor, dy: Tensor) -> Tensor:
+        size = self._size(x, appendix)
+        for end, pad in enumerate(self.pads):
+            size[2 + end // 2] += pad
+        arguments = dy, x.new_empty(size), weight, None, *self._unpadded_window()
+        dx = aten.convolution_backward(*arguments, [True, False, False])[0]
+        for axis, mode in enumerate(self.modes):
+            pads = self._pads_along(axis)
+            size[2 + axis] -= sum(pads)
+            if mode == "zeros":
+                dx = functional.pad(dx, [-pad for pad in pads])
+            else:
+                name = (
+                    f"{'reflection' if mode == 'reflect' else 'replication'}_pad{len(self.modes)}d"
+                )
+                dx = getattr(aten, f"{name}_backward")(dx, x.new_empty(size), pads)
+        return self._laid_out(dx)
+
+    def run(self, recorder: Recorder, *arguments: Any) -> Tensor:
+        x, appendix, weight, dy = arguments
+        call = self.input_gradient(tuple(self._size(x, appendix)), weight, dy, None)
         dx: Tensor = recorder.run(call, self.channels_last, dy.dtype)
         return dx
 
 
-def bias_gradient(recorder: Recorder, dy: Tensor) -> Tensor:
+def bias_gradient(dy: Tensor) -> Tensor:
+    return dy.sum([0, *range(2, dy.ndim)])
+
+
+def run_bias_gradient(recorder: Recorder, dy: Tensor) -> Tensor:
     db: Tensor = recorder.run(describer(_channel_sum)(dy), False, dy.dtype)
     return db

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from gradkernels._core.arguments import Shape
 from gradkernels._ops.activations import Nonlinearity, nonlinearity
-from gradkernels.torch._compile import internals, nodes
+from gradkernels.torch._compile import internals, nodes, spelling
 from gradkernels.torch._compile.convolving import IDENTITY, FilterGradient, Forward, InputGradient
 from gradkernels.torch._compile.nodes import value
 from gradkernels.torch._compile.tidying import PAD_GRADIENTS, PADS
@@ -97,7 +97,7 @@ def _fold_source(node: Any, foldable: set[fx.Node], trains: bool) -> bool:
         changed = replace(target, axis=axis) if is_taken else None
     given = [part for part in parts if part is not None]
     if changed is None or not all(
-        nodes.is_for_kernels(it) and nodes.may_stand_in(it, trains) for it in given
+        nodes.is_for_kernels(it) and nodes.may_stand_in(it, source, trains) for it in given
     ):
         return False
     node.target, node.args = changed, (*parts, *node.args[2:])
@@ -157,7 +157,8 @@ def _fold_batch_norm(node: Any, norm: Any) -> fx.Node | None:
 
     Its scale and shift are worked out on every call, so they follow any change of the model.
     """
-    given, (result, *others) = internals.keywords_of(norm) or {}, norm.users
+    given = {name: it for name, (it, _) in (spelling.arguments_of(norm) or {}).items()}
+    result, *others = norm.users
     if given["running_mean"] is None or given["slopes"] is not None or given["x"] is not node:
         return None
     if others or result.target is not operator.getitem or result.args[1] != 0:

@@ -18,6 +18,7 @@ from gradkernels.torch._compile.nodes import value
 from gradkernels.torch._compile.norms import Norm, norm_ending_at
 from gradkernels.torch._compile.spelling import step_of
 from gradkernels.torch._functional.activation import RECTIFIERS
+from gradkernels.torch._functional.common import records
 
 
 def _fused(norm: Norm, steps: list[str | None], dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -26,6 +27,9 @@ def _fused(norm: Norm, steps: list[str | None], dtype: torch.dtype) -> Callable[
 
     def fused_norm(*operands: Any, input: Tensor, **given: Any) -> Tensor:
         x = input.to(torch.promote_types(input.dtype, dtype))
+        is_frozen = not records(x, given.get("weight"), given.get("bias"))
+        if is_frozen and records(*(it for it in operands if isinstance(it, Tensor))):
+            x = x.clone()  # Eager mode records only the later steps, and so does not save x.
         given |= {"activation": None, "slope": None}
         terms = [it for it in zip(steps, operands, strict=True) if it[0] in ("mul", "add")]
         if steps and steps[-1] not in (None, "mul", "add"):

@@ -1,19 +1,26 @@
 """The private parts of PyTorch's compiler that the back end uses. Importing them takes a second."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch._C import _has_storage
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import FakeTensor
 from torch.fx.graph import _BoxedCodeGen
-from torch.fx.operator_schemas import normalize_function
+from torch.nn import Parameter
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 aten = torch.ops.aten
+
+_FIRST_RUN_CHECK = "_AnalyzeCustomOpInputOutputMode"
+"""The mode under which AOTAutograd runs each graph once, to check users' operators."""
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -85,11 +92,55 @@ def only_reads_shape(node: fx.Node) -> bool:
     return node.target in (aten.sym_size.int, aten.sym_numel.default)
 
 
-def keywords_of(node: Any) -> dict[str, Any] | None:
-    """All of a call's arguments by name, defaults included; None if its signature is not known."""
-    if node.op != "call_function":
-        return None
-    named = normalize_function(
-        node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True
+def writes(node: fx.Node) -> bool:
+    """Whether a node of a functional graph may change its inputs, as the graph's last nodes do."""
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def is_foreign(node: fx.Node) -> bool:
+    """Whether the node calls what may hold on to a tensor: a subgraph, or a user's operator."""
+    if isinstance(node.target, OpOverload):
+        return node.target.namespace not in ("aten", "prims", "gradkernels")
+    return isinstance(node.target, HigherOrderOperator)
+
+
+def needs_dispatcher(inputs: Sequence[Any]) -> bool:
+    """Whether a mode or a transform watches this run, or a tensor is more than its memory."""
+    modes = {type(mode).__name__ for mode in _get_current_dispatch_mode_stack()}
+    if modes - {_FIRST_RUN_CHECK} or torch._C._are_functorch_transforms_active():
+        return True
+    return any(
+        type(it) not in (Tensor, Parameter)
+        or it._is_zerotensor()
+        or it.is_neg()
+        or not _has_storage(it)
+        for it in inputs
+        if isinstance(it, Tensor)
     )
-    return named and dict(named.kwargs)
+
+
+def schema_of(target: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The signature that a call of PyTorch's function or method `name` matches; else None.
+
+    A deprecated one, such as that of `torch.add(a, alpha, b)`, matches no schema as it stands.
+    """
+    if isinstance(target, FunctionType):
+        return inspect.signature(target)
+    if not isinstance(target, OpOverload):
+        named = {"self" if key == "input" else key: it for key, it in kwargs.items()}
+        try:
+            overload = torch._C._jit_resolve_packet(f"aten::{name}", *args, **named)
+        except RuntimeError:
+            return None
+        target = getattr(getattr(aten, name), overload)
+    parameters = [
+        inspect.Parameter(
+            "input" if it.name == "self" else it.name,
+            inspect.Parameter.KEYWORD_ONLY
+            if it.kwarg_only
+            else inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            default=it.default_value,
+        )
+        for it in target._schema.arguments
+    ]
+    return inspect.Signature(parameters)

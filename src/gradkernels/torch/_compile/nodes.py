@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -99,19 +100,44 @@ def aliases(node: fx.Node) -> Iterator[fx.Node]:
             yield from aliases(user)
 
 
+def _readers(node: fx.Node) -> list[fx.Node]:
+    return [user for alias in aliases(node) for user in alias.users]
+
+
+def _takes_away(user: fx.Node) -> bool:
+    """Whether the memory that `user` is given may outlive the graph, as after `buffer.data = x`."""
+    only_copies = user.target is torch.ops.aten.copy_.default
+    return (
+        user.op == "output"
+        or internals.is_foreign(user)
+        or (internals.writes(user) and not only_copies)
+    )
+
+
 def is_seen_outside(node: fx.Node) -> bool:
-    """Whether the node's memory comes from the graph's caller, or goes to it."""
-    owner = base(node)
-    users = (user for alias in aliases(owner) for user in alias.users)
-    return owner.op != "call_function" or any(user.op == "output" for user in users)
+    """Whether the node's memory comes from outside the graph, or goes there."""
+    maker = owner = base(node)
+    if maker.target is operator.getitem:
+        maker = maker.args[0]
+    is_own = maker.op == "call_function" and not internals.is_foreign(maker)
+    return not is_own or any(map(_takes_away, _readers(owner)))
 
 
-def may_stand_in(node: fx.Node, trains: bool) -> bool:
-    """Whether the node may be read in place of a copy of it.
+def may_stand_in(source: fx.Node, copy: fx.Node, trains: bool) -> bool:
+    """Whether the readers of a copy may read its source instead.
 
-    In training it may then be saved for the backward pass, so the caller must not reach it.
+    Not if the source may have changed by then. In training that is whenever the caller can reach
+    it, since it may be saved for the backward pass. Otherwise it is once the graph has written to
+    any of its inputs, which may share their memory.
     """
-    return not (trains and is_seen_outside(node))
+    if not is_seen_outside(source):
+        return True
+    node = last = max(_readers(copy), default=copy)
+    while not trains and source < node <= last:
+        if internals.writes(node) or internals.is_foreign(node):
+            return False
+        node = node.prev
+    return not trains
 
 
 def replace(old: fx.Node, target: Any, *arguments: Any) -> fx.Node:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, fx
 
 from gradkernels.torch import _functional
-from gradkernels.torch._compile import internals, nodes
+from gradkernels.torch._compile import nodes
 from gradkernels.torch._compile.chains import is_number, other_factor
 from gradkernels.torch._compile.motion import may_merge, returns_its_input
 from gradkernels.torch._compile.nodes import value
-from gradkernels.torch._compile.spelling import name_of, step_of
+from gradkernels.torch._compile.spelling import step_of
 from gradkernels.torch._functional import rms
 from gradkernels.torch._functional.activation import activation_of
 from gradkernels.torch._functional.normalisation import MOST_AXES
@@ -42,19 +42,20 @@ def _along(axis: int, kind: str, input: Tensor, eps: float, **more: Any) -> Tens
     return rms.along(axis, input, (more["weight"], more["bias"]), kind, eps, chosen)
 
 
+def _is_eps(eps: Any) -> bool:
+    return is_number(eps) and rms.takes_eps(eps)
+
+
 def _axis(dim: Any, x: Tensor) -> int | None:
     dim = dim[0] if isinstance(dim, (tuple, list)) and len(dim) == 1 else dim
     return dim % x.ndim if type(dim) is int else None
 
 
 def _by_name(node: fx.Node) -> Norm | None:
-    name = name_of(node)
-    if name not in ("group_norm", "instance_norm", "batch_norm", "rms_norm"):
+    name, input, options = step_of(node)
+    if not name.endswith("_norm") or not (options["eps"] is None or _is_eps(options["eps"])):
         return None
-    arguments = internals.keywords_of(node)
-    if arguments is None or not (is_number(eps := arguments["eps"]) or eps is None):
-        return None
-    arguments.pop("cudnn_enabled", None)
+    arguments = {"input": input, **options}
     tensors = [arguments.get(it) for it in ("weight", "bias", "running_mean", "running_var")]
     if not all(it is None or nodes.is_for_kernels(it) for it in tensors):
         return None
@@ -72,7 +73,7 @@ def _mean_square(node: Any) -> tuple[Any, int | None, float, list[fx.Node]] | No
     total = step_of(node)
     operands: list[Any] = [total.input, total.options.get("other")]
     mean, eps = sorted(operands, key=is_number)
-    if total.name != "add" or not is_number(eps) or (averaging := step_of(mean)).name != "mean":
+    if total.name != "add" or not _is_eps(eps) or (averaging := step_of(mean)).name != "mean":
         return None
     square = step_of(averaging.input)
     is_square = square.name == "square" or square.options in (
@@ -93,7 +94,7 @@ def _uncast(node: Any, readers: list[fx.Node]) -> Any:
 
 
 def _one_axis(kind: str, x: Any, axis: int | None, eps: float, parts: list[fx.Node]) -> Norm | None:
-    if axis is None or eps < 0 or any(map(returns_its_input, parts)):
+    if axis is None or any(map(returns_its_input, parts)):
         return None
     arguments = {"input": _uncast(x, parts), "eps": eps, "weight": None, "bias": None}
     return Norm(functools.partial(_along, axis, kind), arguments, axis, parts)
@@ -102,9 +103,9 @@ def _one_axis(kind: str, x: Any, axis: int | None, eps: float, parts: list[fx.No
 def _by_length(node: fx.Node) -> Norm | None:
     """`normalize`, which is an RMS norm but for the root of the number of channels."""
     name, x, options = step_of(node)
-    if name != "normalize" or options["p"] != 2 or not is_number(options["eps"]):
+    if name != "normalize" or options["p"] != 2 or not _is_eps(options["eps"]):
         return None
-    if (axis := _axis(options["dim"], value(node))) is None or options["eps"] < 0:
+    if (axis := _axis(options["dim"], value(node))) is None:
         return None
     count = value(node).shape[axis]
     if axis != 1 and not isinstance(count, int):  # Only channels are worth fixing in the graph.

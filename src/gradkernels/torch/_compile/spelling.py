@@ -4,39 +4,50 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.nn import functional
 
-from gradkernels.torch._compile.nodes import value
+from gradkernels.torch._compile import internals
+from gradkernels.torch._compile.nodes import equal, value
 
 _HOMES = torch, functional, torch.linalg, torch.special, torch.ops.aten, operator
 
+_OPERATORS = {"imul": "mul", "iadd": "add", "truediv": "div", "itruediv": "div"}
+"""ATen's names for those of Python's operators that it names otherwise."""
+
 _SYNONYMS = {
-    **dict.fromkeys(["imul", "multiply"], "mul"),
-    **dict.fromkeys(["truediv", "itruediv", "divide", "true_divide"], "div"),
+    **dict.fromkeys(["divide", "true_divide"], "div"),
     **dict.fromkeys(["float", "half", "bfloat16", "type_as", "type"], "to"),
     **dict.fromkeys(["dropout1d", "dropout2d", "dropout3d"], "dropout"),
-    "iadd": "add",
-    "clip": "clamp",
-    "clamp_min": "clamp",
-    "expit": "sigmoid",
+    **dict.fromkeys(["clip", "clamp_min"], "clamp"),
+    "multiply": "mul",
+    "special_expit": "sigmoid",
 }
 
-_PARAMETERS: dict[str, dict[str, Any]] = {
-    "leaky_relu": {"negative_slope": 0.01},
-    "prelu": {"weight": None},
-    "gelu": {"approximate": "none"},
-    "clamp": {"min": None, "max": None},
-    "mul": {"other": None},
-    "div": {"other": None},
-    "add": {"other": None},
-    "pow": {"exponent": None},
-    "mean": {"dim": None, "keepdim": False},
-    "normalize": {"p": 2, "dim": 1, "eps": 1e-12},
-    "dropout": {"p": 0.5, "training": True},
-    **{name: {} for name in ("relu", "silu", "sigmoid", "square", "sqrt", "rsqrt")},
+_OPTIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(["mul", "div", "add"], ("other",)),
+    **dict.fromkeys(["relu", "silu", "sigmoid", "square", "sqrt", "rsqrt"], ()),
+    "leaky_relu": ("negative_slope",),
+    "prelu": ("weight",),
+    "gelu": ("approximate",),
+    "clamp": ("min", "max"),
+    "pow": ("exponent",),
+    "mean": ("dim", "keepdim"),
+    "normalize": ("p", "dim", "eps"),
+    "dropout": ("p", "training"),
+    "group_norm": ("num_groups", "weight", "bias", "eps"),
+    "rms_norm": ("normalized_shape", "weight", "eps"),
+    "batch_norm": (
+        *(_STATE := ("running_mean", "running_var", "weight", "bias")),
+        "training",
+        "momentum",
+        "eps",
+    ),
+    "instance_norm": (*_STATE, "use_input_stats", "momentum", "eps"),
 }
-"""Those after the input, with their defaults. `inplace` may follow."""
+"""The arguments besides the input that the passes read. Any other must be at its default."""
+
+_IGNORED = "inplace", "cudnn_enabled"
 
 
 class Step(NamedTuple):
@@ -55,24 +66,40 @@ def name_of(node: Any) -> str:
         return node.target
     function = getattr(node.target, "overloadpacket", node.target)
     name = getattr(function, "__name__", "")
-    is_pytorchs = name.isidentifier() and any(getattr(it, name, None) is function for it in _HOMES)
+    names = name, name.removeprefix("special_")
+    is_pytorchs = name.isidentifier() and any(
+        getattr(home, it, None) is function for home in _HOMES for it in names
+    )
     return name if is_pytorchs else ""
+
+
+def arguments_of(node: Any, name: str = "") -> dict[str, tuple[Any, Any]] | None:
+    """Each argument of a call and its default, by name; None if no signature fits the call."""
+    values: Any = fx.node.map_arg((node.args, dict(node.kwargs)), value)
+    if (signature := internals.schema_of(node.target, name, *values)) is None:
+        return None
+    named = {"input" if key == "self" else key: it for key, it in node.kwargs.items()}
+    given = signature.bind(*node.args, **named).arguments
+    return {
+        key: (given.get(key, it.default), it.default) for key, it in signature.parameters.items()
+    }
 
 
 def step_of(node: Any) -> Step:
     """What a node computes: the same for `x.relu_()`, `torch.relu(x)` and `F.relu(x, True)`."""
-    name = name_of(node).removesuffix("_")
-    name = _SYNONYMS.get(name, name)
-    if name == "to":
-        is_cast = getattr(value(node), "device", None) == value(node.args[0]).device
-        return (
-            Step(name, node.args[0]) if is_cast and "memory_format" not in node.kwargs else Step("")
-        )
-    if name not in _PARAMETERS:
+    own = _OPERATORS.get(name_of(node), name_of(node))
+    name = _SYNONYMS.get(own.removesuffix("_"), own.removesuffix("_"))
+    if name == "to" and node.args and isinstance(value(node), Tensor):
+        result, source = value(node), value(node.args[0])
+        is_cast = result.device == source.device and equal(result.stride(), source.stride())
+        return Step(name, node.args[0]) if is_cast else Step("")
+    if name not in _OPTIONS or (arguments := arguments_of(node, own)) is None:
         return Step("")
-    defaults = {"input": None, **_PARAMETERS[name], "inplace": False}
-    given = defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
-    if max(len(given), len(node.args)) > len(defaults):
-        return Step("")
-    input, _ = given.pop("input"), given.pop("inplace")
-    return Step(name, input, given)
+    input, _ = arguments.pop("input", (None, None))
+    if "train" in arguments:
+        arguments["training"] = arguments.pop("train")
+    options = {key: arguments.pop(key, (None,))[0] for key in _OPTIONS[name]}
+    is_plain = all(
+        key in _IGNORED or given == default for key, (given, default) in arguments.items()
+    )
+    return Step(name, input, options) if is_plain else Step("")

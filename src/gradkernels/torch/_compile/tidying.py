@@ -56,8 +56,10 @@ def _is_idle(node: fx.Node, source: Any, trains: bool) -> bool:
     if not (_only_copies(node) and nodes.laid_alike(node, source) and _is_whole(source)):
         return False
     if nodes.is_seen_outside(node):  # The caller must get memory that is its own.
-        return len(source.users) == 1 and source.op == "call_function" and not nodes.is_view(source)
-    return nodes.may_stand_in(source, trains)
+        return len(source.users) == 1 and not (
+            nodes.is_view(source) or nodes.is_seen_outside(source)
+        )
+    return nodes.may_stand_in(source, node, trains)
 
 
 def drop_idle_steps(graph: fx.Graph, trains: bool) -> None:
@@ -75,6 +77,6 @@ def drop_idle_steps(graph: fx.Graph, trains: bool) -> None:
             if (
                 _may_be_idle(node.args[place])
                 and keeps_layout
-                and nodes.may_stand_in(source, trains)
+                and nodes.may_stand_in(source, node, trains)
             ):
                 node.target = nodes.PadIfNeeded(node.target, place)

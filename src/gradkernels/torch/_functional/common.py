@@ -108,6 +108,11 @@ def in_format_of(input: Tensor, y: Tensor) -> Tensor:
     return y.movedim(1, -1).contiguous().movedim(-1, 1) if is_lost else y
 
 
+def records(*tensors: Tensor | None) -> bool:
+    """Whether autograd records an operator on these tensors, and so saves some of them."""
+    return torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in tensors)
+
+
 def autocast_type(input: Tensor) -> torch.dtype | None:
     device = input.device.type
     autocasts = device != "meta" and torch.is_autocast_enabled(device)

@@ -21,6 +21,7 @@ from gradkernels.torch._functional.common import (
     left_to_pytorch,
     ops,
     quantised_like,
+    records,
 )
 
 _report.operators.update(["group_norm", "instance_norm", "batch_norm"])
@@ -32,12 +33,19 @@ _RUNNING = "running_mean", "running_var"
 
 
 def _parameters(input: Tensor, **given: Tensor | None) -> list[Tensor | None]:
+    """The vectors as the kernels take them.
+
+    The gradient needs them all, so autograd gets copies: PyTorch saves no bias, and a program may
+    change one before the backward pass.
+    """
     for name, parameter in given.items():
         check_parameter(name, parameter)
-    if autocast_type(input) is None:
-        return list(given.values())
-    # A half-precision model then meets other types too.
-    return [p if p is None or p.dtype == input.dtype else p.float() for p in given.values()]
+    vectors = list(given.values())
+    if autocast_type(input) is not None:  # A half-precision model then meets other types too.
+        vectors = [it if it is None or it.dtype == input.dtype else it.float() for it in vectors]
+    if not records(input, *vectors):
+        return vectors
+    return [None if it is None else _turning.copied(it) for it in vectors]
 
 
 def normalised(
@@ -53,11 +61,14 @@ def normalised(
     """The operator `norm` of (N, C, ...): y, the mean and the variance."""
     if input.ndim < 2:
         raise invalid("input", tuple(input.shape), f"have 2 to {MOST_AXES} axes")
-    weight, bias, mean, variance = _parameters(
-        input, weight=weight, bias=bias, running_mean=running[0], running_var=running[1]
-    )
     further = activation.arguments(input.shape[1])
-    further.update(running_mean=mean, running_variance=variance, num_groups=groups)
+    if records(activation.weight) and not records(input, weight, bias):
+        input = _turning.copied(input)  # PyTorch would record the PReLU alone, and not save this.
+    vectors = {"weight": weight, "bias": bias, "slope": further.get("slopes")}
+    weight, bias, slopes, mean, variance = _parameters(
+        input, **vectors, running_mean=running[0], running_var=running[1]
+    )
+    further.update(slopes=slopes, running_mean=mean, running_variance=variance, num_groups=groups)
     with renaming(NAMES):
         results = ops.norm.default(
             input, weight, bias, kind, "NCHW", real("eps", eps, 0), **further
@@ -97,6 +108,10 @@ def _group_norm(
         return quantised_like(input, activation.stock(z))
     input = as_cuda_autocast_would(input)
     x, groups = in_its_format(input), integer("num_groups", groups, 1)
+    if x.layout == torch.strided and not _internals.suggests_channels_last(x):
+        x = _turning.contiguous(x)  # PyTorch saves a copy of a slice, so its source may change.
+    elif x.layout == torch.strided and not x.movedim(1, -1).is_contiguous():
+        x = _turning.copied(x)
     if not has_gpu_kernel:
         return normalised(x, weight, bias, "group", eps, activation, groups=groups)[0]
     attributes = groups, "NCHW", real("eps", eps, 0), activation.slope
@@ -197,8 +212,6 @@ def _tracking(
     if not uses_input:
         if running[0] is None or running[1] is None:
             raise invalid("running_mean and running_var", None, "be given in evaluation")
-        if torch.is_grad_enabled():  # They may move before the backward pass, unseen by autograd.
-            running = running[0].clone(), running[1].clone()
         return normalised(x, *parameters, "batch", eps, activation, running)[0]
     terms = math.prod(input.shape[2:]) * (input.shape[0] if kind == "batch" and input.ndim else 1)
     if terms == 1 and input.ndim > 1:
@@ -208,6 +221,8 @@ def _tracking(
         if kind == "instance":
             mean, variance = mean.detach().mean(0), variance.detach().mean(0)
         _running.track(running, mean, variance, terms, real("momentum", momentum))
+        if _internals.in_checkpoint():  # Its second run stops at the last tensor that is saved.
+            torch.empty(0, requires_grad=True).exp()
     return y
 
 

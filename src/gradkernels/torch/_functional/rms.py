@@ -16,10 +16,16 @@ from gradkernels.torch._functional.common import (
     dequantised,
     left_to_pytorch,
     quantised_like,
+    records,
 )
 from gradkernels.torch._functional.normalisation import normalised
 
 _report.operators.update(["rms_norm", "channel_rms_norm"])
+
+
+def takes_eps(eps: object) -> bool:
+    """Whether eps and its reciprocal leave room in the kernels' float32 statistics."""
+    return not isinstance(eps, (int, float)) or eps == 0 or 1e-30 <= eps <= 1e15
 
 
 def along(
@@ -32,6 +38,9 @@ def along(
 ) -> Tensor:
     """Normalise along one axis. Like an elementwise result, y has its axes in the input's order."""
     order = list(range(input.ndim))
+    is_saved_by_pytorch = input.requires_grad and input.dtype == torch.float32
+    if not is_saved_by_pytorch and records(input, *parameters):
+        input = _turning.copied(input)  # So a program may change it before the backward pass.
     if axis == 1 and (input.is_contiguous() or input.movedim(1, -1).is_contiguous()):
         return normalised(input, *parameters, kind, eps, activation)[0]
     if not input.is_contiguous():
@@ -125,7 +134,7 @@ def channel_rms_norm(
     chosen = activation_of(activation, slope)
     is_left = left_to_pytorch(
         "channel_rms_norm", input, weight, bias, chosen.weight, eps=eps, cpu_only=True
-    )
+    ) or not takes_eps(eps)
     if input.ndim < 2:
         raise invalid("input", tuple(input.shape), "have at least 2 axes")
     x, channels = dequantised(input), input.shape[1]

@@ -8,10 +8,9 @@ from typing import Any
 from torch import nn
 
 from gradkernels._core.statement import table
-from gradkernels.torch._fuse import chain, classes, dataflow, layers, roles, source
+from gradkernels.torch._fuse import chain, dataflow, roles, source, watchers
+from gradkernels.torch._fuse.dataflow import MARK
 from gradkernels.torch._fuse.norms import NORMS
-from gradkernels.torch._modules import GroupNormSwish
-from gradkernels.torch._padded import PADDED
 
 
 def _choices(node: ast.expr, method: Any, module: nn.Module) -> list[list[Any]]:
@@ -26,16 +25,12 @@ def _choices(node: ast.expr, method: Any, module: nn.Module) -> list[list[Any]]:
 
 def _chains(module: Any) -> Iterator[list[Any]]:
     """The layers that each `in_turn` in a fused module may get."""
-    stock = classes.stock_class(type(module))
-    if stock is type(module):
-        return
-    if stock.forward is nn.Sequential.forward:
-        yield list(module)
-    found = roles.roles_in(module, stock)
-    for method in map(source.undecorated, source.methods_of(stock).values()):
-        if (tree := source.tree_of(method)) and dataflow.rewrite(tree, method.__code__, found):
+    found = roles.roles_in(module)
+    for method in source.methods_of(type(module)) if found else ():
+        tree = source.tree_of(method)
+        if tree and dataflow.rewrite(tree, source.code_of(method), found):
             for node in ast.walk(tree):
-                if isinstance(node, ast.Call) and ast.unparse(node.func) == dataflow.IN_TURN:
+                if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".in_turn"):
                     choices = (_choices(it, method, module) for it in node.args[1:])
                     yield from ([*itertools.chain(*runs)] for runs in itertools.product(*choices))
 
@@ -50,15 +45,12 @@ def _activations(model: nn.Module) -> dict[int, str | None]:
     return found
 
 
-def _about_caller(caller: nn.Module, told_apart: set[str]) -> str:
-    stock = classes.stock_class(type(caller))
-    forward = source.methods_of(stock).get("forward")
+def _about_caller(caller: nn.Module) -> str:
+    kind = type(caller)
     if "forward" in vars(caller):
-        return f"its {stock.__name__} has a patched forward"
-    if stock.__name__ in told_apart or not classes.may_subclass(stock):
-        return f"a subclass of {stock.__name__} could be noticed"
-    if forward and source.tree_of(source.undecorated(forward)) is None:
-        return f"the source of {stock.__name__}.forward is not available"
+        return f"its {kind.__name__} has a patched forward"
+    if any(it.__name__ == "forward" and not source.tree_of(it) for it in source.methods_of(kind)):
+        return f"the source of {kind.__name__}.forward is not available"
     return "no known activation is the only reader of its result"
 
 
@@ -67,29 +59,20 @@ def _outcome(layer: Any, taken: dict[int, str | None]) -> tuple[str, str] | None
 
     A reason is empty if it lies with the caller.
     """
-    kind = type(layer)
-    if kind in PADDED.values():
+    if isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) and MARK in vars(layer):
         return "fused", f"with its {layer.padding_mode} padding"
-    if isinstance(layer, GroupNormSwish):
-        return "fused", "with swish"
-    is_padded = issubclass(kind, tuple(PADDED)) and layer.padding_mode != "zeros"
-    if not (is_padded or isinstance(layer, (*NORMS, nn.LayerNorm, nn.SyncBatchNorm))):
+    if not isinstance(layer, (*NORMS, nn.LayerNorm, nn.SyncBatchNorm)):
         return None
-    if kind not in NORMS and kind not in PADDED:
+    if type(layer) not in NORMS:
         return "left", "fuse has no kernel for exactly this class"
-    if is_padded or not layers.is_untouched(layer):
+    if not watchers.is_untouched(layer):
         return "left", "it has hooks or a patched forward"
     if activation := taken.get(id(layer)):
         return "fused", f"with {activation}"
-    is_own = classes.stock_class(kind) is not kind
-    return (
-        ("fused", "alone")
-        if is_own or (id(layer) in taken and NORMS[kind].also_alone)
-        else ("left", "")
-    )
+    return ("fused", "alone") if MARK in vars(layer) else ("left", "")
 
 
-def account(model: nn.Module, told_apart: set[str]) -> str:
+def account(model: nn.Module) -> str:
     """A table of what has become of each layer, for a model that has been fused."""
     taken, rows = _activations(model), []
     for name, layer in model.named_modules():
@@ -99,8 +82,6 @@ def account(model: nn.Module, told_apart: set[str]) -> str:
             caller = next(
                 (it for it in holders if not isinstance(it, (nn.ModuleList, nn.ModuleDict))), model
             )
-            why = outcome[1] or (
-                _about_caller(caller, told_apart) if name else "nothing follows it"
-            )
+            why = outcome[1] or (_about_caller(caller) if name else "nothing follows it")
             rows.append((name or "(the model)", type(layer).__name__, outcome[0], why))
     return "\n".join(table([("layer", "class", "is", ""), *rows])) if rows else "nothing to fuse"

@@ -5,12 +5,9 @@ import re
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.nn import functional
 
-from gradkernels.torch import _functional
-from gradkernels.torch._functional.activation import Activation
-from gradkernels.torch._fuse import norms, source
+from gradkernels.torch._fuse import source
 
 _AXIS = r"dim=1( if self\.(?P<flag>\w+) else -1)?"
 _AFFINE = r" \* self\.scale \* self\.gamma(?P<bias> \+ self\.bias)?"
@@ -27,25 +24,6 @@ class Spelling(NamedTuple):
     flag: str | None
     """An attribute that is false if the channels are not on axis 1."""
     has_bias: bool
-
-
-def apply(spelling: Spelling, norm: Any, input: Tensor, activation: Activation) -> Tensor | None:
-    """As `norms.Norm.apply`, for a module whose class has this spelling."""
-    if spelling.flag and not getattr(norm, spelling.flag):
-        return None
-    channels, scale, gamma = input.shape[1], norm.scale, norm.gamma
-    if not isinstance(scale, float) or abs(scale - channels**0.5) > 1e-9 * scale:
-        return None
-    bias = norm.bias if spelling.has_bias else 0
-    is_zero = isinstance(bias, (int, float)) and bias == 0
-    parameters: list[Any] = [gamma] if is_zero else [gamma, bias]
-    shape = (channels, *[1] * (input.ndim - 2))
-    if not all(isinstance(it, Tensor) and it.shape == shape for it in parameters):
-        return None
-    if not norms.types_agree(input, *parameters) or not norms.suits(activation, gamma, channels):
-        return None
-    flat = [it.flatten() for it in parameters]
-    return _functional.channel_rms_norm(input, *flat, **norms.keywords(activation))
 
 
 class _WrittenOut(ast.NodeTransformer):

@@ -18,21 +18,15 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, TypeAlias
 
-from gradkernels.torch._fuse.chain import in_turn
-from gradkernels.torch._fuse.layers import Bound
-
 NORM, BETWEEN, ACTIVATION = "norm", "between", "activation"
-LONER = "loner"
-"""A norm that is worth `in_turn` even without an activation."""
 SEQUENCE = "sequence"
 """A container of layers that is worth `in_turn`."""
 
 Roles: TypeAlias = frozenset[tuple[str, str]]
 """The text of expressions, such as "self.norm1", each with something that it may be."""
 
-IN_TURN, _BOUND = "__in_turn__", "__bound__"
-HELPERS = {IN_TURN: in_turn, _BOUND: Bound}
-"""The names that a rewritten tree uses."""
+MARK = "_fused"
+"""The attribute of a module through which a rewritten method reaches `in_turn` and `bound`."""
 
 _SEE_VARIABLES = {"locals", "vars", "eval", "exec", "currentframe", "_getframe"}
 _INERT = (
@@ -121,9 +115,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def __init__(self, tree: ast.FunctionDef, code: CodeType, roles: Roles) -> None:
         self._tree, self._roles, self._receiver = tree, roles, code.co_varnames[0]
-        # A declaration must come before its name's first use, so its branch cannot be repeated.
-        declares = any(isinstance(it, (ast.Global, ast.Nonlocal)) for it in ast.walk(tree))
-        is_fixed = declares or _SEE_VARIABLES & set(code.co_names)
+        self.has_changed = False
+        is_fixed = _SEE_VARIABLES & set(code.co_names)
         self._private = set() if is_fixed else set(code.co_varnames) - set(code.co_cellvars)
 
     def _is(self, node: ast.AST | None, *roles: str) -> bool:
@@ -139,10 +132,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def _chain(self, node: Any) -> list[Any]:
         """The calls from `node` inwards as far as a norm; none if they do not lead to one."""
-        if not self._is(node, NORM, LONER, BETWEEN):
+        if not self._is(node, NORM, BETWEEN):
             return []
         inner = self._chain(node.args[0])
-        return [node, *inner] if inner or self._is(node, NORM, LONER) else []
+        return [node, *inner] if inner or self._is(node, NORM) else []
 
     def _normalised(self, statement: ast.stmt) -> Iterator[str]:
         """The variables in which the statement, at its end, may have left a norm's result."""
@@ -215,7 +208,7 @@ class _Rewriter(ast.NodeTransformer):
                 and _reads(self._tree, layer) == 1
             ):
                 arguments = [ast.Name(x, ast.Load()), ast.Starred(layers, ast.Load())]
-                step.value = _helper(IN_TURN, step, arguments)
+                step.value = self._helper("in_turn", step, arguments)
                 return step
         return statement
 
@@ -245,26 +238,40 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         chain = self._chain(node.args[0]) if self._is(node, ACTIVATION) else []
         binds = any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))
-        if binds or not (chain or self._is(node, LONER)):
+        if binds or not chain:
             return self.generic_visit(node)
         calls = [*reversed(chain), node]
         layers = [call.func for call in calls]
         if node.args[1:] or node.keywords:
-            layers[-1] = _helper(_BOUND, node, [node.func, *node.args[1:]], node.keywords)
-        return _helper(IN_TURN, node, [self.visit(calls[0].args[0]), *layers])
+            layers[-1] = self._helper("bound", node, [node.func, *node.args[1:]], node.keywords)
+        return self._helper("in_turn", node, [self.visit(calls[0].args[0]), *layers])
+
+    def _helper(
+        self, name: str, place: ast.AST, arguments: list[ast.expr], options: Sequence[Any] = ()
+    ) -> ast.expr:
+        self.has_changed = True
+        mark = ast.Attribute(ast.Name(self._receiver, ast.Load()), MARK, ast.Load())
+        call = ast.Call(ast.Attribute(mark, name, ast.Load()), arguments, list(options))
+        return ast.copy_location(call, place)
 
 
-def _helper(
-    name: str, place: ast.AST, arguments: list[ast.expr], options: Sequence[ast.keyword] = ()
-) -> ast.expr:
-    return ast.copy_location(ast.Call(ast.Name(name, ast.Load()), arguments, list(options)), place)
+def _can_be_rewritten(tree: ast.FunctionDef, receiver: str) -> bool:
+    """Not if it binds `self` anew, or has a declaration, which could not stand in two branches."""
+    bindings = 0
+    for node in ast.walk(tree):
+        match node:
+            case ast.Global() | ast.Nonlocal():
+                return False
+            case ast.arg(name) | ast.Name(name, ast.Store() | ast.Del()):
+                bindings += name == receiver
+    return bindings == 1
 
 
 def rewrite(tree: ast.FunctionDef, code: CodeType, roles: Roles) -> bool:
     """Put `in_turn` in a method's tree wherever it may fuse; return whether that was anywhere."""
-    if not code.co_argcount:
+    if not _can_be_rewritten(tree, code.co_varnames[0]):
         return False
     rewriter = _Rewriter(tree, code, roles)
     rewriter.block(tree.body, [], guarded=False)
     tree.body = [rewriter.visit(statement) for statement in tree.body]
-    return _reads(tree, IN_TURN) > 0
+    return rewriter.has_changed

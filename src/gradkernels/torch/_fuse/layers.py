@@ -7,15 +7,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from gradkernels.torch import _internals
 from gradkernels.torch._functional.activation import RECTIFIERS, Activation
+from gradkernels.torch._fuse.watchers import is_pytorchs, is_untouched, qualified
+from gradkernels.torch._internals import class_of
 
 Layer = Callable[..., Any]
 
 _DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
-
-_FORWARDS = {it: it.forward for it in vars(nn).values() if hasattr(it, "forward")}
-"""Of PyTorch's modules, as they were when this package was imported."""
 
 _FUNCTIONS: list[tuple[Layer, str, dict[str, Any]]] = [
     (functional.relu, "relu", {"inplace": False}),
@@ -27,6 +25,7 @@ _FUNCTIONS: list[tuple[Layer, str, dict[str, Any]]] = [
     (functional.silu, "swish", {"inplace": False}),
 ]
 """Each function, its activation, and the defaults of its arguments after the first."""
+_FUNCTIONS = [entry for entry in _FUNCTIONS if is_pytorchs(entry[0])]
 
 
 class Bound:
@@ -37,18 +36,6 @@ class Bound:
 
     def __call__(self, input: Any) -> Any:
         return self.function(input, *self.arguments, **self.options)
-
-
-def qualified(kind: type) -> str:
-    """A class's package and name, such as "monai.Swish"."""
-    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
-
-
-def is_untouched(module: Any) -> bool:
-    """Whether calling the module runs the `forward` that its class came with, and nothing else."""
-    kind = type(module)
-    is_patched = "forward" in module.__dict__ or _FORWARDS.get(kind, kind.forward) != kind.forward
-    return not is_patched and not _internals.has_call_hooks(module)
 
 
 def computed_by(layer: object) -> Activation | None:
@@ -66,18 +53,19 @@ def _with_slope(name: str, slope: object) -> Activation | None:
     return None
 
 
-def _of_module(module: nn.Module) -> Activation | None:
-    if type(module) is nn.ReLU:
+def _of_module(module: Any) -> Activation | None:
+    kind: Any = class_of(module)
+    if kind is nn.ReLU:
         return Activation("relu")
-    if type(module) is nn.LeakyReLU:
+    if kind is nn.LeakyReLU:
         return _with_slope("leaky_relu", module.negative_slope)
-    if type(module) is nn.PReLU:
+    if kind is nn.PReLU:
         return Activation("prelu", weight=module.weight)
-    if type(module) is nn.GELU:
+    if kind is nn.GELU:
         return Activation("gelu") if module.approximate == "none" else None
-    if type(module) is nn.SiLU:
+    if kind is nn.SiLU:
         return Activation("swish", 1.0)
-    if qualified(type(module)) == "monai.Swish":
+    if qualified(kind) == "monai.Swish" and kind.forward.__code__.co_qualname == "Swish.forward":
         return _with_slope("swish", getattr(module, "alpha", None))
     return None
 
@@ -99,10 +87,10 @@ def _of_function(
 
 def may_stand_between(layer: object) -> bool:
     """Whether the layer is an identity or a dropout, which some activations may overtake."""
-    return (type(layer) is nn.Identity or type(layer) in _DROPOUTS) and is_untouched(layer)
+    return class_of(layer) in (nn.Identity, *_DROPOUTS) and is_untouched(layer)
 
 
 def commutes(between: Any, activation: Activation) -> bool:
     """Whether the activation may go before a layer that stands between it and its norm."""
-    does_nothing = type(between) is nn.Identity or not between.training or between.p == 0
+    does_nothing = class_of(between) is nn.Identity or not between.training or between.p == 0
     return does_nothing or activation.name in RECTIFIERS

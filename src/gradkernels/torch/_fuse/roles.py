@@ -10,7 +10,7 @@ from torch import nn
 
 from gradkernels.torch import _internals
 from gradkernels.torch._fuse import layers, source
-from gradkernels.torch._fuse.dataflow import ACTIVATION, BETWEEN, LONER, NORM, SEQUENCE, Roles
+from gradkernels.torch._fuse.dataflow import ACTIVATION, BETWEEN, NORM, SEQUENCE, Roles
 from gradkernels.torch._fuse.norms import NORMS
 
 
@@ -21,14 +21,14 @@ def _members(module: object) -> list[Any]:
 
 
 def _role_of(value: object) -> str | None:
-    if norm := NORMS.get(type(value)):
-        return (LONER if norm.also_alone else NORM) if layers.is_untouched(value) else None
+    if type(value) in NORMS:
+        return NORM
     if layers.may_stand_between(value):
         return BETWEEN
     if layers.computed_by(value):
         return ACTIVATION
     initials = "".join((_role_of(member) or "?")[0] for member in _members(value))
-    return SEQUENCE if re.search("nb*a|l", initials) else None
+    return SEQUENCE if re.search("nb*a", initials) else None
 
 
 def _listed(module: nn.Module) -> Iterator[nn.Module]:
@@ -67,14 +67,12 @@ def _norms_among_children(module: nn.Module) -> set[str]:
     }
 
 
-def roles_in(module: nn.Module, kind: type[nn.Module]) -> Roles:
-    """The roles of what the methods of `kind`, the module's class before fusing, call or walk."""
-    if kind.forward is nn.Sequential.forward:
-        return frozenset({("self", SEQUENCE)} if _role_of(module) == SEQUENCE else ())
+def roles_in(module: nn.Module) -> Roles:
+    """The roles of what the module's methods call or walk."""
     found, names = set(), _norms_among_children(module)
-    for method in map(source.undecorated, source.methods_of(kind).values() if names else ()):
+    for method in source.methods_of(type(module)) if names else ():
         used = {name for code in source.codes_in(method.__code__) for name in code.co_names}
-        tree = source.tree_of(method) if names & used else None
+        tree = source.tree_of(method) if names & used or isinstance(module, nn.Sequential) else None
         for node in ast.walk(tree) if tree else ():
             match node:
                 case ast.Call(func=expression) | ast.For(iter=expression):

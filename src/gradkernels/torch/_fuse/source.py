@@ -8,24 +8,46 @@ import functools
 import inspect
 import linecache
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from torch import nn
+
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 
+_originals: dict[CodeType, CodeType] = {}
+"""For each code that `replace_code` has made, the code that it replaced."""
 
-def methods_of(kind: type) -> dict[str, FunctionType]:
-    """The ordinary methods that a class has from outside PyTorch."""
-    found: dict[str, Any] = {}
-    for base in reversed(kind.__mro__):
+
+def methods_of(kind: type) -> list[FunctionType]:
+    """A class's methods from outside PyTorch, and `nn.Sequential`'s loop, without their decorators.
+
+    One that is overridden is among them if the override names it, as in `super().forward(x)`.
+    """
+    found: list[FunctionType] = []
+    for base in kind.__mro__:
         is_pytorchs = base.__module__.partition(".")[0] == "torch"
-        found |= {name: None if is_pytorchs else value for name, value in vars(base).items()}
-    return {
-        name: value
-        for name, value in found.items()
-        if isinstance(value, FunctionType) and not name.startswith("__")
-    }
+        own = (
+            {"forward": base.forward}
+            if base is nn.Sequential
+            else {}
+            if is_pytorchs
+            else vars(base)
+        )  # type: ignore[attr-defined]
+        for name, value in own.items():
+            if name.startswith("__") or not isinstance(value, FunctionType):
+                continue
+            method = inspect.unwrap(value)
+            is_reached = all(name in it.__code__.co_names for it in found if it.__name__ == name)
+            if isinstance(method, FunctionType) and method.__code__.co_argcount and is_reached:
+                found.append(method)
+    return found
+
+
+def code_of(function: FunctionType) -> CodeType:
+    """The code that a function's source compiles to, even if `replace_code` has changed it."""
+    return _originals.get(function.__code__, function.__code__)
 
 
 def _contents(cell: CellType) -> object:
@@ -33,20 +55,6 @@ def _contents(cell: CellType) -> object:
         return cell.cell_contents
     except ValueError:  # Its variable has no value yet.
         return None
-
-
-def _cell_of_wrapped(function: FunctionType) -> CellType | None:
-    """Where a decorator's wrapper keeps the function that it wraps."""
-    wrapped = getattr(function, "__wrapped__", None)
-    if not isinstance(wrapped, FunctionType):
-        return None
-    return next((it for it in function.__closure__ or () if _contents(it) is wrapped), None)
-
-
-def undecorated(function: FunctionType) -> FunctionType:
-    """The function under its decorators, as far as `recompiled` can put those back."""
-    cell = _cell_of_wrapped(function)
-    return function if cell is None else undecorated(cell.cell_contents)
 
 
 @functools.lru_cache(maxsize=8)
@@ -71,12 +79,12 @@ def _definitions(text: str, flags: int) -> dict[CodeType, ast.FunctionDef]:
 
 def tree_of(function: FunctionType) -> ast.FunctionDef | None:
     """A fresh tree of the function, if its source is there and compiles to the code that runs."""
-    code = function.__code__
+    code = code_of(function)
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     tree = _definitions(text, code.co_flags & _LAZY_ANNOTATIONS).get(code)
     if tree is None:
         return None
-    twin = _compiled(tree, code, ())
+    twin = _compiled(tree, code)
     has_same_scopes = (twin.co_names, twin.co_freevars) == (code.co_names, code.co_freevars)
     return copy.deepcopy(tree) if has_same_scopes else None
 
@@ -89,10 +97,10 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from codes_in(constant)
 
 
-def _compiled(tree: ast.FunctionDef, original: CodeType, helpers: tuple[str, ...]) -> CodeType:
+def _compiled(tree: ast.FunctionDef, original: CodeType) -> CodeType:
     """The tree's code in scopes like the original's, which mangle names and serve `super()`."""
     owner = ["", *original.co_qualname.split(".")][-2]
-    free = [name for name in (*original.co_freevars, *helpers) if name != "__class__"]
+    free = [name for name in original.co_freevars if name != "__class__"]
     lines = [f"def __scope__({', '.join(free)}):"]
     bound = owner if owner.isidentifier() else tree.name
     lines += [] if bound in free else [f" global {bound}"]
@@ -109,25 +117,11 @@ def _cells(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def recompiled(
-    function: FunctionType, tree: ast.FunctionDef, helpers: Mapping[str, object]
-) -> FunctionType:
-    """A copy of `function` and its decorators, in which `tree` is the undecorated function.
-
-    The tree may use the names in `helpers`. Tracebacks and `inspect` show the original's source.
-    """
-    code, cells = function.__code__, _cells(function)
-    if (wrapped := _cell_of_wrapped(function)) is None:
-        code = _compiled(ast.fix_missing_locations(tree), code, tuple(helpers))
-        cells |= {name: CellType(value) for name, value in helpers.items()}
-    else:
-        inner = CellType(recompiled(wrapped.cell_contents, tree, helpers))
-        cells = {name: inner if cell is wrapped else cell for name, cell in cells.items()}
-    closure = tuple(cells[name] for name in code.co_freevars)
-    twin = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    functools.update_wrapper(twin, function)
-    return twin
+def replace_code(function: FunctionType, tree: ast.FunctionDef) -> None:
+    """Let `function` run `tree`. Tracebacks, `inspect` and TorchScript still read its source."""
+    original = code_of(function)
+    code = _compiled(ast.fix_missing_locations(tree), original)
+    _originals[code], function.__code__ = original, code
 
 
 def static_value(node: ast.expr, function: FunctionType) -> object:

@@ -129,6 +129,8 @@ def _batch_norm_backward(
 
 def _rms_norm(input: Tensor, shape: Sizes, weight: Any = None, eps: Any = None) -> Tensor:
     decline_for(_rules.memory_bound("RMS norm", input, input.numel()))
+    if _internals.in_checkpoint():  # Its second run may come after `disable`, and save otherwise.
+        raise DeclinedError("checkpointing")
     return over_last_axes(input, shape, weight, eps, Activation())
 
 

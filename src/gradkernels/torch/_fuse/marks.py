@@ -1,0 +1,94 @@
+"""Marking a module as fused, and giving its class's methods a branch for marked modules.
+
+    def forward(self, x):                    # was: return self.act(self.norm(x))
+        if "_fused" in self.__dict__:
+            return self._fused.in_turn(x, self.norm, self.act)
+        else:
+            return self.act(self.norm(x))
+
+Only a method's code is exchanged. The class and the function stay the same objects, so a program
+that compares types or patches methods finds what it would without `fuse`, and an unmarked module of
+the same class runs the statements that it always ran.
+"""
+
+import ast
+import copy
+import weakref
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from gradkernels.torch._fuse import chain, dataflow, roles, source
+from gradkernels.torch._fuse.dataflow import MARK, Roles
+from gradkernels.torch._fuse.layers import Bound
+
+_served: weakref.WeakKeyDictionary[FunctionType, Roles] = weakref.WeakKeyDictionary()
+"""The roles that each method has been rewritten for. Modules of one class may differ in them."""
+
+
+class Mark:
+    """The attribute of a fused module, through which its rewritten methods reach the library.
+
+    Making one rewrites the methods of `kind`, and so does unpickling it in another process. Pickles
+    name this class, so its place and its arguments never change.
+    """
+
+    in_turn, bound = staticmethod(chain.in_turn), Bound
+
+    def __init__(self, kind: type[nn.Module], found: Iterable[tuple[str, str]]) -> None:
+        self.kind, self.roles = kind, frozenset(found)
+        for method in source.methods_of(kind) if self.roles else ():
+            _add_chains(method, self.roles)
+        if shortcut := chain.shortcut_of(kind):
+            _add_shortcut(shortcut[0])
+        self.shortcut = shortcut[1] if shortcut else _decline
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mark, (self.kind, sorted(self.roles))
+
+
+def _decline(*arguments: object) -> None:
+    """The shortcut of a module that has none, but inherits a method which asks for one."""
+
+
+def _if_marked(method: FunctionType, tree: ast.FunctionDef, body: str = "pass") -> ast.If:
+    """A statement that runs `body` for a marked module. Tracebacks place it at the method's top."""
+    receiver = method.__code__.co_varnames[0]
+    statement = ast.parse(f"if {MARK!r} in {receiver}.__dict__:\n {body}").body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, tree.body[0])
+    assert isinstance(statement, ast.If)
+    return statement
+
+
+def _add_chains(method: FunctionType, found: Roles) -> None:
+    served = _served.get(method, frozenset())
+    if found <= served or (tree := source.tree_of(method)) is None:
+        return
+    _served[method], branch = served | found, _if_marked(method, tree)
+    branch.orelse = copy.deepcopy(tree.body)
+    if dataflow.rewrite(tree, source.code_of(method), served | found):
+        branch.body, tree.body = tree.body, [branch]
+        source.replace_code(method, tree)
+
+
+def _add_shortcut(method: FunctionType) -> None:
+    """Let a method first offer its call to the mark's `shortcut`, which may decline with None."""
+    if method not in _served and (tree := source.tree_of(method)):
+        _served[method], code = frozenset(), method.__code__
+        arguments = ", ".join(code.co_varnames[: code.co_argcount])
+        call = f"{code.co_varnames[0]}.{MARK}.shortcut({arguments})"
+        offer = f"if (result := {call}) is not None: return result"
+        tree.body.insert(0, _if_marked(method, tree, offer))
+        source.replace_code(method, tree)
+
+
+def mark(module: nn.Module) -> None:
+    """Mark the module, if it has anything to fuse."""
+    kind = parametrize.type_before_parametrizations(module)  # The other one cannot be pickled.
+    found, pads_with_zeros = roles.roles_in(module), vars(module).get("padding_mode") == "zeros"
+    if found or (chain.shortcut_of(kind) and not pads_with_zeros):
+        vars(module)[MARK] = Mark(kind, found)

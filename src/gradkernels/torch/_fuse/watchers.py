@@ -1,0 +1,82 @@
+"""Whether anything watches a call closely enough to notice that a kernel took its layers' place.
+
+Hooks, patched functions, tensor subclasses and modes expect to see each layer. So does activation
+checkpointing, which needs its second run to save what its first did, whatever has changed between.
+"""
+
+import operator
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkernels.torch import _internals
+
+_TRACERS = "torch.FakeTensor", "torch.FunctionalTensor"
+
+_METHODS = (
+    "forward",
+    "_call_impl",
+    "_compiled_call_impl",
+    "_check_input_dim",
+    "_apply_instance_norm",
+)
+"""Those that calling a layer goes through. An attribute of the layer's own would hide them."""
+
+
+def qualified(kind: type) -> str:
+    """A class's package and name, such as "monai.Swish"."""
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+def is_pytorchs(function: Any) -> bool:
+    """Whether a function was defined in PyTorch. Its name cannot tell: wrappers copy it."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return isinstance(function, BuiltinFunctionType) or home.partition(".")[0] == "torch"
+
+
+class Originals:
+    """Functions that a kernel would skip, given by their paths under `torch`."""
+
+    def __init__(self, *paths: str) -> None:
+        self._places = []
+        for owner, _, name in (f".{path}".rpartition(".") for path in paths):
+            holder = operator.attrgetter(owner[1:])(torch) if owner else torch
+            found = getattr(holder, name)
+            self._places.append((holder, name, found if is_pytorchs(found) else None))
+
+    def are_in_place(self) -> bool:
+        """Whether none of them has been patched."""
+        return all(getattr(holder, name) is original for holder, name, original in self._places)
+
+
+_CALLS = Originals("nn.Module.__call__", "nn.Module._call_impl")
+
+
+def is_untouched(module: Any) -> bool:
+    """Whether calling the module runs the methods of its class, and nothing else."""
+    if any(name in module.__dict__ for name in _METHODS) or _internals.has_call_hooks(module):
+        return False
+    return torch.compiler.is_compiling() or _CALLS.are_in_place()  # A tracer patches those itself.
+
+
+def _is_plain(tensor: object) -> bool:
+    """Whether it is a tensor that gives operators no meaning of its own."""
+    kind: Any = type(tensor)
+    if kind is Tensor or kind is torch.nn.Parameter or qualified(kind) in _TRACERS:
+        return True
+    if not isinstance(tensor, Tensor) or _internals.has_own_dispatch(tensor):
+        return False
+    handler = getattr(kind.__torch_function__, "__func__", None)
+    # MONAI's only passes the input's metadata on.
+    return handler is Tensor.__torch_function__.__func__ or qualified(kind) == "monai.MetaTensor"  # type: ignore[attr-defined]
+
+
+def would_notice(skipped: Originals, *tensors: object) -> bool:
+    """Whether anything would miss the `skipped` functions in a call on these tensors, or Nones."""
+    if not all(it is None or _is_plain(it) for it in tensors) or not skipped.are_in_place():
+        return True
+    if any(not qualified(type(mode)).startswith("torch.") for mode in _internals.modes()):
+        return True
+    return _internals.in_jit_trace() or _internals.in_checkpoint()
