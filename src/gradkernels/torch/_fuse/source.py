@@ -34,7 +34,7 @@ def methods_of(kind: type) -> list[FunctionType]:
             else {}
             if is_pytorchs
             else vars(base)
-        )  # type: ignore[attr-defined]
+        )
         for name, value in own.items():
             if name.startswith("__") or not isinstance(value, FunctionType):
                 continue

@@ -51,14 +51,12 @@ class Originals:
         return all(getattr(holder, name) is original for holder, name, original in self._places)
 
 
-_CALLS = Originals("nn.Module.__call__", "nn.Module._call_impl")
-
-
 def is_untouched(module: Any) -> bool:
     """Whether calling the module runs the methods of its class, and nothing else."""
     if any(name in module.__dict__ for name in _METHODS) or _internals.has_call_hooks(module):
         return False
-    return torch.compiler.is_compiling() or _CALLS.are_in_place()  # A tracer patches those itself.
+    calls = torch.nn.Module.__call__, torch.nn.Module._call_impl
+    return torch.compiler.is_compiling() or all(map(is_pytorchs, calls))
 
 
 def _is_plain(tensor: object) -> bool:
