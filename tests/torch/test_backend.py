@@ -210,6 +210,19 @@ def test_the_caller_may_change_inputs_and_results_before_the_backward_pass(graph
     assert_accurate(*gradients)
 
 
+def test_a_bias_that_is_scaled_may_change_before_the_backward_pass(graphs):
+    def function(x, bias, scale):
+        return functional.silu(functional.group_norm(x, 2, scale, bias) * scale[:, None])
+
+    tensors, gradients = leaves((2, 8, 5), (8,), (8,)), []
+    for side in function, compiled(function):
+        x, bias, scale = (it.clone() for it in tensors)
+        y = side(x, bias, scale)
+        bias.detach().zero_()
+        gradients.append(torch.autograd.grad(y.sum(), tensors))
+    assert_all_accurate(*gradients)
+
+
 def keeping(x, state):
     y = x - state
     state.data = x.clone()

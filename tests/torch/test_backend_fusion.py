@@ -281,6 +281,9 @@ STRIDED = {
     "a transposed sequence": lambda x, w: F.conv1d(x[..., 0].mT.contiguous().mT, w[..., 0]),
     "a dropout": lambda x, w: conv(F.dropout(conv(x, w), 0.5), w),
     "a pooling": lambda x, w: conv(F.max_pool2d(F.interpolate(conv(x, w), 9), 2), w).mean([2, 3]),
+    "a padded volume": lambda x, w: F.conv3d(
+        F.pad(last(x.cos().unflatten(2, (2, 3))), [1] * 6, "replicate"), w[:, :, None]
+    ),
     "a view as a result": lambda x, w: ((y := conv(x, w).tanh()).transpose(1, 2)[1:], conv(y, w)),
 }
 

@@ -19,6 +19,7 @@ from gradkernels.torch._compile.norms import Norm, norm_ending_at
 from gradkernels.torch._compile.spelling import step_of
 from gradkernels.torch._functional.activation import RECTIFIERS
 from gradkernels.torch._functional.common import records
+from gradkernels.torch._internals import suggests_channels_last
 
 
 def _fused(norm: Norm, steps: list[str | None], dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -51,7 +52,7 @@ def _affine(terms: list[tuple[Any, Any]], x: Tensor, axis: int) -> list[Tensor |
     def vector(operand: Any) -> Tensor:
         if not isinstance(operand, Tensor):
             return x.new_ones(x.shape[axis], dtype=dtype).mul(operand)
-        flat = operand.to(dtype).flatten()
+        flat = operand.to(dtype, copy=True).flatten()  # A product below may save a bias.
         return flat if nodes.equal(flat.shape, [x.shape[axis]]) else flat.expand(x.shape[axis])
 
     for step, operand in terms:
@@ -107,6 +108,13 @@ def _replace(norm: Norm) -> None:
         graph.erase_node(node)
 
 
+def _pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Tensor:
+    """`functional.pad`. Tracing alone would lose a volume's channels-last layout in two modes."""
+    padded = functional.pad(input, pad, mode, value)
+    is_lost = input.ndim == 5 and mode in ("reflect", "replicate") and suggests_channels_last(input)
+    return padded.contiguous(memory_format=torch.channels_last_3d) if is_lost else padded
+
+
 def fuse(module: fx.GraphModule) -> None:
     """Change a graph of Dynamo's in place, and those within it, as of checkpointed regions."""
     for part in module.modules():
@@ -117,6 +125,8 @@ def fuse(module: fx.GraphModule) -> None:
                 continue
             if node.target is functional.interpolate:
                 node.target = _functional.interpolate
+            elif node.target in (functional.pad, torch._C._nn.pad):
+                node.target = _pad
             elif norm := norm_ending_at(node):
                 _replace(norm)
         part.recompile()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from gradkernels.torch._compile import nodes
+from gradkernels.torch._internals import suggests_channels_last
 
 aten = torch.ops.aten
 
@@ -62,12 +63,22 @@ def _is_idle(node: fx.Node, source: Any, trains: bool) -> bool:
     return nodes.may_stand_in(source, node, trains)
 
 
+def _restores_layout(node: fx.Node, source: Any) -> bool:
+    """Whether the node only tells tracing that a padded volume is channels-last, as it runs."""
+    is_copy = node.target is aten.clone.default and nodes.is_last(node)
+    if not (is_copy and PADS.get(source.target, "zeros") != "zeros" and len(source.users) == 1):
+        return False
+    return suggests_channels_last(nodes.value(source.args[0]))
+
+
 def drop_idle_steps(graph: fx.Graph, trains: bool) -> None:
     """Remove copies, factors of one, and padding by nothing."""
     for node in list(graph.nodes):
         if node.op != "call_function" or not node.args or not nodes.is_for_kernels(node):
             continue
         source: Any = node.args[0]
+        if _restores_layout(node, source):
+            source.meta["val"] = nodes.value(node)
         if _is_idle(node, source, trains):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
