@@ -17,11 +17,11 @@ def start() -> None:
         if wish != "1":
             raise ValueError(f"{VARIABLE} must be 0 or 1, got {wish!r}")
         from gradkernels._core.ledger import FOLDER_VARIABLE
-        from gradkernels.torch import _operators, _switch  # noqa: F401
+        from gradkernels.torch import enable
 
-        _switch.enable()
+        enable()
         if os.environ.get(FOLDER_VARIABLE):
-            from gradkernels.torch import _survey  # noqa: F401
+            from gradkernels.torch._enable import survey  # noqa: F401
     except Exception as error:
         import logging
 

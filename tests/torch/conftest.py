@@ -1,13 +1,14 @@
 """Fixtures for the PyTorch front end."""
 
-import functools
-
 import pytest
 import torch
 
 import gradkernels.torch as gkt
 from gradkernels._core import dispatch
-from gradkernels.torch import _functional, _report, _rules
+from gradkernels.torch import _report
+from gradkernels.torch._devices.base import Device
+from gradkernels.torch._devices.cpu import Cpu
+from gradkernels.torch._fuse import chain
 
 
 @pytest.fixture(autouse=True)
@@ -22,11 +23,8 @@ def _clean_state():
 @pytest.fixture
 def no_rules(monkeypatch):
     """Under `enable`, the kernels take every call that they can, however small."""
-    monkeypatch.setattr(_rules, "convolution", lambda *_: None)
-    monkeypatch.setattr(_rules, "modelled", lambda *_: None)
-    monkeypatch.setattr(_rules, "memory_bound", lambda *_: None)
-    monkeypatch.setattr(_rules, "max_pooling", lambda *_: None)
-    monkeypatch.setattr(_rules, "long_axes", lambda *_: None)
+    for rule in "few_flops", "slower_by_model", "few_elements", "few_rows", "slower_maxima":
+        monkeypatch.setattr(Cpu, rule, getattr(Device, rule))
 
 
 @pytest.fixture
@@ -39,14 +37,14 @@ def graphs(no_rules, monkeypatch):
 
 @pytest.fixture
 def calls(no_rules, monkeypatch):
-    """The activation of each call that a fused model makes to the library's functions."""
-    made = []
+    """The activation of each norm that a fused model runs on the kernels; None for none."""
+    made, by_kernel = [], chain._by_kernel
 
-    def spy(function, *arguments, **options):
-        made.append(options["activation"])
-        return function(*arguments, **options)
+    def spy(layer, activation, input, *further):
+        result = by_kernel(layer, activation, input, *further)
+        if result is not None and not further:
+            made.append(None if activation.is_identity else activation.name)
+        return result
 
-    for kind in "group", "instance", "batch", "rms", "channel_rms":
-        function = getattr(_functional, f"{kind}_norm")
-        monkeypatch.setattr(_functional, f"{kind}_norm", functools.partial(spy, function))
+    monkeypatch.setattr(chain, "_by_kernel", spy)
     return made

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradkernels.torch as gkt
 from gradkernels._core import dispatch
-from gradkernels.torch import _rules
+from gradkernels.torch._devices import cpu as rules
 from gradkernels.torch._replay import Replay
 from tests.support.checks import assert_accurate, assert_adjoint, refuses, same_bits
 from tests.support.data import to_numpy
@@ -205,7 +205,7 @@ def test_the_report_says_why_a_call_went_to_pytorch(monkeypatch):
         ),
     }
     with_matrix_units = SimpleNamespace(current=lambda: SimpleNamespace(features={"amx-bf16"}))
-    monkeypatch.setattr(_rules, "target", with_matrix_units)
+    monkeypatch.setattr(rules, "target", with_matrix_units)
     for reason, call in calls.items():
         with gkt.enable():
             result = call()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradkernels.torch as gkt
-from gradkernels.torch import _rules
+from gradkernels.torch._devices import cpu as rules
 from tests.support.checks import assert_accurate, assert_all_accurate, same_bits
 from tests.torch.fusing import IMAGE, VIDEO, ChannelNorm, check, model_step
 from tests.torch.helpers import last
@@ -73,8 +73,8 @@ def test_a_small_input_stays_with_pytorch_and_a_large_one_does_not(norm, monkeyp
     fused = gkt.fuse(copy.deepcopy(stock))
     assert same_bits(model_step(fused, IMAGE), model_step(stock, IMAGE))
     assert gkt.report().count() == 0
-    lowered = dict.fromkeys(_rules.FEWEST_ELEMENTS, (IMAGE.numel(),) * 2)
-    monkeypatch.setattr(_rules, "FEWEST_ELEMENTS", lowered)
+    lowered = dict.fromkeys(rules.FEWEST_ELEMENTS, (IMAGE.numel(),) * 2)
+    monkeypatch.setattr(rules, "FEWEST_ELEMENTS", lowered)
     fused(IMAGE)
     assert gkt.report().count("norm") == 1
 

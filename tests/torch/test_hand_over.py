@@ -7,7 +7,7 @@ from torch.nn import functional
 import gradkernels.torch as gkt
 from gradkernels._cpu import target
 from gradkernels._ops.convolution.problem import Forward, InputGradient
-from gradkernels.torch import _rules
+from gradkernels.torch._devices import cpu as rules
 from tests.support.layers import Conv
 from tests.torch.helpers import last
 
@@ -41,8 +41,8 @@ def test_the_rule(features, dtype, layer, kind, is_last, expected, monkeypatch):
     case = layer.forward() if kind is Forward else layer.input_gradient()
     call = [case.describe().problem], torch.empty(0, dtype=dtype), is_last
     with target.use(**X86, features=features):
-        assert _rules.modelled(*call, lambda: True) == expected
-        assert _rules.modelled(*call, lambda: False) is None
+        assert rules.Cpu().slower_by_model(*call, lambda: True) == expected
+        assert rules.Cpu().slower_by_model(*call, lambda: False) is None
 
 
 def test_a_forward_in_pytorch_has_its_backward_here():

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 import gradkernels as gk
 from gradkernels._core.operator import describer
 from gradkernels._core.reference import in_float64
-from gradkernels.torch import _operators
+from gradkernels.torch import _registered
 from tests.support.checks import assert_accurate, assert_all_accurate, refuses, same_bits
 from tests.support.data import to_torch
 from tests.support.examples import DECLARED, SMALL, example
@@ -211,7 +211,7 @@ def test_pytorchs_stand_ins_for_a_gpu_compute_the_same(pads, formats):
     attributes = steps, pads, arranged((1, 1, 2, 1, 1), data_format), 2, data_format
 
     def check(name, *args, **kwargs):
-        result = _operators.borrowed(describer(DECLARED[name])(*args, **kwargs))
+        result = _registered.borrowed(describer(DECLARED[name])(*args, **kwargs))
         expected = getattr(ops, name)(*args, **kwargs)
         assert result.stride() == expected.stride()
         assert_accurate(result, expected)
@@ -220,7 +220,7 @@ def test_pytorchs_stand_ins_for_a_gpu_compute_the_same(pads, formats):
     y = check("conv3d", x, w, *attributes, bias=torch.randn(6), filter_format=filter_format)
     check("conv3d_backprop_input", x.shape, w, y, *attributes, filter_format=filter_format)
     transposed = {"bias": torch.randn(4), "filter_format": filter_format}
-    check("_conv_transpose3d", x.shape, w, y, *attributes, **transposed)
+    check("_convolution_backprop_input", x.shape, w, y, *attributes, **transposed)
     check("_channel_sum", y, data_format)
 
 
@@ -229,19 +229,7 @@ def test_pytorchs_stand_ins_for_a_gpu_compute_the_same(pads, formats):
 )
 def test_the_stand_ins_on_fewer_axes(name, layout):
     case = example(name, 2, layout=layout).map(to_torch)
-    assert_accurate(_operators.borrowed(case.describe()), *case.reference())
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_opcheck_of_a_transposed_convolutions_bias(dtype):
-    bias = torch.randn(3, requires_grad=True)
-    torch.library.opcheck(ops._broadcast.default, (bias, [2, 3, 4, 5, 6], dtype))
-
-
-def test_a_bias_at_every_position_refuses_forward_mode():
-    bias = torch.randn(3)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda b: ops._broadcast(b, [2, 3, 1, 1, 1], b.dtype), (bias,), (bias,))
+    assert_accurate(_registered.borrowed(case.describe()), *case.reference())
 
 
 def test_a_biass_gradient_saves_nothing_for_its_own():

@@ -16,31 +16,36 @@ Ways: TypeAlias = Iterator[Callable[[], Array]]
 
 def eager(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
     """PyTorch's own kernels."""
-    from gradkernels._bench.tensors import as_torch_takes_them
-
-    tensors = as_torch_takes_them(arrays, last, dtype)
-    if case.direction == FORWARD:
-        yield partial(case.layer.torch_forward, tensors)
-    else:
-        yield case.layer.torch_gradient(case.direction, tensors)
+    yield _in_torch(case.layer.in_torch(), case, arrays, last, dtype)
 
 
 def compiled(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
     """The forward pass under `torch.compile`, or the backward pass that it generates."""
     import torch
 
+    forward = torch.compile(case.layer.in_torch(), dynamic=False, fullgraph=True)
+    yield _after_one_call(_in_torch(forward, case, arrays, last, dtype))
+
+
+def _in_torch(
+    forward: Any, case: Case, arrays: Arrays, last: bool, dtype: DType
+) -> Callable[[], Array]:
+    """A forward or its gradient. One of a single step is called without autograd's engine."""
+    import torch
+
     from gradkernels._bench.tensors import as_torch_takes_them
 
     tensors = as_torch_takes_them(arrays, last, dtype)
-    forward = torch.compile(case.layer.torch_forward, dynamic=False, fullgraph=True)
     if case.direction == FORWARD:
-        yield _after_one_call(partial(forward, tensors))
-        return
-    wanted = {
-        n: tensors[n].detach().requires_grad_() for n in case.layer.differentiated(case.direction)
-    }
-    y, leaves = forward(tensors | wanted), list(wanted.values())
-    yield _after_one_call(lambda: torch.autograd.grad(y, leaves, tensors["dy"], True)[0])
+        return partial(forward, tensors)
+    names = case.layer.differentiated(case.direction)
+    leaves = [tensors[name].detach().requires_grad_() for name in names]
+    y, dy = forward(tensors | dict(zip(names, leaves, strict=True))), tensors["dy"]
+    step, inputs = y.grad_fn, [it for it, _ in y.grad_fn.next_functions]
+    if not callable(step) or len(leaves) > 1 or any(it and it.next_functions for it in inputs):
+        return lambda: torch.autograd.grad(y, leaves, dy, True)[0]
+    place, run = list(map(bool, inputs)).index(True), torch.no_grad()(step)
+    return partial(run, dy) if len(inputs) == 1 else lambda: run(dy)[place]
 
 
 def deterministic(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:

@@ -59,10 +59,11 @@ def from_files(folder: Path) -> Answer:
 def from_pytorch(case: Case, device: str) -> Answer:
     """PyTorch's answer on a device. Each output is judged in the type that PyTorch gives it."""
     from gradkernels._conformance import in_pytorch
+    from gradkernels.torch._ops.spellings import LackingError
 
     try:
         tensors = in_pytorch.answer(case, device)
-    except in_pytorch.LackingError as error:
+    except LackingError as error:
         raise _UnansweredError(SKIPPED, str(error)) from None
     except (RuntimeError, ValueError) as error:
         reason = f"PyTorch failed on {device}: {in_pytorch.first_line(error)}"

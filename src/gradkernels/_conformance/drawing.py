@@ -11,6 +11,8 @@ from gradkernels._conformance.dice import Dice
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array
 from gradkernels._core.dtypes import DType
+from gradkernels._ops.activations import FUNCTIONS
+from gradkernels._ops.normalisation.operators import KINDS
 
 Arguments = dict[str, Any]
 
@@ -201,8 +203,8 @@ def _normalisation(name: str, dice: Dice) -> Arguments:
 
 
 def _any_norm(dice: Dice, groups: int, parameter: Callable[..., Any]) -> Arguments:
-    kind = dice.pick("group", "instance", "batch", "running", "rms", "clamped_rms")
-    activation = dice.pick(None, "relu", "leaky_relu", "prelu", "gelu", "swish")
+    kind = dice.pick(*KINDS, "running")
+    activation = dice.pick(None, *FUNCTIONS)
     given: Arguments = {"kind": kind.replace("running", "batch"), "activation": activation}
     if kind == "group":
         given["num_groups"] = groups

@@ -13,9 +13,10 @@ import numpy as np
 from gradkernels._conformance.rounding import UNIT, sum_error
 from gradkernels._core.arrays import Array
 from gradkernels._core.operator import Formula
-from gradkernels._ops.activations import Function
-from gradkernels._ops.normalisation.problem import Normalisation, NormForward, Statistics
-from gradkernels._ops.normalisation.reference import average, grouped, per_channel, per_set, through
+from gradkernels._ops.activations import Function, Swish
+from gradkernels._ops.array_primitives import ON_ARRAYS
+from gradkernels._ops.normalisation.problem import Normalisation, NormForward
+from gradkernels._ops.normalisation.reference import average, grouped, per_channel, per_set
 
 _GATE = 16 * UNIT
 """The error of a fast sigmoid or error function."""
@@ -46,10 +47,12 @@ class _Statistics(NamedTuple):
 
 def _measured(problem: Normalisation, x: Array) -> _Statistics:
     mean, dmean = (
-        (0, 0) if problem.statistics.is_rms else (average(problem, x), _average_error(problem, x))
+        (average(problem, x), _average_error(problem, x))
+        if problem.statistics.is_centred
+        else (0, 0)
     )
     variance = average(problem, squares := (x - mean) ** 2)
-    is_clamped = problem.statistics is Statistics.CLAMPED_RMS
+    is_clamped = problem.statistics.is_clamped
     rstd = (np.maximum(variance, problem.eps) if is_clamped else variance + problem.eps) ** -0.5
     # Welford's and Chan's updates subtract rounded means.
     dvariance = (
@@ -74,26 +77,34 @@ def _forward(
     problem: Normalisation, x: Array, gamma: Any, beta: Any, slopes: Any = None, *running: Any
 ) -> Sequence[Array]:
     values = grouped(problem, x)
-    is_running = problem.statistics is Statistics.RUNNING
+    is_running = problem.statistics.is_given
     statistics = _running(problem, *running) if is_running else _measured(problem, values)
     z, dz = _affine(problem, statistics.normalised(values), gamma, beta)
-    function, slope = problem.activation
-    slope = per_channel(problem, slopes, slope) if function is Function.LEAKY_RELU else 1
-    dy = np.maximum(np.abs(slope), 1.2) * (dz + _GATE * np.abs(z))
+    function, slope = (
+        problem.activation.function,
+        per_channel(problem, slopes, problem.activation.slope),
+    )
+    steepness = slope if function.is_rectifier else function.gradient(ON_ARRAYS, 1.0, z, slope)
+    size = np.maximum(np.abs(z), np.abs(function.value(ON_ARRAYS, z, slope)) * function.is_costly)
+    dy = np.maximum(np.abs(steepness), 1.2) * (dz + _GATE * size)
     errors = statistics.dmean, statistics.rstd * statistics.drift, statistics.dvariance
     given = zip(problem.results[1:], errors, strict=False)
     return dy.reshape(x.shape), *(port and it.reshape(port.shape) for port, it in given)
 
 
-def _gate_error(function: Function, slope: Array, z: Array, dz: Array) -> Array:
-    """Of the activation's derivative. At a rectifier's kink, either side will do."""
-    if function in (Function.RELU, Function.LEAKY_RELU):
-        return (np.abs(z) <= dz) * np.abs(1 - slope) + UNIT * np.abs(slope)
-    scale = np.abs(slope) if function is Function.SWISH else 2
+def _derivative_error(function: type[Function], slope: Array, z: Array, dz: Array) -> Array:
+    """The error of the activation's derivative. At a kink, either side will do."""
+    error = 0
+    for kink in function.kinks:
+        below, above = (
+            function.gradient(ON_ARRAYS, 1.0, np.float64(kink + it), slope) for it in (-1e-9, 1e-9)
+        )
+        error += (np.abs(z - kink) <= dz) * np.abs(above - below) + UNIT * np.abs(below)
+    if function is Function or function.is_rectifier:
+        return error
+    scale = np.abs(slope) if function is Swish else 2
     curvature = scale * np.minimum(0.6, 20 / (1 + (scale * z) ** 2))
-    return (function is not Function.IDENTITY) * (
-        _GATE * (1 + np.minimum(np.abs(scale * z), 20)) + curvature * dz
-    )
+    return error + _GATE * (1 + np.minimum(np.abs(scale * z), 20)) + curvature * dz
 
 
 def _gradient(
@@ -107,7 +118,7 @@ def _gradient(
 ) -> Sequence[Array]:
     gamma, beta, slopes, *running = (*parameters, None, None, None)[:5]
     values, dy, weight = grouped(problem, x), grouped(problem, dy), per_channel(problem, gamma, 1)
-    if problem.statistics is Statistics.RUNNING:
+    if problem.statistics.is_given:
         statistics = _running(problem, *running)
     else:
         statistics = _Statistics(per_set(problem, mean), per_set(problem, rstd))
@@ -118,17 +129,17 @@ def _gradient(
     z, dz = _affine(problem, (normalised, dnormalised), gamma, beta)
     function = problem.activation.function
     slope = per_channel(problem, slopes, problem.activation.slope)
-    g, dg = through(function, slope, z, dy), np.abs(dy) * _gate_error(function, slope, z, dz)
-    dg = dg + 4 * UNIT * np.abs(g)
+    g = function.gradient(ON_ARRAYS, dy, z, slope)
+    dg = np.abs(dy) * _derivative_error(function, slope, z, dz) + 4 * UNIT * np.abs(g)
     product, dproduct = g * normalised, dg * np.abs(normalised) + np.abs(g) * dnormalised
 
     ddx = np.abs(weight) * (dg + statistics.drift * np.abs(g))
-    if problem.statistics is not Statistics.RUNNING:
+    if not problem.statistics.is_given:
         along = np.abs(average(problem, weight * product))
         dalong = average(problem, np.abs(weight) * dproduct)
         dalong = dalong + _average_error(problem, weight * product)
         ddx = ddx + np.abs(normalised) * (dalong + statistics.drift * along) + dnormalised * along
-        if not problem.statistics.is_rms:
+        if problem.statistics.is_centred:
             ddx = ddx + average(problem, np.abs(weight) * dg) + _average_error(problem, weight * g)
 
     def of_sum(terms: Array, dterms: Array) -> Array:

@@ -6,9 +6,6 @@ from typing import Any, NamedTuple, Protocol
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array
 
-RESULT = "the result"
-"""Among what a rule reads, it stands for the first result."""
-
 
 class Tape(Protocol):
     """What a framework has kept of one call. Its arguments go by their names."""
@@ -17,10 +14,6 @@ class Tape(Protocol):
     """The arguments other than arrays."""
     further_results: Sequence[Array]
     """All results but the first."""
-
-    @property
-    def result(self) -> Array:
-        """The first result, for a rule that reads `RESULT`."""
 
     def shape(self, name: str) -> Shape:
         """An input's shape."""

@@ -33,12 +33,6 @@ def device_function(function: Callable[..., Any]) -> Any:
 
 
 @triton.jit
-def fma(a, b, c):
-    """`tl.fma` in a form that can be passed to a `device_function`."""
-    return tl.fma(a, b, c)
-
-
-@triton.jit
 def program(first_program, INDEX: tl.constexpr):
     """This program's number. Grids have one axis, since CUDA limits the others to 65,535.
 

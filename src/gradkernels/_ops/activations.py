@@ -1,89 +1,172 @@
-"""Activations and their derivatives, written once for every back end.
+"""The activations. Each is described once, for every back end, front end and reference.
 
-Each is plain arithmetic, so it can be traced on the CPU and compiled by Triton. A back end brings
-its own `fma` and `select`, and its own `gate`, since the fastest sigmoid differs by chip.
+A formula is plain arithmetic on z, so it can be traced on the CPU, compiled by Triton, or run on
+arrays. Its argument `m` brings the `Primitives`, since the fastest sigmoid differs by chip.
 """
 
-from enum import IntEnum
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from gradkernels._core.arguments import choice, real
 from gradkernels._core.errors import invalid
 
+SLOPE = "the slope"
+"""In `Function.in_pytorch`, it marks the argument that holds the slope."""
 
-class Function(IntEnum):
-    """The activations, by the numbers that kernels are passed."""
-
-    IDENTITY = 0
-    RELU = 1
-    LEAKY_RELU = 2
-    SWISH = 3
-    GELU = 4
+_LARGEST_SLOPE = 2.0**64
 
 
-class Nonlinearity(NamedTuple):
-    """An activation, with the slope of a rectifier below zero, or the scale of a Swish."""
+class Primitives(Protocol):
+    """What a back end has besides +, −, × and comparisons."""
 
-    function: Function
-    slope: float
+    def where(self, condition: Any, if_true: Any, if_false: Any) -> Any: ...
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        """a · b + c."""
+
+    def sigmoid(self, z: Any, scale: Any) -> Any:
+        """1 / (1 + exp(−scale · z))."""
+
+    def normal_distribution(self, z: Any) -> Any:
+        """Φ(z)."""
+
+    def normal_density(self, z: Any) -> Any:
+        """Φ′(z)."""
+
+
+FUNCTIONS: dict[str, type["Function"]] = {}
+"""By the name that users give. Each subclass of `Function` enters itself."""
+
+
+class Function:
+    """The description of an activation. This base is the identity."""
+
+    name: ClassVar[str] = "identity"
+    in_pytorch: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """The functions of `torch.nn.functional` that compute it, each with the arguments for that."""
+    default_slope: ClassVar[float | None] = None
+    """None if it has no slope."""
+    learns_slopes: ClassVar[bool] = False
+    """Whether its slope is a parameter with a value for each channel."""
+    is_rectifier: ClassVar[bool] = False
+    """Whether it commutes with any factor of 0 or more, and so with a dropout."""
+    is_costly: ClassVar[bool] = False
+    """Whether keeping its gradient in cache is cheaper than computing that again."""
+    kinks: ClassVar[tuple[float, ...]] = ()
+    """Where its derivative jumps."""
+
+    def __init_subclass__(cls) -> None:
+        FUNCTIONS[cls.name] = cls
+
+    @staticmethod
+    def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
+        return z
+
+    @staticmethod
+    def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
+        """dy times the derivative at z."""
+        return dy
+
+
+class Relu(Function):
+    """max(z, 0). A NaN stays, and lets dy through."""
+
+    name, is_rectifier, kinks = "relu", True, (0.0,)
+    in_pytorch = {"relu": {}}
+
+    @staticmethod
+    def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
+        return m.where(z < 0.0, 0.0, z)
+
+    @staticmethod
+    def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
+        return m.where(z <= 0.0, 0.0, dy)
+
+
+class LeakyRelu(Function):
+    """z where it is positive, else slope · z."""
+
+    name, default_slope, is_rectifier, kinks = "leaky_relu", 0.01, True, (0.0,)
+    in_pytorch: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "leaky_relu": {"negative_slope": SLOPE}
+    }
+
+    @staticmethod
+    def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
+        return m.where(z > 0.0, z, z * slope)
+
+    @staticmethod
+    def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
+        return m.where(z > 0.0, dy, dy * slope)
+
+
+class Prelu(LeakyRelu):
+    """A LeakyReLU that learns its slopes."""
+
+    name, learns_slopes = "prelu", True
+    in_pytorch = {"prelu": {"weight": SLOPE}}
+
+
+class Gelu(Function):
+    """z · Φ(z)."""
+
+    name, is_costly = "gelu", True
+    in_pytorch = {"gelu": {"approximate": "none"}}
+
+    @staticmethod
+    def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
+        return z * m.normal_distribution(z)
+
+    @staticmethod
+    def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
+        return dy * m.fma(z, m.normal_density(z), m.normal_distribution(z))
+
+
+class Swish(Function):
+    """z · sigmoid(slope · z), which is SiLU for a slope of 1."""
+
+    name, default_slope, is_costly = "swish", 1.0, True
+    in_pytorch = {"silu": {}}
+
+    @staticmethod
+    def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
+        return z * m.sigmoid(z, slope)
+
+    @staticmethod
+    def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
+        gate = m.sigmoid(z, slope)  # z comes last, so that no product overflows.
+        return dy * m.fma(z, gate * m.fma(gate, -slope, slope), gate)
+
+
+class Activation(NamedTuple):
+    """An activation as a call has it. The default is the identity."""
+
+    name: str = Function.name
+    slope: Any = 1.0
+    """A float. In the PyTorch front end, a PReLU's is its weight."""
 
     @property
-    def result_tells_derivative(self) -> bool:
-        """Whether the derivative at activation(z) is that at z."""
-        return self.function in (Function.RELU, Function.LEAKY_RELU) and self.slope >= 0
+    def function(self) -> type[Function]:
+        return FUNCTIONS.get(self.name, Function)
+
+    @property
+    def is_identity(self) -> bool:
+        return self.name == Function.name
 
 
-_NAMES = tuple(Function.__members__)
-"""As a constant, since `torch.compile` in PyTorch 2.11 cannot look into an enumeration."""
+def checked_slope(name: str, slope: Any) -> float:
+    """Check the argument `name`, which is a Swish's slope."""
+    if abs(number := real(name, slope)) > _LARGEST_SLOPE:
+        raise invalid(name, slope, "be at most 2**64 in magnitude")
+    return number
 
-_DEFAULT_SLOPES = {Function.RELU: 0.0, Function.LEAKY_RELU: 0.01}
 
-
-def nonlinearity(name: Any, slope: Any) -> Nonlinearity:
-    """Check an operator's `activation` and `slope`."""
-    function = Function[choice("activation", name, _NAMES)]
+def activation_of(name: Any, slope: Any = None) -> Activation:
+    """Check an operator's `activation` and `slope`. None stands for the identity, or the default."""
+    function = Function if name is None else FUNCTIONS[choice("activation", name, FUNCTIONS)]
     if slope is None:
-        return Nonlinearity(function, _DEFAULT_SLOPES.get(function, 1.0))
-    if function not in (Function.LEAKY_RELU, Function.SWISH):
-        raise invalid("slope", slope, f"be None, since {name} has none")
-    return Nonlinearity(function, real("slope", slope))
-
-
-def relu(z: "Any", select: "Any") -> "Any":
-    """max(z, 0), or NaN if z is."""
-    return select(z < 0.0, 0.0, z)
-
-
-def relu_gradient(dy: "Any", z: "Any", select: "Any") -> "Any":
-    """dy where z is positive or NaN, else 0."""
-    return select(z <= 0.0, 0.0, dy)
-
-
-def leaky_relu(z: "Any", slope: "Any", select: "Any") -> "Any":
-    """z where it is positive, else slope · z."""
-    return select(z > 0.0, z, z * slope)
-
-
-def leaky_relu_gradient(dy: "Any", z: "Any", slope: "Any", select: "Any") -> "Any":
-    """dy where z is positive, else slope · dy."""
-    return select(z > 0.0, dy, dy * slope)
-
-
-def swish(z: "Any", gate: "Any") -> "Any":
-    """z · gate, where gate = sigmoid(scale · z)."""
-    return z * gate
-
-
-def swish_gradient(dy: "Any", z: "Any", gate: "Any", scale: "Any", fma: "Any") -> "Any":
-    """dy · (gate + z · scale · gate · (1 - gate)), in an order in which no product overflows."""
-    return dy * fma(z, gate * fma(gate, -scale, scale), gate)
-
-
-def gelu(z: "Any", gate: "Any") -> "Any":
-    """z · gate, where gate = Φ(z), the normal distribution."""
-    return z * gate
-
-
-def gelu_gradient(dy: "Any", z: "Any", gate: "Any", density: "Any", fma: "Any") -> "Any":
-    """dy · (gate + z · density), where density = Φ′(z)."""
-    return dy * fma(z, density, gate)
+        return Activation(function.name, function.default_slope or 1.0)
+    if function.default_slope is None or function.learns_slopes:
+        has = "slopes" if function.learns_slopes else "none"
+        raise invalid("slope", slope, f"be None, since {function.name} has {has}")
+    return Activation(function.name, (checked_slope if function is Swish else real)("slope", slope))

@@ -13,35 +13,31 @@ Example:
     1
 """
 
-from gradkernels.torch import _available, _operators  # noqa: F401
-from gradkernels.torch._functional import (
+from gradkernels.torch import _available, _registered  # noqa: F401
+from gradkernels.torch._enable import disable, enable
+from gradkernels.torch._fuse import fuse
+from gradkernels.torch._modules import GroupNormSwish
+from gradkernels.torch._ops.avg_pool import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
     avg_pool2d,
     avg_pool3d,
-    batch_norm,
-    channel_rms_norm,
+)
+from gradkernels.torch._ops.convolution.functions import (
     conv1d,
     conv2d,
     conv3d,
     conv_transpose1d,
     conv_transpose2d,
     conv_transpose3d,
-    group_norm,
-    group_norm_swish,
-    instance_norm,
-    interpolate,
-    interpolate_bicubic,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-    rms_norm,
 )
-from gradkernels.torch._fuse import fuse
-from gradkernels.torch._modules import GroupNormSwish
+from gradkernels.torch._ops.max_pool import max_pool1d, max_pool2d, max_pool3d
+from gradkernels.torch._ops.norm.batch import batch_norm, instance_norm
+from gradkernels.torch._ops.norm.group import group_norm, group_norm_swish
+from gradkernels.torch._ops.norm.rms import channel_rms_norm, rms_norm
+from gradkernels.torch._ops.resize import interpolate, interpolate_bicubic
 from gradkernels.torch._report import report
-from gradkernels.torch._switch import disable, enable
 
 import gradkernels.torch._stored  # isort: skip  # noqa: F401
 

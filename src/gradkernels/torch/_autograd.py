@@ -5,7 +5,6 @@ drops forward-mode tangents without a word.
 """
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +13,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradkernels._core.arguments import Shape
-from gradkernels._core.derivative import RESULT, by_rules, wanted_rules
+from gradkernels._core.derivative import by_rules, wanted_rules
 from gradkernels._core.operator import Operator, operator_of
 from gradkernels._core.problem import Port
-from gradkernels.torch import _internals, _turning
+from gradkernels.torch import _internals, _tensors
 
 
 def _registered(operator: Operator) -> Any:
@@ -38,10 +37,6 @@ class _Tape:
         self.needed = [name for name, tensor in inputs.items() if tensor.requires_grad]
         self._forms = {name: (tensor.shape, tensor.stride()) for name, tensor in inputs.items()}
 
-    @property
-    def result(self) -> Tensor:
-        return self.tensors[RESULT]
-
     def shape(self, name: str) -> Shape:
         return self._forms[name][0]
 
@@ -53,7 +48,7 @@ class _Tape:
             return array
         order = sorted(range(array.ndim), key=lambda axis: -strides[axis])
         back = [order.index(axis) for axis in range(array.ndim)]
-        return _turning.contiguous(array.permute(order)).permute(back)
+        return _tensors.contiguous(array.permute(order)).permute(back)
 
     def repeated(self, name: str, array: Tensor) -> Tensor:
         return array.expand(self.shape(name))
@@ -106,10 +101,8 @@ class _Derivative(torch.autograd.Function):
         inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         attributes = {name: value for name, value in arguments.items() if name not in inputs}
         ctx.operator, ctx.tape, ctx.names = operator, _Tape(attributes, inputs), list(inputs)
-        first, *further = [results] if isinstance(results, Tensor) else results
+        further = () if isinstance(results, Tensor) else results[1:]
         read = {name for rule in wanted_rules(operator.derivative, ctx.tape) for name in rule.reads}
-        if RESULT in read:
-            inputs[RESULT] = first
         may_need_formula = any(map(_is_float, further)) or not operator.derivative
         ctx.kept = [name for name in inputs if name in read or may_need_formula]
         ctx.save_for_backward(*(inputs[name] for name in ctx.kept), *further)
@@ -142,24 +135,12 @@ def _has_tangent(tensor: Tensor) -> bool:
 
 
 def kernel(operator: Operator, direct: Callable[..., Any]) -> Callable[..., Any]:
-    """What the dispatcher calls to run `operator` and record its derivative as history."""
-    derivative: Any = type(operator.name, (_Derivative,), {})  # Histories then show the name.
-    return recording(
-        _registered(operator),
-        functools.partial(derivative.apply, operator),
-        direct,
-        bool(operator.back_ends.gpu),
-    )
+    """What the dispatcher calls to run `operator` and record its derivative as history.
 
-
-def recording(
-    registered: Any, apply: Callable[..., Any], direct: Callable[..., Any], or_gpu: bool = False
-) -> Callable[..., Any]:
-    """An autograd kernel that leaves reverse mode to `apply(compute, arguments by name, *tensors)`.
-
-    Where nothing lies between it and `direct`, it saves the second way through the dispatcher. That
-    serves a GPU too if `or_gpu`.
+    Where nothing lies between it and `direct`, it saves the second way through the dispatcher.
     """
+    derivative: Any = type(operator.name, (_Derivative,), {})  # Histories then show the name.
+    registered, or_gpu = _registered(operator), bool(operator.back_ends.gpu)
     defaults = {name: default for name, (_, default) in _internals.arguments_of(registered).items()}
 
     def unsupported(what: str) -> NotImplementedError:
@@ -185,6 +166,6 @@ def recording(
             return compute()
         if _internals.in_function_transform():
             raise unsupported("differentiation by torch.func")
-        return apply(compute, arguments, *tensors)
+        return derivative.apply(operator, compute, arguments, *tensors)
 
     return differentiate

@@ -1,9 +1,10 @@
-"""The private parts of PyTorch that this package uses, but for its compiler's and its watcher's."""
+"""The private parts of PyTorch that this package uses, but for those of graphs and of the launcher."""
 
 import functools
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from types import BuiltinFunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -39,6 +40,11 @@ def in_function_transform() -> bool:
 def in_forward_mode() -> bool:
     """Whether tensors may carry forward-mode tangents."""
     return forward_ad._current_level >= 0
+
+
+def is_tracing() -> bool:
+    """Whether Dynamo, export or AOTAutograd is recording the calls, on tensors without values."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
 def in_jit_trace() -> bool:
@@ -103,6 +109,22 @@ def class_of(module: object) -> type:
     return kind.__bases__[1] if hasattr(kind, "reset_proxy_mapping") else kind
 
 
+def qualified(kind: type) -> str:
+    """A class's package and name, such as "monai.Swish"."""
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+def is_pytorchs(function: Any) -> bool:
+    """Whether a function was defined in PyTorch. Its name cannot tell: wrappers copy it."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return isinstance(function, BuiltinFunctionType) or home.partition(".")[0] == "torch"
+
+
+def tensors_of(module: torch.nn.Module) -> list[Tensor | None]:
+    """A module's own parameters and buffers."""
+    return [*module._parameters.values(), *module._buffers.values()]
+
+
 def modes() -> list[object]:
     """The active `TorchFunctionMode`s and, unless Dynamo is tracing, `TorchDispatchMode`s."""
     found = [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
@@ -113,7 +135,7 @@ def modes() -> list[object]:
 
 def in_checkpoint() -> bool:
     """Whether non-reentrant checkpointing counts the saved tensors, in its first or second run."""
-    if torch.compiler.is_compiling():
+    if is_tracing():
         return False
     hooks = _C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and getattr(hooks[1], "__module__", "") == "torch.utils.checkpoint"
@@ -164,12 +186,6 @@ def suggests_channels_last(tensor: Tensor) -> bool:
     if tensor.ndim < 4 or tensor.stride(1) > tensor.stride(-1):
         return False
     return torch._prims_common.suggest_memory_format(tensor) is not torch.contiguous_format
-
-
-def batch_norm_is_channels_last(tensor: Tensor) -> bool:
-    """Whether PyTorch's batch norm gives a channels-last result for this input."""
-    is_dense = tensor.ndim in (4, 5) and tensor.movedim(1, -1).is_contiguous()
-    return not tensor.is_contiguous() and (is_dense or suggests_channels_last(tensor))
 
 
 def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:

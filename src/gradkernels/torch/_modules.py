@@ -6,9 +6,20 @@ from torch import Tensor, fx, nn
 
 from gradkernels._core.arguments import integer, real
 from gradkernels._core.errors import invalid
-from gradkernels.torch._functional.normalisation import in_a_module
+from gradkernels._ops.activations import Activation
+from gradkernels.torch._ops.norm.group import GroupNorm
 
-fx.wrap("in_a_module")  # One node of a symbolic trace, which cannot follow its checks.
+
+@fx.wrap  # One node of a symbolic trace, which cannot follow its checks.
+def in_a_module(
+    input: Tensor, groups: int, weight: Any, bias: Any, eps: float, scale: float
+) -> Tensor:
+    """`group_norm_swish` for a model, which must keep working when it is moved to a GPU."""
+    call, swish = (
+        GroupNorm(input, groups, weight, bias, eps),
+        Activation("swish", real("swish_scale", scale)),
+    )
+    return call.applied(swish, "group_norm_swish", is_implicit=True)
 
 
 class GroupNormSwish(nn.GroupNorm):

@@ -12,9 +12,6 @@ from gradkernels._core.statement import statement
 operators: set[str] = set()
 """The names that calls are counted under."""
 
-REFUSED = "arguments that the kernels refuse"
-"""The reason for a call that PyTorch may take, or refuse in its own words."""
-
 
 def record(operator: str, reason: str | None = None, start: float | None = None) -> None:
     """Count a call that the kernels ran, or that went to PyTorch for `reason`.

@@ -40,12 +40,15 @@ class Layer(ABC):
         return {"x": self.x}
 
     @property
-    def y(self) -> Shape:
-        """The shape of the forward result. Raises if the library would refuse the layer."""
+    def problem(self) -> Any:
+        """That of the forward pass, channels first. Raises if the library would refuse the layer."""
         blanks = {name: np.broadcast_to(np.float32(0), s) for name, s in self.operands.items()}
-        result = described(self.ours(FORWARD, blanks, last=False)).problem.results[0]
-        assert result is not None
-        return result.shape
+        return described(self.ours(FORWARD, blanks, last=False)).problem
+
+    @property
+    def y(self) -> Shape:
+        """The shape of the forward result."""
+        return tuple(self.problem.results[0].shape)
 
     def arrays(self, fill: Callable[[Shape], NumpyArray]) -> Arrays:
         """All that any direction reads, channels first."""
@@ -76,20 +79,11 @@ class Layer(ABC):
     def ours(self, direction: str, arrays: Arrays, last: bool) -> Invocation:
         """Our call, on arrays whose axes are in the layout's order."""
 
-    @abstractmethod
-    def torch_forward(self, tensors: Arrays) -> Array:
+    def in_torch(self) -> Callable[[Arrays], Array]:
         """The forward pass in PyTorch. Axes are channels-first, whatever the memory."""
+        from gradkernels.torch._ops.spellings import equivalent
 
-    def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
-        """The gradient in PyTorch, by autograd.
-
-        A layer that has only one or two ATen calls makes those itself, without autograd's cost.
-        """
-        import torch
-
-        leaves = {n: tensors[n].detach().requires_grad_() for n in self.differentiated(direction)}
-        y, wanted = self.torch_forward(tensors | leaves), list(leaves.values())
-        return lambda: torch.autograd.grad(y, wanted, tensors["dy"], True)[0]
+        return equivalent(self.problem)
 
     @abstractmethod
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:

@@ -76,28 +76,6 @@ class Conv(Layer):
             return partial(function, x, filter.shape, arrays["dy"], *geometry)
         return partial(function, x.shape, filter, arrays["dy"], *geometry)
 
-    def torch_forward(self, tensors: Arrays) -> Array:
-        import torch
-
-        x, filter, bias = tensors["x"], tensors["filter"], tensors.get("bias")
-        return getattr(torch, self.operator)(x, filter, bias, *self._steps, self.groups)
-
-    def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
-        import torch
-
-        wanted = int(direction == GRAD)
-        backward = partial(
-            torch.ops.aten.convolution_backward.default,
-            *(tensors[name] for name in ("dy", "x", "filter")),
-            None,
-            *self._steps,
-            transposed=False,
-            output_padding=self.per_axis((0,)),
-            groups=self.groups,
-            output_mask=[result == wanted for result in range(3)],
-        )
-        return lambda: backward()[wanted]
-
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
         from jax import lax
 

@@ -1,6 +1,5 @@
 """GroupNorm followed by Swish."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,33 +42,6 @@ class GroupNorm(Layer):
             return partial(gk.group_norm_swish, *shared, _EPS, activate=self.activate)
         saved = arrays["dy"], arrays["mean"], arrays["rstd"]
         return partial(gk.group_norm_swish_grad, *saved, *shared, activate=self.activate)
-
-    def torch_forward(self, tensors: Arrays) -> Array:
-        from torch.nn import functional
-
-        z = functional.group_norm(
-            tensors["x"], self.groups, tensors["gamma"], tensors["beta"], _EPS
-        )
-        return functional.silu(z) if self.activate else z
-
-    def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
-        import torch
-
-        def as_kernels_take_it(tensor: Array) -> Array:
-            """Only PyTorch's CPU kernels have a channels-last form, and only at ranks 4 and 5."""
-            return tensor if tensor.is_cpu and tensor.ndim in (4, 5) else tensor.contiguous()
-
-        aten = torch.ops.aten
-        x, gamma, dy = as_kernels_take_it(tensors["x"]), tensors["gamma"], tensors["dy"]
-        sizes = *self.x[:2], math.prod(self.x[2:]), self.groups
-        z, mean, rstd = aten.native_group_norm(x, gamma, tensors["beta"], *sizes, _EPS)
-
-        def gradient() -> Array:
-            dz = as_kernels_take_it(aten.silu_backward.default(dy, z) if self.activate else dy)
-            backward = aten.native_group_norm_backward.default
-            return backward(dz, x, mean, rstd, gamma, *sizes, (True, True, True))[0]
-
-        return gradient
 
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
         from jax import lax, nn

@@ -78,24 +78,19 @@ class Norm(Layer):
             rstd = arrays["rstd"].reshape(self.x[0], *self.x[2:])
         return partial(gk.norm_grad, arrays["dy"], mean, rstd, **options)
 
-    def torch_forward(self, tensors: Arrays) -> Array:
+    def in_torch(self) -> Callable[[Arrays], Array]:
+        """Instance norm's problem is a group norm's, but PyTorch has another kernel for it."""
         from torch.nn import functional
 
-        x, gamma, beta = tensors["x"], tensors["gamma"], tensors["beta"]
-        if self.kind == "group":
-            z = functional.group_norm(x, self.groups, gamma, beta, _EPS)
-        elif self.kind == "instance":
-            z = functional.instance_norm(x, weight=gamma, bias=beta, eps=_EPS)
-        elif self.kind == "rms":
-            shape = -1, *[1] * (x.ndim - 2)
-            z = functional.normalize(x) * (self.x[1] ** 0.5 * gamma).view(shape) + beta.view(shape)
-        else:
-            running = tensors.get("running_mean"), tensors.get("running_variance")
-            z = functional.batch_norm(x, *running, gamma, beta, self.kind == "batch", eps=_EPS)
-        if self.activation == "prelu":
-            return functional.prelu(z, tensors["slopes"])
-        name = "silu" if self.activation == "swish" else self.activation
-        return z if name == "none" else getattr(functional, name)(z)
+        from gradkernels.torch._ops.activation import stock
+
+        if self.kind != "instance":
+            return super().in_torch()
+        activation = self.problem.activation
+        return lambda it: stock(
+            activation._replace(slope=it.get("slopes", activation.slope)),
+            functional.instance_norm(it["x"], weight=it["gamma"], bias=it["beta"], eps=_EPS),
+        )
 
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
         from jax import lax, nn

@@ -77,17 +77,6 @@ class AvgPool(_Pool):
             return partial(getattr(gk, self._name), *arguments)
         return partial(getattr(gk, f"{self._name}_grad"), arrays["dy"], *arguments)
 
-    def torch_forward(self, tensors: Arrays) -> Array:
-        from torch.nn import functional
-
-        return getattr(functional, self._name)(tensors["x"], *self._window)
-
-    def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
-        import torch
-
-        backward = getattr(torch.ops.aten, f"{self._name}_backward").default
-        return partial(backward, tensors["dy"], tensors["x"], *self._window)
-
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
         from jax import lax, numpy
 
@@ -124,20 +113,6 @@ class MaxPool(_Pool):
         if direction == FORWARD:
             return partial(gk.max_pool, *arguments)
         return partial(gk.max_pool_grad, arrays["dy"], arrays["indices"], *arguments)
-
-    def torch_forward(self, tensors: Arrays) -> Array:
-        from torch.nn import functional
-
-        return getattr(functional, self._name)(tensors["x"], *self._window)
-
-    def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
-        import torch
-
-        _, indices = getattr(torch.ops.aten, f"{self._name}_with_indices")(
-            tensors["x"], *self._window
-        )
-        backward = getattr(torch.ops.aten, f"{self._name}_with_indices_backward").default
-        return partial(backward, tensors["dy"], tensors["x"], *self._window, indices)
 
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
         from jax import lax

@@ -1,9 +1,8 @@
 """Resizing and adaptive average pooling: each is given its result's size."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -41,15 +40,6 @@ class Resize(_Sized):
             return partial(gk.resize, arrays["x"], self.per_axis(self.size), *sampling)
         return partial(gk.resize_grad, arrays["dy"], arrays["x"], *sampling)
 
-    def torch_forward(self, tensors: Arrays) -> Array:
-        from torch.nn import functional
-
-        options: dict[str, Any] = {"mode": self.mode}
-        if self.mode == "linear":
-            mode = ("linear", "bilinear", "trilinear")[len(self.x) - 3]
-            options = {"mode": mode, "align_corners": self.align_corners}
-        return functional.interpolate(tensors["x"], self.per_axis(self.size), **options)
-
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
         """The same work, but JAX's nearest is always the exact one, and it never aligns corners."""
         from jax import image
@@ -80,25 +70,6 @@ class Bicubic(_Sized):
             call = partial(gk.resize_bicubic_grad, arrays["dy"], arrays["x"], *sampling)
         return partial(call, antialias=self.antialias)
 
-    def torch_forward(self, tensors: Arrays) -> Array:
-        from torch.nn import functional
-
-        return functional.interpolate(
-            tensors["x"],
-            self.per_axis(self.size),
-            mode="bicubic",
-            align_corners=self.align_corners,
-            antialias=self.antialias,
-        )
-
-    def torch_gradient(self, direction: str, tensors: Arrays) -> Callable[[], Array]:
-        import torch
-
-        name = "_upsample_bicubic2d_aa" if self.antialias else "upsample_bicubic2d"
-        backward = getattr(torch.ops.aten, f"{name}_backward").default
-        size = self.per_axis(self.size)
-        return partial(backward, tensors["dy"], size, self.x, self.align_corners)
-
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
         """The same work, but JAX's cubic always has a = -0.5, and it never aligns corners."""
         from jax import image
@@ -118,12 +89,6 @@ class AdaptivePool(_Sized):
         if direction == FORWARD:
             return partial(gk.adaptive_avg_pool, arrays["x"], self.per_axis(self.size), layout)
         return partial(gk.adaptive_avg_pool_grad, arrays["dy"], arrays["x"], layout)
-
-    def torch_forward(self, tensors: Arrays) -> Array:
-        from torch.nn import functional
-
-        pool = getattr(functional, f"adaptive_avg_pool{len(self.x) - 2}d")
-        return pool(tensors["x"], self.per_axis(self.size))
 
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
         """JAX has no such function. This is a matrix product along each axis, like its resizing."""

@@ -11,7 +11,6 @@ from gradkernels._core.arguments import Integers, Sizes
 from gradkernels._core.arrays import Array
 from gradkernels._core.call import Call
 from gradkernels._core.operator import declare
-from gradkernels._ops.activations import nonlinearity
 from gradkernels._ops.convolution import calls, reference
 from gradkernels._ops.convolution.calls import ANY_RANK
 from gradkernels._ops.convolution.derivatives import OF_BIAS, Trio
@@ -101,43 +100,3 @@ def _convolution_backprop_filter(
     formats = data_format, filter_format
     given = calls.attributes(ANY_RANK, strides, pads, dilations, groups, *formats, padding_modes)
     return calls.filter_gradient(x, filter_size, out_backprop, given, out, implementation)
-
-
-@declare(
-    reference=reference.fused_forward,
-    back_ends=calls.CPU_ONLY,
-    derivative=_TRIO.of_fused_forward,
-    example=lambda n: (
-        calls.example(2, n, ["x", "filter"])
-        | {"bias": (10,), "residual": (n, 10, 5, 7), "activation": "gelu"}
-        | {"padding_modes": ["replicate", "reflect"]}
-    ),
-)
-def _fused_convolution(
-    x: Array,
-    filter: Array,
-    strides: Integers,
-    pads: Integers,
-    dilations: Integers,
-    groups: int = 1,
-    data_format: str = "NCW",
-    *,
-    bias: Array | None = None,
-    residual: Array | None = None,
-    filter_format: str | None = None,
-    padding_modes: Sequence[str] | None = None,
-    activation: str = "identity",
-    slope: float | None = None,
-    out: Array | None = None,
-    implementation: str | None = None,
-) -> Call[Array]:
-    """Compute activation(convolution + bias + residual), and round it once.
-
-    `activation` is "identity", "relu", "leaky_relu", "swish" or "gelu". `slope` is LeakyReLU's
-    below zero, by default 0.01, or Swish's factor within the sigmoid, by default 1. `residual` has
-    the result's shape and the type of x, in either layout. `out` must not overlap it.
-    """
-    formats = data_format, filter_format
-    given = calls.attributes(ANY_RANK, strides, pads, dilations, groups, *formats, padding_modes)
-    function = nonlinearity(activation, slope)
-    return calls.fused_forward(x, filter, bias, residual, given, function, out, implementation)

@@ -4,21 +4,18 @@ from collections.abc import Collection
 from typing import Any
 
 from gradkernels._core.arguments import choice, integer, integers
-from gradkernels._core.arrays import Array, Operand, encodable_operand, operand, optional_operand
+from gradkernels._core.arrays import Array, encodable_operand, operand, optional_operand
 from gradkernels._core.call import Call
 from gradkernels._core.errors import invalid
 from gradkernels._core.plan import BackEnd, BackEnds, Implementations
-from gradkernels._ops.activations import Nonlinearity
 from gradkernels._ops.convolution.problem import (
     Attributes,
-    Convolution,
     FilterGradient,
     Forward,
     InputGradient,
     Padding,
     convolution,
     data_formats,
-    fused,
 )
 
 ANY_RANK = 0
@@ -66,40 +63,13 @@ def _padding_modes(names: Any, rank: int) -> tuple[Padding, ...]:
     return tuple([Padding[choice("padding_modes", name, Padding.__members__)] for name in names])
 
 
-def _call(
-    problem: Convolution, inputs: tuple[Operand | None, ...], out: Any, implementation: Any
-) -> Call[Array]:
-    device = inputs[0] and inputs[0].form.device
-    if device not in (None, "cpu", "meta") and problem.copies_padding:
-        advice = "only the CPU's kernels pad with anything but zeros"
-        raise invalid(problem.inputs[0].name, device, "be on the CPU", advice)
-    return Call(problem, inputs, out, implementation)
-
-
 def forward(
     x: Array, filter: Array, bias: Array | None, given: Attributes, out: Any, implementation: Any
 ) -> Call[Array]:
     """The call of y."""
     inputs = operand("x", x), operand("filter", filter), optional_operand("bias", bias)
     problem = convolution(Forward, inputs[0].form.shape, inputs[1].form.shape, given)
-    return _call(problem, inputs, out, implementation)
-
-
-def fused_forward(
-    x: Array,
-    filter: Array,
-    bias: Array | None,
-    residual: Array | None,
-    given: Attributes,
-    activation: Nonlinearity,
-    out: Any,
-    implementation: Any,
-) -> Call[Array]:
-    """The call of activation(y + residual)."""
-    inputs = operand("x", x), operand("filter", filter), optional_operand("bias", bias)
-    problem = convolution(Forward, inputs[0].form.shape, inputs[1].form.shape, given)
-    added = optional_operand("residual", residual)
-    return _call(fused(problem, activation), (*inputs, added), out, implementation)
+    return Call(problem, inputs, out, implementation)
 
 
 def input_gradient(
@@ -117,7 +87,7 @@ def input_gradient(
     problem = convolution(InputGradient, size, inputs[1].form.shape, given)
     if bias is not None and problem.copies_padding:
         raise invalid("bias", "an array", "be None unless the padding is zeros")
-    return _call(problem, inputs, out, implementation)
+    return Call(problem, inputs, out, implementation)
 
 
 def filter_gradient(
@@ -127,7 +97,7 @@ def filter_gradient(
     size = integers("filter_size", filter_size, (len(given.data_format),), 1)
     inputs = encodable_operand("x", x), encodable_operand("out_backprop", dy)
     problem = convolution(FilterGradient, inputs[0].form.shape, size, given)
-    return _call(problem, inputs, out, implementation)
+    return Call(problem, inputs, out, implementation)
 
 
 def example(rank: int, batch: int, names: Collection[str]) -> dict[str, Any]:

@@ -8,31 +8,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gradkernels._core.arrays import Array
-from gradkernels._core.derivative import RESULT, Rule, Tape
+from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.operator import OPERATORS
-from gradkernels._ops.activations import Function, Nonlinearity, nonlinearity
-from gradkernels._ops.convolution.activation import _activation_gradient
 from gradkernels._ops.convolution.bias import _channel_sum
 
 OF_BIAS = Rule(["bias"], [], lambda tape, dy: tape.apply(_channel_sum, dy=dy))
-
-_TERMS = "x", "filter", "bias", "residual"
-
-
-def _activation(attributes: dict[str, Any]) -> Nonlinearity:
-    return nonlinearity(attributes["activation"], attributes["slope"])
-
-
-def _is_linear(attributes: dict[str, Any]) -> bool:
-    return _activation(attributes).function is Function.IDENTITY
-
-
-def _result_tells(attributes: dict[str, Any]) -> bool:
-    return _activation(attributes).result_tells_derivative
-
-
-def _needs_sum(attributes: dict[str, Any]) -> bool:
-    return not (_is_linear(attributes) or _result_tells(attributes))
 
 
 class Trio(NamedTuple):
@@ -61,33 +41,6 @@ class Trio(NamedTuple):
             Rule(["filter"], ["x"], lambda tape, dy: self.dw(tape, out_backprop=dy)),
             OF_BIAS,
             Rule(["x"], ["filter"], lambda tape, dy: self.dx(tape, out_backprop=dy)),
-        ]
-
-    @property
-    def of_fused_forward(self) -> list[Rule]:
-        """A rectifier keeps its result. Swish and GELU compute their argument again."""
-        linear = [*self.of_forward, Rule(["residual"], [], lambda tape, dy: dy)]
-
-        def through(tape: Tape, dy: Array, z: Array) -> list[Any]:
-            dz = tape.apply(_activation_gradient, dy=dy, z=z)
-            return [
-                self.dx(tape, out_backprop=dz, bias=None) if tape.needs("x") else None,
-                self.dw(tape, out_backprop=dz) if tape.needs("filter") else None,
-                OF_BIAS.compute(tape, dz) if tape.needs("bias") else None,
-                dz,
-            ]
-
-        def by_result(tape: Tape, dy: Array) -> list[Any]:
-            return through(tape, dy, tape.result)
-
-        def by_sum(tape: Tape, dy: Array) -> list[Any]:
-            fused = Trio(f"_fused{self.name}")._operator("")
-            return through(tape, dy, tape.apply(fused, activation="identity", slope=None))
-
-        return [
-            *(rule._replace(holds_for=_is_linear) for rule in linear),
-            Rule(_TERMS, ["x", "filter", RESULT], by_result, _result_tells),
-            Rule(_TERMS, _TERMS, by_sum, _needs_sum),
         ]
 
     @property

@@ -10,7 +10,7 @@ from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array, Operand, operand, optional_operand
 from gradkernels._core.call import Call
 from gradkernels._core.errors import invalid
-from gradkernels._ops.activations import Nonlinearity
+from gradkernels._ops.activations import Activation
 from gradkernels._ops.convolution.calls import CPU_ONLY
 from gradkernels._ops.convolution.problem import (
     Attributes,
@@ -50,7 +50,7 @@ def forward(
     axis: int,
     filter: Array,
     given: Attributes,
-    activation: Nonlinearity,
+    activation: Activation,
     bias: Array | None = None,
     residual: Array | None = None,
     *affine: Any,

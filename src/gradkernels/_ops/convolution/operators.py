@@ -5,7 +5,7 @@ from gradkernels._core.arrays import Array
 from gradkernels._core.call import Call
 from gradkernels._core.operator import declare
 from gradkernels._ops.convolution import calls, reference
-from gradkernels._ops.convolution.derivatives import OF_BIAS, Trio
+from gradkernels._ops.convolution.derivatives import Trio
 
 _IN_3D, _IN_2D = Trio("conv3d"), Trio("conv2d")
 
@@ -139,32 +139,6 @@ def conv3d_backprop_input(
     """
     given = calls.attributes(3, strides, pads, dilations, groups, data_format, filter_format)
     return calls.input_gradient(input_size, filter, out_backprop, None, given, out, implementation)
-
-
-@declare(
-    reference=reference.input_gradient,
-    back_ends=calls.CPU_ONLY,
-    derivative=[*_IN_3D.of_input_gradient, OF_BIAS],
-    example=lambda n: (
-        calls.example(3, n, ["input_size", "filter", "out_backprop"]) | {"bias": (6,)}
-    ),
-)
-def _conv_transpose3d(
-    input_size: Sizes,
-    filter: Array,
-    out_backprop: Array,
-    strides: Integers,
-    pads: Integers,
-    dilations: Integers = (1, 1, 1, 1, 1),
-    groups: int = 1,
-    data_format: str = "NDHWC",
-    *,
-    bias: Array | None = None,
-    filter_format: str | None = None,
-) -> Call[Array]:
-    """Add a bias to `conv3d_backprop_input` before rounding. Saved graphs name this operator."""
-    given = calls.attributes(3, strides, pads, dilations, groups, data_format, filter_format)
-    return calls.input_gradient(input_size, filter, out_backprop, bias, given, None, None)
 
 
 @declare(

@@ -11,7 +11,7 @@ from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import InvalidArgumentError, invalid, named
 from gradkernels._core.problem import Port, Problem
-from gradkernels._ops.activations import Nonlinearity
+from gradkernels._ops.activations import Activation
 
 
 class Padding(Enum):
@@ -212,7 +212,7 @@ class Forward(Convolution):
 class FusedForward(Forward):
     """y = activation((convolution + bias) · scale + shift + residual)."""
 
-    activation: Nonlinearity
+    activation: Activation
     is_scaled: bool = False
     """Whether it has a `scale` and a `shift` for each output channel."""
 
@@ -224,7 +224,7 @@ class FusedForward(Forward):
 
 
 @remembered
-def fused(problem: Convolution, activation: Nonlinearity, is_scaled: bool = False) -> FusedForward:
+def fused(problem: Convolution, activation: Activation, is_scaled: bool = False) -> FusedForward:
     """A forward, with a residual and an activation after it."""
     geometry = {field.name: getattr(problem, field.name) for field in fields(Convolution)}
     return FusedForward(**geometry, activation=activation, is_scaled=is_scaled)
@@ -272,27 +272,6 @@ class BiasGradient(Problem):
 
 
 bias_gradient = remembered(BiasGradient)
-
-
-@dataclass(frozen=True)
-class ActivationGradient(Problem):
-    """dz = dy · activation′(z)."""
-
-    shape: Shape
-    channel_axis: int
-    activation: Nonlinearity
-
-    def __post_init__(self) -> None:
-        if len(self.shape) < 2:
-            raise invalid("dy", self.shape, "have at least 2 axes")
-
-    @cached_property
-    def inputs(self) -> Sequence[Port]:
-        return [Port(name, self.shape, self.channel_axis) for name in ("dy", "z")]
-
-    @cached_property
-    def results(self) -> Sequence[Port]:
-        return (Port("dz", self.shape, self.channel_axis),)
 
 
 def _bias(channels: int) -> Port:

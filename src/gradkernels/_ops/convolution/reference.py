@@ -5,20 +5,16 @@ other zero, so a NaN that meets only padding still shows. Other padding is a cop
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradkernels._core.arrays import Array, NumpyArray
-from gradkernels._ops.activations import Function, Nonlinearity
 from gradkernels._ops.convolution.problem import (
-    ActivationGradient,
     Axis,
     BiasGradient,
     Convolution,
-    FusedForward,
     Padding,
     data_formats,
 )
@@ -116,42 +112,6 @@ def forward(
         for tap in _taps(problem):
             sums += weights[tap.weights].copy() @ _seen_by(problem, tap, sample)
     return (y if bias is None else y + bias.reshape(-1, *[1] * problem.rank),)
-
-
-def _gate(activation: Nonlinearity, z: Array) -> Array:
-    """activation(z) / z. It takes tensors too, since second derivatives are taken from it."""
-    function, slope = activation
-    is_tensor = not isinstance(z, np.ndarray)
-    if function is Function.SWISH:
-        return (slope * z).sigmoid() if is_tensor else 1 / (1 + np.exp(-slope * z))
-    if function is Function.GELU:
-        t = -z / math.sqrt(2)
-        return (t.erfc() if is_tensor else np.vectorize(math.erfc)(t)) / 2
-    return (z > 0) + slope * ~(z > 0)
-
-
-def fused_forward(
-    problem: FusedForward,
-    x: NumpyArray,
-    filter: NumpyArray,
-    bias: NumpyArray | None,
-    residual: NumpyArray | None,
-) -> tuple[NumpyArray]:
-    """y = activation(forward + residual)."""
-    (z,) = forward(problem, x, filter, bias)
-    z = z if residual is None else z + residual
-    is_relu = problem.activation.function is Function.RELU
-    return (np.maximum(z, 0) if is_relu else z * _gate(problem.activation, z),)
-
-
-def activation_gradient(problem: ActivationGradient, dy: Array, z: Array) -> tuple[Array]:
-    """dz = dy · (gate + z · gate′), where activation(z) = z · gate."""
-    (function, slope), gate = problem.activation, _gate(problem.activation, z)
-    if function is Function.SWISH:
-        return (dy * gate * (1 + slope * z * (1 - gate)),)
-    if function is Function.GELU:
-        return (dy * (gate + z * math.e ** (-z * z / 2) / math.sqrt(2 * math.pi)),)
-    return (dy * gate,)
 
 
 def filter_gradient(problem: Convolution, x: NumpyArray, dy: NumpyArray) -> tuple[NumpyArray]:

@@ -6,10 +6,9 @@ from gradkernels._core.arguments import Shape, flag, integer, real
 from gradkernels._core.arrays import Array, operand, optional_operand
 from gradkernels._core.call import Call
 from gradkernels._core.derivative import Rule, Tape
-from gradkernels._core.errors import invalid
 from gradkernels._core.operator import declare
 from gradkernels._core.plan import BackEnds
-from gradkernels._ops.activations import Function, Nonlinearity
+from gradkernels._ops.activations import Activation, Swish, checked_slope
 from gradkernels._ops.normalisation import problem, reference
 from gradkernels._ops.normalisation.back_ends import on_cpu, on_gpu
 from gradkernels._ops.normalisation.problem import Statistics
@@ -17,13 +16,14 @@ from gradkernels._ops.normalisation.problem import Statistics
 
 def _normalisation(
     shape: Shape, num_groups: int, data_format: str | None, swish_scale: float, activate: bool
-) -> tuple[Shape, int, Statistics, int, Nonlinearity]:
-    axis, scale = problem.channel_axis(shape, data_format), real("swish_scale", swish_scale)
-    if abs(scale) > problem.LARGEST_SCALE:
-        raise invalid("swish_scale", swish_scale, "be at most 2**64 in magnitude")
+) -> tuple[Shape, int, Statistics, int, Activation]:
+    axis, scale = (
+        problem.channel_axis(shape, data_format),
+        checked_slope("swish_scale", swish_scale),
+    )
     groups = integer("num_groups", num_groups, 1)
-    function = Function.SWISH if flag("activate", activate) else Function.IDENTITY
-    return shape, axis, Statistics.GROUP, groups, Nonlinearity(function, scale)
+    activation = Activation(Swish.name, scale) if flag("activate", activate) else Activation()
+    return shape, axis, Statistics("group"), groups, activation
 
 
 def _example(batch: int) -> dict[str, Any]:

@@ -9,19 +9,19 @@ from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.errors import invalid
 from gradkernels._core.operator import declare
 from gradkernels._core.plan import BackEnds
-from gradkernels._ops.activations import Function, Nonlinearity, nonlinearity
+from gradkernels._ops.activations import Activation, activation_of
 from gradkernels._ops.normalisation import problem, reference
 from gradkernels._ops.normalisation.back_ends import on_cpu
 from gradkernels._ops.normalisation.problem import PARAMETERS, Statistics
 
-_KINDS = {
-    "group": Statistics.GROUP,
-    "instance": Statistics.GROUP,
-    "batch": Statistics.BATCH,
-    "rms": Statistics.RMS,
-    "clamped_rms": Statistics.CLAMPED_RMS,
+KINDS = {
+    "group": Statistics("group"),
+    "instance": Statistics("group"),
+    "batch": Statistics("batch"),
+    "rms": Statistics("position", is_centred=False),
+    "clamped_rms": Statistics("position", is_centred=False, is_clamped=True),
 }
-ACTIVATIONS = "relu", "leaky_relu", "prelu", "gelu", "swish"
+"""By the argument `kind`. An instance norm is a group norm with a group for each channel."""
 
 
 def _present(name: str, value: object, is_needed: bool, condition: str) -> None:
@@ -30,27 +30,21 @@ def _present(name: str, value: object, is_needed: bool, condition: str) -> None:
         raise invalid(name, given, f"be given if {condition}, and only then")
 
 
-def _activation(name: Any, slope: Any, slopes: Array | None) -> Nonlinearity:
-    name = "identity" if name is None else choice("activation", name, ACTIVATIONS)
-    _present("slopes", slopes, name == "prelu", 'activation is "prelu"')
-    if name == "prelu" and slope is not None:
-        raise invalid("slope", slope, "be None, since prelu has slopes")
-    activation = nonlinearity("leaky_relu" if name == "prelu" else name, slope)
-    if activation.function is Function.SWISH and abs(activation.slope) > problem.LARGEST_SCALE:
-        raise invalid("slope", slope, "be at most 2**64 in magnitude")
-    return activation
+def _activation(name: Any, slope: Any, slopes: Array | None) -> Activation:
+    _present("slopes", slopes, activation_of(name).function.learns_slopes, 'activation is "prelu"')
+    return activation_of(name, slope)
 
 
 def _statistics(
     shape: Shape, kind: Any, num_groups: Any, data_format: Any, mean: Any, variance: Any
 ) -> tuple[Shape, int, Statistics, int]:
-    axis, kind = problem.channel_axis(shape, data_format), choice("kind", kind, _KINDS)
+    axis, kind = problem.channel_axis(shape, data_format), choice("kind", kind, KINDS)
     _present("num_groups", num_groups, kind == "group", 'kind is "group"')
     _present("running_variance", variance, mean is not None, "running_mean is")
     if mean is not None and kind != "batch":
         raise invalid("kind", kind, 'be "batch", since running statistics are given')
     groups = integer("num_groups", num_groups, 1) if kind == "group" else max(shape[axis], 1)
-    return shape, axis, _KINDS[kind] if mean is None else Statistics.RUNNING, groups
+    return shape, axis, KINDS[kind]._replace(is_given=mean is not None), groups
 
 
 def _example(batch: int) -> dict[str, Any]:
@@ -62,7 +56,7 @@ def _gradients(tape: Tape, dy: Array) -> Any:
     mean, rstd, _ = tape.further_results
     if "running_mean" not in tape.attributes:  # Then it is an array.
         mean = rstd = None
-    elif _KINDS[tape.attributes["kind"].lower()].is_rms:
+    elif not KINDS[tape.attributes["kind"].lower()].is_centred:
         mean = None
     return tape.apply(norm_grad, dy=tape.stored_like("x", dy), mean=mean, rstd=rstd)
 
@@ -124,8 +118,8 @@ def norm_grad(
         real("eps", eps, 0),
         (gamma is not None, beta is not None, slopes is not None),
     )
-    has_rstd = described.statistics is not Statistics.RUNNING
-    _present("mean", mean, has_rstd and not described.statistics.is_rms, "norm returns one")
+    has_rstd = not described.statistics.is_given
+    _present("mean", mean, has_rstd and described.statistics.is_centred, "norm returns one")
     _present("rstd", rstd, has_rstd, "norm returns one")
     inputs = gradient, *saved, *map(optional_operand, PARAMETERS, parameters)
     return Call(described, inputs, out, implementation)
@@ -170,7 +164,7 @@ def norm(
         data_format: At any rank, "NCL", "NCHW", "NCDHW", "ND" or None put the channels second;
             "NLC", "NHWC" or "NDHWC" put them last.
         eps: rstd is 1 / sqrt(variance + eps).
-        activation: None, "relu", "leaky_relu", "prelu", "gelu" or "swish".
+        activation: None, or a name such as "relu", "prelu" or "swish". The manual lists all.
         slopes: PReLU's, like gamma.
         running_mean: For "batch": like gamma, and used in place of x's own, as in evaluation.
         running_variance: Likewise.

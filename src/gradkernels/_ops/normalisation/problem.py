@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from gradkernels._core.arguments import Shape, choice
 from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import invalid, named
 from gradkernels._core.problem import Port, Problem
-from gradkernels._ops.activations import Function, Nonlinearity
+from gradkernels._ops.activations import Activation
 
 _FORMATS = "NCL", "NCHW", "NCDHW", "ND", "NLC", "NHWC", "NDHWC"
 
@@ -20,27 +19,18 @@ PARAMETERS = "gamma", "beta", "slopes", "running_mean", "running_variance"
 
 _SMALLEST_FLOAT32, _LARGEST_FLOAT32 = 2.0**-149, 2.0**128 - 2.0**104
 
-LARGEST_SCALE = 2.0**64
-"""Of a Swish: its product with z has to stay finite in float32."""
 
+class Statistics(NamedTuple):
+    """What x is normalised by: a mean and a variance for each set of its elements."""
 
-class Statistics(Enum):
-    """What x is normalised by."""
-
-    GROUP = auto()
-    """The mean and variance of each sample's group of channels."""
-    BATCH = auto()
-    """Those of each channel, over all samples."""
-    RUNNING = auto()
-    """A given mean and variance for each channel."""
-    RMS = auto()
-    """The mean square of each position's channels."""
-    CLAMPED_RMS = auto()
-    """Likewise, with eps as its floor and not added to it."""
-
-    @property
-    def is_rms(self) -> bool:
-        return self in (Statistics.RMS, Statistics.CLAMPED_RMS)
+    over: Literal["group", "batch", "position"]
+    """A set is one sample's group of channels, one channel of all samples, or one position."""
+    is_centred: bool = True
+    """If not, the mean counts as zero, and the variance is the mean square."""
+    is_clamped: bool = False
+    """Whether eps is a floor under the variance, and not added to it."""
+    is_given: bool = False
+    """Whether they are arguments, as running statistics are, and not taken from x."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +42,7 @@ class Normalisation(Problem):
     statistics: Statistics
     groups: int
     """As many as channels, unless the statistics are a group's."""
-    activation: Nonlinearity
+    activation: Activation
     eps: float
 
     def __post_init__(self) -> None:
@@ -78,20 +68,15 @@ class Normalisation(Problem):
         return math.prod(self.spatial)
 
     @property
-    def swish_scale(self) -> float | None:
-        """None for any other activation."""
-        return self.activation.slope if self.activation.function is Function.SWISH else None
-
-    @property
     def largest_rstd(self) -> float:
         """What a floor under the mean square allows."""
-        is_clamped = self.statistics is Statistics.CLAMPED_RMS and self.eps > 0
+        is_clamped = self.statistics.is_clamped and self.eps > 0
         return min(float(self.eps**-0.5), _LARGEST_FLOAT32) if is_clamped else math.inf
 
     @property
     def added_eps(self) -> float:
         """What a kernel adds to the variance. It is passed in float32, and must not round to 0."""
-        is_added = self.statistics is not Statistics.CLAMPED_RMS and self.eps > 0
+        is_added = not self.statistics.is_clamped and self.eps > 0
         return max(self.eps, _SMALLEST_FLOAT32) if is_added else 0.0
 
     @property
@@ -106,7 +91,7 @@ class Normalisation(Problem):
         """
         return self.positions == 1 or (self.channels > 1 and channels_last)
 
-    def _activation(self, name: str) -> Port:
+    def _features(self, name: str) -> Port:
         return Port(name, self.shape, self.channel_axis, why=f"that of {named('x')}")
 
     def _parameters(self, *names: str) -> list[Port]:
@@ -114,10 +99,10 @@ class Normalisation(Problem):
         return [Port(name, (self.channels,), other_type=DType.FLOAT32, why=why) for name in names]
 
     def _statistic(self, name: str) -> Port:
-        if self.statistics is Statistics.GROUP:
+        if self.statistics.over == "group":
             shape, why = (self.batch, self.groups), "one for each sample and group"
             return Port(name, shape, other_type=DType.FLOAT32, why=why)
-        if self.statistics.is_rms:
+        if self.statistics.over == "position":
             why = "one for each sample and position"
             return Port(name, (self.batch, *self.spatial), other_type=DType.FLOAT32, why=why)
         return self._parameters(name)[0]
@@ -129,16 +114,16 @@ class NormForward(Normalisation):
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        return self._activation("x"), *self._parameters(*PARAMETERS)
+        return self._features("x"), *self._parameters(*PARAMETERS)
 
     @cached_property
     def results(self) -> Sequence[Port | None]:
         mean, rstd, variance = map(self._statistic, ("mean", "rstd", "variance"))
-        if self.statistics is Statistics.RUNNING:
-            return self._activation("y"), None, None, None
-        if self.statistics.is_rms:
-            return self._activation("y"), None, rstd, None
-        return self._activation("y"), mean, rstd, variance
+        if self.statistics.is_given:
+            return self._features("y"), None, None, None
+        if self.statistics.over == "position":
+            return self._features("y"), mean if self.statistics.is_centred else None, rstd, None
+        return self._features("y"), mean, rstd, variance
 
 
 @dataclass(frozen=True)
@@ -150,8 +135,8 @@ class NormGradient(Normalisation):
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        saved = self._statistic("mean"), self._statistic("rstd"), self._activation("x")
-        return self._activation("dy"), *saved, *self._parameters(*PARAMETERS)
+        saved = self._statistic("mean"), self._statistic("rstd"), self._features("x")
+        return self._features("dy"), *saved, *self._parameters(*PARAMETERS)
 
     @cached_property
     def results(self) -> Sequence[Port | None]:
@@ -159,7 +144,7 @@ class NormGradient(Normalisation):
             Port(f"d{name}", (self.channels,), typed_like=name) if is_wanted else None
             for name, is_wanted in zip(PARAMETERS, self.wanted, strict=False)
         ]
-        return self._activation("dx"), *parameters
+        return self._features("dx"), *parameters
 
 
 @dataclass(frozen=True)
@@ -168,11 +153,11 @@ class GroupNormSwish(NormForward):
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        return self._activation("x"), *self._parameters("gamma", "beta")
+        return self._features("x"), *self._parameters("gamma", "beta")
 
     @cached_property
     def results(self) -> Sequence[Port | None]:
-        return self._activation("y"), self._statistic("mean"), self._statistic("rstd")
+        return self._features("y"), self._statistic("mean"), self._statistic("rstd")
 
 
 @dataclass(frozen=True)
@@ -190,7 +175,7 @@ class GroupNormSwishGradient(NormGradient):
 
         saved = statistic("mean", self.flat_mean), statistic("rstd", self.flat_rstd)
         parameters = self._parameters("gamma", "beta")
-        return self._activation("dy"), *saved, self._activation("x"), *parameters
+        return self._features("dy"), *saved, self._features("x"), *parameters
 
 
 forward = remembered(NormForward)

@@ -1,7 +1,7 @@
 """`torch.compile(model, backend="gradkernels")`, which PyTorch finds by its entry point.
 
-Norms are fused in Dynamo's graph, since the fused operator brings a gradient of its own. All else
-waits until AOTAutograd has differentiated that graph and made it functional. No code is generated:
+The operators' own passes run first on Dynamo's graph, where a fused operator brings its gradient
+along, and then on the functional graph that AOTAutograd makes of that. No code is generated:
 each node calls a kernel, or PyTorch.
 """
 
@@ -11,30 +11,35 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.nn import functional
 
 from gradkernels._core.errors import invalid
 from gradkernels.torch import _pool
-from gradkernels.torch._compile import (
-    binding,
-    folding,
-    fusing,
-    internals,
-    layout,
-    lowering,
-    reuse,
-    tidying,
-)
-from gradkernels.torch._functional.common import obstacle
+from gradkernels.torch._compile import binding, internals, layout, reuse
+from gradkernels.torch._devices.cpu import obstacle
+from gradkernels.torch._graph import motion, nodes, tidying
+from gradkernels.torch._ops.spellings import AFTER_AUTOGRAD, BEFORE_AUTOGRAD, IN_GRAPHS
+
+_SUBSTITUTES = IN_GRAPHS | dict.fromkeys([functional.pad, torch._C._nn.pad], tidying.pad)
 
 _LAZY = torch.ops.aten._efficientzerotensor.default, torch.ops.aten._neg_view.default
 """These give tensors whose values are not those in their memory."""
 
 
+def _prepare(module: fx.GraphModule) -> None:
+    """Run the passes on a graph of Dynamo's."""
+    for node in filter(nodes.is_for_kernels, module.graph.nodes):
+        node.target = _SUBSTITUTES.get(node.target, node.target)
+    for change in BEFORE_AUTOGRAD:
+        change(module.graph)
+    module.recompile()
+
+
 def _rewrite(module: fx.GraphModule, trains: bool = True) -> None:
     """Run the passes on the graph of a forward and its backward together, or else of inference."""
     tidying.drop_idle_steps(module.graph, trains)
-    lowering.lower(module.graph)
-    folding.fold(module.graph, trains)
+    for change in AFTER_AUTOGRAD:
+        change(module.graph, trains)
     layout.choose(module.graph)
 
 
@@ -89,5 +94,7 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> C
         raise invalid("options", options, "be None, since this back end has none")
     if obstacle():
         return module.forward
-    fusing.fuse(module)
+    for part in _graphs(module):
+        if motion.can_be_read(part.graph):
+            _prepare(part)
     return internals.differentiated(module, inputs, _rewrite, _runnable, _for_inference)

@@ -1,9 +1,9 @@
 """Choosing channels-last for all of a graph's activations that can have it at no cost.
 
-A convolution reads and writes either layout, and most other operators pass their input's on. So
-convolutions cut the graph into *regions*, each of which has one layout. A region is turned if all
-its activations come from convolutions, and nothing in it depends on strides. Any other keeps the
-strides that tracing saw, and so do the graph's inputs and outputs.
+A `Kernel` node, such as a convolution, reads and writes either layout, and most other operators
+pass their input's on. So kernel nodes cut the graph into *regions*, each of which has one layout. A
+region becomes channels-last if all its activations come from kernel nodes, and nothing in it depends
+on strides. Any other keeps the strides that tracing saw, and so do the graph's inputs and outputs.
 """
 
 import operator
@@ -14,32 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from gradkernels.torch._compile import internals, nodes
-from gradkernels.torch._compile.convolving import FilterGradient, Sliding, bias_gradient
-from gradkernels.torch._compile.nodes import value
+from gradkernels.torch._devices import device_of
+from gradkernels.torch._graph import internals, nodes
+from gradkernels.torch._graph.nodes import Kernel, value
+from gradkernels.torch._ops.spellings import KEEPING_LAYOUT
 
-aten, ops = torch.ops.aten, torch.ops.gradkernels
+aten = torch.ops.aten
 
-_FEWEST_CHANNELS = 8
-"""With fewer, a position's channels do not fill a vector."""
-
-_PASSING_ON = {
-    *(aten.cat, aten.slice, aten.split, aten.split_with_sizes, aten.constant_pad_nd),
-    *(aten._to_copy, aten.avg_pool2d, aten.avg_pool2d_backward),
-    *(aten._prelu_kernel, aten.threshold_backward, aten.leaky_relu_backward),
-    *(aten.silu, aten.silu_backward, aten.gelu_backward),
-    *(
-        getattr(aten, f"max_pool{rank}d_with_indices{end}")
-        for rank in (2, 3)
-        for end in ("", "_backward")
-    ),
-    *(
-        getattr(ops, f"{name}{end}")
-        for name in ("norm", "group_norm_swish", "resize")
-        for end in ("", "_grad")
-    ),
-}
-"""Besides those that PyTorch tags as pointwise."""
+_MOVES = (
+    aten.cat,
+    aten.slice,
+    aten.split,
+    aten.split_with_sizes,
+    aten.constant_pad_nd,
+    aten._to_copy,
+)
+"""These only move values, and keep their input's layout."""
 
 
 def _activations(node: fx.Node) -> bool:
@@ -57,20 +47,18 @@ def _passes_on(node: Any) -> bool:
         return _passes_on(node.args[0])
     if node.kwargs.get("memory_format", torch.preserve_format) is not torch.preserve_format:
         return False
-    if (
-        isinstance(target, nodes.PadIfNeeded)
-        or getattr(target, "overloadpacket", None) in _PASSING_ON
-    ):
+    packet = getattr(target, "overloadpacket", None)
+    if isinstance(target, nodes.PadIfNeeded) or packet in _MOVES or packet in KEEPING_LAYOUT:
         return True
     return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
 def _chooses(node: fx.Node) -> bool:
-    return isinstance(node.target, Sliding) and not isinstance(node.target, FilterGradient)
+    return isinstance(node.target, Kernel) and node.target.gives_activation
 
 
 def _reads_any(node: fx.Node) -> bool:
-    if isinstance(node.target, Sliding) or node.target is bias_gradient:
+    if isinstance(node.target, Kernel):
         return True
     is_reduction = getattr(node.target, "overloadpacket", None) in (aten.sum, aten.mean, aten.amax)
     return internals.only_reads_shape(node) or (is_reduction and not _activations(node))
@@ -91,9 +79,9 @@ def _region(start: fx.Node) -> set[fx.Node]:
     return found
 
 
-def _may_turn(node: fx.Node) -> bool:
+def _may_change(node: fx.Node) -> bool:
     if _chooses(node):
-        has_source = internals.hint(value(node).shape[1]) >= _FEWEST_CHANNELS
+        has_source = internals.hint(value(node).shape[1]) >= device_of(value(node)).fewest_channels
     else:
         has_source = _passes_on(node)
     if isinstance(value(node), (tuple, list)) and not nodes.is_view(node):
@@ -104,13 +92,13 @@ def _may_turn(node: fx.Node) -> bool:
 
 
 def choose(graph: fx.Graph) -> None:
-    """Tell each convolution its result's layout."""
+    """Tell each kernel node its result's layout."""
     seen: set[fx.Node] = set()
     for start in graph.nodes:
         if start in seen or not (_chooses(start) and _activations(start)):
             continue
         seen |= (region := _region(start))
-        if all(map(_may_turn, region)):
+        if all(map(_may_change, region)):
             for node in region:
-                if isinstance(node.target, Sliding):
+                if isinstance(node.target, Kernel):
                     node.target = replace(node.target, channels_last=True)

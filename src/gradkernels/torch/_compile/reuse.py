@@ -5,27 +5,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from gradkernels.torch._compile import nodes
+from gradkernels.torch._graph import nodes
 
 aten = torch.ops.aten
 
+_NAMES = {
+    "Tensor": "add sub mul div",
+    "default": "relu leaky_relu silu gelu sigmoid tanh hardtanh hardswish clamp elu",
+}
+"""Of ATen's elementwise operators that have a twin which works in place, by overload."""
+
 _IN_PLACE = {
     getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)
-    for overload, names in {
-        "Tensor": ("add", "sub", "mul", "div"),
-        "default": (
-            "relu",
-            "leaky_relu",
-            "silu",
-            "gelu",
-            "sigmoid",
-            "tanh",
-            "hardtanh",
-            "clamp",
-            "elu",
-        ),
-    }.items()
-    for name in names
+    for overload, names in _NAMES.items()
+    for name in names.split()
 }
 _COMMUTING = aten.add.Tensor, aten.mul.Tensor
 

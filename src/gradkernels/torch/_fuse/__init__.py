@@ -12,7 +12,7 @@ from torch import nn
 
 from gradkernels._core.arguments import flag
 from gradkernels._core.errors import invalid
-from gradkernels.torch._fuse import marks, norms
+from gradkernels.torch._fuse import marks
 from gradkernels.torch._fuse.account import account
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,7 +39,7 @@ def fuse(model: Model, *, verbose: bool = False) -> Model:
         raise invalid("model", type(model).__name__, "be a torch.nn.Module")
     verbose = flag("verbose", verbose)
     for kind in {type(module) for module in model.modules()}:
-        norms.learn(kind)
+        marks.learn(kind)
     for module in model.modules():
         marks.mark(module)
     if verbose:

@@ -8,9 +8,8 @@ from typing import Any
 from torch import nn
 
 from gradkernels._core.statement import table
-from gradkernels.torch._fuse import chain, dataflow, roles, source, watchers
-from gradkernels.torch._fuse.dataflow import MARK
-from gradkernels.torch._fuse.norms import NORMS
+from gradkernels.torch._fuse import chain, dataflow, layers, roles, source, watchers
+from gradkernels.torch._ops.spellings import MODULES
 
 
 def _choices(node: ast.expr, method: Any, module: nn.Module) -> list[list[Any]]:
@@ -59,17 +58,17 @@ def _outcome(layer: Any, taken: dict[int, str | None]) -> tuple[str, str] | None
 
     A reason is empty if it lies with the caller.
     """
-    if isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) and MARK in vars(layer):
-        return "fused", f"with its {layer.padding_mode} padding"
-    if not isinstance(layer, (*NORMS, nn.LayerNorm, nn.SyncBatchNorm)):
-        return None
-    if type(layer) not in NORMS:
-        return "left", "fuse has no kernel for exactly this class"
+    alone = layers.gain_alone(layer)
+    if not layers.takes_activation(layer):
+        kinds = [kind for kind, it in MODULES.items() if it.takes_activation]
+        if isinstance(layer, (*kinds, nn.SyncBatchNorm)):
+            return "left", "fuse has no kernel for exactly this class"
+        return ("fused", alone) if alone else None
     if not watchers.is_untouched(layer):
         return "left", "it has hooks or a patched forward"
     if activation := taken.get(id(layer)):
         return "fused", f"with {activation}"
-    return ("fused", "alone") if MARK in vars(layer) else ("left", "")
+    return ("fused", alone) if alone else ("left", "")
 
 
 def account(model: nn.Module) -> str:

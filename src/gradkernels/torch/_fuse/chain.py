@@ -1,18 +1,15 @@
 """What a fused module's rewritten methods call: layers in turn, and one layer by a shortcut."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradkernels.torch._functional.activation import Activation
-from gradkernels.torch._fuse import layers, norms, watchers
+from gradkernels._ops.activations import Activation
+from gradkernels.torch import _internals
+from gradkernels.torch._fuse import layers, watchers
 from gradkernels.torch._fuse.layers import Layer
-from gradkernels.torch._fuse.padding import padded_convolution
-
-_PADDING = watchers.Originals(
-    *(f"nn.functional.{it}" for it in ("pad", "conv1d", "conv2d", "conv3d"))
-)
+from gradkernels.torch._ops.activation import SKIPPED, weight_of
 
 
 def activation_among(following: Sequence[Layer]) -> tuple[int, Activation] | None:
@@ -21,9 +18,20 @@ def activation_among(following: Sequence[Layer]) -> tuple[int, Activation] | Non
         if not layers.may_stand_between(layer):
             activation = layers.computed_by(layer)
             if activation and all(layers.commutes(it, activation) for it in following[:place]):
-                return place, activation
+                return (place, activation) if SKIPPED[activation.name].are_in_place() else None
             break
     return None
+
+
+def _by_kernel(layer: Any, activation: Activation, input: Any, *arguments: Any) -> Tensor | None:
+    """A layer's activated result; None if the layers should run themselves."""
+    fusable = layers.fusable(_internals.class_of(layer))
+    if fusable is None or not isinstance(input, Tensor):
+        return None
+    tensors = input, *arguments, *_internals.tensors_of(layer), weight_of(activation)
+    if watchers.would_notice(fusable.skipped, *tensors):
+        return None
+    return fusable.run(layer, activation, input, *arguments)
 
 
 def in_turn(input: Any, *chain: Layer) -> Any:
@@ -31,37 +39,15 @@ def in_turn(input: Any, *chain: Layer) -> Any:
     rest = list(chain)
     while rest:
         layer, result = rest.pop(0), None
-        found = activation_among(rest) if norms.norm_of(layer) else None
+        found = activation_among(rest) if layers.takes_activation(layer) else None
         if found and watchers.is_untouched(layer):
-            result = norms.normalised(layer, input, found[1])
+            result = _by_kernel(layer, found[1], input)
             if result is not None:
                 rest.pop(found[0])
         input = layer(input) if result is None else result
     return input
 
 
-def _alone(norm: Any, input: Any) -> Tensor | None:
-    return norms.normalised(norm, input, Activation())
-
-
-def _padded(module: Any, input: Any, weight: Any, bias: Any) -> Tensor | None:
-    if module.padding_mode == "zeros" or watchers.would_notice(_PADDING, input, weight, bias):
-        return None
-    return padded_convolution(module, input, weight, bias)
-
-
-def shortcut_of(kind: Any) -> tuple[Any, Callable[..., Tensor | None]] | None:
-    """A method of the class that a kernel can stand in for, and the function that runs the kernel.
-
-    These gain more than `enable` gives them even without an activation.
-    """
-    for base in nn.Conv1d, nn.Conv2d, nn.Conv3d:
-        if issubclass(kind, base) and watchers.is_pytorchs(method := base._conv_forward):
-            return method, _padded
-    norms.learn(kind)
-    norm = norms.NORMS.get(kind)
-    return (
-        (kind.forward, _alone)
-        if norm and norm.also_alone and norm.forward is kind.forward
-        else None
-    )
+def shortcut(module: Any, *arguments: Any) -> Tensor | None:
+    """The result of a module's `Fusable` method, if the kernels gain on that alone; else None."""
+    return _by_kernel(module, Activation(), *arguments) if layers.gain_alone(module) else None

@@ -31,6 +31,7 @@ MARK = "_fused"
 _SEE_VARIABLES = {"locals", "vars", "eval", "exec", "currentframe", "_getframe"}
 _INERT = (
     *(ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.keyword, ast.expr_context),
+    *(ast.Slice, ast.Tuple, ast.IfExp),
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare),
     *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
 )
@@ -41,8 +42,8 @@ def _is_setting(node: ast.AST) -> bool:
     return all(isinstance(part, _INERT) for part in ast.walk(node))
 
 
-def _is_configuration(test: ast.expr, receiver: str) -> bool:
-    """Whether the test reads only the module, like `self.act is not None`."""
+def is_configuration(test: ast.expr, receiver: str) -> bool:
+    """Whether the expression reads only the module, like `self.act is not None`."""
     names = {part.id for part in ast.walk(test) if isinstance(part, ast.Name)}
     return _is_setting(test) and names <= {receiver}
 
@@ -151,7 +152,7 @@ class _Rewriter(ast.NodeTransformer):
     def _consumer(self, statement: ast.stmt, name: str) -> Any:
         """The call that continues a chain from the variable, if the statement starts with it."""
         match statement:
-            case ast.If(test) if _is_configuration(test, self._receiver):
+            case ast.If(test) if is_configuration(test, self._receiver):
                 calls = (self._consumer(branch[0], name) for branch in _branches(statement))
                 return next(filter(None, calls), None)
             case ast.Assign(value=value) | ast.Return(value) | ast.AugAssign(ast.Name(), _, value):

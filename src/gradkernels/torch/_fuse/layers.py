@@ -1,31 +1,42 @@
-"""Recognising activations, and the layers that may stand between a norm and one."""
+"""Recognising layers: those that the kernels stand in for, activations, and what may lie between."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
-from torch.nn import functional
 
-from gradkernels.torch._functional.activation import RECTIFIERS, Activation
-from gradkernels.torch._fuse.watchers import is_pytorchs, is_untouched, qualified
+from gradkernels._ops.activations import Activation
+from gradkernels.torch._fuse.watchers import is_untouched
 from gradkernels.torch._internals import class_of
+from gradkernels.torch._ops import activation as activations
+from gradkernels.torch._ops.spellings import MODULES, Fusable, Originals
 
 Layer = Callable[..., Any]
 
-_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
+_BETWEEN = nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
+_CALLED_BETWEEN = Originals(
+    *(f"nn.{it.__name__}.forward" for it in _BETWEEN), "nn.functional.dropout"
+)
 
-_FUNCTIONS: list[tuple[Layer, str, dict[str, Any]]] = [
-    (functional.relu, "relu", {"inplace": False}),
-    (torch.relu, "relu", {}),
-    (torch.relu_, "relu", {}),
-    (functional.leaky_relu, "leaky_relu", {"negative_slope": 0.01, "inplace": False}),
-    (functional.leaky_relu_, "leaky_relu", {"negative_slope": 0.01}),
-    (functional.gelu, "gelu", {"approximate": "none"}),
-    (functional.silu, "swish", {"inplace": False}),
-]
-"""Each function, its activation, and the defaults of its arguments after the first."""
-_FUNCTIONS = [entry for entry in _FUNCTIONS if is_pytorchs(entry[0])]
+
+def fusable(kind: type) -> Fusable | None:
+    """How the kernels stand in for a class of modules, if it still has the method that they know."""
+    for base in kind.__mro__:
+        if base in MODULES and (base is kind or MODULES[base].is_inherited):
+            known = MODULES[base]
+            return known if getattr(base, known.method.__name__) is known.method else None
+    return None
+
+
+def takes_activation(layer: object) -> bool:
+    """Whether the layer has a kernel that can also apply the activation after it."""
+    return class_of(layer) in MODULES and MODULES[class_of(layer)].takes_activation
+
+
+def gain_alone(module: nn.Module) -> str | None:
+    """What is fused in a module whose kernel is worth running even without an activation."""
+    known = fusable(class_of(module))
+    return known.gain_alone(module) if known else None
 
 
 class Bound:
@@ -41,56 +52,18 @@ class Bound:
 def computed_by(layer: object) -> Activation | None:
     """What the layer computes, if the kernels have that activation."""
     if isinstance(layer, nn.Module):
-        return _of_module(layer) if is_untouched(layer) else None
+        return activations.of_module(layer) if is_untouched(layer) else None
     if isinstance(layer, Bound):
-        return _of_function(layer.function, layer.arguments, layer.options)
-    return _of_function(layer, (), {})
-
-
-def _with_slope(name: str, slope: object) -> Activation | None:
-    if isinstance(slope, (int, float)) and abs(slope) < 1e30:
-        return Activation(name, float(slope))
-    return None
-
-
-def _of_module(module: Any) -> Activation | None:
-    kind: Any = class_of(module)
-    if kind is nn.ReLU:
-        return Activation("relu")
-    if kind is nn.LeakyReLU:
-        return _with_slope("leaky_relu", module.negative_slope)
-    if kind is nn.PReLU:
-        return Activation("prelu", weight=module.weight)
-    if kind is nn.GELU:
-        return Activation("gelu") if module.approximate == "none" else None
-    if kind is nn.SiLU:
-        return Activation("swish", 1.0)
-    if qualified(kind) == "monai.Swish" and kind.forward.__code__.co_qualname == "Swish.forward":
-        return _with_slope("swish", getattr(module, "alpha", None))
-    return None
-
-
-def _of_function(
-    layer: object, arguments: tuple[Any, ...], options: dict[str, Any]
-) -> Activation | None:
-    for function, name, defaults in _FUNCTIONS:
-        if layer is not function or len(arguments) + len(options) > len(defaults):
-            continue
-        given = {**defaults, **dict(zip(defaults, arguments, strict=False)), **options}
-        if len(given) > len(defaults) or given.get("approximate", "none") != "none":
-            return None
-        if name == "leaky_relu":
-            return _with_slope(name, given["negative_slope"])
-        return Activation(name, 1.0 if name == "swish" else None)
-    return None
+        return activations.of_function(layer.function, layer.arguments, layer.options)
+    return activations.of_function(layer, (), {})
 
 
 def may_stand_between(layer: object) -> bool:
     """Whether the layer is an identity or a dropout, which some activations may overtake."""
-    return class_of(layer) in (nn.Identity, *_DROPOUTS) and is_untouched(layer)
+    return class_of(layer) in _BETWEEN and is_untouched(layer) and _CALLED_BETWEEN.are_in_place()
 
 
 def commutes(between: Any, activation: Activation) -> bool:
     """Whether the activation may go before a layer that stands between it and its norm."""
     does_nothing = class_of(between) is nn.Identity or not between.training or between.p == 0
-    return does_nothing or activation.name in RECTIFIERS
+    return does_nothing or activation.function.is_rectifier

@@ -21,9 +21,9 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from gradkernels.torch._fuse import chain, dataflow, roles, source
+from gradkernels.torch._fuse import chain, dataflow, layers, roles, source, written
 from gradkernels.torch._fuse.dataflow import MARK, Roles
-from gradkernels.torch._fuse.layers import Bound
+from gradkernels.torch._ops.spellings import MODULES, NO_GAIN
 
 _served: weakref.WeakKeyDictionary[FunctionType, Roles] = weakref.WeakKeyDictionary()
 """The roles that each method has been rewritten for. Modules of one class may differ in them."""
@@ -36,22 +36,28 @@ class Mark:
     name this class, so its place and its arguments never change.
     """
 
-    in_turn, bound = staticmethod(chain.in_turn), Bound
+    in_turn, shortcut, bound = (
+        staticmethod(chain.in_turn),
+        staticmethod(chain.shortcut),
+        layers.Bound,
+    )
 
     def __init__(self, kind: type[nn.Module], found: Iterable[tuple[str, str]]) -> None:
         self.kind, self.roles = kind, frozenset(found)
         for method in source.methods_of(kind) if self.roles else ():
             _add_chains(method, self.roles)
-        if shortcut := chain.shortcut_of(kind):
-            _add_shortcut(shortcut[0])
-        self.shortcut = shortcut[1] if shortcut else _decline
+        learn(kind)
+        if (known := layers.fusable(kind)) and known.gain_alone is not NO_GAIN:
+            _add_shortcut(known.method)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mark, (self.kind, sorted(self.roles))
 
 
-def _decline(*arguments: object) -> None:
-    """The shortcut of a module that has none, but inherits a method which asks for one."""
+def learn(kind: type) -> None:
+    """Enter a class in `MODULES`, if its source writes one of the operators out."""
+    if not layers.fusable(kind) and (found := written.fusable(kind)):
+        MODULES[kind] = found
 
 
 def _if_marked(method: FunctionType, tree: ast.FunctionDef, body: str = "pass") -> ast.If:
@@ -89,6 +95,5 @@ def _add_shortcut(method: FunctionType) -> None:
 def mark(module: nn.Module) -> None:
     """Mark the module, if it has anything to fuse."""
     kind = parametrize.type_before_parametrizations(module)  # The other one cannot be pickled.
-    found, pads_with_zeros = roles.roles_in(module), vars(module).get("padding_mode") == "zeros"
-    if found or (chain.shortcut_of(kind) and not pads_with_zeros):
+    if (found := roles.roles_in(module)) or layers.gain_alone(module):
         vars(module)[MARK] = Mark(kind, found)

@@ -11,7 +11,6 @@ from torch import nn
 from gradkernels.torch import _internals
 from gradkernels.torch._fuse import layers, source
 from gradkernels.torch._fuse.dataflow import ACTIVATION, BETWEEN, NORM, SEQUENCE, Roles
-from gradkernels.torch._fuse.norms import NORMS
 
 
 def _members(module: object) -> list[Any]:
@@ -21,7 +20,7 @@ def _members(module: object) -> list[Any]:
 
 
 def _role_of(value: object) -> str | None:
-    if type(value) in NORMS:
+    if layers.takes_activation(value):
         return NORM
     if layers.may_stand_between(value):
         return BETWEEN
@@ -63,7 +62,7 @@ def _norms_among_children(module: nn.Module) -> set[str]:
         name
         for name, child in _internals.children(module)
         if child is not None
-        and any(type(it) in NORMS for it in [child, *_members(child), *_listed(child)])
+        and any(map(layers.takes_activation, [child, *_members(child), *_listed(child)]))
     }
 
 

@@ -4,14 +4,14 @@ Hooks, patched functions, tensor subclasses and modes expect to see each layer. 
 checkpointing, which needs its second run to save what its first did, whatever has changed between.
 """
 
-import operator
-from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradkernels.torch import _internals
+from gradkernels.torch._internals import is_pytorchs, qualified
+from gradkernels.torch._ops.spellings import Originals
 
 _TRACERS = "torch.FakeTensor", "torch.FunctionalTensor"
 
@@ -25,38 +25,12 @@ _METHODS = (
 """Those that calling a layer goes through. An attribute of the layer's own would hide them."""
 
 
-def qualified(kind: type) -> str:
-    """A class's package and name, such as "monai.Swish"."""
-    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
-
-
-def is_pytorchs(function: Any) -> bool:
-    """Whether a function was defined in PyTorch. Its name cannot tell: wrappers copy it."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return isinstance(function, BuiltinFunctionType) or home.partition(".")[0] == "torch"
-
-
-class Originals:
-    """Functions that a kernel would skip, given by their paths under `torch`."""
-
-    def __init__(self, *paths: str) -> None:
-        self._places = []
-        for owner, _, name in (f".{path}".rpartition(".") for path in paths):
-            holder = operator.attrgetter(owner[1:])(torch) if owner else torch
-            found = getattr(holder, name)
-            self._places.append((holder, name, found if is_pytorchs(found) else None))
-
-    def are_in_place(self) -> bool:
-        """Whether none of them has been patched."""
-        return all(getattr(holder, name) is original for holder, name, original in self._places)
-
-
 def is_untouched(module: Any) -> bool:
     """Whether calling the module runs the methods of its class, and nothing else."""
     if any(name in module.__dict__ for name in _METHODS) or _internals.has_call_hooks(module):
         return False
     calls = torch.nn.Module.__call__, torch.nn.Module._call_impl
-    return torch.compiler.is_compiling() or all(map(is_pytorchs, calls))
+    return _internals.is_tracing() or all(map(is_pytorchs, calls))
 
 
 def _is_plain(tensor: object) -> bool:

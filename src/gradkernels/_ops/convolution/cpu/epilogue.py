@@ -9,8 +9,8 @@ from gradkernels._cpu.jit import Pointer, branch, fma, outlined, select, splat
 from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
-from gradkernels._ops.activating import Activator
 from gradkernels._ops.convolution.cpu.geometry import Finish
+from gradkernels._ops.traced_activations import Activator
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer
 from gradkernels._cpu.indexing import ceil_div, dense_strides, outer_sum
-from gradkernels._ops.activations import Function, Nonlinearity
+from gradkernels._ops import activations
 from gradkernels._ops.convolution.problem import (
     Axis,
     Convolution,
@@ -33,7 +33,7 @@ from gradkernels._ops.convolution.problem import (
 class Finish(NamedTuple):
     """What is done to a result as it is stored: activation(result · scale + shift + residual)."""
 
-    activation: Nonlinearity
+    activation: activations.Activation
     residual: "Activation | None"
     is_scaled: bool
 
@@ -221,7 +221,7 @@ class Geometry:
             source = source._replace(padded_axes=problem.axes)
         if isinstance(problem, FusedForward):
             finish = Finish(problem.activation, residual, problem.is_scaled)
-            if residual or finish.is_scaled or finish.activation.function is not Function.IDENTITY:
+            if residual or finish.is_scaled or not finish.activation.is_identity:
                 result = result._replace(finish=finish)
         groups = problem.groups
         return Geometry(

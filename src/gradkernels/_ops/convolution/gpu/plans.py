@@ -1,5 +1,6 @@
 """The filter gradient on a GPU: tiles of sums, and how the long sum is split over programs."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -276,4 +277,14 @@ def _thin(problem: FilterGradient, setting: Setting) -> Plan:
     return _program(work, cover, one_group, 1, memory)
 
 
-BACK_END = Triton({"thin": _thin, "direct": partial(turning_first, _direct)})
+def _zero_padded(planner: Callable[..., Plan], problem: FilterGradient, setting: Setting) -> Plan:
+    if problem.copies_padding or problem.joint:
+        raise DeclinedError("its x is one array, padded with zeros")
+    return planner(problem, setting)
+
+
+_PLANNERS: dict[str, Callable[..., Plan]] = {
+    "thin": _thin,
+    "direct": partial(turning_first, _direct),
+}
+BACK_END = Triton({name: partial(_zero_padded, it) for name, it in _PLANNERS.items()})

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._cpu.indexing import vectors
-from gradkernels._cpu.jit import Pointer, Vector, fma, loop, select, splat, vector_lanes, when
+from gradkernels._cpu.jit import Pointer, Vector, loop, select, splat, vector_lanes, when
 from gradkernels._cpu.jit.memory import first_lanes
 from gradkernels._cpu.sigmoid import TO_POWER, sigmoid_of_power
-from gradkernels._ops.activating import Activator
-from gradkernels._ops.activations import Function, Nonlinearity, swish, swish_gradient
+from gradkernels._ops.activations import Activation, Function, Swish
+from gradkernels._ops.traced_activations import OnVectors
 
 IN_FLIGHT = 4
 """Vectors worked on together: one sigmoid's chain of dependent instructions would idle the core."""
@@ -59,52 +59,57 @@ def spans(start: int, size: int, ahead: int) -> Iterator[tuple[Span, int]]:
             yield Span(start + place, lanes, count, ahead), place
 
 
+class _OnScaledVectors(OnVectors):
+    """The primitives for a Swish whose z has been multiplied as `sigmoid_of_power` takes it."""
+
+    def __init__(self, factor: Any, unit: Any) -> None:
+        self._factor, self._unit = factor, unit
+
+    def sigmoid(self, z: Vector, scale: Any) -> Vector:
+        return sigmoid_of_power(z, self._factor, self._unit)
+
+
 class FixedActivator(NamedTuple):
-    """An `Activator` whose function is compiled in. Methods take one vector of `slopes`, if any.
+    """An activation that is compiled in. Methods take one vector of `slopes`, if there are any.
 
     Normalised values are mostly moderate, so a Swish takes the sigmoid that is fastest for those.
     """
 
-    function: Function
-    slope: float
+    activation: Activation
     slopes: Pointer | None
     """A PReLU's, one for each channel."""
     unit: float
     """A power of two that keeps `scaled` from overflowing, whatever a Swish's slope."""
 
     @staticmethod
-    def of(activation: Nonlinearity, slopes: Pointer | None) -> "FixedActivator":
+    def of(activation: Activation, slopes: Pointer | None) -> "FixedActivator":
         _, exponent = math.frexp(activation.slope * TO_POWER)
-        return FixedActivator(*activation, slopes, 2.0 ** -max(exponent, 0))
+        return FixedActivator(activation, slopes, 2.0 ** -max(exponent, 0))
 
     @property
-    def _factor(self) -> float:
-        return self.slope * self.unit * TO_POWER
+    def function(self) -> type[Function]:
+        return self.activation.function
 
     @property
-    def is_costly(self) -> bool:
-        """Whether keeping its gradient is cheaper than computing that again."""
-        return self.function in (Function.SWISH, Function.GELU)
+    def _factor(self) -> Any:
+        return self.activation.slope * self.unit * TO_POWER
 
-    def scaled(self, z: Vector) -> Vector:
+    def scaled(self, z: Vector) -> Any:
         """z as `gradient` takes it. This is linear, so it can be applied to z's coefficients."""
-        return z * self._factor if self.function is Function.SWISH else z
+        return z * self._factor if self.function is Swish else z
 
-    def apply(self, z: Vector, slopes: Sequence[Vector]) -> Vector:
-        if self.function is Function.SWISH:
-            return cast("Vector", swish(z, sigmoid_of_power(z, self._factor, self.unit)))
-        return cast("Vector", self._activator(slopes).apply(z))
+    def apply(self, z: Vector, slopes: Sequence[Vector]) -> Any:
+        is_swish = self.function is Swish
+        primitives = _OnScaledVectors(self._factor, self.unit) if is_swish else OnVectors()
+        return self.function.value(primitives, z, slopes[0] if slopes else self.activation.slope)
 
-    def gradient(self, dy: Vector, t: Vector, slopes: Sequence[Vector]) -> Vector:
-        """That of z, given t = `scaled(z)`."""
-        if self.function is Function.SWISH:
-            gate, scale = sigmoid_of_power(t, unit=self.unit), 1 / TO_POWER / self.unit
-            return cast("Vector", swish_gradient(dy, t, gate, scale, fma))
-        return cast("Vector", self._activator(slopes).gradient(dy, t))
+    def gradient(self, dy: Vector, t: Vector, slopes: Sequence[Vector]) -> Any:
+        """The gradient of z, given t = `scaled(z)`."""
+        if self.function is Swish:
+            return Swish.gradient(_OnScaledVectors(1.0, self.unit), dy, t, 1 / TO_POWER / self.unit)
+        slope = slopes[0] if slopes else self.activation.slope
+        return self.function.gradient(OnVectors(), dy, t, slope)
 
     def slope_summands(self, dy: Vector, z: Vector) -> list[Vector]:
         """What the gradient of `slopes` adds up, if there are any."""
         return [select(z > 0.0, splat(0.0, z.lanes), dy * z)] if self.slopes else []
-
-    def _activator(self, slopes: Sequence[Any]) -> Activator:
-        return Activator(self.function, slopes[0] if slopes else self.slope)

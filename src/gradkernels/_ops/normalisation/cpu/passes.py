@@ -204,7 +204,7 @@ class GradientPasses(Passes):
 
     def _for_g(self, groups: Groups, channels: Channels) -> list[Vector]:
         """The line that takes x - mean straight to what the activation needs, and the slopes."""
-        if self.activation.function is Function.IDENTITY:
+        if self.activation.function is Function:
             return []
         line = self._weight(groups, channels), channels.load(self.beta)
         return [*map(self.activation.scaled, line), *self._slopes(channels)]

@@ -25,7 +25,7 @@ from gradkernels._ops.normalisation.cpu.passes import (
     Saved,
 )
 from gradkernels._ops.normalisation.cpu.sweeps import Extent
-from gradkernels._ops.normalisation.problem import Normalisation, NormForward, Statistics
+from gradkernels._ops.normalisation.problem import Normalisation, NormForward
 
 _TASK_ELEMENTS = 1 << 14
 """With x, dy, g and dx, a quarter of a megabyte: it stays in the second-level cache."""
@@ -61,7 +61,7 @@ class _Planner:
         problem, memory = self.problem, self.memory
         pools, samples, channels, positions, group_channels = self.extent
         statistics: Saved | Running
-        if problem.statistics is Statistics.RUNNING:
+        if problem.statistics.is_given:
             mean, variance = memory.array("running_mean"), memory.array("running_variance")
             statistics = Running(mean, variance, problem.added_eps)
         else:
@@ -107,7 +107,11 @@ class _Planner:
         pool_step = max(_TASK_ELEMENTS // elements, ceil_div(pools, MOST_PARTIAL_SUMS))
         pool_blocks = ceil_div(pools, pool_step)
         partial, finish = parameters.gradient_steps(self.problem, memory, pool_blocks)
-        keeps = isinstance(passes, GradientPasses) and passes.activation.is_costly and samples == 1
+        keeps = (
+            isinstance(passes, GradientPasses)
+            and passes.activation.function.is_costly
+            and samples == 1
+        )
         kernel = kernels.Resident(
             passes,
             self._sweep(passes, channel_step, samples),
@@ -156,10 +160,10 @@ def plan(problem: Normalisation, setting: Setting) -> Program:
     """Plan any normalisation: resident if a group, or channels-last a pool, fits in cache."""
     memory, channels, positions = Memory(setting), problem.channels, problem.positions
     last = problem.has_channels_innermost(setting.buffers["x"].channels_last)
-    if problem.statistics.is_rms:
+    if problem.statistics.over == "position":
         return rms.plan(problem, memory, last)
     pools, samples = (
-        (problem.batch, 1) if problem.statistics is Statistics.GROUP else (1, problem.batch)
+        (problem.batch, 1) if problem.statistics.over == "group" else (1, problem.batch)
     )
     if last:
         samples, positions = 1, samples * positions
@@ -167,5 +171,5 @@ def plan(problem: Normalisation, setting: Setting) -> Program:
     planner = _Planner(problem, memory, extent, last)
     elements, units = samples * planner.unit * positions, pools * channels // planner.unit
     fits = elements <= (_LARGEST_RESIDENT if units >= _ENOUGH_TASKS else _ALWAYS_RESIDENT)
-    has_two_passes = problem.statistics is not Statistics.RUNNING
+    has_two_passes = not problem.statistics.is_given
     return planner.resident() if fits and has_two_passes else planner.streaming()

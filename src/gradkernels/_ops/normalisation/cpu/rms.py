@@ -179,7 +179,11 @@ def plan(problem: Normalisation, memory: Memory, channels_last: bool) -> Program
         kernel = RmsForward(*shared, y, problem.added_eps, problem.largest_rstd)
     else:
         arrays = memory.array("dy"), memory.written_once("dx", size, run), partial
-        kept = memory.scratch(channels * min(step, positions)) if inputs[3].is_costly else None
+        kept = (
+            memory.scratch(channels * min(step, positions))
+            if problem.activation.function.is_costly
+            else None
+        )
         kernel = RmsGradient(*shared, *arrays, kept, problem.clamped_from)
     tiling = f"{tasks} tasks of {task_sheets} sheets of {min(step, positions)} positions"
     return Program(tiling, memory, [Step(kernel, tasks, 2 * size), *finish])

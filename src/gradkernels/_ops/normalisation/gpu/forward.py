@@ -4,21 +4,16 @@
 import triton
 import triton.language as tl
 
+from gradkernels._gpu import primitives
 from gradkernels._gpu.language import device_function, kernel
-from gradkernels._ops import activations
-from gradkernels._ops.normalisation.gpu.tile import (
-    group_averages,
-    offsets,
-    parameter,
-    share,
-    sigmoid,
-)
+from gradkernels._ops.activations import Swish
+from gradkernels._ops.normalisation.gpu.tile import group_averages, offsets, parameter, share
 
 TERMS = 5
 """For each group: its mean in float32, what rounding added to that, and rstd. Without float64, also
 the rough mean and the reciprocal of the rough spread."""
 
-_swish = device_function(activations.swish)
+_swish = device_function(Swish.value)
 
 
 @triton.jit
@@ -135,4 +130,4 @@ def normalise(
                 inside = exists & (position < end_position)
                 at = offsets(sample, channel, position, channels, positions, CHANNELS_LAST, VECTOR)
                 z = tl.fma(tl.load(x_ptr + at, inside, 0.0).to(tl.float32) - mean, scale, beta)
-                tl.store(y_ptr + at, _swish(z, sigmoid(z, swish_scale)) if ACTIVATE else z, inside)
+                tl.store(y_ptr + at, _swish(primitives, z, swish_scale) if ACTIVATE else z, inside)

@@ -4,20 +4,15 @@
 import triton
 import triton.language as tl
 
-from gradkernels._gpu.language import device_function, fma, kernel, program, sum_partials
-from gradkernels._ops import activations
-from gradkernels._ops.normalisation.gpu.tile import (
-    group_averages,
-    offsets,
-    parameter,
-    share,
-    sigmoid,
-)
+from gradkernels._gpu import primitives
+from gradkernels._gpu.language import device_function, kernel, program, sum_partials
+from gradkernels._ops.activations import Swish
+from gradkernels._ops.normalisation.gpu.tile import group_averages, offsets, parameter, share
 
 TERMS = 2
 """For each group: avg(gamma · g) and avg(gamma · g · x̂)."""
 
-_swish_gradient = device_function(activations.swish_gradient)
+_swish_gradient = device_function(Swish.gradient)
 
 
 @triton.jit
@@ -36,7 +31,7 @@ def _recompute(x_ptr, dy_ptr, inside, mean, rstd, gamma, beta, swish_scale, ACTI
     normalised = tl.where(inside, (x - mean) * rstd, 0.0)
     if ACTIVATE:
         z = tl.fma(normalised, gamma, beta)
-        g *= _swish_gradient(1.0, z, sigmoid(z, swish_scale), swish_scale, fma)
+        g *= _swish_gradient(primitives, 1.0, z, swish_scale)
     return normalised, g
 
 

@@ -4,12 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Plan, Setting
 from gradkernels._gpu.chips import Chip
 from gradkernels._gpu.launch import Extent, TritonLaunch
 from gradkernels._gpu.program import TritonMemory, TritonProgram, index_type
 from gradkernels._gpu.staging import Triton
 from gradkernels._gpu.tiles import PROCESSORS, SHORT_SUM, ceiling, covering, fitting, vector
+from gradkernels._ops.activations import Function, Swish
 from gradkernels._ops.normalisation.gpu import forward, gradient
 from gradkernels._ops.normalisation.problem import Normalisation, NormForward, NormGradient
 
@@ -141,6 +143,8 @@ def _parameter_gradients(
 
 
 def _plan(problem: NormForward | NormGradient, setting: Setting) -> Plan:
+    if problem.statistics.over != "group" or problem.activation.function not in (Function, Swish):
+        raise DeclinedError("it has only GroupNorm, alone or with Swish")
     memory, x = TritonMemory(problem, setting), setting.buffers["x"]
     channels_last = problem.has_channels_innermost(x.channels_last)
     storage = problem, channels_last, x.dtype, memory.chip
@@ -159,8 +163,8 @@ def _plan(problem: NormForward | NormGradient, setting: Setting) -> Plan:
         "positions": problem.positions,
         "group_channels": problem.channels // problem.groups,
         "split_positions": schedule.share_positions,
-        "swish_scale": float(problem.swish_scale or 0),
-        "ACTIVATE": problem.swish_scale is not None,
+        "swish_scale": problem.activation.slope,
+        "ACTIVATE": not problem.activation.is_identity,
         "CHANNELS_LAST": channels_last,
         "VECTOR": schedule.vector,
         "CHANNELS": schedule.tile_channels,

@@ -9,8 +9,6 @@ import triton.language as tl
 
 from gradkernels._gpu.language import ceiling, compensated_add, multiple, program
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
-
 
 @triton.jit
 def share(
@@ -59,13 +57,6 @@ def parameter(values_ptr, channel, wanted, default):
     else:
         values = tl.load(values_ptr + channel, wanted, 0.0).to(tl.float32)
     return values
-
-
-@triton.jit
-def sigmoid(z, scale):
-    """1 / (1 + exp(-scale · z)). Squaring a reciprocal root spares a division's range checks."""
-    root = tl.rsqrt(1.0 + tl.exp2(z * (scale * -_LOG2_E)))
-    return root * root
 
 
 @triton.jit

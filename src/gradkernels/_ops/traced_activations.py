@@ -1,0 +1,72 @@
+"""The activations' primitives on the CPU's traced vectors, and a run-time choice of activation."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gradkernels._cpu.jit import Vector, cases, fma, maximum, minimum, select
+from gradkernels._cpu.sigmoid import TO_POWER, sigmoid_of_power
+from gradkernels._ops.activations import FUNCTIONS, Activation, Function
+
+_LOGIT = (
+    -4.403548e-11, 5.7432682e-09, -3.02688869e-07, 8.20164078e-06,
+    -1.11376456e-04, -6.48051552e-05, 7.26672156e-02, 1.59576916,
+)  # fmt: skip
+"""Φ(z) = sigmoid(z · P(z²)), with P's highest power first. The fit is off by 6e-8 in Φ."""
+
+_FITTED_SQUARE = 36.0
+"""Of z. Beyond it Φ is within 1e-9 of 0 or 1, and P stays as it is there."""
+
+_SATURATED = 120.0
+"""A sigmoid below 2 to the minus this is zero: overflows and subnormals are very slow."""
+
+
+class OnVectors:
+    """The `Primitives` of CPU kernels."""
+
+    def where(self, condition: Vector, if_true: Any, if_false: Any) -> Any:
+        return select(condition, if_true, if_false)
+
+    def fma(self, a: Any, b: Any, c: Any) -> Vector:
+        return fma(a, b, c)
+
+    def sigmoid(self, z: Vector, scale: Any) -> Vector:
+        power = z * scale * TO_POWER
+        sigmoid = sigmoid_of_power(minimum(maximum(power, -_SATURATED), _SATURATED))
+        return select(power <= _SATURATED, sigmoid, 0.0)
+
+    def normal_distribution(self, z: Vector) -> Vector:
+        square = minimum(z * z, _FITTED_SQUARE)
+        polynomial: Any = functools.reduce(lambda p, term: fma(square, p, term), list[Any](_LOGIT))
+        return self.sigmoid(z, polynomial)
+
+    def normal_density(self, z: Vector) -> Vector:
+        """exp(t) = sigmoid(t) / (1 - sigmoid(t)), which cancels nothing where t is negative."""
+        sigmoid = self.sigmoid(z * z, -0.5)
+        return sigmoid / ((1.0 - sigmoid) * math.sqrt(2 * math.pi))
+
+
+_CHOICES: list[type[Function]] = [
+    Function,
+    *(it for it in FUNCTIONS.values() if not it.learns_slopes),
+]
+
+
+class Activator(NamedTuple):
+    """An `Activation` as run-time data, so that one compilation serves them all."""
+
+    number: int
+    slope: float
+
+    @staticmethod
+    def of(activation: Activation) -> "Activator":
+        return Activator(_CHOICES.index(activation.function), activation.slope)
+
+    def chosen(self) -> Iterator["Activator"]:
+        """Trace the body for each function. Only what this yields can be applied."""
+        for number in cases(self.number, list(range(len(_CHOICES)))):
+            yield self._replace(number=number)
+
+    def apply(self, z: Vector) -> Any:
+        return _CHOICES[self.number].value(OnVectors(), z, self.slope)

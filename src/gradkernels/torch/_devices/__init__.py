@@ -1,0 +1,17 @@
+"""What differs between PyTorch's devices: whether the kernels run there, and whether they should."""
+
+from torch import Tensor
+
+from gradkernels.torch._devices.base import Device, Meta
+from gradkernels.torch._devices.cpu import Cpu
+from gradkernels.torch._devices.cuda import Cuda
+
+DEVICES: dict[str, Device] = {"cpu": Cpu(), "cuda": Cuda(), "meta": Meta()}
+"""By `torch.device.type`."""
+
+_ANY_OTHER = Device()
+
+
+def device_of(tensor: Tensor) -> Device:
+    """The description of the device that a tensor is on."""
+    return DEVICES.get("cpu" if tensor.is_cpu else tensor.device.type, _ANY_OTHER)

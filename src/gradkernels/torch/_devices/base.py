@@ -1,0 +1,60 @@
+"""The questions that an operator asks of a device. Each answer is a reason against a call, or None.
+
+A reason is the text that `report` shows. The rules on speed are static: they look at types, sizes
+and the processor, never at a clock, so a program takes the same route on every run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+class Device:
+    """A kind of device. This base has no kernels, and no rules on speed."""
+
+    dispatch_key: str | None = None
+    """That of the ATen kernels which `enable` replaces, if it does."""
+    autocast_widens: tuple[str, ...] = ()
+    """The functions that PyTorch's autocast runs in float32 there."""
+    fewest_channels = 8
+    """From this many on, a compiled graph keeps its activations channels-last. Fewer fill no vector."""
+
+    def refusal(self, operator: str, is_implicit: bool) -> str | None:
+        """The reason against any call of one of the library's operators.
+
+        A call `is_implicit` if the program did not ask for it by one of the library's functions.
+        """
+        return "no kernel for the device"
+
+    def few_flops(self, input: Tensor, flops: int) -> str | None:
+        """The reason against a convolution of so many operations, or against its gradients."""
+        return None
+
+    def slower_by_model(
+        self, problems: Sequence[Any], input: Tensor, is_last: bool, has_library: Callable[[], bool]
+    ) -> str | None:
+        """The reason against the convolution problems of one call, by the planner's cost model.
+
+        `has_library` tells whether PyTorch would run the chip maker's kernels, and not its own.
+        """
+        return None
+
+    def few_elements(self, family: str, input: Tensor, elements: int) -> str | None:
+        """The reason against a call that memory limits, given its larger activation's size."""
+        return None
+
+    def few_rows(self, input: Tensor, elements: int, longest: int) -> str | None:
+        """The reason against a pooling or resizing, given also its result's longest axis."""
+        return None
+
+    def slower_maxima(self, problem: Any, input: Tensor, is_last: bool) -> str | None:
+        """The reason against a max pooling or its gradient."""
+        return None
+
+
+class Meta(Device):
+    """Tensors without values. The library's functions infer their results' shapes."""
+
+    def refusal(self, operator: str, is_implicit: bool) -> str | None:
+        return super().refusal(operator, is_implicit) if is_implicit else None

@@ -1,0 +1,144 @@
+"""The CPU, and the calls that PyTorch runs faster there than the kernels would.
+
+A call in a half type is never too small. PyTorch refuses some of those, and sums others in half
+precision. Only oneDNN, which sums in float32, may be given one, and max pooling that sums nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import UnavailableError
+from gradkernels._core.plan import Buffer
+from gradkernels._core.settings import default_caution
+from gradkernels._cpu import target
+from gradkernels._ops.convolution.problem import Forward
+from gradkernels._ops.resampling.maxima.problem import Maxima
+from gradkernels.torch import _internals
+from gradkernels.torch._devices.base import Device
+
+FEWEST_FLOPS = 4_000_000
+"""Of a convolution. PyTorch is through a smaller one before the kernels have been reached."""
+
+_K, _M = 1 << 10, 1 << 20
+
+FEWEST_ELEMENTS = {
+    "2D pooling": (32 * _K, _M),
+    "3D pooling": (32 * _K, 32 * _K),
+    "2D adaptive pooling": (512 * _K, 2 * _M),
+    "3D adaptive pooling": (128 * _K, 64 * _K),
+    "max pooling's gradient": (256 * _K, 512 * _K),
+    "2D cubic resizing": (4 * _K, 4 * _K),
+    "1D nearest resizing": (512 * _K, 512 * _K),
+    "2D nearest resizing": (64 * _K, 2 * _M),
+    "3D nearest resizing": (128 * _K, _M),
+    "1D linear resizing": (128 * _K, 128 * _K),
+    "2D linear resizing": (32 * _K, _M),
+    "3D linear resizing": (32 * _K, _M),
+    "group norm": (512 * _K, 256 * _K),
+    "batch norm": (512 * _K, 2 * _M),
+    "batch norm in evaluation": (2 * _M, 2 * _M),
+    "RMS norm": (512 * _K, 512 * _K),
+    "fused group norm": (_M, _M),
+    "fused instance norm": (128 * _K, 128 * _K),
+    "fused batch norm": (_M, _M),
+    "fused RMS norm": (256 * _K, 256 * _K),
+    "fused channel norm": (64 * _K, 256 * _K),
+    "fused costly activation": (256 * _K, 256 * _K),
+}
+"""Of the larger activation, channels-first and channels-last. Around these sizes, a forward and
+backward pass stops losing more to the way through Python than it gains."""
+
+FEWEST_COMPARISONS = 32 * _K, 512 * _K, 768 * _K
+"""Of a max pooling: where PyTorch's kernel is scalar, where it has vectors, and where it has those
+and the indices are wanted too."""
+
+SCATTER_MARGIN = 1.4
+"""By which max pooling's gradient must win in its model, which leaves out the waits for memory."""
+
+FEWEST_ROWS = 8
+"""Elements for each one along the result's longest axis. With fewer, as in the gradient of one
+sound wave, a pooling's tables are larger than its data, and take longer than PyTorch does."""
+
+MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16"}}
+"""Processor features, as LLVM names them, with which PyTorch convolves faster in each type."""
+
+MOST_HANDICAP = {1: 1.45, 2: 1.1}
+"""Our modelled time over that of an ideal direct kernel, beyond which oneDNN is likely to win; by
+the terms that its instructions add to a lane. In float32 it seldom reaches that ideal."""
+
+_TOO_SMALL = "too small to gain"
+_SLOWER = "modelled to be faster in PyTorch"
+
+
+def obstacle() -> str | None:
+    """Why this process has never been able to load a kernel; None if it has."""
+    try:
+        target.current()
+    except UnavailableError as error:
+        return str(error.args[0])
+    return None
+
+
+class Cpu(Device):
+    """It has a kernel for every operator, in a process that may load machine code."""
+
+    dispatch_key = "CPU"
+    autocast_widens = "avg_pool3d", "adaptive_avg_pool3d", "max_pool3d"
+
+    def refusal(self, operator: str, is_implicit: bool) -> str | None:
+        return None if _internals.is_tracing() else obstacle()
+
+    def few_flops(self, input: Tensor, flops: int) -> str | None:
+        if input.dtype == torch.float32:
+            return _TOO_SMALL if flops < FEWEST_FLOPS else None
+        if MATRIX_UNITS[input.dtype] & target.current().features:
+            return "this processor has matrix units for the type"
+        return None
+
+    def slower_by_model(
+        self, problems: Sequence[Any], input: Tensor, is_last: bool, has_library: Callable[[], bool]
+    ) -> str | None:
+        """oneDNN's time can be foreseen in a channels-last forward, and with bfloat16's dots."""
+        cpu = target.current()
+        has_dots = input.dtype == torch.bfloat16 and "avx512bf16" in cpu.features
+        is_forward = [type(problem) for problem in problems] == [Forward]
+        is_foreseen = has_dots or (input.dtype == torch.float32 and is_last and is_forward)
+        if not (is_foreseen and problems and cpu.is_x86 and has_library()):
+            return None
+        from gradkernels._ops.convolution.cpu.choice import handicap
+
+        dtype, terms = (DType.BFLOAT16, 2) if has_dots else (DType.FLOAT32, 1)
+        ours = handicap(problems, Buffer(0, dtype, is_last), default_caution(), terms)
+        return _SLOWER if ours > MOST_HANDICAP[terms] else None
+
+    def few_elements(self, family: str, input: Tensor, elements: int) -> str | None:
+        is_last = input.ndim > 3 and input.stride(1) < input.stride(-1)
+        is_small = input.dtype == torch.float32 and elements < FEWEST_ELEMENTS[family][is_last]
+        return _TOO_SMALL if is_small else None
+
+    def few_rows(self, input: Tensor, elements: int, longest: int) -> str | None:
+        are_few = input.dtype == torch.float32 and elements < FEWEST_ROWS * longest
+        return "too few rows to gain" if are_few else None
+
+    def slower_maxima(self, problem: Any, input: Tensor, is_last: bool) -> str | None:
+        """PyTorch gets max pooling right in any type, unless its gradient has to add."""
+        from gradkernels._ops.resampling.maxima.cpu import costs
+        from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry
+
+        shape, rank = Geometry.laid_out(problem, is_last), len(problem.axes)
+        if type(problem) is Maxima:
+            has_vectors = shape.channels >= 8 or (rank == 1 and not problem.return_indices)
+            fewest = FEWEST_COMPARISONS[has_vectors and 1 + problem.return_indices]
+            return _TOO_SMALL if problem.comparisons < fewest else None
+        if input.dtype != torch.float32 and max(shape.overlaps) > 1:
+            return None
+        if shape.elements < FEWEST_ELEMENTS["max pooling's gradient"][is_last]:
+            return _TOO_SMALL
+        if is_last and rank == 3:  # There PyTorch is slower than any of the kernels.
+            return None
+        ours = SCATTER_MARGIN * min(costs.spread(shape), costs.scatter(shape))
+        return _SLOWER if ours > costs.rival(shape, input.element_size()) else None

@@ -1,0 +1,180 @@
+"""Questions about a graph's nodes that several passes ask."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, fx
+
+from gradkernels.torch._graph import internals
+from gradkernels.torch._replay import Recorder
+from gradkernels.torch._tensors import KERNEL_TYPES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """The target of a node that the kernels run. It reads activations in either layout.
+
+    Calling it computes the same with PyTorch's operators. That is what a later tracer sees, such as
+    compiled autograd's.
+    """
+
+    name: str
+    """ATen's, for `report`."""
+    channels_last: bool = False
+    """Of the result."""
+    gives_activation: ClassVar[bool] = True
+    """Whether the result is one, whose layout the back end may choose."""
+
+    @property
+    def __name__(self) -> str:
+        """A graph asks its targets for this."""
+        return self.name
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        raise NotImplementedError
+
+    def run(self, recorder: Recorder, *arguments: Any) -> Any:
+        """The result by the kernels."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class PadIfNeeded:
+    """The target of a node whose pads vary. Where all are zero, it gives its first argument."""
+
+    pad: Any
+    place: int
+    """Of the pads among the arguments."""
+    __name__ = "pad_if_needed"
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.pad(*arguments) if any(arguments[self.place]) else arguments[0]
+
+
+def value(node: Any) -> Any:
+    """What tracing saw in a node's place: a tensor without memory, mostly. A constant is itself."""
+    if isinstance(node, fx.Node):
+        return node.meta.get("val", node.meta.get("example_value"))
+    return node
+
+
+def is_for_kernels(node: Any) -> bool:
+    """Whether the node is a plain CPU tensor of a kernel's type and of a foreseeable size."""
+    tensor = value(node)
+    if not (internals.is_plain_fake(tensor) and tensor.is_cpu and tensor.dtype in KERNEL_TYPES):
+        return False
+    return all(map(internals.hint, tensor.shape))
+
+
+def equal(a: Any, b: Any) -> bool:
+    """Whether two lists of sizes are the same for every input that the graph serves."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # It imports SymPy.
+
+    return len(a) == len(b) and all(
+        statically_known_true(x == y) for x, y in zip(a, b, strict=True)
+    )
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether two nodes are tensors of one shape, type and device."""
+    x, y = value(a), value(b)
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+        return False
+    return (x.dtype, x.device, x.layout) == (y.dtype, y.device, y.layout) and equal(
+        x.shape, y.shape
+    )
+
+
+def laid_alike(a: Any, b: Any) -> bool:
+    """Whether two nodes are `alike`, and have the same strides too."""
+    return alike(a, b) and equal(value(a).stride(), value(b).stride())
+
+
+def _is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
+    step = 1
+    for size, stride in ((tensor.shape[axis], tensor.stride(axis)) for axis in reversed(order)):
+        if not (equal([size], [1]) or equal([stride], [step])):
+            return False
+        step = step * size
+    return True
+
+
+def is_last(node: Any) -> bool | None:
+    """Whether tracing saw an activation channels-last or contiguous; None if it was neither."""
+    tensor, rank = value(node), value(node).ndim
+    if _is_dense(tensor, range(rank)):
+        return False
+    return _is_dense(tensor, [0, *range(2, rank), 1]) or None
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node may share the memory of its first argument."""
+    if node.target is operator.getitem:
+        return isinstance(source := node.args[0], fx.Node) and is_view(source)
+    return isinstance(node.target, PadIfNeeded) or internals.aliases(node.target)
+
+
+def base(node: Any) -> Any:
+    """The node whose memory this one is a view of, or else itself."""
+    return base(node.args[0]) if isinstance(node, fx.Node) and is_view(node) else node
+
+
+def aliases(node: fx.Node) -> Iterator[fx.Node]:
+    """The node and all its views."""
+    yield node
+    for user in node.users:
+        if is_view(user) and user.args[0] is node:
+            yield from aliases(user)
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    return [user for alias in aliases(node) for user in alias.users]
+
+
+def _takes_away(user: fx.Node) -> bool:
+    """Whether the memory that `user` is given may outlive the graph, as after `buffer.data = x`."""
+    only_copies = user.target is torch.ops.aten.copy_.default
+    return (
+        user.op == "output"
+        or internals.is_foreign(user)
+        or (internals.writes(user) and not only_copies)
+    )
+
+
+def is_seen_outside(node: fx.Node) -> bool:
+    """Whether the node's memory comes from outside the graph, or goes there."""
+    maker = owner = base(node)
+    if maker.target is operator.getitem:
+        maker = maker.args[0]
+    is_own = maker.op == "call_function" and not internals.is_foreign(maker)
+    return not is_own or any(map(_takes_away, _readers(owner)))
+
+
+def may_stand_in(source: fx.Node, copy: fx.Node, trains: bool) -> bool:
+    """Whether the readers of a copy may read its source instead.
+
+    Not if the source may have changed by then. In training that is whenever the caller can reach
+    it, since it may be saved for the backward pass. Otherwise it is once the graph has written to
+    any of its inputs, which may share their memory.
+    """
+    if not is_seen_outside(source):
+        return True
+    node = last = max(_readers(copy), default=copy)
+    while not trains and source < node <= last:
+        if internals.writes(node) or internals.is_foreign(node):
+            return False
+        node = node.prev
+    return not trains
+
+
+def replace(old: fx.Node, target: Any, *arguments: Any) -> fx.Node:
+    """Put a new call in a node's place. It inherits what tracing noted there."""
+    with old.graph.inserting_before(old):
+        new = old.graph.call_function(target, arguments)
+    new.meta = dict(old.meta)
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+    return new

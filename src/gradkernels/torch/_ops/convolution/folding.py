@@ -1,0 +1,206 @@
+"""Folding a convolution's neighbours into it: what it reads, and what is done to its result.
+
+    prologue    pad(x), cat([x, appendix])
+    epilogue    activation(batch norm in evaluation(y) + residual)
+
+A result is folded only if nothing else reads it, a backward pass included. So no gradient changes.
+"""
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from gradkernels._core.arguments import Shape
+from gradkernels._ops.activations import activation_of
+from gradkernels.torch._graph import internals, nodes, spelling
+from gradkernels.torch._graph.nodes import value
+from gradkernels.torch._graph.tidying import PAD_GRADIENTS, PADS
+from gradkernels.torch._ops import activation as activations
+from gradkernels.torch._ops.convolution.targets import FilterGradient, Forward, InputGradient
+
+aten, ops = torch.ops.aten, torch.ops.gradkernels
+
+
+def _in_order(pads: Any, rank: int) -> Shape | None:
+    """PyTorch's pads, first axis first; None unless they are constants on spatial axes."""
+    if not all(type(pad) is int for pad in pads) or any(pads[2 * rank :]):
+        return None
+    whole = [*pads, *[0] * 2 * rank]
+    return tuple(whole[2 * axis + end] for axis in reversed(range(rank)) for end in (0, 1))
+
+
+def _is_edge(part: Any, x: fx.Node, axis: int, start: int) -> bool:
+    """Whether `part` is the first element of x along `axis`, or for a `start` of -1, the last."""
+    match part.target, *part.args:
+        case aten.slice.Tensor, source, int(dim), int(first), _ if source is x:
+            return (dim % value(x).ndim, first) == (axis, start) and nodes.equal(
+                [value(part).shape[axis]], [1]
+            )
+    return False
+
+
+def _joined(node: fx.Node) -> tuple[list[Any], int]:
+    """The parts of a concatenation, and its axis. No parts for any other node."""
+    if node.target is not aten.cat.default:
+        return [], 0
+    parts, axis = (*node.args, 0)[:2]  # type: Any, Any
+    form = value(node).dtype, value(node).ndim
+    is_plain = all((value(part).dtype, value(part).ndim) == form for part in parts)
+    return list(parts) if is_plain else [], axis % value(node).ndim
+
+
+def _padding(node: fx.Node) -> tuple[Any, Shape, str] | None:
+    """The tensor that the node pads, the pads and their mode."""
+    rank, (parts, axis) = value(node).ndim - 2, _joined(node)
+    if node.target in PADS and not any(node.args[2:]):
+        pads = _in_order(node.args[1], rank)
+        return (node.args[0], pads, PADS[node.target]) if pads and min(pads) >= 0 else None
+    for place, x in enumerate(parts if axis > 1 else []):  # As causal video models replicate.
+        before, after = parts[:place], parts[place + 1 :]
+        if all(
+            _is_edge(it, x, axis, start)
+            for start, ends in ((0, before), (-1, after))
+            for it in ends
+        ):
+            pads = (0, 0) * (axis - 2) + (len(before), len(after)) + (0, 0) * (rank + 1 - axis)
+            return x, pads, "replicate"
+    return None
+
+
+def _only_slides(node: fx.Node) -> bool:
+    """Whether the node is gone once all that read it have folded it."""
+    kinds = Forward, FilterGradient, InputGradient
+    return all(
+        internals.only_reads_shape(user)
+        or (isinstance(user.target, kinds) and user.args[0] is node)
+        for user in node.users
+    )
+
+
+def _fold_source(node: Any, foldable: set[fx.Node], trains: bool) -> bool:
+    """Fold what makes the node's x, and say whether that was done."""
+    target, (source, appendix) = node.target, node.args[:2]
+    if appendix is not None or source not in foldable:
+        return False
+    if padding := _padding(source):
+        x, pads, mode = padding
+        if isinstance(target, InputGradient):
+            changed = None if target.growth else replace(target, growth=pads, growth_mode=mode)
+        else:
+            changed = target.after_padding(pads, mode)
+        parts = [x, None]
+    else:
+        parts, axis = _joined(source)
+        is_taken = len(parts) == 2 and axis > 0 and set(target.modes) == {"zeros"}
+        changed = replace(target, axis=axis) if is_taken else None
+    given = [part for part in parts if part is not None]
+    if changed is None or not all(
+        nodes.is_for_kernels(it) and nodes.may_stand_in(it, source, trains) for it in given
+    ):
+        return False
+    node.target, node.args = changed, (*parts, *node.args[2:])
+    return True
+
+
+def _fold_cropping(node: Any, user: Any) -> None:
+    """Fold into an input gradient the gradient of the padding before it."""
+    target, rank = node.target, value(node).ndim - 2
+    if user.target in PAD_GRADIENTS:
+        pads, mode = _in_order(user.args[2], rank), PAD_GRADIENTS[user.target]
+    elif user.target is aten.constant_pad_nd.default and (pads := _in_order(user.args[1], rank)):
+        pads, mode = tuple(-pad for pad in pads), "zeros"
+    else:
+        return
+    is_its_own = (pads, mode) == (target.growth, target.growth_mode) and user.args[0] is node
+    if is_its_own and (changed := target.after_padding(pads, mode)):
+        _absorb(user, node, replace(changed, growth=()), *node.args)
+
+
+def _absorb(user: fx.Node, node: fx.Node, target: Any, *arguments: Any) -> fx.Node | None:
+    """Let a changed convolution stand for its reader, if it can give that reader's layout."""
+    if (is_last := nodes.is_last(user)) is None:
+        return None
+    new = nodes.replace(user, replace(target, channels_last=is_last), *arguments)
+    if not node.users:
+        node.graph.erase_node(node)
+    return new
+
+
+def _scale(gamma: Tensor | None, variance: Tensor, eps: float) -> Tensor:
+    rstd = variance.float().add(eps).rsqrt_()
+    return rstd if gamma is None else rstd.mul_(gamma)
+
+
+def _shift(beta: Tensor | None, mean: Tensor, scale: Tensor) -> Tensor:
+    return -mean * scale if beta is None else torch.addcmul(beta, mean, scale, value=-1)
+
+
+def _fold_batch_norm(node: Any, norm: Any) -> fx.Node | None:
+    """Fold a batch norm in evaluation into the convolution before it.
+
+    Its scale and shift are worked out on every call, so they follow any change of the model.
+    """
+    given = spelling.arguments_of(norm) or {}
+    result, *others = norm.users
+    if given["running_mean"] is None or given["slopes"] is not None or given["x"] is not node:
+        return None
+    if others or result.target is not operator.getitem or result.args[1] != 0:
+        return None
+    if nodes.is_last(result) is None or given["data_format"].upper().endswith("C"):
+        return None
+    with node.graph.inserting_before(norm):
+        scale = node.graph.call_function(
+            _scale, (given["gamma"], given["running_variance"], given["eps"])
+        )
+        shift = node.graph.call_function(_shift, (given["beta"], given["running_mean"], scale))
+    scale.meta, shift.meta = (
+        {**result.meta, "val": value(given["running_mean"])} for _ in range(2)
+    )
+    activation = activation_of(given["activation"], given["slope"])
+    return _absorb(
+        result, node, replace(node.target, activation=activation), *node.args, scale, shift
+    )
+
+
+def _fold_reader(node: Any) -> fx.Node | None:
+    """The forward that also does what the node's one reader does, if there is such."""
+    (user, *others), (*factors, residual) = node.users, node.args[:5]
+    if others or not node.target.activation.is_identity:
+        return None
+    if user.target is ops.norm.default and residual is None and not node.args[5:]:
+        new = _fold_batch_norm(node, user)
+        if new:
+            node.graph.erase_node(user), node.graph.erase_node(node)
+        return new
+    if (activation := activations.of_node(user, node)) and not activation.function.learns_slopes:
+        return _absorb(user, node, replace(node.target, activation=activation), *node.args)
+    if user.target is aten.add.Tensor and residual is None and not user.kwargs:
+        other = user.args[user.args[0] is node]
+        is_later = isinstance(other, fx.Node) and isinstance(other.target, Forward) and other > node
+        if (
+            other is not node
+            and nodes.alike(other, node)
+            and not (is_later and len(other.users) == 1)
+        ):
+            return _absorb(user, node, node.target, *factors, other, *node.args[5:])
+    return None
+
+
+def fold(graph: fx.Graph, trains: bool) -> None:
+    """Fold prologues and epilogues into a graph's convolutions, which must have been lowered."""
+    sliding = [
+        it for it in graph.nodes if isinstance(it.target, (Forward, FilterGradient, InputGradient))
+    ]
+    while foldable := {node.args[0] for node in sliding if _only_slides(node.args[0])}:
+        if not sum(_fold_source(node, foldable, trains) for node in sliding):
+            break
+        graph.eliminate_dead_code()
+    for node in sliding:
+        if isinstance(node.target, InputGradient) and len(node.users) == 1:
+            _fold_cropping(node, *node.users)
+        while isinstance(node.target, Forward) and (changed := _fold_reader(node)):
+            node = changed
+    graph.eliminate_dead_code()

@@ -1,0 +1,281 @@
+"""Batch norm and instance norm, the two that keep running statistics."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradkernels._core.arguments import flag, real
+from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid
+from gradkernels._core.operator import describer
+from gradkernels._ops.activations import Activation
+from gradkernels._ops.normalisation.operators import norm, norm_grad
+from gradkernels.torch import _internals, _tensors
+from gradkernels.torch._devices import device_of
+from gradkernels.torch._ops.activation import of_arguments
+from gradkernels.torch._ops.norm.call import Norm, normalised
+from gradkernels.torch._ops.spellings import override
+from gradkernels.torch._replay import Recorder
+from gradkernels.torch._route import REFUSED, decline_for
+
+_RANKS: dict[type, tuple[int, ...]] = {
+    nn.BatchNorm1d: (2, 3),
+    nn.BatchNorm2d: (4,),
+    nn.BatchNorm3d: (5,),
+}
+_RANKS |= {nn.InstanceNorm1d: (3,), nn.InstanceNorm2d: (4,), nn.InstanceNorm3d: (5,)}
+"""Of the batches that each module takes."""
+
+_MOST_NAIVE_TERMS = 128
+"""For each channel. Channels-last, PyTorch's batch norm adds them one by one in float32, and more
+would put the mean off by several roundings. A call that has more is never too small."""
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    """Whether PyTorch's batch norm gives a channels-last result for this input."""
+    is_dense = tensor.ndim in (4, 5) and tensor.movedim(1, -1).is_contiguous()
+    return not tensor.is_contiguous() and (is_dense or _internals.suggests_channels_last(tensor))
+
+
+def _track(running: Sequence[Any], found: Sequence[Tensor], terms: int, momentum: float) -> None:
+    """Move the running mean and variance towards those `found` in `terms` values.
+
+    The variance found is biased, and the running one is not. As in PyTorch, autograd is not told.
+    """
+    for kept, new, unbias in zip(running, found, (0, 1), strict=True):
+        if kept is not None:
+            unseen = kept.detach() if _internals.is_tracing() else kept.data
+            share = momentum * terms / (terms - 1) if unbias else momentum
+            wide = unseen.float().mul_(1 - momentum).add_(new.detach(), alpha=share)
+            if kept.dtype != torch.float32:
+                unseen.copy_(wide)
+
+
+@dataclass
+class BatchNorm(Norm):
+    """In `training` it normalises by the input's statistics, which the running ones follow."""
+
+    name, family, axis = "batch_norm", "fused batch norm", 1
+
+    input: Tensor
+    running_mean: Any
+    running_var: Any
+    weight: Any
+    bias: Any
+    training: bool
+    momentum: Any
+    eps: Any
+    counter: Any = None
+    """A module's `num_batches_tracked`. With it, a `momentum` of None averages all batches."""
+
+    @classmethod
+    def of_module(cls, module: Any, input: Tensor) -> Norm | None:
+        if input.ndim not in _RANKS[_internals.class_of(module)] or module.eps <= 0:
+            return None
+        running = module.running_mean, module.running_var
+        if input.shape[1] != module.num_features or (running[0] is None) != (running[1] is None):
+            return None
+        measures, counter = module.training or not module.track_running_stats, None
+        if cls is BatchNorm:
+            measures = module.training or running[0] is None
+            if module.training and module.track_running_stats:
+                counter = module.num_batches_tracked
+            elif module.training:
+                running = None, None
+        momentum = 0.0 if module.momentum is None and counter is None else module.momentum
+        return cls(
+            input, *running, module.weight, module.bias, measures, momentum, module.eps, counter
+        )
+
+    @property
+    def vectors(self) -> list[Any]:
+        return [self.weight, self.bias, self.running_mean, self.running_var]
+
+    @property
+    def moves_statistics(self) -> bool:
+        return self.training and any(it is not None for it in self.vectors[2:])
+
+    @property
+    def _terms(self) -> int:
+        """The elements that share a mean."""
+        return math.prod(self.input.shape[2:]) * self.input.shape[0]
+
+    def fault(self) -> InvalidArgumentError | None:
+        if (error := super().fault()) is not None:
+            return error
+        for key, kept in ("running_mean", self.running_mean), ("running_var", self.running_var):
+            if kept is None and not self.training:
+                return invalid("running_mean and running_var", None, "be given in evaluation")
+            if kept is not None and kept.shape != self.vector_shape:
+                return invalid(key, tuple(kept.shape), f"have shape {self.vector_shape}")
+            if kept is not None and kept.device != self.input.device:
+                return invalid(key, str(kept.device), f"be on {self.input.device}, like input")
+        if self.training and self._terms == 1:
+            allowed = "have more than 1 value for each statistic"
+            return invalid("input", tuple(self.input.shape), allowed)
+        return None
+
+    def is_regular(self) -> bool:
+        has_momentum = self.counter is not None and self.momentum is None
+        has_momentum = has_momentum or isinstance(self.momentum, (int, float))
+        is_learnt = any(it is not None and it.requires_grad for it in self.vectors[2:])
+        return has_momentum and not is_learnt and super().is_regular()
+
+    def run(self, activation: Activation) -> Tensor:
+        kind, running = self.name.removesuffix("_norm"), (self.running_mean, self.running_var)
+        keeps_layout = kind == "batch" and _is_channels_last(self.input)
+        x = self.input if keeps_layout else _tensors.contiguous(self.input)
+        parameters, momentum = (self.weight, self.bias), self.momentum
+        if not self.training:
+            return normalised(x, parameters, "batch", self.eps, activation, running)[0]
+        if self.counter is not None:
+            self.counter.add_(1)
+            momentum = 1 / float(self.counter) if momentum is None else momentum
+        y, *found = normalised(x, parameters, kind, self.eps, activation)
+        if self.moves_statistics:
+            found = found if kind == "batch" else [it.detach().mean(0) for it in found]
+            _track(running, found, self._terms, real("momentum", momentum))
+            if _internals.in_checkpoint():  # Its second run stops at the last tensor that is saved.
+                torch.empty(0, requires_grad=True).exp()
+        return y
+
+
+class InstanceNorm(BatchNorm):
+    """Each sample has statistics of its own, and the running ones follow their average."""
+
+    name, family = "instance_norm", "fused instance norm"
+
+    @property
+    def use_input_stats(self) -> bool:
+        return self.training
+
+    @property
+    def _terms(self) -> int:
+        return math.prod(self.input.shape[2:])
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    slope: float | Tensor | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.instance_norm`, and then activated as `group_norm` describes.
+
+    Like PyTorch's, the result is contiguous even for a channels-last input.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
+
+    Example:
+        >>> instance_norm(torch.tensor([[[1.0, 3.0]]]), eps=0, activation="leaky_relu", slope=0.5)
+        tensor([[[-0.5000,  1.0000]]])
+    """
+    tensors = input, running_mean, running_var, weight, bias
+    call = InstanceNorm(*tensors, flag("use_input_stats", use_input_stats), momentum, eps)
+    return call.applied(of_arguments(activation, slope))
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    slope: float | Tensor | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.batch_norm`, and then activated as `group_norm` describes.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range, or the shapes or types disagree.
+
+    Example:
+        >>> x, mean, variance = torch.tensor([[1.0], [3.0]]), torch.zeros(1), torch.ones(1)
+        >>> batch_norm(x, mean, variance, training=True, activation="relu").round(), mean
+        (tensor([[0.],
+                [1.]]), tensor([0.2000]))
+    """
+    tensors = input, running_mean, running_var, weight, bias
+    call = BatchNorm(*tensors, flag("training", training), momentum, eps)
+    return call.applied(of_arguments(activation, slope))
+
+
+def _decline_if_small(input: Tensor, training: bool) -> None:
+    family = "batch norm" if training else "batch norm in evaluation"
+    decline_for(device_of(input).few_elements(family, input, input.numel()))
+
+
+def _parameter_type(input: Tensor, *vectors: Tensor | None) -> torch.dtype:
+    """ATen's type for the statistics and the parameters' gradients."""
+    types = {it.dtype for it in vectors if it is not None} or {input.dtype}
+    if len(types) > 1 or not types <= {input.dtype, torch.float32}:
+        raise DeclinedError("parameters of different types")
+    return types.pop()
+
+
+def _forward(recorder: Recorder, input: Tensor, *arguments: Any) -> Any:
+    """ATen's batch norm. Its instance norm comes here too, as one sample with many channels."""
+    weight, bias, *running, training, momentum, eps = arguments
+    mean, variance = running or (None, None)  # One overload has none.
+    checked = BatchNorm(input, mean, variance, weight, bias, training, momentum, eps)
+    if checked.fault() or not all(it is None or it.is_contiguous() for it in running):
+        raise DeclinedError(REFUSED)
+    last, terms = _is_channels_last(input), checked._terms
+    if not (training and last and terms > _MOST_NAIVE_TERMS):
+        _decline_if_small(input, training)
+    statistics = _parameter_type(input, *checked.vectors)
+    given = {} if training else {"running_mean": mean, "running_variance": variance}
+    call = describer(norm)(input, weight, bias, "batch", eps=eps, **given)
+    if not training:
+        y = recorder.run(call, last, input.dtype, *[statistics] * 3)[0]
+        return y, y.new_empty(0, dtype=statistics), y.new_empty(0, dtype=statistics)
+
+    def finish(given: Sequence[Any], results: Sequence[Tensor]) -> Any:
+        y, mean, rstd, variance = results
+        if is_tracked:
+            _track(given[3:5], (mean, variance), terms, momentum)
+        return y, mean.to(statistics), rstd.to(statistics)
+
+    recorder.finish, is_tracked = finish, checked.moves_statistics
+    return recorder.run(call, last, input.dtype, *[torch.float32] * 3)
+
+
+def _backward(recorder: Recorder, dy: Tensor, input: Tensor, *arguments: Any) -> Any:
+    weight, running_mean, running_var, mean, rstd, training, eps, needs = arguments
+    last, dy_is_last = map(_is_channels_last, (input, dy))
+    if last == dy_is_last or len(input) > 1:  # PyTorch can misread one sample's dy otherwise.
+        _decline_if_small(input, training)
+    mean, rstd = (mean, rstd) if training else (None, None)
+    running = {} if training else {"running_mean": running_mean, "running_variance": running_var}
+    parameters = _parameter_type(input, weight, mean, rstd, *running.values())
+    if (needs[1] or needs[2]) and weight is None:
+        weight = input.new_ones(input.shape[1:2], dtype=parameters)
+    bias = weight if needs[2] else None  # Without an activation, its values are not read.
+    call = describer(norm_grad)(dy, mean, rstd, input, weight, bias, "batch", eps=eps, **running)
+    gradients = recorder.run(call, last, input.dtype, *[parameters] * 3)
+    return tuple(it if is_needed else None for it, is_needed in zip(gradients, needs, strict=False))
+
+
+_CHECK = "_check_input_dim"
+BatchNorm.spell(*list(_RANKS)[:3], also_skipped=[_CHECK])
+InstanceNorm.spell(
+    *list(_RANKS)[3:], also_skipped=[_CHECK, "_apply_instance_norm"], is_worth_alone=True
+)
+for _name in "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit.no_stats":
+    override(_name, _forward)
+override("native_batch_norm_backward", _backward)

@@ -1,0 +1,273 @@
+"""One call of a normalisation, as every way into the library holds it.
+
+The public functions, fused modules and compiled graphs each make a `Norm` of their arguments. So a
+kind states once what it checks, what PyTorch would do, and how the kernels do the same.
+"""
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gradkernels._core.arguments import real
+from gradkernels._core.errors import InvalidArgumentError, invalid, renaming
+from gradkernels._ops.activations import Activation
+from gradkernels.torch import _internals, _report, _route, _tensors
+from gradkernels.torch._devices import device_of
+from gradkernels.torch._ops import activation as activations
+from gradkernels.torch._ops.spellings import (
+    KEEPING_LAYOUT,
+    MODULES,
+    NAMES,
+    NO_GAIN,
+    Fusable,
+    Originals,
+    ops,
+)
+
+MOST_AXES = 8
+"""Of an input that the kernels normalise."""
+
+KINDS: dict[str, type["Norm"]] = {}
+"""Those that `torch.nn.functional` has, by its name for them."""
+
+Terms = Sequence[tuple[str, Any]]
+"""Steps after a norm, in order: "mul" or "add", each with a number or a value for each channel."""
+
+
+class Norm:
+    """A call of a normalisation. A subclass is a dataclass of its function's arguments."""
+
+    name: ClassVar[str]
+    """That of the function, in the library and in `torch.nn.functional`."""
+    arguments: ClassVar[list[str]]
+    """The function's, after the input."""
+    family: ClassVar[str]
+    """Under this name, a device knows the size from which fusing pays."""
+
+    input: Tensor
+    weight: Any
+    bias: Any
+    eps: Any
+    axis: Any
+    """Of the channels. None where no further `Terms` can join the weight and the bias."""
+
+    @classmethod
+    def spell(
+        cls, *modules: type, also_skipped: Sequence[str] = (), is_worth_alone: bool = False
+    ) -> None:
+        """Enter the kind as a function of `torch.nn.functional`, and as the modules that call that."""
+        KINDS[cls.name] = cls
+        cls.arguments = list(inspect.signature(getattr(functional, cls.name)).parameters)[1:]
+        _report.operators.add(cls.name)
+
+        def run(module: Any, activation: Activation, input: Tensor) -> Tensor | None:
+            call = None if _route.unreadable(input) else cls.of_module(module, input)
+            return None if call is None else call.fused(activation)
+
+        for kind in modules:
+            skipped = [f"nn.{kind.__name__}.{it}" for it in ("forward", *also_skipped)]
+            skipped += cls.name, f"nn.functional.{cls.name}"
+            gain = (lambda _: "alone") if is_worth_alone else NO_GAIN
+            MODULES[kind] = Fusable(kind.forward, run, Originals(*skipped), True, gain)  # type: ignore[attr-defined]
+
+    @classmethod
+    def of_module(cls, module: Any, input: Tensor) -> "Norm | None":
+        """The call that a module makes; None if it would raise or warn first."""
+        return cls(input, *[getattr(module, name) for name in cls.arguments])  # type: ignore[call-arg]
+
+    def stock(self) -> Any:
+        """The result by PyTorch's own function."""
+        given = [getattr(self, name) for name in self.arguments]
+        return getattr(functional, self.name)(self.input, *given)
+
+    def run(self, activation: Activation) -> Tensor:
+        """The activated result by the kernels, with PyTorch's type and strides."""
+        raise NotImplementedError
+
+    def fault(self) -> InvalidArgumentError | None:
+        """What is wrong with the arguments, beyond what the declared operator would find."""
+        is_taken = 2 <= self.input.ndim <= MOST_AXES
+        allowed = f"have 2 to {MOST_AXES} axes"
+        return None if is_taken else invalid("input", tuple(self.input.shape), allowed)
+
+    def operator(self, activation: Activation) -> str:
+        """The name of the declared operator that `run` calls."""
+        return "norm"
+
+    @property
+    def vectors(self) -> list[Any]:
+        """The arguments that have `vector_shape`, or are None."""
+        return [self.weight, self.bias]
+
+    @property
+    def vector_shape(self) -> tuple[int, ...]:
+        return (self.input.shape[self.axis or 0],)
+
+    @property
+    def moves_statistics(self) -> bool:
+        return False
+
+    def _odd_eps(self) -> str | None:
+        is_negative = isinstance(self.eps, (int, float)) and self.eps < 0
+        return "a negative eps" if is_negative else None
+
+    def is_regular(self) -> bool:
+        """Whether the kernels take the arguments, and PyTorch would neither raise nor broadcast."""
+        has_eps = self.eps is None or (isinstance(self.eps, (int, float)) and self.eps < 1e30)
+        if not has_eps or self._odd_eps() or self.fault() is not None:
+            return False
+        given = [it for it in self.vectors if it is not None]
+        return all(it.shape == self.vector_shape and it.device == self.input.device for it in given)
+
+    def applied(self, activation: Activation, name: str = "", is_implicit: bool = False) -> Tensor:
+        """The result for one of the library's functions, which runs the kernels at any size."""
+        input, operator = self.input, self.operator(activation)
+        if _route.left_to_pytorch(
+            name or self.name,
+            input,
+            *self.vectors,
+            activation.slope,
+            operator=operator,
+            is_implicit=is_implicit,
+            names_faults=operator != "norm",
+            otherwise=self._odd_eps(),
+        ):
+            self.input = input.dequantize() if input.is_quantized else input
+            y: Tensor = activations.stock(activation, self.stock())
+            if input.is_quantized:  # By its own range, in the 7 bits that x86 needs.
+                return torch.quantize_per_tensor_dynamic(y.detach(), input.dtype, reduce_range=True)
+            return y
+        for key, vector in zip(
+            ("weight", "bias", "running_mean", "running_var"), self.vectors, strict=False
+        ):
+            _tensors.check_parameter(key, vector)
+        if (error := self.fault()) is not None:
+            raise error
+        return self.run(activation)
+
+    def is_too_small(self, activation: Activation) -> bool:
+        """Whether PyTorch's layers would be through sooner than the fused kernel."""
+        families = self.family, *["fused costly activation"] * activation.function.is_costly
+        few_elements = device_of(self.input).few_elements
+        return all(few_elements(it, self.input, self.input.numel()) for it in families)
+
+    def suits(self, slopes: Tensor | None, dtype: torch.dtype) -> bool:
+        """Whether the weight of a PReLU, if there is one, fits a result of this type."""
+        input = self.input
+        return slopes is None or (
+            (slopes.dtype == dtype or _tensors.autocast_type(input) is not None)
+            and slopes.device == input.device
+            and slopes.shape in ((1,), input.shape[1:2])
+            and (self.axis in (1, None) or slopes.numel() == 1)
+        )
+
+    def is_worth_fusing(self, activation: Activation) -> bool:
+        """Whether a fused module should give a readable input to the kernels."""
+        if (not _internals.is_tracing() and self.is_too_small(activation)) or not self.is_regular():
+            return False
+        return not _route.left_to_pytorch(self.operator(activation), self.input, is_implicit=True)
+
+    def fused(self, activation: Activation) -> Tensor | None:
+        """The result for a fused module; None if its layers should run themselves."""
+        dtype, types = self.input.dtype, [it.dtype for it in self.vectors if it is not None]
+        if not any(all(it == wanted for it in types) for wanted in (dtype, torch.float32)):
+            return None
+        is_taken = self.suits(activations.weight_of(activation), dtype) and self.is_worth_fusing(
+            activation
+        )
+        return self.run(activation) if is_taken else None
+
+    def takes(self, operand: Any) -> bool:
+        """Whether a factor or an addend is one number, or has one for each channel."""
+        if self.axis is None or not isinstance(operand, Tensor):
+            is_symbol = isinstance(operand, (torch.SymFloat, torch.SymInt))
+            return self.axis is not None and (is_symbol or is_number(operand))
+        ones, rank = [1] * self.input.ndim, operand.ndim
+        along = [*ones[: self.axis], self.input.shape[self.axis], *ones[self.axis + 1 :]]
+        is_readable = operand.device == self.input.device and not _route.unreadable(operand)
+        return is_readable and [*ones[rank:], *operand.shape] in (ones, along)
+
+    def absorb(self, terms: Terms, dtype: torch.dtype) -> None:
+        """Let the weight and the bias also do the steps that follow, whose result is of `dtype`."""
+        x = self.input = self.input.to(torch.promote_types(self.input.dtype, dtype))
+        if self.axis is None:
+            return
+        learnt = [it for _, it in terms if isinstance(it, Tensor)]
+        if _tensors.records(*learnt) and not _tensors.records(x, self.weight, self.bias):
+            self.input = x.clone()  # PyTorch records only the later steps, and so does not save x.
+        count, factor, weight, bias = x.shape[self.axis], 1.0, None, None
+
+        def vector(operand: Any) -> Tensor:
+            if not isinstance(operand, Tensor):
+                return x.new_ones(count, dtype=torch.float32).mul(operand)
+            flat = operand.float().flatten()
+            return flat if flat.shape[0] == count else flat.expand(count)
+
+        for step, operand in ("mul", self.weight), ("add", self.bias), *terms:
+            if operand is None or (step == "add" and is_number(operand) and operand == 0):
+                continue
+            if step == "add":
+                bias = vector(operand) if bias is None else bias + vector(operand)
+            elif is_number(operand):
+                factor, bias = factor * operand, None if bias is None else bias * operand
+            else:  # A product saves its factors, and PyTorch's own would not have saved these.
+                weight = vector(operand) if weight is None else weight.clone() * vector(operand)
+                bias = None if bias is None else bias.clone() * vector(operand)
+        if not math.isclose(factor, 1, rel_tol=1e-12):
+            weight = vector(factor) if weight is None else weight * factor
+        self.weight, self.bias = weight, bias
+
+
+def is_number(operand: Any) -> bool:
+    """Whether it is a constant of moderate size."""
+    return type(operand) in (int, float) and abs(operand) < 1e15
+
+
+def as_saved(input: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
+    """A norm's vectors as the kernels take them.
+
+    The gradient needs them all, so autograd gets copies: PyTorch saves no bias, and a program may
+    change one before the backward pass.
+    """
+    given = list(vectors)
+    if _tensors.autocast_type(input) is not None:  # A half-precision model then meets other types.
+        given = [it if it is None or it.dtype == input.dtype else it.float() for it in given]
+    if not _tensors.records(input, *given):
+        return given
+    return [None if it is None else _tensors.copied(it) for it in given]
+
+
+def normalised(
+    x: Tensor,
+    parameters: tuple[Any, Any],
+    kind: str,
+    eps: float,
+    activation: Activation,
+    running: tuple[Any, Any] = (None, None),
+    groups: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The declared operator `norm` on x, which is (N, C, ...): y, the mean and the variance."""
+    name, slope, slopes = None if activation.is_identity else activation.name, None, None
+    if activation.function.learns_slopes:
+        slopes = activation.slope.float()  # One weight's gradient is then added up in float32.
+        slopes = slopes.reshape(1).repeat(x.shape[1]) if slopes.numel() == 1 else slopes
+        if _tensors.records(slopes) and not _tensors.records(x, *parameters):
+            x = _tensors.copied(x)  # PyTorch would record the PReLU alone, and not save x.
+    elif activation.function.default_slope is not None:
+        slope = activation.slope
+    weight, bias, *further = as_saved(x, *parameters, slopes, *running)
+    attributes = kind, "NCHW", real("eps", eps, 0), name
+    with renaming(NAMES):
+        y, mean, _, variance = ops.norm.default(
+            x, weight, bias, *attributes, *further, slope=slope, num_groups=groups
+        )
+    narrow = None if slopes is None else _tensors.autocast_type(y)  # As autocast does a PReLU's.
+    return y if narrow is None else y.to(narrow), mean, variance
+
+
+KEEPING_LAYOUT.update([ops.norm, ops.norm_grad, ops.group_norm_swish, ops.group_norm_swish_grad])

@@ -1,0 +1,118 @@
+"""The one decision: whether the kernels run a call or PyTorch does, and the reason for `report`.
+
+It is asked in two places. Above autograd, the library's functions and fused modules ask
+`left_to_pytorch`. Below it, ATen's overrides and compiled graphs go through `attempt`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkernels._core import ledger
+from gradkernels._core.errors import DeclinedError, InvalidArgumentError, UnavailableError, invalid
+from gradkernels.torch import _internals, _replay, _report
+from gradkernels.torch._devices import device_of
+from gradkernels.torch._tensors import KERNEL_TYPES
+
+REFUSED = "arguments that the kernels refuse"
+"""The reason for a call that PyTorch may take, or refuse in its own words."""
+
+
+def unreadable(input: Tensor) -> str | None:
+    """The reason against an input that is not a strided tensor of a kernel's type with elements."""
+    if input.dtype not in KERNEL_TYPES:
+        return str(input.dtype).removeprefix("torch.")
+    if input.layout != torch.strided or input.is_nested:
+        return REFUSED
+    return "empty" if input.numel() == 0 else None
+
+
+def _beyond_the_operators(input: Tensor, parameters: tuple[Any, ...]) -> str | None:
+    """The reason against a call that needs what PyTorch's operators have and the library's lack."""
+    if input.dtype == torch.float64 or input.is_quantized:
+        return "quantised" if input.is_quantized else "float64"
+    if _internals.in_function_transform() or _internals.in_forward_mode():
+        return "torch.func or forward-mode differentiation"
+    if _internals.in_jit_trace():
+        return "torch.jit.trace"
+    if _internals.is_tracing() and _internals.in_onnx_export():
+        return "ONNX export"
+    return "per-sample gradients" if any(map(_internals.is_expanded_weight, parameters)) else None
+
+
+def handed_over(name: str, reason: str | None) -> bool:
+    """Whether there is a reason to leave a call to PyTorch. `report` counts it under `name`."""
+    if reason and not _internals.is_tracing():
+        _report.record(name, reason)
+    return bool(reason)
+
+
+def left_to_pytorch(
+    name: str,
+    input: Tensor,
+    *parameters: Any,
+    operator: str = "",
+    is_implicit: bool = False,
+    names_faults: bool = False,
+    otherwise: str | None = None,
+) -> bool:
+    """Whether PyTorch runs a call of the function `name`. If so, `report` says why.
+
+    Args:
+        operator: The declared operator whose kernel the call is for, if that is not `name`.
+        is_implicit: A module or a compiler makes the call, and not the program itself.
+        names_faults: The kernels get an `unreadable` input too, so that their error names it.
+        otherwise: The operator's own reason against the call, if it has one.
+    """
+    if not isinstance(input, Tensor):
+        raise invalid("input", type(input).__name__, "be a torch tensor")
+    reason = (
+        _beyond_the_operators(input, parameters)
+        or device_of(input).refusal(operator or name, is_implicit or _internals.is_tracing())
+        or (None if names_faults else unreadable(input))
+        or otherwise
+    )
+    return handed_over(name, reason)
+
+
+def decline_for(reason: str | None) -> None:
+    """Within `attempt`: leave the call to PyTorch, if there is a reason to."""
+    if reason:
+        raise DeclinedError(reason)
+
+
+def or_reason(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What `function` returns; or, as a string, why it could not run the kernels."""
+    try:
+        return function(*arguments)
+    except DeclinedError as declined:
+        return str(declined)
+    except IndexError:  # PyTorch would write outside its result.
+        raise
+    except InvalidArgumentError:
+        return REFUSED
+    except UnavailableError as error:
+        return error.args[0]
+    except MemoryError:
+        return "too little memory for the workspace"
+
+
+def attempt(name: str, ours: Callable[..., Any], stock: Callable[..., Any], *arguments: Any) -> Any:
+    """Run `ours(recorder, *arguments)`, or `stock` if that declines, and count the call as `name`.
+
+    A call that has been seen before is replayed, without `ours`.
+    """
+
+    def first_time(recorder: _replay.Recorder) -> Any:
+        decline_for(unreadable(arguments[0]))
+        return ours(recorder, *arguments)
+
+    state, start = (ours, _internals.convolution_state()), ledger.now()
+    outcome = or_reason(_replay.repeated, state, arguments, first_time)
+    reason = outcome if type(outcome) is str else None
+    try:
+        return stock(*arguments) if reason else outcome
+    finally:
+        _report.record(name, reason, start)
