@@ -147,12 +147,19 @@ class Overwriting(ChannelNorm):
         return y * self.scale * self.gamma + self.bias
 
 
-def test_what_only_resembles_a_channel_norm_stays(calls):
+@pytest.mark.parametrize(
+    "make", [lambda: ChannelNorm(6), lambda: OtherAxis(8, 1, 1), lambda: Overwriting(8, 1, 1)]
+)
+def test_what_only_resembles_a_channel_norm_stays(calls, make):
+    check(nn.Sequential(make(), nn.SiLU()), IMAGE)
+    assert not calls
+
+
+def test_a_channel_norm_may_have_any_scale(calls):
     rescaled = ChannelNorm(8, 1, 1)
     rescaled.scale = 2.0
-    for norm in rescaled, ChannelNorm(6), OtherAxis(8, 1, 1), Overwriting(8, 1, 1):
-        check(nn.Sequential(norm, nn.SiLU()), IMAGE)
-    assert not calls
+    check(nn.Sequential(rescaled, nn.SiLU()), IMAGE)
+    assert calls == ["swish"] * 2
 
 
 def test_monai_blocks(calls):
@@ -179,7 +186,7 @@ def test_diffusers_blocks(calls):
 
     check(wan.WanResidualBlock(8, 4), VIDEO)
     check(wan.WanRMS_norm(6, channel_first=False), IMAGE)
-    assert calls == ["swish"] * 4
+    assert calls == ["swish"] * 4 + [None] * 2
     calls.clear()
     sizes = {"block_out_channels": [4], "layers_per_block": 0, "norm_num_groups": 2}
     decoder = Decoder(8, **sizes, mid_block_add_attention=False)
@@ -237,7 +244,7 @@ def test_fuse_can_tell_what_it_did(capsys):
             "block": Bottleneck(),
             "typed": type("Typed", (Bottleneck,), {"forward": typed["forward"]})(),
             "row": nn.Sequential(
-                *(nn.GroupNorm(2, 8), nn.SiLU(), nn.InstanceNorm2d(8), nn.LayerNorm(6)),
+                *(nn.GroupNorm(2, 8), nn.SiLU(), nn.InstanceNorm2d(8), nn.SyncBatchNorm(8)),
                 *(nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, 1, 1, padding_mode="reflect")),
             ),
         }

@@ -51,9 +51,9 @@ def chains_run(method, context=""):
     """How often the rewritten method calls `in_turn`, on the path where it does so most."""
     calls = []
 
-    def in_turn(input, *layers):
+    def in_turn(first, input, *further):
         calls[-1] += 1
-        for layer in layers:
+        for layer in [*first, *further]:
             input = layer(input)
         return input
 

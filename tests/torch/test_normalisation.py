@@ -224,7 +224,7 @@ def test_a_large_tensor_changes_layout_by_the_kernel():
     ):
         x = torch.randn(shape).to(dtype)
         for moved in x.movedim(1, -1), x.movedim(-1, 1):
-            turned = gkt._turning.contiguous(moved)
+            turned = gkt._tensors.contiguous(moved)
             assert turned.is_contiguous()
             assert torch.equal(turned, moved)
     assert gkt.report().count("_contiguous") == 12

@@ -17,6 +17,7 @@ from gradkernels._core.derivative import by_rules, wanted_rules
 from gradkernels._core.operator import Operator, operator_of
 from gradkernels._core.problem import Port
 from gradkernels.torch import _internals, _tensors
+from gradkernels.torch._ops.spellings import STAND_INS
 
 
 def _registered(operator: Operator) -> Any:
@@ -103,20 +104,22 @@ class _Derivative(torch.autograd.Function):
         ctx.operator, ctx.tape, ctx.names = operator, _Tape(attributes, inputs), list(inputs)
         further = () if isinstance(results, Tensor) else results[1:]
         read = {name for rule in wanted_rules(operator.derivative, ctx.tape) for name in rule.reads}
-        may_need_formula = any(map(_is_float, further)) or not operator.derivative
-        ctx.kept = [name for name in inputs if name in read or may_need_formula]
+        ctx.has_formula = any(map(_is_float, further)) or not operator.derivative
+        ctx.kept = [name for name in inputs if name in read or ctx.has_formula]
         ctx.save_for_backward(*(inputs[name] for name in ctx.kept), *further)
         ctx.set_materialize_grads(False)
         ctx.dtype = tensors[0].dtype
         return results
 
     @staticmethod
+    @_internals.untraced
     def backward(ctx: Any, first: Tensor | None, *further: Tensor | None) -> Any:
         operator, tape, saved = ctx.operator, copy.copy(ctx.tape), ctx.saved_tensors
         tape.tensors = dict(zip(ctx.kept, saved, strict=False))
         tape.further_results = saved[len(ctx.kept) :]
         found, dy = {}, None
-        if operator.derivative and first is not None:
+        needs_formula = ctx.has_formula and first is not None and _is_transformed(first)
+        if operator.derivative and first is not None and not needs_formula:
             dy, first = first.to(ctx.dtype), None
             found = by_rules(operator.derivative, tape, dy)
         if any(gradient is not None for gradient in (first, *further)):
@@ -130,8 +133,11 @@ class _Derivative(torch.autograd.Function):
         return None, None, None, *map(wanted.get, ctx.names)
 
 
-def _has_tangent(tensor: Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+def _is_transformed(tensor: Tensor) -> bool:
+    """Whether the tensor has a forward-mode tangent, or `torch.func` differentiates by it."""
+    if _internals.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+        return True
+    return _internals.in_function_transform() and _tensors.records(tensor)
 
 
 def kernel(operator: Operator, direct: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,11 +149,14 @@ def kernel(operator: Operator, direct: Callable[..., Any]) -> Callable[..., Any]
     registered, or_gpu = _registered(operator), bool(operator.back_ends.gpu)
     defaults = {name: default for name, (_, default) in _internals.arguments_of(registered).items()}
 
-    def unsupported(what: str) -> NotImplementedError:
-        return NotImplementedError(
-            f"torch.ops.{registered} does not support {what}. The functions of gradkernels.torch "
-            "do, by handing such calls to PyTorch"
-        )
+    def by_stand_in(*args: Any, **kwargs: Any) -> Tensor:
+        call = operator.describe(*args, **kwargs)
+        if type(call.problem) not in STAND_INS:
+            raise NotImplementedError(
+                f"torch.ops.{registered} does not support forward-mode differentiation or "
+                "torch.func. The functions of gradkernels.torch do, by handing such calls to PyTorch"
+            )
+        return STAND_INS[type(call.problem)](call.problem, *(it and it.array for it in call.inputs))
 
     def differentiate(keys: Any, *args: Any, **kwargs: Any) -> Any:
         def compute() -> Any:
@@ -160,12 +169,10 @@ def kernel(operator: Operator, direct: Callable[..., Any]) -> Callable[..., Any]
             return compute()
         arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
-        if _internals.in_forward_mode() and any(map(_has_tangent, tensors)):
-            raise unsupported("forward-mode differentiation")
-        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        if not is_eager and any(map(_is_transformed, tensors)):
+            return by_stand_in(*args, **kwargs)
+        if not _tensors.records(*tensors):
             return compute()
-        if _internals.in_function_transform():
-            raise unsupported("differentiation by torch.func")
         return derivative.apply(operator, compute, arguments, *tensors)
 
     return differentiate

@@ -47,6 +47,11 @@ def is_tracing() -> bool:
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
+def in_symbolic_trace() -> bool:
+    """Whether `torch.fx.symbolic_trace` is recording. Even looking a parameter up is a step then."""
+    return not is_tracing() and torch.fx._symbolic_trace._is_fx_tracing_flag
+
+
 def in_jit_trace() -> bool:
     """Whether `torch.jit.trace` is recording. Sizes are tensors then."""
     return cast("bool", torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]

@@ -37,7 +37,13 @@ def contiguous(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() or not tensor.is_cpu or _internals.is_tracing():
         return tensor.contiguous()
     check_copy(tensor)
-    if tensor.ndim > 2 and tensor.dtype in KERNEL_TYPES and tensor.numel() >= _FEWEST_ELEMENTS:
+    is_plain = not (_internals.in_function_transform() or _internals.in_forward_mode())
+    if (
+        is_plain
+        and tensor.ndim > 2
+        and tensor.dtype in KERNEL_TYPES
+        and tensor.numel() >= _FEWEST_ELEMENTS
+    ):
         turn: Callable[[Tensor], Tensor] = torch.ops.gradkernels._contiguous.default
         if tensor.movedim(1, -1).is_contiguous():
             return turn(tensor)

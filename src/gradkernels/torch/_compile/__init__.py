@@ -22,6 +22,9 @@ from gradkernels.torch._ops.spellings import AFTER_AUTOGRAD, BEFORE_AUTOGRAD, IN
 
 _SUBSTITUTES = IN_GRAPHS | dict.fromkeys([functional.pad, torch._C._nn.pad], tidying.pad)
 
+_CALLERS = "invoke_subgraph", "cond", "while_loop", "scan", "map_impl"
+"""Operators that simply call their graphs. Flexible attention, for one, runs its own under vmap."""
+
 _LAZY = torch.ops.aten._efficientzerotensor.default, torch.ops.aten._neg_view.default
 """These give tensors whose values are not those in their memory."""
 
@@ -43,9 +46,18 @@ def _rewrite(module: fx.GraphModule, trains: bool = True) -> None:
     layout.choose(module.graph)
 
 
+def _regions(module: fx.GraphModule) -> dict[str, fx.GraphModule]:
+    """The graphs within a graph that run on tensors like those that tracing saw, by name."""
+    return {
+        str(node.target): part
+        for node in module.graph.find_nodes(op="get_attr")
+        if isinstance(part := getattr(module, str(node.target), None), fx.GraphModule)
+        and all(getattr(user.target, "__name__", "") in _CALLERS for user in node.users)
+    }
+
+
 def _graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
-    """A graph and those within it, as of nested regions and of `torch.cond`."""
-    return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+    return [module, *(it for part in _regions(module).values() for it in _graphs(part))]
 
 
 def _bound(module: fx.GraphModule) -> fx.GraphModule:
@@ -55,9 +67,8 @@ def _bound(module: fx.GraphModule) -> fx.GraphModule:
     reuse.work_in_place(graph)
     binding.bind(graph)
     twin = fx.GraphModule(module, graph)
-    for name, part in twin.named_children():
-        if isinstance(part, fx.GraphModule):
-            setattr(twin, name, _bound(part))
+    for name, part in _regions(twin).items():
+        setattr(twin, name, _bound(part))
     return twin
 
 
@@ -94,7 +105,7 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> C
         raise invalid("options", options, "be None, since this back end has none")
     if obstacle():
         return module.forward
-    for part in _graphs(module):
-        if motion.can_be_read(part.graph):
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule) and motion.can_be_read(part.graph):
             _prepare(part)
     return internals.differentiated(module, inputs, _rewrite, _runnable, _for_inference)

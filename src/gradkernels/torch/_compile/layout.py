@@ -49,7 +49,7 @@ def _passes_on(node: Any) -> bool:
         return False
     packet = getattr(target, "overloadpacket", None)
     if isinstance(target, nodes.PadIfNeeded) or packet in _MOVES or packet in KEEPING_LAYOUT:
-        return True
+        return "3d" not in str(packet) or value(node.args[0]).ndim == 5  # Not without a batch.
     return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 

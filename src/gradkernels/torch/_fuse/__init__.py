@@ -1,7 +1,7 @@
 """`fuse`: one kernel in the place of a normalisation and the activation after it.
 
 Every module keeps its class and its children. What changes is the method that calls the two layers:
-for a module that `fuse` has marked, `act(norm(x))` becomes `in_turn(x, norm, act)`. That means the
+for a module that `fuse` has marked, `act(norm(x))` becomes `in_turn([norm, act], x)`. That means the
 same whatever the layers are, and looks at them anew on each call. So a wrong guess about what a
 layer is costs only speed.
 """

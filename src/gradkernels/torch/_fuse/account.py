@@ -12,14 +12,16 @@ from gradkernels.torch._fuse import chain, dataflow, layers, roles, source, watc
 from gradkernels.torch._ops.spellings import MODULES
 
 
-def _choices(node: ast.expr, method: Any, module: nn.Module) -> list[list[Any]]:
-    """The runs of layers that an argument of `in_turn` may stand for."""
-    match node:
-        case ast.Starred(container):
-            return list(map(list, roles.candidates(container, method, module)))
-        case ast.Call(_, [function, *_]):  # It is bound to further arguments.
-            node = function
-    return [[it] for it in roles.candidates(node, method, module)]
+def _runs(call: Any, method: Any, module: nn.Module) -> Iterator[list[Any]]:
+    """The runs of layers that a call of `in_turn` may get."""
+    first, _, *further = call.args
+    if not isinstance(first, ast.List):
+        yield from map(list, roles.candidates(first, method, module))
+        return
+    unbound = [it.args[0] if isinstance(it, ast.Call) else it for it in (*first.elts, *further)]
+    yield from map(
+        list, itertools.product(*(roles.candidates(it, method, module) for it in unbound))
+    )
 
 
 def _chains(module: Any) -> Iterator[list[Any]]:
@@ -30,8 +32,7 @@ def _chains(module: Any) -> Iterator[list[Any]]:
         if tree and dataflow.rewrite(tree, source.code_of(method), found):
             for node in ast.walk(tree):
                 if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".in_turn"):
-                    choices = (_choices(it, method, module) for it in node.args[1:])
-                    yield from ([*itertools.chain(*runs)] for runs in itertools.product(*choices))
+                    yield from _runs(node, method, module)
 
 
 def _activations(model: nn.Module) -> dict[int, str | None]:

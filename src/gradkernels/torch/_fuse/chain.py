@@ -1,6 +1,7 @@
 """What a fused module's rewritten methods call: layers in turn, and one layer by a shortcut."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -26,17 +27,24 @@ def activation_among(following: Sequence[Layer]) -> tuple[int, Activation] | Non
 def _by_kernel(layer: Any, activation: Activation, input: Any, *arguments: Any) -> Tensor | None:
     """A layer's activated result; None if the layers should run themselves."""
     fusable = layers.fusable(_internals.class_of(layer))
-    if fusable is None or not isinstance(input, Tensor):
+    if fusable is None or not isinstance(input, Tensor) or _internals.in_symbolic_trace():
         return None
     tensors = input, *arguments, *_internals.tensors_of(layer), weight_of(activation)
-    if watchers.would_notice(fusable.skipped, *tensors):
+    if watchers.would_notice(fusable.skipped, layer, *tensors):
         return None
     return fusable.run(layer, activation, input, *arguments)
 
 
-def in_turn(input: Any, *chain: Layer) -> Any:
-    """The result of applying any layers to `input`, the first of them first."""
-    rest = list(chain)
+def in_turn(first: Iterable[Layer], input: Any, *further: Layer) -> Any:
+    """The result of applying the `first` layers to `input`, and then the `further` ones."""
+    is_plain = isinstance(first, list) or _internals.is_pytorchs(
+        getattr(type(first), "__iter__", None)
+    )
+    if not is_plain or _internals.in_symbolic_trace():
+        for layer in itertools.chain(first, further):  # Looking ahead would be noticed.
+            input = layer(input)
+        return input
+    rest = [*first, *further]
     while rest:
         layer, result = rest.pop(0), None
         found = activation_among(rest) if layers.takes_activation(layer) else None

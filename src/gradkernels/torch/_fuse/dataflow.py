@@ -3,13 +3,14 @@
 Each step keeps the method's meaning, whatever the layers turn out to be:
 
     if c:                       if c:                       if c:
-        h = norm(x)                 h = act(norm(x))            h = in_turn(x, norm, act)
+        h = norm(x)                 h = act(norm(x))            h = in_turn([norm], x, act)
     y = conv(act(h))      →         y = conv(h)       →         y = conv(h)
                                 else:                       else:
                                     y = conv(act(h))            y = conv(act(h))
 
 The second step needs no proof, since nothing else can see a value that has no name. The first
-needs the variable to have no other reader.
+needs the variable to have no other reader. A layer stands before or after the input in `in_turn`, as
+the source looked it up before or after working that out.
 """
 
 import ast
@@ -25,7 +26,7 @@ SEQUENCE = "sequence"
 Roles: TypeAlias = frozenset[tuple[str, str]]
 """The text of expressions, such as "self.norm1", each with something that it may be."""
 
-MARK = "_fused"
+MARK = "_gradkernels_fused"
 """The attribute of a module through which a rewritten method reaches `in_turn` and `bound`."""
 
 _SEE_VARIABLES = {"locals", "vars", "eval", "exec", "currentframe", "_getframe"}
@@ -180,7 +181,7 @@ class _Rewriter(ast.NodeTransformer):
         if not (is_update or _reads(self._tree, name) == 1 or (is_dead and not guarded)):
             return None
         second = _Substitution(call, call.args[0]).visit(second)
-        call.args[0], first.value = first.value, call
+        call.args[0], first.value, call.is_late = first.value, call, True
         return [first] if is_update else [first, second]
 
     def _moved_into(self, choice: ast.If, step: ast.Assign, name: str) -> list[ast.stmt] | None:
@@ -208,7 +209,7 @@ class _Rewriter(ast.NodeTransformer):
                 and {x, layer} <= self._private
                 and _reads(self._tree, layer) == 1
             ):
-                arguments = [ast.Name(x, ast.Load()), ast.Starred(layers, ast.Load())]
+                arguments = [layers, ast.Name(x, ast.Load())]
                 step.value = self._helper("in_turn", step, arguments)
                 return step
         return statement
@@ -245,7 +246,9 @@ class _Rewriter(ast.NodeTransformer):
         layers = [call.func for call in calls]
         if node.args[1:] or node.keywords:
             layers[-1] = self._helper("bound", node, [node.func, *node.args[1:]], node.keywords)
-        return self._helper("in_turn", node, [self.visit(calls[0].args[0]), *layers])
+        early = sum(not hasattr(call, "is_late") for call in calls)
+        before, input = ast.List(layers[:early], ast.Load()), self.visit(calls[0].args[0])
+        return self._helper("in_turn", node, [before, input, *layers[early:]])
 
     def _helper(
         self, name: str, place: ast.AST, arguments: list[ast.expr], options: Sequence[Any] = ()

@@ -1,8 +1,8 @@
 """Marking a module as fused, and giving its class's methods a branch for marked modules.
 
     def forward(self, x):                    # was: return self.act(self.norm(x))
-        if "_fused" in self.__dict__:
-            return self._fused.in_turn(x, self.norm, self.act)
+        if "_gradkernels_fused" in self.__dict__:
+            return self._gradkernels_fused.in_turn([self.norm, self.act], x)
         else:
             return self.act(self.norm(x))
 
@@ -13,11 +13,13 @@ the same class runs the statements that it always ran.
 
 import ast
 import copy
+import sys
 import weakref
 from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -51,7 +53,12 @@ class Mark:
             _add_shortcut(known.method)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mark, (self.kind, sorted(self.roles))
+        """It names today's class of that name, since a notebook may have reloaded its module."""
+        kind = getattr(sys.modules.get(self.kind.__module__), self.kind.__qualname__, None)
+        return Mark, (kind if isinstance(kind, type) else self.kind, sorted(self.roles))
+
+
+torch.serialization.add_safe_globals([Mark])  # It changes what no method computes.
 
 
 def learn(kind: type) -> None:
@@ -63,7 +70,7 @@ def learn(kind: type) -> None:
 def _if_marked(method: FunctionType, tree: ast.FunctionDef, body: str = "pass") -> ast.If:
     """A statement that runs `body` for a marked module. Tracebacks place it at the method's top."""
     receiver = method.__code__.co_varnames[0]
-    statement = ast.parse(f"if {MARK!r} in {receiver}.__dict__:\n {body}").body[0]
+    statement = ast.parse(f"if {MARK!r} in getattr({receiver}, '__dict__', ()):\n {body}").body[0]
     for node in ast.walk(statement):
         ast.copy_location(node, tree.body[0])
     assert isinstance(statement, ast.If)

@@ -15,13 +15,7 @@ from gradkernels.torch._ops.spellings import Originals
 
 _TRACERS = "torch.FakeTensor", "torch.FunctionalTensor"
 
-_METHODS = (
-    "forward",
-    "_call_impl",
-    "_compiled_call_impl",
-    "_check_input_dim",
-    "_apply_instance_norm",
-)
+_METHODS = "forward", "_call_impl", "_compiled_call_impl"
 """Those that calling a layer goes through. An attribute of the layer's own would hide them."""
 
 
@@ -29,7 +23,7 @@ def is_untouched(module: Any) -> bool:
     """Whether calling the module runs the methods of its class, and nothing else."""
     if any(name in module.__dict__ for name in _METHODS) or _internals.has_call_hooks(module):
         return False
-    calls = torch.nn.Module.__call__, torch.nn.Module._call_impl
+    calls = type(module).__call__, type(module)._call_impl
     return _internals.is_tracing() or all(map(is_pytorchs, calls))
 
 
@@ -45,8 +39,10 @@ def _is_plain(tensor: object) -> bool:
     return handler is Tensor.__torch_function__.__func__ or qualified(kind) == "monai.MetaTensor"  # type: ignore[attr-defined]
 
 
-def would_notice(skipped: Originals, *tensors: object) -> bool:
+def would_notice(skipped: Originals, module: Any, *tensors: object) -> bool:
     """Whether anything would miss the `skipped` functions in a call on these tensors, or Nones."""
+    if any(name in module.__dict__ for name in skipped.methods):
+        return True
     if not all(it is None or _is_plain(it) for it in tensors) or not skipped.are_in_place():
         return True
     if any(not qualified(type(mode)).startswith("torch.") for mode in _internals.modes()):

@@ -12,6 +12,9 @@ from gradkernels.torch._graph import internals
 from gradkernels.torch._replay import Recorder
 from gradkernels.torch._tensors import KERNEL_TYPES
 
+_SEEING_OFFSETS = "as_strided", "view_as_complex", "view.dtype", "sym_storage_offset"
+"""The operators that can tell where in its storage a tensor starts."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
@@ -160,6 +163,8 @@ def may_stand_in(source: fx.Node, copy: fx.Node, trains: bool) -> bool:
     it, since it may be saved for the backward pass. Otherwise it is once the graph has written to
     any of its inputs, which may share their memory.
     """
+    if any(internals.aten_name(it.target).startswith(_SEEING_OFFSETS) for it in _readers(copy)):
+        return False
     if not is_seen_outside(source):
         return True
     node = last = max(_readers(copy), default=copy)

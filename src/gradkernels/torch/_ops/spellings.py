@@ -72,6 +72,7 @@ class Originals:
             holder = operator.attrgetter(owner[1:])(torch) if owner else torch
             found = getattr(holder, name)
             self._places.append((holder, name, found if is_pytorchs(found) else None))
+        self.methods = [name for holder, name, _ in self._places if isinstance(holder, type)]
 
     def are_in_place(self) -> bool:
         """Whether none of them has been patched."""
@@ -125,7 +126,7 @@ EQUIVALENTS: dict[type, Callable[[Any], Callable[[Tensors], Any]]] = {}
 
 
 STAND_INS: dict[type[Problem], Callable[..., Tensor]] = {}
-"""For problems without a GPU kernel: PyTorch's operators, on the problem and its valid inputs."""
+"""PyTorch's operators on a problem and its valid inputs, for a GPU or a transform that needs them."""
 
 
 class LackingError(Exception):

@@ -12,6 +12,7 @@ from gradkernels._core.arguments import Shape
 from gradkernels._ops.convolution.problem import (
     BiasGradient,
     Convolution,
+    FilterGradient,
     Forward,
     InputGradient,
     data_formats,
@@ -83,10 +84,11 @@ class Sliding:
             if mode == "constant":
                 dx = functional.pad(dx, [-pad for pad in pads])
                 continue
-            cells, padded[axis] = torch.arange(size[axis], device=dx.device), size[axis]
+            cells, shape = torch.arange(size[axis], device=dx.device), list(dx.shape)
+            shape[axis] = size[axis]
             own = self.pads[2 * axis - 4 : 2 * axis - 2]
             copied = functional.pad(cells.double().view(1, -1), own, mode).flatten().long()
-            dx = dx.new_zeros(padded).index_add(axis, copied, dx)
+            dx = dx.new_zeros(shape).index_add(axis, copied, dx)
         return dx
 
 
@@ -113,10 +115,28 @@ def _input_gradient(problem: InputGradient, dy: Tensor, filter: Tensor, bias: Te
     return dx.movedim(1, problem.data_format.index("C"))
 
 
+def _filter_gradient(problem: FilterGradient, x: Tensor, dy: Tensor) -> Any:
+    first, order = data_formats(problem.rank)[1], problem.filter_format
+    weight = _channels_first(x.new_empty(()).expand(problem.results[0].shape), order)
+    x, dy = (_channels_first(it, problem.data_format) for it in (x, dy))
+    return (
+        Sliding.of(problem)
+        .stock_filter_gradient(x, weight, dy)
+        .permute(list(map(first.index, order)))
+    )
+
+
 def _bias_gradient(problem: BiasGradient, dy: Tensor) -> Tensor:
     axes = [axis for axis in range(dy.ndim) if axis != problem.channel_axis]
     return torch.sum(dy, axes, dtype=torch.float32)
 
 
 EQUIVALENTS[Convolution] = _equivalent
-STAND_INS.update({Forward: _forward, InputGradient: _input_gradient, BiasGradient: _bias_gradient})
+STAND_INS.update(
+    {
+        Forward: _forward,
+        InputGradient: _input_gradient,
+        FilterGradient: _filter_gradient,
+        BiasGradient: _bias_gradient,
+    }
+)

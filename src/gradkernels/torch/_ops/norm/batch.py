@@ -16,7 +16,7 @@ from gradkernels._ops.normalisation.operators import norm, norm_grad
 from gradkernels.torch import _internals, _tensors
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops.activation import of_arguments
-from gradkernels.torch._ops.norm.call import Norm, normalised
+from gradkernels.torch._ops.norm.call import Norm, Terms, normalised
 from gradkernels.torch._ops.spellings import override
 from gradkernels.torch._replay import Recorder
 from gradkernels.torch._route import REFUSED, decline_for
@@ -73,7 +73,7 @@ class BatchNorm(Norm):
 
     @classmethod
     def of_module(cls, module: Any, input: Tensor) -> Norm | None:
-        if input.ndim not in _RANKS[_internals.class_of(module)] or module.eps <= 0:
+        if input.ndim not in _RANKS[_internals.class_of(module)]:
             return None
         running = module.running_mean, module.running_var
         if input.shape[1] != module.num_features or (running[0] is None) != (running[1] is None):
@@ -122,7 +122,15 @@ class BatchNorm(Norm):
         has_momentum = self.counter is not None and self.momentum is None
         has_momentum = has_momentum or isinstance(self.momentum, (int, float))
         is_learnt = any(it is not None and it.requires_grad for it in self.vectors[2:])
-        return has_momentum and not is_learnt and super().is_regular()
+        return has_momentum and not is_learnt and super().is_regular() and self.eps not in (0, None)
+
+    def absorb(self, terms: Terms, dtype: torch.dtype) -> None:
+        super().absorb(terms, dtype)
+        if not self.training and self.running_mean.dtype != self.input.dtype:
+            self.running_mean, self.running_var = (
+                self.running_mean.float(),
+                self.running_var.float(),
+            )
 
     def run(self, activation: Activation) -> Tensor:
         kind, running = self.name.removesuffix("_norm"), (self.running_mean, self.running_var)
@@ -235,6 +243,8 @@ def _forward(recorder: Recorder, input: Tensor, *arguments: Any) -> Any:
     checked = BatchNorm(input, mean, variance, weight, bias, training, momentum, eps)
     if checked.fault() or not all(it is None or it.is_contiguous() for it in running):
         raise DeclinedError(REFUSED)
+    if eps == 0:
+        raise DeclinedError("an eps of 0")  # PyTorch then normalises a constant channel to zeros.
     last, terms = _is_channels_last(input), checked._terms
     if not (training and last and terms > _MOST_NAIVE_TERMS):
         _decline_if_small(input, training)

@@ -54,6 +54,10 @@ def _candidates(node: fx.Node) -> Iterator[_Found]:
         name, sources = step_of(operand)
         is_wider = name == "to" and value(operand).dtype == torch.float32
         is_plain = is_wider and nodes.is_for_kernels(sources[0])
+        is_plain = is_plain and all(
+            step_of(user).name for user in operand.users
+        )  # As a hook is not.
+        is_plain = is_plain and max(operand.users) <= node
         return sources[0] if is_plain and motion.may_merge([operand, node]) else operand
 
     if kind := KINDS.get(spelling.name_of(node)):

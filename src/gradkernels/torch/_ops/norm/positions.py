@@ -36,9 +36,11 @@ def along(
                 if 0 < input.stride(order[i - 1]) < input.stride(order[i]):
                     order[i - 1], order[i] = order[i], order[i - 1]
     stored, place = input.permute(order), order.index(axis)
-    x = _tensors.contiguous(stored).view(math.prod(stored.shape[:place]), stored.shape[place], -1)
-    y = _internals.reshaped(normalised(x, parameters, kind, eps, activation)[0], stored.shape)
-    return y if order == sorted(order) else y.permute([order.index(it) for it in range(y.ndim)])
+    x = _tensors.contiguous(stored).reshape(
+        math.prod(stored.shape[:place]), stored.shape[place], -1
+    )
+    y = normalised(x, parameters, kind, eps, activation)[0].reshape(stored.shape)
+    return _internals.reshaped(y.permute([order.index(it) for it in range(y.ndim)]), input.shape)
 
 
 def over_root(deviation: str) -> list[str]:

@@ -45,7 +45,7 @@ class RmsNorm(OverLastAxes):
         y = self._on_rows(
             x, torch.finfo(torch.float32).eps if self.eps is None else self.eps, activation
         )
-        return _tensors.in_layout(y, True) if is_last else y
+        return _internals.reshaped(_tensors.in_layout(y, True), y.shape) if is_last else y
 
 
 class WrittenRmsNorm(AlongAxis):
