@@ -16,10 +16,14 @@ def start() -> None:
     try:
         if wish != "1":
             raise ValueError(f"{VARIABLE} must be 0 or 1, got {wish!r}")
-        from gradkernels._core.ledger import FOLDER_VARIABLE
-        from gradkernels.torch import enable
+        import importlib
 
-        enable()
+        import gradkernels.torch as front_end
+        from gradkernels._core.ledger import FOLDER_VARIABLE
+
+        if not hasattr(front_end, "enable"):  # Its own first line is what is importing PyTorch.
+            importlib.reload(front_end)
+        front_end.enable()
         if os.environ.get(FOLDER_VARIABLE):
             from gradkernels.torch._enable import survey  # noqa: F401
     except Exception as error:

@@ -61,10 +61,13 @@ def test_a_network(graphs, trains, channels_last):
 
 
 def test_activations_between_convolutions_are_channels_last(graphs, monkeypatch):
-    layouts, own = [], binding._own
-    monkeypatch.setattr(
-        binding, "_own", lambda *it: layouts.append(it[1].__self__.channels_last) or own(*it)
-    )
+    layouts, attempting = [], binding._attempting
+
+    def noting(name, ours, stock):
+        layouts.extend([stock.channels_last] if name == "convolution" else [])
+        return attempting(name, ours, stock)
+
+    monkeypatch.setattr(binding, "_attempting", noting)
     with torch.inference_mode():
         assert compiled(Net().eval())(X).is_contiguous()
     assert layouts == [True, True, True, False]
