@@ -1,6 +1,5 @@
 """Any normalisation followed by any activation."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,20 +11,24 @@ import gradkernels as gk
 from gradkernels._bench.layers.base import FORWARD, Arrays, Invocation, Layer
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array, NumpyArray
+from gradkernels._ops.activations import FUNCTIONS
+from gradkernels._ops.array_primitives import ON_ARRAYS
+from gradkernels._ops.normalisation.operators import KINDS
+from gradkernels._ops.normalisation.reference import AXES
 
 _EPS = 1e-5
 
 
 @dataclass(frozen=True)
 class Norm(Layer):
-    """As PyTorch's modules. "running" is batch norm in evaluation; "rms" is over the channels."""
+    """As `gradkernels.norm`. The kind "running" is batch norm in evaluation."""
 
     operator = "norm"
     ranks = range(3, 9)
     has_gpu_kernel = False
 
-    kind: Literal["group", "instance", "batch", "running", "rms"]
-    activation: Literal["none", "relu", "leaky_relu", "prelu", "gelu", "swish"] = "none"
+    kind: Literal[*KINDS, "running"]  # type: ignore[valid-type]
+    activation: Literal["none", *FUNCTIONS] = "none"  # type: ignore[valid-type]
     groups: int = 1
 
     @property
@@ -37,25 +40,15 @@ class Norm(Layer):
     def differentiated(self, direction: str) -> tuple[str, ...]:
         return tuple(name for name in self.operands if not name.startswith("running"))
 
-    def _grouped(self, last: bool) -> tuple[Shape, tuple[int, ...]]:
-        """x's shape with the groups apart, and the axes of that which the statistics are over."""
-        (batch, channels), positions = self.x[:2], math.prod(self.x[2:])
-        groups = self.groups if self.kind in ("group", "rms") else channels
-        sizes = {"n": batch, "g": groups, "c": channels // groups, "p": positions}
-        order, over = "npgc" if last else "ngcp", {"batch": "np", "rms": "gc"}.get(self.kind, "cp")
-        return tuple(sizes[axis] for axis in order), tuple(map(order.index, over))
-
     def arrays(self, fill: Callable[[Shape], NumpyArray]) -> Arrays:
         arrays = super().arrays(fill)
         if self.kind == "running":
             return arrays | {"running_variance": np.exp(arrays["running_variance"])}
-        shape, axes = self._grouped(last=False)
-        x = arrays["x"].astype(np.float32).reshape(shape)
-        if self.kind == "rms":
-            return arrays | {"rstd": ((x * x).mean(axes) + _EPS) ** -0.5}
-        each = -1 if self.kind == "batch" else (len(x), -1)
-        mean, variance = x.mean(axes).reshape(each), x.var(axes).reshape(each)
-        return arrays | {"mean": mean, "rstd": (variance + _EPS) ** -0.5}
+        _, *statistics, _ = self.ours(FORWARD, arrays, last=False)()
+        given = zip(
+            ("mean", "rstd"), statistics, strict=True
+        )  # Flat, so that no layout moves them.
+        return arrays | {name: it.ravel() for name, it in given if it is not None}
 
     def relatives(self) -> list[Layer]:
         kinds: Any = [self.kind, "running"] if self.kind == "batch" else [self.kind]
@@ -73,9 +66,9 @@ class Norm(Layer):
         }
         if direction == FORWARD:
             return partial(gk.norm, **options)
-        mean, rstd = arrays.get("mean"), arrays.get("rstd")
-        if self.kind == "rms":
-            rstd = arrays["rstd"].reshape(self.x[0], *self.x[2:])
+        mean, rstd = (
+            port and arrays[port.name].reshape(port.shape) for port in self.problem.results[1:3]
+        )
         return partial(gk.norm_grad, arrays["dy"], mean, rstd, **options)
 
     def in_torch(self) -> Callable[[Arrays], Array]:
@@ -93,9 +86,12 @@ class Norm(Layer):
         )
 
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
-        from jax import lax, nn
+        from jax import lax
 
-        shape, axes = self._grouped(last)
+        problem, order = self.problem, "npgc" if last else "ngcp"
+        sizes = problem.batch, problem.groups, problem.channels // problem.groups, problem.positions
+        shape = tuple(sizes["ngcp".index(axis)] for axis in order)
+        axes = tuple(order.index("ngcp"[axis]) for axis in AXES[problem.statistics.over])
 
         def by_channel(name: str) -> Array:
             return arrays[name].reshape(shape[2:] if last else (*shape[1:3], 1))
@@ -104,13 +100,8 @@ class Norm(Layer):
         if self.kind == "running":
             centred, variance = x - by_channel("running_mean"), by_channel("running_variance")
         else:
-            centred = x if self.kind == "rms" else x - x.mean(axes, keepdims=True)
+            centred = x - x.mean(axes, keepdims=True) if problem.statistics.is_centred else x
             variance = (centred * centred).mean(axes, keepdims=True)
         z = centred * lax.rsqrt(variance + _EPS) * by_channel("gamma") + by_channel("beta")
-        if self.activation == "prelu":
-            z = nn.leaky_relu(z, by_channel("slopes"))
-        elif self.activation == "gelu":
-            z = nn.gelu(z, approximate=False)
-        elif self.activation != "none":
-            z = getattr(nn, self.activation)(z)
-        return z.reshape(arrays["x"].shape)
+        slope = by_channel("slopes") if "slopes" in arrays else problem.activation.slope
+        return problem.activation.function.value(ON_ARRAYS, z, slope).reshape(arrays["x"].shape)

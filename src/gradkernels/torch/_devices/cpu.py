@@ -41,11 +41,11 @@ FEWEST_ELEMENTS = {
     "group norm": (512 * _K, 256 * _K),
     "batch norm": (512 * _K, 2 * _M),
     "batch norm in evaluation": (2 * _M, 2 * _M),
-    "RMS norm": (512 * _K, 512 * _K),
+    "norm of rows": (512 * _K, 512 * _K),
     "fused group norm": (_M, _M),
     "fused instance norm": (128 * _K, 128 * _K),
     "fused batch norm": (_M, _M),
-    "fused RMS norm": (256 * _K, 256 * _K),
+    "fused norm of rows": (256 * _K, 256 * _K),
     "fused channel norm": (64 * _K, 256 * _K),
     "fused costly activation": (256 * _K, 256 * _K),
 }

@@ -13,7 +13,8 @@ from gradkernels._core.plan import Setting
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, even_step, round_up
 from gradkernels._cpu.program import Memory, Program, Step
-from gradkernels._ops.normalisation.cpu import kernels, parameters, rms, sweeps
+from gradkernels._ops.normalisation.cpu import kernels, parameters, sweeps
+from gradkernels._ops.normalisation.cpu import positions as by_position
 from gradkernels._ops.normalisation.cpu.elements import AHEAD
 from gradkernels._ops.normalisation.cpu.parameters import MOST_PARTIAL_SUMS
 from gradkernels._ops.normalisation.cpu.passes import (
@@ -161,7 +162,7 @@ def plan(problem: Normalisation, setting: Setting) -> Program:
     memory, channels, positions = Memory(setting), problem.channels, problem.positions
     last = problem.has_channels_innermost(setting.buffers["x"].channels_last)
     if problem.statistics.over == "position":
-        return rms.plan(problem, memory, last)
+        return by_position.plan(problem, memory, last)
     pools, samples = (
         (problem.batch, 1) if problem.statistics.over == "group" else (1, problem.batch)
     )
