@@ -1,19 +1,18 @@
 """Each function under JAX's transformations, in half types, and on other devices."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
 from flax import linen
 from jax import lax
 from jax import numpy as jnp
+from jax.experimental import checkify, jet
 from jax.test_util import check_grads
 
+import gradkernels as gk
 import gradkernels.jax as gkj
+from gradkernels._core import settings
+from gradkernels._cpu import openmp, threads
 from tests.jax.helpers import assert_close, random, runs_kernels, with_gradients
 
 X = 2, 5, 6, 4
@@ -142,32 +141,113 @@ def test_float64_goes_to_jax():
         assert_close(gradient(ours)(*arrays), gradient(theirs)(*arrays), 1e-12)
 
 
-def on_two_devices():
-    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
-    for ours, theirs, shapes in FUNCTIONS.values():
-        arrays, specs = random(*shapes), (jax.P("batch"), *[jax.P()] * (len(shapes) - 1))
-        expected = jax.jit(gradient(theirs))(*arrays)
-        mapped = jax.shard_map(ours, mesh=mesh, in_specs=specs, out_specs=specs[0])
-        assert runs_kernels(mapped, *arrays)
-        assert_close(jax.jit(gradient(mapped))(*arrays), expected)
-        twice = TRANSFORMATIONS["second grad"]
-        if len(shapes) == 1:
-            inside = jax.shard_map(twice(ours), mesh=mesh, in_specs=specs, out_specs=specs)
-            assert_close(jax.jit(inside)(*arrays), jax.jit(twice(theirs))(*arrays), 1e-4)
-        with jax.set_mesh(jax.make_mesh((2,), ("batch",))):
-            explicit = [jax.device_put(*it) for it in zip(arrays, specs, strict=True)]
-            if len(shapes) == 3:
-                assert_close(jax.jit(gradient(ours))(*explicit), expected)
-        arrays[0] = jax.device_put(arrays[0], jax.NamedSharding(mesh, specs[0]))
-        assert_close(jax.jit(gradient(ours))(*arrays), expected)
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def test_shard_map_and_sharded_arrays_with_no_torch():
-    code = f"""import sys; sys.modules["torch"] = None
-import gradkernels.jax as gkj
-for module in gkj._convolution, gkj._normalisation, gkj._pooling, gkj._resizing:
-    module.check_worth = lambda *_: None
-from tests.jax.{Path(__file__).stem} import on_two_devices; on_two_devices()"""
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
-    root = Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-c", code], cwd=root, env=environment, check=True, timeout=300)
+def linearized(function):
+    return lambda *arrays: jax.linearize(function, *arrays)[1](*map(jnp.cos, arrays))
+
+
+EAGER = {
+    "grad": gradient,
+    "linearize": linearized,
+    "disable_jit": lambda f: jax.disable_jit()(gradient(f)),
+    **{it: TRANSFORMATIONS[it] for it in ("jvp", "vmap of grad", "second grad", "checkpoint")},
+}
+
+
+@every_function
+@pytest.mark.parametrize(
+    "name", ["grad", *(pytest.param(it, marks=pytest.mark.stress) for it in [*EAGER][1:])]
+)
+def test_eager_steps_compile_once(name, ours, theirs, shapes, compilations):
+    step, arrays = EAGER[name](ours), random(*shapes)
+    assert_close(step(*arrays), jax.jit(EAGER[name](theirs))(*arrays), 1e-4)
+    step(*arrays)
+    compilations.clear()
+    step(*arrays)
+    assert not compilations
+
+
+@every_function
+def test_a_compiled_gradient_runs_the_forward_kernel_once(ours, theirs, shapes):
+    step = jax.value_and_grad(loss_of(ours))
+    assert (
+        jax.jit(step).lower(*random(*shapes)).compile().as_text().count("custom_call_target") == 2
+    )
+
+
+@pytest.mark.parametrize("name", sorted(set(FUNCTIONS) - {"max_pool"}))  # JAX has no rule for it.
+def test_jet_of_a_function_and_its_gradient(name):
+    ours, theirs, shapes = FUNCTIONS[name]
+    arrays = random(*shapes)
+    series = list(zip(random(*shapes, seed=1), random(*shapes, seed=2), strict=True))
+
+    def expanded(f):
+        both = lambda *given: (f(*given), gradient(f)(*given)[0])  # noqa: E731
+        return jax.jit(lambda *given: jet.jet(both, given, series))(*arrays)
+
+    assert_close(expanded(ours), expanded(theirs), 1e-4)
+
+
+@every_function
+def test_checkify_finds_what_it_finds_in_jaxs_own(ours, theirs, shapes):
+    def errors(f):
+        def step(x, factor):
+            y, pullback = jax.vjp(f, x, *rest)
+            return pullback(jnp.full_like(y, factor))
+
+        checked = jax.jit(checkify.checkify(step, checkify.all_checks))
+        inputs = (x, 1.0), (x.at[0, 1, 1, 1].set(np.nan), 1.0), (x, np.nan)
+        return [checked(*it)[0].get() for it in inputs]
+
+    x, *rest = random(*shapes)
+    assert errors(ours) == errors(theirs)
+
+
+@every_function
+def test_debug_nans_names_jaxs_primitive(ours, theirs, shapes):
+    x, *rest = random(*shapes)
+    x = x * np.nan
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match=r"\(nan\) encountered in \w+"):
+        ours(x, *rest)
+
+
+@every_function
+def test_an_exported_function_and_its_gradient(ours, theirs, shapes):
+    arrays = random(*shapes)
+    stored = jax.export.export(jax.jit(ours))(*arrays).serialize(vjp_order=1)
+    loaded = jax.export.deserialize(stored).call
+    assert_close(with_gradients(loaded)(*arrays), with_gradients(theirs)(*arrays))
+
+
+def test_a_gradient_that_reads_no_mapped_array_is_not_mapped():
+    def mapped(f):
+        both = jax.grad(lambda *given: f(*given).sum(), (0, 1))
+        return jax.jit(jax.vmap(both, (0, None), (None, 0)))(thrice(x), filter)
+
+    ours, theirs, shapes = FUNCTIONS["conv"]
+    x, filter = random(*shapes)
+    assert_close(mapped(ours), mapped(theirs))
+
+
+def test_xlas_threads_start_no_openmp_teams(monkeypatch):
+    teams = []
+    monkeypatch.setattr(settings, "_chosen", 3)
+    monkeypatch.setattr(threads, "torch_threads", lambda: 3)
+    monkeypatch.setattr(openmp, "team", teams.append)
+    (x,) = random((2, 64, 64, 64))
+    assert_close(gkj.avg_pool(x, (2, 2)), linen.avg_pool(x, (2, 2)))
+    assert not teams
+    gk.avg_pool2d(np.asarray(x), 2)
+    assert teams

@@ -1,4 +1,4 @@
-"""What the system says of its cores. Some CPUs have fast and slow ones."""
+"""The cores that this process may use, and their cache. Some CPUs have fast and slow cores."""
 
 import contextlib
 import ctypes
@@ -9,11 +9,21 @@ from pathlib import Path
 
 _CPUS = Path("/sys/devices/system/cpu")
 
+_at_import: set[int] = set()
+if hasattr(os, "sched_getaffinity"):
+    _at_import.update(os.sched_getaffinity(0), os.sched_getaffinity(os.getpid()))
+    os.register_at_fork(after_in_child=_at_import.clear)  # A pinned worker keeps to its CPUs.
+
+
+def of_process() -> set[int]:
+    """The CPUs that the process may use on Linux. Pinning a thread does not take any away."""
+    return _at_import | os.sched_getaffinity(os.getpid())
+
 
 def count() -> int:
     """How many threads are worth starting: Apple's efficiency cores are left out, as by PyTorch."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
+        return len(of_process())
     return _sysctl("hw.perflevel0.logicalcpu") or os.cpu_count() or 1
 
 
@@ -39,7 +49,7 @@ def _sysctl(name: str) -> int:
 
 
 def _cache_on_linux() -> int:
-    """On Arm, the first CPU is often a slow one."""
+    """`cache_bytes` from sysfs, for the fastest CPU: on Arm the first is often a slow one."""
 
     def members(mask: Path) -> int:
         return int(mask.read_text().replace(",", ""), 16).bit_count()

@@ -42,7 +42,7 @@ def cpu_quota() -> int | None:
 
 
 def _physical_bytes() -> int:
-    """0 if the system does not say."""
+    """The machine's memory, or 0 if the system does not say."""
     if sys.platform == "win32":
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then the total.
         ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status)
@@ -75,7 +75,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _read(*paths: Path) -> str:
-    """The text of those that exist."""
+    """The joined text of the files that exist."""
     texts = []
     for path in paths:
         with contextlib.suppress(OSError):

@@ -12,9 +12,6 @@ from gradkernels._core.plan import Caution
 
 LOG = logging.getLogger("gradkernels")
 
-CPUS_AT_IMPORT = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-"""Those that the process could use before any of its threads was pinned, as far as we know."""
-
 _MOST_THREADS = 1024
 _chosen: int | None = None
 
@@ -45,8 +42,8 @@ def get_num_threads() -> int:
 
     The first of these that is set decides: `set_num_threads`, `GRADKERNELS_NUM_THREADS`, torch's
     thread count if torch is loaded, `OMP_NUM_THREADS`, the CPUs that the process may use.
-    Unless one of the two variables or `set_num_threads` asks for more, the count stays within a
-    container's CPU quota.
+    The count passes a container's CPU quota only as far as one of the two variables or
+    `set_num_threads` asks.
 
     Raises:
         InvalidArgumentError: `GRADKERNELS_NUM_THREADS` decides, and is not from 1 to 1024.
@@ -63,17 +60,17 @@ def get_num_threads() -> int:
             return count
         raise invalid("GRADKERNELS_NUM_THREADS", text, f"be an integer in [1, {_MOST_THREADS}]")
     count = min(torch_threads() or _openmp_threads() or cores.count(), _MOST_THREADS)
-    return count if count <= _quota() or _openmp_threads() else _quota()
+    return count if count <= _quota() else min(count, max(_quota(), _openmp_threads() or 0))
 
 
 def default_caution() -> Caution:
-    """That of a call's first plan: `DIRECT` if Winograd's algorithm is switched off."""
+    """The caution of a call's first plan: `DIRECT` if Winograd's algorithm is switched off."""
     allowed = is_on("GRADKERNELS_WINOGRAD", True) if winograd is None else winograd
     return Caution.NONE if allowed else Caution.DIRECT
 
 
 def is_on(variable: str, default: bool) -> bool:
-    """An environment variable that is 0 or 1."""
+    """Whether an environment variable, which must be 0 or 1, is 1."""
     text = os.environ.get(variable) or str(int(default))
     if text not in ("0", "1"):
         raise invalid(variable, text, "be 0 or 1")

@@ -26,7 +26,7 @@ def _runtime() -> Any:
 if sys.platform == "win32":
 
     def _if_loaded(name: str) -> Any:
-        """Windows does not look for a function in a library's dependencies."""
+        """The DLL of this name if it is loaded: Windows would not find it through torch's."""
         find = ctypes.WinDLL("kernel32").GetModuleHandleW
         find.restype = ctypes.c_void_p
         return ctypes.CDLL(name, handle=handle) if (handle := find(name)) else None
@@ -43,7 +43,7 @@ class Team(NamedTuple):
 
 @functools.cache
 def team(threads: int) -> Team | None:
-    """None if torch does not compute on an OpenMP runtime that we can reach."""
+    """A team of torch's threads, or None if we cannot reach its OpenMP runtime."""
     runtime, pointer, integer = _runtime(), ctypes.c_void_p, ctypes.c_int
     if hasattr(runtime, "GOMP_parallel"):
         fork = runtime.GOMP_parallel

@@ -5,12 +5,13 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from gradkernels._core.settings import CPUS_AT_IMPORT, torch_threads
+from gradkernels._core import cores
+from gradkernels._core.settings import torch_threads
 from gradkernels._cpu import openmp
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ def _cpus_for(threads: int) -> set[int]:
     """
     if not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) >= threads:
         return set()
-    return CPUS_AT_IMPORT | os.sched_getaffinity(os.getpid()) | openmp.places()
+    return cores.of_process() | openmp.places()
 
 
 class _Pool:
@@ -103,7 +104,7 @@ class _Pool:
 
 
 class _Process:
-    """What a child must not inherit: after `fork`, the parent's threads are gone."""
+    """The pool and the compiler's lock. A child makes new ones, since `fork` copies no threads."""
 
     def __init__(self, forked: bool) -> None:
         self.forked = forked
@@ -156,11 +157,28 @@ def sheltered(action: Callable[[], T]) -> T:
             else:
                 job.run()
         except BaseException:
-            _insist([job])
+            _withdraw_all([job])
             raise
     if errors:
         raise errors[0]
     return results[0]
+
+
+class _Caller(threading.local):
+    keeps_to_pool = False
+
+
+_caller = _Caller()
+
+
+@contextlib.contextmanager
+def on_own_pool() -> Iterator[None]:
+    """Keep this thread's kernels off OpenMP, which starts a new team for each calling thread."""
+    before, _caller.keeps_to_pool = _caller.keeps_to_pool, True
+    try:
+        yield
+    finally:
+        _caller.keeps_to_pool = before
 
 
 def torch_team(threads: int) -> openmp.Team | None:
@@ -168,7 +186,9 @@ def torch_team(threads: int) -> openmp.Team | None:
 
     A team of another size would make OpenMP stop and start threads; after `fork` it would hang.
     """
-    return None if _process.forked or torch_threads() != threads else openmp.team(threads)
+    if _process.forked or _caller.keeps_to_pool or torch_threads() != threads:
+        return None
+    return openmp.team(threads)
 
 
 def backend(threads: int) -> str:
@@ -187,15 +207,15 @@ def run_together(function: Any, argument: Any, workers: int) -> None:
         for job in jobs:
             job.withdraw()
     except BaseException:
-        _insist(jobs)
+        _withdraw_all(jobs)
         raise
 
 
-def _insist(jobs: list[_Job]) -> None:
-    """Even after Ctrl-C, the helpers must be done with the caller's memory before it is freed."""
+def _withdraw_all(jobs: list[_Job]) -> None:
+    """Withdraw the jobs even through Ctrl-C: they use memory that the caller is about to free."""
     try:
         for job in jobs:
             job.withdraw()
     except BaseException:
-        _insist(jobs)
+        _withdraw_all(jobs)
         raise

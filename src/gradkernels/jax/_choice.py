@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from gradkernels._core.arrays import Array
 from gradkernels._core.dtypes import KERNEL_TYPES
-from gradkernels._core.errors import DeclinedError, InvalidArgumentError
+from gradkernels._core.errors import DeclinedError
+from gradkernels.jax._pair import paired
 
 _TYPES = [dtype.numpy for dtype in KERNEL_TYPES]
 
@@ -28,29 +28,21 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
 
 
-def _is_plain(array: Any) -> bool:
-    """Of a type that the kernels take and a known size, and not cut up by an explicit sharding."""
-    kind = jax.typeof(array)
-    is_sized = all(isinstance(size, int) and size > 0 for size in kind.shape)
-    return is_sized and kind.dtype in _TYPES and not any(kind.sharding.spec)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _chosen(ours: Any, own: Any, options: tuple[Any, ...], *arrays: Array | None) -> Array:
+    """The call as a pair of programs. The `jit` caches it and its derivatives for eager calls."""
+    leaves, structure = jax.tree.flatten(arrays)
 
+    def by_jax(*given: Array) -> list[Array]:
+        return [own(*jax.tree.unflatten(structure, given), *options)]
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _chosen(ours: Any, own: Any, options: tuple[Any, ...], *arrays: Array) -> Array:
-    def by_jax(*given: Array) -> Array:
-        return own(*given, *options)
+    def by_kernels(*given: Array) -> list[Array]:
+        (wanted,) = jax.eval_shape(by_jax, *given)
+        if any(it.dtype not in _TYPES for it in (wanted, *given)):
+            raise DeclinedError("the kernels have no such type")
+        return [ours(wanted, *jax.tree.unflatten(structure, given), *options)]
 
-    def by_kernels(*given: Array) -> Array:
-        return ours(wanted, *given, *options)
-
-    wanted = jax.eval_shape(by_jax, *arrays)  # That refuses what JAX refuses, in its words.
-    if wanted.weak_type or not all(map(_is_plain, jax.tree.leaves([wanted, arrays]))):
-        return by_jax(*arrays)
-    try:
-        jax.eval_shape(by_kernels, *arrays)
-    except (DeclinedError, InvalidArgumentError):
-        return by_jax(*arrays)
-    return lax.platform_dependent(*arrays, cpu=by_kernels, default=by_jax)
+    return paired(by_kernels, by_jax, *leaves)[0]
 
 
 def either(

@@ -15,7 +15,7 @@ from gradkernels.jax._choice import check_worth, either
 from gradkernels.jax._primitives import apply
 
 _LEAST_FLOPS, _LEAST_IN_GROUPS = {1: math.inf, 2: 3e7, 3: 1e6}, 1e5
-"""By the number of spatial axes. With one, and without groups, XLA is as fast as the kernels."""
+"""The least work worth taking, by spatial rank. In 1D without groups, XLA is as fast."""
 
 
 def _flat(pairs: Any) -> tuple[int, ...]:
@@ -33,11 +33,11 @@ class _Layout:
         return (batch, *spatial, channels) if self._is_last else (batch, channels, *spatial)
 
     def order(self, spec: Sequence[int]) -> tuple[int, ...]:
-        """Of the axes that one of JAX's `dimension_numbers` lists."""
+        """The permutation from one of JAX's `dimension_numbers` to this layout."""
         return self.arranged(spec[0], spec[1], spec[2:])
 
     def padded(self, x: Array, pads: Any, gaps: Any = 0) -> Array:
-        """Negative `pads` cut, and `gaps` go between the elements."""
+        """x with zeros around it and `gaps` zeros between its elements. Negative `pads` cut."""
         each = np.column_stack([pads, np.broadcast_to(gaps, self._rank)]).tolist()
         config = self.arranged((0, 0, 0), (0, 0, 0), map(tuple, each))
         return lax.pad(x, np.zeros((), x.dtype), config) if np.any(each) else x
@@ -62,13 +62,13 @@ def _stored(filter: Array, spec: Sequence[int]) -> dict[str, Any]:
     return {"filter": filter.transpose(*taps, inputs, outputs), "filter_format": f"{letters}CN"}
 
 
-def _turned(filter: Array, spec: Sequence[int], groups: int) -> dict[str, Any]:
-    """Flipped, and with each group's inputs and outputs swapped."""
+def _flipped(filter: Array, spec: Sequence[int], groups: int) -> dict[str, Any]:
+    """The filter with its taps reversed, and each group's inputs and outputs swapped."""
     outputs, inputs, *taps = spec
     flipped = lax.rev(filter, taps).transpose(*taps, inputs, outputs)
     *sizes, each, total = flipped.shape
-    turned = flipped.reshape(*sizes, each, groups, total // groups).swapaxes(-1, -3)
-    return _stored(turned.reshape(*sizes, total // groups, -1), [-1, -2, *range(len(taps))])
+    swapped = flipped.reshape(*sizes, each, groups, total // groups).swapaxes(-1, -3)
+    return _stored(swapped.reshape(*sizes, total // groups, -1), [-1, -2, *range(len(taps))])
 
 
 def _by_kernels(wanted: Any, lhs: Array, rhs: Array, *options: Any) -> Array:
@@ -94,7 +94,7 @@ def _by_kernels(wanted: Any, lhs: Array, rhs: Array, *options: Any) -> Array:
         cuts = reach[:, None] - pads
         batch, channels, *sizes = np.take(wanted.shape, of_y)
         reached = layout.arranged(batch, channels, sizes + np.minimum(cuts, 0).sum(axis=1))
-        given = _turned(filter, of_filter, groups) | layout.attributes(
+        given = _flipped(filter, of_filter, groups) | layout.attributes(
             spacing, cuts, dilations, groups
         )
         y = apply(_convolution_backprop_input, input_size=_flat(reached), out_backprop=x, **given)

@@ -29,7 +29,7 @@ def _blank(array: Any) -> NumpyArray:
 
 
 def _own(x: Array, scale: Any, bias: Any, *options: Any) -> Array:
-    """In JAX's own operations, once the operator has checked the shapes and the options."""
+    """GroupNorm in JAX's own operations, once the operator has checked the arguments."""
     groups, epsilon, swish_scale, activate = options
     known = [0.0 if isinstance(it, jax.Array) else it for it in (epsilon, swish_scale)]
     given = _arguments(*jax.tree.map(_blank, (x, scale, bias)), groups, *known, activate)

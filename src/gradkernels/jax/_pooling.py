@@ -22,7 +22,7 @@ from gradkernels.jax._primitives import FORWARD_RULES, apply
 Padding = str | Sequence[tuple[int, int]]
 
 _LEAST_FOR_AVERAGES, _LEAST_FOR_MAXIMA = 1_000_000, 250_000
-"""Cells in all windows together."""
+"""The least work worth taking, as cells in all windows together."""
 
 
 def _reduced(
@@ -104,7 +104,7 @@ def _maximum(wanted: Any, x: Array, *window: Any) -> Array:
 
 
 def _of_maxima(x: Array, tangent: Array, return_indices: bool = False, **window: Any) -> Any:
-    """Max pooling's forward derivative, which follows the winners. Only it has them noted."""
+    """Max pooling's forward derivative, which reads the tangent at the maxima's indices."""
     y, indices = apply(gradkernels.max_pool, x=x, return_indices=True, **window)
     dy = apply(_max_pool_lookup, x=tangent, indices=indices, **window)
     none = ad.Zero(jax.typeof(indices).to_tangent_aval())

@@ -4,6 +4,9 @@ JAX differentiates forwards, and transposes that to go backwards. An operator's 
 the transposes. If it is linear in each input, the forward derivative is the operator itself.
 Otherwise that is a second primitive, `_tangent`, which runs as the formula's derivative unless it
 is transposed first.
+
+These primitives stand only inside a pair (`_pair.py`), which keeps shardings, other devices and the
+remaining transformations away from them.
 """
 
 import functools
@@ -22,13 +25,13 @@ from gradkernels._core.arrays import Array
 from gradkernels._core.derivative import by_rules
 from gradkernels.jax._step import Step
 
-_operator, _tangent = Primitive("gradkernels"), Primitive("gradkernels_tangent")
+_operator, _tangent = Primitive("gradkernels_operator"), Primitive("gradkernels_tangent")
 _operator.multiple_results = True
 
 FORWARD_RULES: dict[Callable[..., Any], Callable[..., Any]] = {}
-"""For an operator that is not linear, and whose formula JAX cannot trace.
+"""The `jvp` rules of operators that are not linear, and whose formula JAX cannot trace.
 
-From its inputs, their tangents and its attributes to its results and their tangents.
+Each takes the inputs, their tangents and the attributes, and gives the results and their tangents.
 """
 
 _SHAPES = "x", "input_size"
@@ -36,8 +39,15 @@ _SHAPES = "x", "input_size"
 
 
 def _varying(array: Array) -> frozenset[Any]:
-    """The axes of a `shard_map` along which it differs from device to device."""
+    """The axes of a `shard_map` along which an array differs from device to device."""
     return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+def _bind(arrays: Sequence[Array], step: Step) -> Any:
+    """Call the primitive, whose inputs must all vary along the same axes."""
+    axes = frozenset().union(*map(_varying, arrays))
+    alike = [lax.pcast(it, tuple(axes - _varying(it)), to="varying") for it in arrays]
+    return _operator.bind(*alike, step=step)
 
 
 def apply(function: Callable[..., Any], /, **arguments: Any) -> Any:
@@ -45,13 +55,12 @@ def apply(function: Callable[..., Any], /, **arguments: Any) -> Any:
     arrays = {name: it for name, it in arguments.items() if isinstance(it, jax.Array)}
     attributes = tuple(item for item in arguments.items() if item[0] not in arrays)
     step = Step(function, attributes, tuple(arrays))
-    axes = frozenset().union(*map(_varying, arrays.values()))
-    alike = [lax.pcast(it, tuple(axes - _varying(it)), to="varying") for it in arrays.values()]
-    results = step.with_nones(alike, _operator.bind(*alike, step=step))
+    results = step.with_nones([*arrays.values()], _bind([*arrays.values()], step))
     return results if len(results) > 1 else results[0]
 
 
 def _typed_like(first: Any, shape: Shape, dtype: Any) -> Any:
+    """An unsharded type with the mesh and the varying axes of the type `first`."""
     whole = first.sharding.update(spec=jax.P(*[None] * len(shape)))
     return first.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
 
@@ -103,7 +112,7 @@ def _unknown(step: Step, arrays: Sequence[Any]) -> list[str]:
     return [name for name, it in step.named(arrays).items() if ad.is_undefined_primal(it)]
 
 
-def _transposed(gradients: Sequence[Array], *arrays: Any, step: Step) -> list[Any]:
+def _transpose(gradients: Sequence[Array], *arrays: Any, step: Step) -> list[Any]:
     tape = _Tape(dict(step.attributes), step.named(arrays), _unknown(step, arrays))
     return _gradients(step, tape, gradients[0], arrays)
 
@@ -112,7 +121,7 @@ def _jvp_of(function: Callable[..., Any], arrays: Sequence[Array], tangents: Seq
     return jax.jvp(function, tuple(arrays), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _differentiated(arrays: Sequence[Array], tangents: Sequence[Any], *, step: Step) -> Any:
+def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, step: Step) -> Any:
     if own := FORWARD_RULES.get(step.function):
         return own(*arrays, *tangents, **dict(step.attributes))
     results, rules = _operator.bind(*arrays, step=step), step.operator.derivative
@@ -130,7 +139,7 @@ def _differentiated(arrays: Sequence[Array], tangents: Sequence[Any], *, step: S
     return results, [first, *further]
 
 
-def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> Any:
+def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> Any:
     """`vmap`'s rule: the mapped axis joins the batch if only activations have it, or is a loop."""
     mapped = {
         i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
@@ -150,10 +159,10 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, step: Step)
             for name, it in step.attributes
         ]
         joined = merged({i: lax.collapse(it, 0, 2) for i, it in mapped.items()})
-        results = _operator.bind(*joined, step=replace(step, attributes=tuple(longer)))
+        results = _bind(joined, replace(step, attributes=tuple(longer)))
         results = [it.reshape(count, *shape) for it, (shape, _) in zip(results, types, strict=True)]
     else:
-        results = lax.map(lambda parts: _operator.bind(*merged(parts), step=step), mapped)
+        results = lax.map(lambda parts: _bind(merged(parts), step), mapped)
     return results, [0] * len(results)
 
 
@@ -166,35 +175,34 @@ def _first_tangent(*operands: Array, step: Step) -> Array:
     return _jvp_of(step.by_formula, operands[:count], operands[-count:])[1][0]
 
 
-def _tangent_transposed(dy: Array, *operands: Any, step: Step) -> list[Any]:
+def _tangent_transpose(dy: Array, *operands: Any, step: Step) -> list[Any]:
     count = len(step.names)
     inputs, further, tangents = operands[:count], operands[count:-count], operands[-count:]
     tape = _Tape(dict(step.attributes), step.named(inputs), _unknown(step, tangents), further)
     return [None] * (len(operands) - count) + _gradients(step, tape, dy, tangents)
 
 
-def _tangent_batched(operands: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> Any:
+def _tangent_batch(operands: Sequence[Array], axes: Sequence[int | None], *, step: Step) -> Any:
     return jax.vmap(functools.partial(_first_tangent, step=step), tuple(axes))(*operands), 0
 
 
 def _by_kernels(*arrays: Array, step: Step) -> Sequence[Array]:
-    return step.by_kernels(*arrays)
+    axes = tuple(_varying(arrays[0]))  # A callback's results do not say that they vary.
+    return [lax.pcast(it, axes, to="varying") for it in step.by_kernels(*arrays)]
 
 
 _operator.def_abstract_eval(_result_types)
-_operator.def_impl(_by_kernels)
 mlir.register_lowering(_operator, mlir.lower_fun(_by_kernels))
-ad.primitive_jvps[_operator] = _differentiated
-ad.primitive_transposes[_operator] = _transposed
-batching.primitive_batchers[_operator] = _batched
+ad.primitive_jvps[_operator] = _jvp
+ad.primitive_transposes[_operator] = _transpose
+batching.primitive_batchers[_operator] = _batch
 
 _tangent.def_abstract_eval(
     lambda *types, step: _result_types(*types[: len(step.names)], step=step)[0]
 )
-_tangent.def_impl(_first_tangent)
 mlir.register_lowering(_tangent, mlir.lower_fun(_first_tangent, multiple_results=False))
 ad.primitive_jvps[_tangent] = lambda operands, tangents, step: _jvp_of(
     functools.partial(_first_tangent, step=step), operands, tangents
 )
-ad.primitive_transposes[_tangent] = _tangent_transposed
-batching.primitive_batchers[_tangent] = _tangent_batched
+ad.primitive_transposes[_tangent] = _tangent_transpose
+batching.primitive_batchers[_tangent] = _tangent_batch

@@ -16,7 +16,7 @@ from gradkernels.jax._choice import check_worth, either
 from gradkernels.jax._primitives import apply
 
 _LEAST_ELEMENTS, _LEAST_IF_NEAREST = 300_000, 1_000_000
-"""Of the input and the result together."""
+"""The least work worth taking, as elements of the input and the result together."""
 
 _EXACT_PRODUCT = 1 << 21
 """While an axis's two sizes multiply to less, float32 finds the nearest input, but for ties."""
@@ -44,7 +44,7 @@ def _mode(method: Any, antialias: bool, axes: list[tuple[int, int]]) -> tuple[st
 
 
 def _by_kernels(wanted: Any, image: Array, _: Any, method: Any, antialias: bool, __: Any) -> Array:
-    """The axes before those that change are the batch, and those after them the channels."""
+    """Resize, with the axes before those that change as batch, and those after as channels."""
     changed = np.flatnonzero(np.not_equal(image.shape, wanted.shape))
     if not (changed.size and np.ptp(changed) < 3):
         raise DeclinedError("the kernels resize one to three neighbouring axes")

@@ -18,16 +18,18 @@ from gradkernels._core.call import Call
 from gradkernels._core.dtypes import DType
 from gradkernels._core.operator import OPERATORS, Operator
 from gradkernels._core.problem import Port
+from gradkernels._cpu import threads
 
 
 def _blank(array: Any) -> NumpyArray:
+    """Zeros of an array's shape and type that take no memory."""
     if array.dtype == np.int32:
         return np.broadcast_to(np.zeros((), np.int64), array.shape[:-1])
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
 def _viewed(buffer: Any) -> NumpyArray:
-    """XLA's memory, not a copy of it."""
+    """A NumPy view of one of XLA's buffers."""
     array = np.asarray(buffer)
     return array.view(np.int64)[..., 0] if array.dtype == np.int32 else array
 
@@ -69,7 +71,7 @@ class Step:
         ]
 
     def with_nones(self, arrays: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        """`results`, each in its place among the operator's."""
+        """The results, with None in the place of each that this call does not give."""
         each = iter(results)
         return [port and next(each) for port in self.call(arrays).problem.results]
 
@@ -81,7 +83,8 @@ class Step:
         def fill(_context: Any, results: Sequence[Any], *inputs: Any) -> None:
             out = [None if place is None else _viewed(results[place]) for place in places]
             given = self.named([*map(_viewed, inputs)]) | attributes
-            self.operator.describe(**given, out=out if len(out) > 1 else out[0]).run()
+            with threads.on_own_pool():
+                self.operator.describe(**given, out=out if len(out) > 1 else out[0]).run()
 
         results: Sequence[Array] = buffer_callback(fill, types)(*arrays)
         return results
