@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from gradkernels._core import ledger, signature
 from gradkernels._core.arguments import Integers, Pair, PerAxis, Sizes, Triple
@@ -16,7 +15,7 @@ from gradkernels._core.call import Call
 from gradkernels._core.operator import OPERATORS, Operator
 from gradkernels._ops import contiguous  # noqa: F401
 from gradkernels._ops.convolution import any_rank  # noqa: F401
-from gradkernels.torch import _autograd, _broadcast, _internals, _replay, _report
+from gradkernels.torch import _autograd, _broadcast, _flops, _internals, _replay, _report
 from gradkernels.torch._gpu import STAND_INS
 
 _TYPES: dict[object, str] = {
@@ -145,7 +144,7 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
     autograd = _internals.untraced(_autograd.kernel(operator, replayed))
     _library.impl(operator.name, autograd, "Autograd", with_keyset=True)
     if "conv" in operator.name:  # PyTorch counts only matrix products and convolutions.
-        register_flop_formula(getattr(torch.ops.gradkernels, operator.name), get_raw=True)(flops)
+        _flops.register(getattr(torch.ops.gradkernels, operator.name), flops)
 
 
 def _register_broadcast() -> None:
