@@ -100,3 +100,19 @@ def test_helpers_do_not_inherit_a_pinned_callers_cpu(python):
     print(sorted(os.sched_getaffinity(helper.native_id)))
     """
     assert python(code, GRADKERNELS_NUM_THREADS=2).stdout == str(sorted(os.sched_getaffinity(0)))
+
+
+def test_a_pinned_caller_does_not_change_the_default_count(python):
+    code = """
+    from concurrent.futures import ThreadPoolExecutor
+
+    def pinned():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        return gk.get_num_threads()
+
+    usual = gk.get_num_threads()
+    print(ThreadPoolExecutor(1).submit(pinned).result() == pinned() == usual, flush=True)
+    if os.fork() == 0:
+        print(gk.get_num_threads())
+    """
+    assert python(code).stdout.split() == ["True", "1"]

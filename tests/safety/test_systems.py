@@ -68,6 +68,16 @@ def test_a_count_that_was_asked_for_may_pass_the_quota(container, monkeypatch):
     assert gk.get_num_threads() == 9
 
 
+@pytest.mark.parametrize(("of_openmp", "expected"), [(1, 2), (2, 2), (8, 8), (100, 64)])
+def test_torch_passes_the_quota_only_as_far_as_was_asked(
+    container, monkeypatch, of_openmp, expected
+):
+    monkeypatch.setattr(settings, "torch_threads", lambda: 64)
+    monkeypatch.setenv("OMP_NUM_THREADS", str(of_openmp))
+    container("0::/", {"cpu.max": "200000 100000"})
+    assert gk.get_num_threads() == expected
+
+
 def cpu(number, kibibytes, sharers, siblings, capacity=None):
     files = {
         "cache/index2/size": f"{kibibytes}K",

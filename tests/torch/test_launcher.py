@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gradkernels.torch as gkt
-from gradkernels._cli import main
+from gradkernels._cli import main, process
 
 RUN = [sys.executable, "-m", "gradkernels", "run"]
 PYTHON = [sys.executable, "-c"]
@@ -64,6 +64,21 @@ def test_a_closed_pipe_ends_the_command_quietly(flags):
 
 
 @both_ways
+def test_killing_the_launcher_kills_the_command(flags):
+    code = "import time; print(flush=True), time.sleep(60), print('survived')"
+    with subprocess.Popen([*RUN, *flags, *PYTHON, code], stdout=subprocess.PIPE) as launcher:
+        launcher.stdout.readline()
+        launcher.kill()
+        assert launcher.stdout.read() == b""
+
+
+def test_the_report_is_in_its_file_when_the_launcher_ends(tmp_path):
+    with (tmp_path / "log").open("wb") as log:
+        subprocess.run([*RUN, "--report", *PYTHON, "import os; os._exit(1)"], stderr=log)
+    assert "no process computed" in (tmp_path / "log").read_text()
+
+
+@both_ways
 def test_a_command_that_cannot_start_gets_one_line(flags, tmp_path):
     (script := tmp_path / "script.bat").write_text("echo started")
     for command, status in ("no such\ncommand", 127), (str(script), 126):
@@ -83,7 +98,7 @@ def test_a_command_that_cannot_start_gets_one_line(flags, tmp_path):
 )
 def test_mistakes_are_named_before_anything_runs(words, variable, message, monkeypatch, capsys):
     monkeypatch.setenv(variable, "no")
-    monkeypatch.setattr(os, "execvpe", None)
+    monkeypatch.setattr(process, "become", None)
     assert main(["run", *words]) == 2
     assert message in capsys.readouterr().err
 
@@ -101,7 +116,7 @@ def leave_abruptly():
     os._exit(0)
 
 if __name__ == "__main__":
-    assert not {"llvmlite", "ml_dtypes", "torch._dynamo"} & set(sys.modules)
+    assert not {"llvmlite", "ml_dtypes", "torch._dynamo", "triton"} & set(sys.modules)
     torch.set_num_threads(1)
     assert (pool() == 3).all() and (pool(torch.float64) == 3).all()
     x = torch.rand(300, 300, requires_grad=True)
@@ -144,6 +159,22 @@ torch.nn.functional.avg_pool3d(torch.ones(2, 8, 16, 16, 16), 2)
 print(gkt.report().count("avg_pool3d"))"""
     done = finished(*PYTHON, code, GRADKERNELS_ENABLE="1")
     assert (done.stdout.strip(), done.stderr) == (b"1", b"")
+
+
+@pytest.mark.parametrize(
+    "first", ["torch", pytest.param("torch.utils.flop_counter", marks=pytest.mark.stress)]
+)
+def test_the_flop_counter_and_triton_wait_until_the_program_imports_them(first):
+    code = f"""import sys, {first}, gradkernels.torch as gkt
+print("triton" in sys.modules, "torch.utils.flop_counter" in sys.modules)
+from torch.utils.flop_counter import FlopCounterMode
+with FlopCounterMode(display=False) as counter:
+    gkt.conv2d(torch.ones(1, 2, 5, 5), torch.ones(4, 2, 3, 3))
+print(*counter.get_flop_counts()["Global"], counter.get_total_flops())"""
+    done = finished(*PYTHON, code)
+    loaded, counted = done.stdout.decode().splitlines()
+    assert first != "torch" or loaded == "False False"
+    assert re.fullmatch(rf"gradkernels\.\w+ {2 * 4 * 9 * 2 * 9}", counted)
 
 
 @pytest.mark.parametrize("value", ["", "0", "yes"])

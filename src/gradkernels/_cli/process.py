@@ -1,4 +1,4 @@
-"""Running a command as if its caller had: with the same files, signals and exit status."""
+"""Starting a command as the launcher's caller would have: in the same environment and state."""
 
 import contextlib
 import ctypes
@@ -7,87 +7,82 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Iterator
+import sys
+from pathlib import Path
+from typing import NoReturn
 
 
-def _signals(*names: str) -> list[int]:
-    """Those that this system has."""
-    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+class NotStartedError(OSError):
+    """The system refused to start a command."""
 
 
-_OF_KEYBOARD = _signals("SIGINT", "SIGQUIT", "SIGBREAK")
-_PASSED_ON = _OF_KEYBOARD + _signals("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_IGNORED_BY_PYTHON = _signals("SIGPIPE", "SIGXFSZ")
+def initial_environment() -> dict[str, str]:
+    """The environment that this process was given. Python adds `LC_CTYPE` in the C locale."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+            return dict(entry.split("=", 1) for entry in entries if entry.find("=") > 0)
+    return dict(os.environ)
 
 
-class NotStartedError(Exception):
-    """The system refused to start a command. The cause is its `OSError`."""
-
-
-@contextlib.contextmanager
-def _starting(command: list[str]) -> Iterator[None]:
-    try:
-        if not command[0]:
-            raise FileNotFoundError
-        yield
-    except OSError as error:
-        raise NotStartedError(error.strerror) from error
-
-
-def _has_keyboard() -> bool:
-    """Whether a terminal's Ctrl-C reaches this process, and so its child too."""
-    if os.name != "posix":
-        return True
-    with contextlib.suppress(OSError), open(os.ctermid(), "rb", buffering=0) as terminal:  # noqa: PTH123
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
-
-
-def _as_windows_needs(command: list[str]) -> list[str]:
-    """With the program that PATH names: Windows would look beside the base interpreter first."""
-    program = shutil.which(command[0]) or command[0]
-    if program.lower().endswith((".bat", ".cmd")):  # Its shell would act on & and % in arguments.
-        raise OSError(errno.ENOEXEC, "a batch file needs a shell: put `cmd /c` before it")
-    return [program, *command[1:]]
-
-
-def run(command: list[str], environment: dict[str, str]) -> int:
-    """Wait for a child, and pass signals on to it. Gives its status, or minus its fatal signal."""
-    child, early = None, []
-
-    def pass_on(number: int, frame: object) -> None:
-        if child is None:
-            early.append(number)
-        elif not (number in _OF_KEYBOARD and _has_keyboard()):
-            child.send_signal(number)
-
-    for number in _PASSED_ON:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup. The child inherits it.
-            signal.signal(number, pass_on)
-    with _starting(command):
-        words = command if os.name == "posix" else _as_windows_needs(command)
-        child = subprocess.Popen(words, env=environment, close_fds=False)
-    for number in early:
-        child.send_signal(number if os.name == "posix" else signal.SIGTERM)
-    return child.wait()
-
-
-def end_like(status: int) -> int:
-    """Die of the signal that a child died of, if it did. Else return its status."""
-    if os.name != "posix":
-        return ctypes.c_int32(status).value  # `sys.exit` takes a crash's code only with a sign.
-    if status < 0:
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
-    return status
-
-
-def become(command: list[str], environment: dict[str, str]) -> int:
+def become(command: list[str], environment: dict[str, str]) -> NoReturn:
     """Replace this process by the command. Windows cannot, so there it is a child."""
-    if os.name != "posix":
-        return end_like(run(command, environment))
-    for number in _IGNORED_BY_PYTHON:
+    if sys.platform == "win32":
+        end_like(run_on_windows(command, environment))
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores them from its start.
         signal.signal(number, signal.SIG_DFL)
-    with _starting(command):
-        return os.execvpe(command[0], command, environment)
+    os.environ.clear()
+    os.environ.update(environment)
+    words = (ctypes.c_char_p * (len(command) + 1))(*map(os.fsencode, command))
+    ctypes.CDLL(None, use_errno=True).execvp(words[0], words)  # Python's needs a script's `#!`.
+    raise NotStartedError(code := ctypes.get_errno(), os.strerror(code))
+
+
+def end_like(status: int) -> NoReturn:
+    """Exit with a child's status, or die of the signal whose number is `-status`."""
+    if sys.platform == "win32":
+        sys.exit(ctypes.c_int32(status).value)  # It takes a crash's code only with a sign.
+    if status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the child's.
+        raise_by_default(-status)
+    sys.exit(status if status >= 0 else 128 - status)  # A container's first process cannot die.
+
+
+def raise_by_default(number: int) -> None:
+    """Take a signal's default action, and put its handler back if this process goes on."""
+    can_be_caught = number not in (signal.SIGKILL, signal.SIGSTOP)
+    handler = signal.signal(number, signal.SIG_DFL) if can_be_caught else None
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
+    if handler:
+        signal.signal(number, handler)
+
+
+if sys.platform == "win32":
+    _EXTENDED_LIMITS, _KILL_ON_CLOSE, _SPARE_GRANDCHILDREN = 9, 0x2000, 0x1000
+
+    def run_on_windows(command: list[str], environment: dict[str, str]) -> int:
+        """Run the command as a child that ends with this process, and return its status."""
+        program = shutil.which(command[0]) or command[0]  # Windows looks beside Python first.
+        if not program:
+            raise NotStartedError(errno.ENOENT, "")
+        if program.lower().endswith((".bat", ".cmd")):  # Its shell would act on & and %.
+            raise NotStartedError(
+                errno.ENOEXEC, "a batch file needs a shell: put `cmd /c` before it"
+            )
+        try:
+            child = subprocess.Popen([program, *command[1:]], env=environment, close_fds=False)
+        except OSError as error:
+            raise NotStartedError(error.errno, error.strerror) from error
+        system = ctypes.WinDLL("kernel32")
+        system.CreateJobObjectW.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(system.CreateJobObjectW(None, None))
+        limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        limits[4] = _KILL_ON_CLOSE | _SPARE_GRANDCHILDREN
+        system.SetInformationJobObject(job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
+        system.AssignProcessToJobObject(job, ctypes.c_void_p(child._handle))
+        for number in signal.SIGINT, signal.SIGBREAK:  # The console sends them to the child too.
+            signal.signal(number, signal.SIG_IGN)
+        return child.wait()

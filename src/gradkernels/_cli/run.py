@@ -1,15 +1,17 @@
-"""`gradkernels run`."""
+"""`gradkernels run`: the launcher and its report."""
 
 import argparse
 import contextlib
+import errno
 import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import NoReturn
 
 from _gradkernels_hook import VARIABLE
 from gradkernels._bench.usage import UsageError
-from gradkernels._cli import process
+from gradkernels._cli import process, relay
 from gradkernels._core import ledger, settings
 from gradkernels._core.statement import statement
 
@@ -40,27 +42,31 @@ def _report(folder: Path) -> str:
     return f"\ngradkernels: summed over {count}\n\n{statement(totals, times=True)}"
 
 
-def _run_with_report(command: list[str], environment: dict[str, str]) -> int:
+def _run_with_report(command: list[str], environment: dict[str, str]) -> NoReturn:
+    if sys.platform == "win32":
+        wait_for = process.run_on_windows
+    else:
+        wait_for = relay.run
     with tempfile.TemporaryDirectory(prefix="gradkernels-", ignore_cleanup_errors=True) as folder:
-        status = process.run(command, environment | {ledger.FOLDER_VARIABLE: folder})
+        status = wait_for(command, environment | {ledger.FOLDER_VARIABLE: folder})
         with contextlib.suppress(OSError):  # The command's status counts, whatever stderr is.
             os.write(2, f"{_report(Path(folder))}\n".encode(errors="replace"))
-    return process.end_like(status)
+    process.end_like(status)
 
 
 def run(given: argparse.Namespace) -> int:
-    """Run the command, and give its exit status; as in a shell, 127 or 126 if it cannot start."""
+    """Run the command and exit as it does. If it cannot start, return a shell's 127 or 126."""
     command = given.words[given.words[:1] == ["--"] :]
     if not command:
         raise UsageError("name a command, as in `gradkernels run python train.py`")
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         raise UsageError("TORCH_DEVICE_BACKEND_AUTOLOAD keeps PyTorch from loading us: unset it")
     settings.get_num_threads(), settings.default_caution()  # Refuse a bad variable once, here.
-    environment = dict(os.environ) | {VARIABLE: "1"}
+    environment = process.initial_environment() | {VARIABLE: "1"}
     try:
-        return (_run_with_report if given.report else process.become)(command, environment)
+        (_run_with_report if given.report else process.become)(command, environment)
     except process.NotStartedError as error:
-        is_missing = isinstance(error.__cause__, FileNotFoundError)
-        reason = "command not found" if is_missing else error
+        is_missing = error.errno == errno.ENOENT
+        reason = "command not found" if is_missing else error.strerror
         print(f"gradkernels run: {command[0]!r}: {reason}", file=sys.stderr)
         return _NOT_FOUND if is_missing else _NOT_EXECUTABLE

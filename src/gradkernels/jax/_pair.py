@@ -129,8 +129,8 @@ def _batch(mapping: Any, arrays: Sequence[Array], axes: Any, **programs: ClosedJ
     return kept, [0 if mapped else None for mapped in varies]
 
 
-def _jet(arrays: Sequence[Array], series: Any, *, own: ClosedJaxpr, **_: Any) -> Any:
-    return jet.jet(jaxpr_as_fun(own), arrays, series, factorial_scaled=False)
+def _jet(primals_in: Any, series_in: Any, **programs: Any) -> Any:
+    return jet.jet(jaxpr_as_fun(programs["own"]), primals_in, series_in, factorial_scaled=False)
 
 
 def _check(error: Any, enabled: Any, *arrays: Array, **programs: ClosedJaxpr) -> Any:
