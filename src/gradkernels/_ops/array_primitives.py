@@ -25,10 +25,9 @@ class _OnArrays:
         return a * b + c
 
     def sigmoid(self, z: Array, scale: Array) -> Array:
-        if is_tensor(z):
-            return (scale * z).sigmoid()
-        functions = _functions(z)  # In this form no derivative overflows.
-        return functions.exp(-functions.logaddexp(0, -scale * z))
+        if isinstance(z, (np.ndarray, np.generic)):  # In this form nothing overflows.
+            return np.exp(-np.logaddexp(0, -scale * z))
+        return (scale * z).sigmoid() if is_tensor(z) else sys.modules["jax"].nn.sigmoid(scale * z)
 
     def normal_distribution(self, z: Array) -> Array:
         t = -z * math.sqrt(0.5)

@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from gradkernels._core import ledger, signature
 from gradkernels._core.arguments import Integers, Pair, PerAxis, Sizes, Triple
@@ -16,8 +15,13 @@ from gradkernels._core.call import Call
 from gradkernels._core.operator import OPERATORS, Operator
 from gradkernels._ops import contiguous  # noqa: F401
 from gradkernels._ops.convolution import any_rank  # noqa: F401
-from gradkernels.torch import _autograd, _internals, _replay, _report
+<<<<<<< HEAD:src/gradkernels/torch/_registered.py
+from gradkernels.torch import _autograd, _flops, _internals, _replay, _report
 from gradkernels.torch._ops.spellings import STAND_INS
+=======
+from gradkernels.torch import _autograd, _broadcast, _flops, _internals, _replay, _report
+from gradkernels.torch._gpu import STAND_INS
+>>>>>>> jax:src/gradkernels/torch/_operators.py
 
 _TYPES: dict[object, str] = {
     **{kind: kind.__name__ for kind in (bool, int, float, str)},
@@ -143,7 +147,7 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
     autograd = _internals.untraced(_autograd.kernel(operator, replayed))
     _library.impl(operator.name, autograd, "Autograd", with_keyset=True)
     if "conv" in operator.name:  # PyTorch counts only matrix products and convolutions.
-        register_flop_formula(getattr(torch.ops.gradkernels, operator.name), get_raw=True)(flops)
+        _flops.register(getattr(torch.ops.gradkernels, operator.name), flops)
 
 
 for _declared in OPERATORS.items():
