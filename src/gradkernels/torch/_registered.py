@@ -15,13 +15,8 @@ from gradkernels._core.call import Call
 from gradkernels._core.operator import OPERATORS, Operator
 from gradkernels._ops import contiguous  # noqa: F401
 from gradkernels._ops.convolution import any_rank  # noqa: F401
-<<<<<<< HEAD:src/gradkernels/torch/_registered.py
 from gradkernels.torch import _autograd, _flops, _internals, _replay, _report
 from gradkernels.torch._ops.spellings import STAND_INS
-=======
-from gradkernels.torch import _autograd, _broadcast, _flops, _internals, _replay, _report
-from gradkernels.torch._gpu import STAND_INS
->>>>>>> jax:src/gradkernels/torch/_operators.py
 
 _TYPES: dict[object, str] = {
     **{kind: kind.__name__ for kind in (bool, int, float, str)},

@@ -16,7 +16,7 @@ from gradkernels._ops.normalisation.operators import norm, norm_grad
 from gradkernels.torch import _internals, _tensors
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops.activation import of_arguments
-from gradkernels.torch._ops.norm.call import Norm, Terms, normalised
+from gradkernels.torch._ops.norm.call import Norm, Terms, normalised, parameter_type
 from gradkernels.torch._ops.spellings import override
 from gradkernels.torch._replay import Recorder
 from gradkernels.torch._route import REFUSED, decline_for
@@ -228,14 +228,6 @@ def _decline_if_small(input: Tensor, training: bool) -> None:
     decline_for(device_of(input).few_elements(family, input, input.numel()))
 
 
-def _parameter_type(input: Tensor, *vectors: Tensor | None) -> torch.dtype:
-    """ATen's type for the statistics and the parameters' gradients."""
-    types = {it.dtype for it in vectors if it is not None} or {input.dtype}
-    if len(types) > 1 or not types <= {input.dtype, torch.float32}:
-        raise DeclinedError("parameters of different types")
-    return types.pop()
-
-
 def _forward(recorder: Recorder, input: Tensor, *arguments: Any) -> Any:
     """ATen's batch norm. Its instance norm comes here too, as one sample with many channels."""
     weight, bias, *running, training, momentum, eps = arguments
@@ -248,7 +240,7 @@ def _forward(recorder: Recorder, input: Tensor, *arguments: Any) -> Any:
     last, terms = _is_channels_last(input), checked._terms
     if not (training and last and terms > _MOST_NAIVE_TERMS):
         _decline_if_small(input, training)
-    statistics = _parameter_type(input, *checked.vectors)
+    statistics = parameter_type(input, *checked.vectors)
     given = {} if training else {"running_mean": mean, "running_variance": variance}
     call = describer(norm)(input, weight, bias, "batch", eps=eps, **given)
     if not training:
@@ -272,7 +264,7 @@ def _backward(recorder: Recorder, dy: Tensor, input: Tensor, *arguments: Any) ->
         _decline_if_small(input, training)
     mean, rstd = (mean, rstd) if training else (None, None)
     running = {} if training else {"running_mean": running_mean, "running_variance": running_var}
-    parameters = _parameter_type(input, weight, mean, rstd, *running.values())
+    parameters = parameter_type(input, weight, mean, rstd, *running.values())
     if (needs[1] or needs[2]) and weight is None:
         weight = input.new_ones(input.shape[1:2], dtype=parameters)
     bias = weight if needs[2] else None  # Without an activation, its values are not read.

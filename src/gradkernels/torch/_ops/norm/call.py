@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gradkernels._core.arguments import real
-from gradkernels._core.errors import InvalidArgumentError, invalid, renaming
+from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid, renaming
 from gradkernels._ops.activations import Activation
 from gradkernels.torch import _internals, _report, _route, _tensors
 from gradkernels.torch._devices import device_of
@@ -226,6 +226,14 @@ class Norm:
 def is_number(operand: Any) -> bool:
     """Whether it is a constant of moderate size."""
     return type(operand) in (int, float) and abs(operand) < 1e15
+
+
+def parameter_type(input: Tensor, *vectors: Tensor | None) -> torch.dtype:
+    """ATen's type for the statistics and the parameters' gradients."""
+    types = {it.dtype for it in vectors if it is not None} or {input.dtype}
+    if len(types) > 1 or not types <= {input.dtype, torch.float32}:
+        raise DeclinedError("parameters of different types")
+    return types.pop()
 
 
 def as_saved(input: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
