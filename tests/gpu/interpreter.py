@@ -76,7 +76,8 @@ def interpreting():
     That variable alone acts only on functions that are defined after it is set, and another test
     may have imported Triton already.
     """
-    with pytest.MonkeyPatch.context() as patch, dispatch.triton_on_cpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatch, "TRITON_DEVICES", {"cpu", *dispatch.TRITON_DEVICES})
         patch.setattr(JITFunction, "run", _launch)
         patch.setattr(JITFunction, "__call__", _call)
         patch.setattr(_Builder, "cast_impl", _cast)
@@ -86,4 +87,8 @@ def interpreting():
         builder = interpreter.interpreter_builder
         options = dataclasses.replace(builder.options, sanitize_overflow=False)
         patch.setattr(builder, "options", options)
-        yield
+        dispatch.forget_plans()
+        try:
+            yield
+        finally:
+            dispatch.forget_plans()

@@ -142,7 +142,8 @@ def test_an_implementation_of_the_cpus_is_refused_with_the_gpus():
 def run_python(code):
     setup = """
 import sys, torch, gradkernels as gk
-from gradkernels._core.dispatch import triton_on_cpu
+from gradkernels._core.dispatch import TRITON_DEVICES
+TRITON_DEVICES.add('cpu')
 x = torch.ones(1, 2, 2)
 """
     command = [sys.executable, "-c", setup + code]
@@ -150,7 +151,7 @@ x = torch.ones(1, 2, 2)
 
 
 def test_without_triton_the_error_says_where_to_get_it():
-    done = run_python("sys.modules['triton'] = None\nwith triton_on_cpu(): gk.avg_pool2d(x, 2)")
+    done = run_python("sys.modules['triton'] = None\ngk.avg_pool2d(x, 2)")
     assert "need Triton. PyTorch's CUDA and ROCm builds" in done.stderr.splitlines()[-1]
 
 

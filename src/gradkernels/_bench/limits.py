@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from gradkernels._core.arrays import NumpyArray, address_of, empty_bytes
+from gradkernels._core.arrays import NumpyArray, empty_bytes
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Buffer, Setting
 from gradkernels._core.settings import get_num_threads
@@ -64,7 +64,7 @@ def _memory(*names: str) -> Memory:
 
 def _runner(memory: Memory, step: Step, *arrays: NumpyArray) -> Callable[[], NumpyArray]:
     """A compiled call that runs `step` on `arrays` and returns the last of them."""
-    program, addresses = Program("", memory, [step]), [address_of(array) for array in arrays]
+    program, addresses = Program("", memory, [step]), [array.ctypes.data for array in arrays]
 
     def run() -> NumpyArray:
         program.run(addresses, 0)

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 import mmap
-import sys
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
@@ -58,7 +57,7 @@ class Operand:
     def address(self, name: str) -> int:
         """Where the first element lies."""
         if self.form.device is None:
-            return address_of(self.array)
+            return self.array.ctypes.data
         try:
             address: int = self.array.data_ptr()
             backed = self.array.untyped_storage().nbytes() > 0
@@ -68,17 +67,6 @@ class Operand:
             message = f"{named(name)} must have memory of its own, got a tensor without"
             raise InvalidArgumentError(message)
         return address
-
-
-_DATA_FIELD = object.__basicsize__ if sys.implementation.name == "cpython" else None
-"""NumPy's binary interface puts the data pointer right after Python's object header."""
-
-
-def address_of(array: NumpyArray) -> int:
-    """Where a NumPy array's first element lies. `array.ctypes` takes several times as long."""
-    if _DATA_FIELD is None:
-        return array.ctypes.data
-    return ctypes.c_size_t.from_address(id(array) + _DATA_FIELD).value
 
 
 def conversion_advice(device: str | None) -> str:
@@ -170,7 +158,7 @@ def operand_or_shape(name: str, value: Any, ranks: Shape) -> tuple[Operand | Non
 def empty_bytes(size: int) -> NumpyArray:
     """Uninitialised bytes that start on a cache line."""
     block = np.empty(size + CACHE_LINE, np.uint8)
-    start = -address_of(block) % CACHE_LINE
+    start = -block.ctypes.data % CACHE_LINE
     return block[start : start + size]
 
 
@@ -195,7 +183,7 @@ class Allocator:
                 prefer_huge_pages(tensor.data_ptr(), self.bytes)
             return tensor, tensor.data_ptr()
         block = np.empty(self.bytes + CACHE_LINE, np.uint8)
-        address = address_of(block)
+        address = block.ctypes.data
         start = -address % CACHE_LINE
         return np.ndarray(shape, self._dtype, block, start, strides), address + start
 

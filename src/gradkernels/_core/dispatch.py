@@ -1,8 +1,7 @@
 """From a problem and the forms of its arrays to a plan, with the copies that odd storage needs."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +25,7 @@ TRITON_ADVICE = (
     "dependencies. For an Ascend NPU, run `pip install triton-ascend`"
 )
 
-_triton_devices = {"cuda", "npu"}
+TRITON_DEVICES = {"cuda", "npu"}
 """torch's names for the kinds of device that go to Triton. ROCm's GPUs are "cuda" too."""
 
 
@@ -80,18 +79,6 @@ class Binding:
         return self._fallback.run(addresses)
 
 
-@contextlib.contextmanager
-def triton_on_cpu() -> Iterator[None]:
-    """For tests: send CPU tensors to the GPU's kernels, which Triton's interpreter can run."""
-    _triton_devices.add("cpu")
-    forget_plans()
-    try:
-        yield
-    finally:
-        _triton_devices.discard("cpu")
-        forget_plans()
-
-
 def forget_plans() -> None:
     """Drop every cached plan, and all that was prepared from one."""
     bind.cache_clear()
@@ -121,7 +108,7 @@ def bind(
     signature.check(problem, inputs, outs)
     first_port, first = signature.given(problem.inputs, inputs)[0]
     device = first.device
-    gpu = device if device and device.partition(":")[0] in _triton_devices else None
+    gpu = device if device and device.partition(":")[0] in TRITON_DEVICES else None
     if gpu is None and device not in (None, "cpu"):
         raise invalid(
             first_port.name, device, "be on the CPU, a CUDA or ROCm GPU, or an Ascend NPU"

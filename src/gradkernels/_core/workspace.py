@@ -6,14 +6,7 @@ import threading
 import numpy as np
 
 from gradkernels._core import limits
-from gradkernels._core.arrays import (
-    CACHE_LINE,
-    Array,
-    NumpyArray,
-    address_of,
-    empty_bytes,
-    prefer_huge_pages,
-)
+from gradkernels._core.arrays import CACHE_LINE, Array, NumpyArray, empty_bytes, prefer_huge_pages
 from gradkernels._core.errors import InvalidArgumentError
 from gradkernels._core.optional import loaded_torch
 
@@ -42,7 +35,7 @@ def _mapped(size: int) -> NumpyArray:
     except OSError as error:
         raise MemoryError(f"cannot allocate a workspace of {size} bytes") from error
     block = np.frombuffer(pages, np.uint8)
-    prefer_huge_pages(address_of(block), size)
+    prefer_huge_pages(block.ctypes.data, size)
     return block
 
 
@@ -52,7 +45,7 @@ def borrow(size: int) -> tuple[NumpyArray, int]:
     if block is None or len(block[0]) < size:
         del block  # Free the old one first.
         memory = _mapped(size)
-        return memory, address_of(memory)
+        return memory, memory.ctypes.data
     return block
 
 

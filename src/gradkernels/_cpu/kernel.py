@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from gradkernels._core import ledger
-from gradkernels._core.arrays import address_of
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import llvm, threads
 from gradkernels._cpu.jit import (
@@ -97,7 +96,7 @@ class Launch:
         """Keeps alive the memory that the parameters point to."""
         self._parameters = np.array(words, np.int64)
         tickets = Frame.SLOTS + slots
-        self._head = 0, workers, tasks, address_of(self._parameters), tickets, 0
+        self._head = 0, workers, tasks, self._parameters.ctypes.data, tickets, 0
         self._new_frame = ctypes.c_int64 * (tickets + target.line_bytes // 8 * workers)
         self._fill = struct.Struct(f"{tickets}q").pack_into
         self._workers = workers
@@ -123,7 +122,7 @@ def _name(kernel: Kernel) -> str:
 def _word(leaf: Any) -> int:
     """What is passed at run time for a leaf other than an integer."""
     if isinstance(leaf, Pointer):
-        return leaf.address.offset if isinstance(leaf.address, Place) else address_of(leaf.address)
+        return leaf.address.offset if isinstance(leaf.address, Place) else leaf.address.ctypes.data
     return int(struct.unpack("q", struct.pack("d", leaf))[0]) if type(leaf) is float else 0
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from gradkernels._core import dispatch, shelf
-from gradkernels._core.arrays import CACHE_LINE, NumpyArray, address_of, empty_bytes
+from gradkernels._core import dispatch, filter_cache
+from gradkernels._core.arrays import CACHE_LINE, NumpyArray, empty_bytes
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Caution, Setting
@@ -122,7 +122,7 @@ class Program:
         return max(1, min(self._threads, step.tasks, int(step.cycles / _CYCLES_PER_WORKER)))
 
     def _launches(self) -> list[Launch]:
-        """They take the steps' place, whose many small objects would slow garbage collection."""
+        """The steps, compiled. These replace the steps, whose many objects slow garbage collection."""
         steps: Any = self._steps
         if isinstance(steps[0], Step):
             self._steps = steps = [
@@ -132,15 +132,15 @@ class Program:
         return cast("list[Launch]", steps)
 
     def run(self, addresses: Sequence[int], workspace: int) -> None:
-        """Run the steps in order, unless one objects to the values. A shelf may spare a prelude."""
-        if self._prelude and shelf.current.shelf:
+        """Run the steps in order, unless one objects to the values. A cached prelude is skipped."""
+        if self._prelude and (cache := filter_cache.current.cache):
             (steps, _, elements), buffer = self._prelude
             address, size = addresses[buffer.slot], elements * buffer.dtype.size
-            if item := shelf.current.shelf.item((self, address), size, self._shared_bytes):
+            if item := cache.item((self, address), size, self._shared_bytes):
                 content = ctypes.string_at(address, size)
                 first = steps if content == item.made_from else 0
                 item.made_from = b""  # A run that ends early may leave the memory half written.
-                self._run(addresses, workspace, address_of(item.memory), first)
+                self._run(addresses, workspace, item.memory.ctypes.data, first)
                 item.made_from = content
                 return
         self._run(addresses, workspace, workspace, 0)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkernels._core.arrays import NumpyArray, address_of, empty_bytes
+from gradkernels._core.arrays import NumpyArray, empty_bytes
 from gradkernels._core.dtypes import DType
 from gradkernels._core.optional import device_module, loaded_torch
 
@@ -41,7 +41,7 @@ class Table:
     def address(self, device: str) -> int:
         """Where the work that is queued next on the current stream will find the table."""
         if device == "cpu":
-            return address_of(self.bytes)
+            return self.bytes.ctypes.data
         if is_capturing(device):
             if self._copy is None:
                 raise RuntimeError(

@@ -1,4 +1,4 @@
-"""Turning a channels-last activation to channels-first, as an operator."""
+"""The operator that copies a channels-last activation to channels-first."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ _copying = remembered(Copying)
 
 
 def _on_cpu() -> Implementations:
-    from gradkernels._cpu.turning import plan
+    from gradkernels._cpu.transposing import plan
 
     return {"direct": plan}
 

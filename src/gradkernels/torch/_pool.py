@@ -11,15 +11,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradkernels._core import shelf
+from gradkernels._core import filter_cache
 from gradkernels._core.arrays import Allocator
 from gradkernels.torch import _internals
 
 _FEWEST_BYTES = 256 << 10
-"""The C library keeps smaller blocks mapped by itself."""
+"""Of a block that is worth pooling. The C library keeps smaller ones mapped by itself."""
 
 _MOST_KEPT_BYTES = 1 << 30
-"""Between calls."""
+"""Of the idle memory that a pool keeps from one call to the next."""
 
 
 class Pool:
@@ -31,10 +31,10 @@ class Pool:
     def __init__(self) -> None:
         self._storages: list[torch.UntypedStorage] = []
         self._most = 0
-        self.filters = shelf.Shelf()
+        self.filters = filter_cache.FilterCache()
 
     def allocate(self, allocator: Allocator) -> tuple[Tensor, int]:
-        """As `allocator()`."""
+        """A tensor and its address, as from `allocator()`, in idle memory if there is some."""
         if (size := allocator.bytes) < _FEWEST_BYTES or allocator.form.device != "cpu":
             return allocator()
         idle = list(filter(_internals.is_idle, self._storages))
@@ -71,7 +71,7 @@ current = _Current()
 
 
 class Pools:
-    """Those that no thread is using. They live as long as any compiled graph does."""
+    """The pools that no thread is using. They live as long as any compiled graph does."""
 
     _shared: "weakref.ref[Pools] | None" = None
 
@@ -80,27 +80,27 @@ class Pools:
 
     @classmethod
     def shared(cls) -> "Pools":
-        """One for all graphs, since a model with graph breaks has many."""
+        """The one set of pools for all graphs, since a model with graph breaks has many."""
         pools = (cls._shared and cls._shared()) or cls()
         cls._shared = weakref.ref(pools)
         return pools
 
     def clear(self) -> None:
-        """Free all that they hold."""
+        """Free all that the pools hold."""
         self._spare.clear()
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Make one of them `current`, and its filters the current shelf."""
+        """Make a spare pool and its cache of filters this thread's current ones."""
         try:
             pool = self._spare.pop()
         except IndexError:
             pool = Pool()
-        outer = current.pool, shelf.current.shelf
-        current.pool, shelf.current.shelf = pool, pool.filters
+        outer = current.pool, filter_cache.current.cache
+        current.pool, filter_cache.current.cache = pool, pool.filters
         try:
             yield
         finally:
-            current.pool, shelf.current.shelf = outer
+            current.pool, filter_cache.current.cache = outer
             pool.settle()
             self._spare.append(pool)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from gradkernels._core import shelf
+from gradkernels._core import filter_cache
 from gradkernels._core.errors import InvalidArgumentError
 from gradkernels._ops.activations import nonlinearity
 from gradkernels._ops.convolution import calls, graphed
@@ -68,7 +68,7 @@ def test_whole_numbers_in_both_parts_give_an_exact_filter_gradient():
 @pytest.mark.parametrize("implementation", ["winograd", "direct"])
 def test_a_kept_filter_is_used_again_and_never_stale(implementation, monkeypatch):
     monkeypatch.setattr(plans, "_KEPT_SHARE", 0)
-    monkeypatch.setattr(shelf.current, "shelf", own := shelf.Shelf())
+    monkeypatch.setattr(filter_cache.current, "cache", own := filter_cache.FilterCache())
     x, w = torch.randn(1, 17, 23, 29), torch.randn(19, 17, 3, 3)
     given = calls.attributes(2, (1,) * 4, (0,) * 4, (1,) * 4, 1, "NCHW", None)
     call = graphed.forward([x], 1, w, given, nonlinearity("identity", None))
@@ -82,8 +82,8 @@ def test_a_kept_filter_is_used_again_and_never_stale(implementation, monkeypatch
     assert not call.run().any()
 
 
-def test_a_full_shelf_keeps_what_it_has_until_that_is_forgotten():
-    own, half = shelf.Shelf(), shelf._MOST_BYTES // 2
+def test_a_full_cache_keeps_what_it_has_until_that_is_forgotten():
+    own, half = filter_cache.FilterCache(), filter_cache._MOST_BYTES // 2
     first = own.item("first", 1, half)
     assert (own.item("second", 1, half), own.item("first", 1, half) is first) == (None, True)
-    assert [own.item("second", 1, half) for _ in range(shelf._FORGOTTEN_AFTER)][-1]
+    assert [own.item("second", 1, half) for _ in range(filter_cache._FORGOTTEN_AFTER)][-1]

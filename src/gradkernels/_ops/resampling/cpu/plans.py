@@ -6,7 +6,7 @@ from functools import partial
 from gradkernels._core.plan import Implementations, Plan, Setting
 from gradkernels._cpu.program import Program
 from gradkernels._ops.resampling.cpu import gather, spread, tiling
-from gradkernels._ops.resampling.cpu.turning import OneLayout
+from gradkernels._ops.resampling.cpu.layouts import OneLayout
 from gradkernels._ops.resampling.problem import Resampling
 from gradkernels._ops.resampling.weights import separable
 

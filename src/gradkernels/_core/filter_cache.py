@@ -1,4 +1,4 @@
-"""Keeping what a plan makes of its filter from one call to the next, for inference.
+"""A cache of transformed filters, so that inference need not pack the same filter on every call.
 
 Nothing cheaper than the bytes tells whether a filter has changed: `weight.data += 1` leaves its
 address and its version as they were. So each call compares them with a copy.
@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from gradkernels._core.arrays import NumpyArray, empty_bytes
 
 _MOST_BYTES = 16 << 20
-"""More would seldom still be in the last-level cache, and be no faster to read than to make."""
+"""Of one cache. More would seldom still be in the last-level cache, or be faster to read than to make."""
 
 _FORGOTTEN_AFTER = 4096
-"""Requests. Until then an item keeps its room, or layers that take turns would evict each other."""
+"""An unused item keeps its room for so many requests, or layers in turn would evict each other."""
 
 
 @dataclass
@@ -23,14 +23,14 @@ class Item:
 
     memory: NumpyArray
     size: int
-    """With the copy."""
+    """The bytes of `memory` and of `made_from` together."""
     made_from: bytes = b""
-    """The filter; empty unless `memory` is complete."""
+    """A copy of the filter's bytes; empty unless `memory` is complete."""
     last_request: int = 0
 
 
-class Shelf:
-    """The items of one thread."""
+class FilterCache:
+    """The transformed filters of one thread."""
 
     def __init__(self) -> None:
         self._items: dict[Hashable, Item] = {}
@@ -50,8 +50,8 @@ class Shelf:
 
 
 class _Current(threading.local):
-    shelf: Shelf | None = None
+    cache: FilterCache | None = None
 
 
 current = _Current()
-"""A front end sets it while this thread's filters are likely to come again."""
+"""The cache in use. A front end sets one while this thread's filters are likely to come again."""

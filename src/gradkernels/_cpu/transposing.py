@@ -1,26 +1,27 @@
-"""Copying an activation x, in either layout, to a channels-first y."""
+"""Transposing an activation between channels-first and channels-last."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradkernels._core.plan import Setting
 from gradkernels._core.problem import Problem
 from gradkernels._cpu.indexing import ceil_div, even_step, unravel
-from gradkernels._cpu.jit import minimum
+from gradkernels._cpu.jit import Pointer, minimum
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._cpu.view import View
 
 _TASK_ELEMENTS = 1 << 14
-"""Both sides of a task stay in the second-level cache."""
+"""Of a task, so that its source and its result stay in the second-level cache."""
 
 _MOST_CHANNELS = 64
-"""In one task, unless positions are few: y is written in that many streams at once."""
+"""Of a task, unless positions are few. The channels-first side is that many streams at once."""
 
 
 @dataclass(frozen=True)
-class Turn(Kernel):
+class Transpose(Kernel):
     """A task is a block of one sample's positions and channels."""
 
     x: View
@@ -43,18 +44,28 @@ class Turn(Kernel):
         move(self.x.at(corner), self.y.at(corner), sizes)
 
 
-def plan(problem: Problem, setting: Setting) -> Program:
-    """For a problem whose one input is x, and whose one result is y."""
-    memory, (samples, channels, *spatial) = Memory(setting), problem.inputs[0].shape
-    positions = math.prod(spatial)
-    first, last = (
-        (channels * positions, 0, 0, *inner) for inner in ((1, positions), (channels, 1))
+def transposing_step(
+    x: tuple[Pointer, bool], y: tuple[Pointer, bool], sizes: Sequence[int]
+) -> Step:
+    """The step that copies x to y. Each comes with whether it is channels-last.
+
+    `sizes` are the numbers of samples, channels and positions.
+    """
+    samples, channels, positions = sizes
+    source, result = (
+        View(memory, (channels * positions, 0, 0, *((channels, 1) if is_last else (1, positions))))
+        for memory, is_last in (x, y)
     )
-    x = View(memory.array("x"), last if setting.buffers["x"].channels_last else first)
     channel_step = even_step(channels, max(_TASK_ELEMENTS // positions, _MOST_CHANNELS), 16)
     position_step = even_step(positions, _TASK_ELEMENTS // channel_step, 16)
-    kernel = Turn(
-        x, View(memory.array("y"), first), positions, channels, position_step, channel_step
-    )
+    kernel = Transpose(source, result, positions, channels, position_step, channel_step)
     tasks = samples * ceil_div(positions, position_step) * ceil_div(channels, channel_step)
-    return Program(f"{tasks} tasks", memory, [Step(kernel, tasks, samples * channels * positions)])
+    return Step(kernel, tasks, samples * channels * positions)
+
+
+def plan(problem: Problem, setting: Setting) -> Program:
+    """Plan the copy of a problem's one input x, in either layout, to a channels-first y."""
+    memory, (samples, channels, *spatial) = Memory(setting), problem.inputs[0].shape
+    x, y = (memory.array("x"), setting.buffers["x"].channels_last), (memory.array("y"), False)
+    step = transposing_step(x, y, (samples, channels, math.prod(spatial)))
+    return Program(f"{step.tasks} tasks", memory, [step])
