@@ -12,7 +12,7 @@ except ModuleNotFoundError as _error:
     ) from _error
 
 from gradkernels.jax._convolution import conv_general_dilated
-from gradkernels.jax._normalisation import group_norm, group_norm_swish
+from gradkernels.jax._normalisation import group_norm, group_norm_swish, layer_norm
 from gradkernels.jax._pooling import avg_pool, max_pool
 from gradkernels.jax._resizing import resize
 
@@ -21,6 +21,7 @@ __all__ = [
     "conv_general_dilated",
     "group_norm",
     "group_norm_swish",
+    "layer_norm",
     "max_pool",
     "resize",
 ]

@@ -1,5 +1,6 @@
-"""GroupNorm with or without Swish, on channels-last arrays."""
+"""GroupNorm with or without Swish, and LayerNorm with any activation."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,9 +8,11 @@ import numpy as np
 from jax import numpy as jnp
 
 import gradkernels
+from gradkernels._core.arguments import integer
 from gradkernels._core.arrays import Array, NumpyArray
 from gradkernels._core.operator import describer
 from gradkernels._core.signature import check_shapes
+from gradkernels._ops.array_primitives import ON_ARRAYS
 from gradkernels.jax._choice import check_worth, either
 from gradkernels.jax._primitives import apply
 
@@ -94,4 +97,67 @@ def group_norm_swish(
     """
     options = num_groups, epsilon, swish_scale, True
     result: jax.Array = either(_by_kernels, _own, (x, scale, bias), *options)
+    return result
+
+
+def _layer_arguments(x: Array, gamma: Any, beta: Any, axis: int, *options: Any) -> dict[str, Any]:
+    """The arguments for the operator `norm`, with the axis second of three."""
+    axis = integer("axis", axis, -x.ndim, x.ndim - 1) % x.ndim
+    shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    arrays = {"x": x.reshape(shape), "gamma": gamma, "beta": beta}
+    return (
+        arrays | dict(zip(("eps", "activation", "slope"), options, strict=True)) | {"kind": "layer"}
+    )
+
+
+def _own_layer_norm(
+    x: Array, scale: Any, bias: Any, axis: int, epsilon: Any, *activation: Any
+) -> Array:
+    known = 0.0 if isinstance(epsilon, jax.Array) else epsilon
+    given = _layer_arguments(*jax.tree.map(_blank, (x, scale, bias)), axis, known, *activation)
+    call: Any = describer(gradkernels.norm)(**given)
+    check_shapes(call.problem, *call.forms())
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        dtype, column = jnp.result_type(x, float), (-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        wide = jnp.asarray(x, jnp.promote_types(dtype, np.float32))
+        centred = wide - wide.mean(axis, keepdims=True)
+        z = centred * jax.lax.rsqrt(jnp.square(centred).mean(axis, keepdims=True) + epsilon)
+        z = z * (1 if scale is None else scale.reshape(column)) + (
+            0 if bias is None else bias.reshape(column)
+        )
+        checked = call.problem.activation
+        return checked.function.value(ON_ARRAYS, z, checked.slope).astype(dtype)
+
+
+def _layer_norm_by_kernels(_: Any, x: Array, scale: Any, bias: Any, *options: Any) -> Array:
+    check_worth(x.size, _LEAST_ELEMENTS)
+    parameters = jax.tree.map(lambda it: it.astype(np.float32), (scale, bias))
+    return apply(gradkernels.norm, **_layer_arguments(x, *parameters, *options))[0].reshape(x.shape)
+
+
+def layer_norm(
+    x: jax.Array,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    epsilon: float = 1e-6,
+    *,
+    axis: int = -1,
+    activation: str | None = None,
+    slope: float | None = None,
+) -> jax.Array:
+    """Normalise along one axis, as Flax's `LayerNorm` does along the last, and then activate.
+
+    `scale` and `bias` have a value for each index of `axis`, and the result has the type of `x`.
+    `activation` and `slope` are those of `gradkernels.norm`, but for "prelu".
+
+    Raises:
+        InvalidArgumentError: An argument is out of range, or the shapes disagree.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> layer_norm(jnp.array([[1.0, 7.0]]), epsilon=0, activation="relu").round(3).tolist()
+        [[0.0, 1.0]]
+    """
+    options = axis, epsilon, activation, slope
+    result: jax.Array = either(_layer_norm_by_kernels, _own_layer_norm, (x, scale, bias), *options)
     return result

@@ -35,6 +35,7 @@ from gradkernels.torch._ops.convolution.functions import (
 from gradkernels.torch._ops.max_pool import max_pool1d, max_pool2d, max_pool3d
 from gradkernels.torch._ops.norm.batch import batch_norm, instance_norm
 from gradkernels.torch._ops.norm.group import group_norm, group_norm_swish
+from gradkernels.torch._ops.norm.layer import channel_layer_norm, layer_norm
 from gradkernels.torch._ops.norm.rms import channel_rms_norm, rms_norm
 from gradkernels.torch._ops.resize import interpolate, interpolate_bicubic
 from gradkernels.torch._report import report
@@ -49,6 +50,7 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "channel_layer_norm",
     "channel_rms_norm",
     "conv1d",
     "conv2d",
@@ -64,6 +66,7 @@ __all__ = [
     "instance_norm",
     "interpolate",
     "interpolate_bicubic",
+    "layer_norm",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",

@@ -18,6 +18,7 @@ KINDS = {
     "group": Statistics("group"),
     "instance": Statistics("group"),
     "batch": Statistics("batch"),
+    "layer": Statistics("position"),
     "rms": Statistics("position", is_centred=False),
     "clamped_rms": Statistics("position", is_centred=False, is_clamped=True),
 }
@@ -159,8 +160,8 @@ def norm(
         beta: Likewise, or None for zeros.
         kind: What the statistics are taken over, and so their shape. "group": each sample's group
             of channels, (N, num_groups). "instance": each sample's channel, (N, C). "batch": each
-            channel of all samples, (C,). "rms": each position's channels, (N, ...), with no mean.
-            "clamped_rms": likewise, with `eps` as a floor under the mean square.
+            channel of all samples, (C,). "layer": each position's channels, (N, ...). "rms":
+            likewise, with no mean. "clamped_rms": that, with `eps` as a floor under the mean square.
         data_format: At any rank, "NCL", "NCHW", "NCDHW", "ND" or None put the channels second;
             "NLC", "NHWC" or "NDHWC" put them last.
         eps: rstd is 1 / sqrt(variance + eps).
@@ -174,8 +175,8 @@ def norm(
         implementation: Force one by name.
 
     Returns:
-        y, with x's shape and type; mean, rstd and the biased variance, in float32. An RMS norm has
-        only rstd, and with running statistics all three are None.
+        y, with x's shape and type; mean, rstd and the biased variance, in float32. A layer norm has
+        no variance, an RMS norm only rstd, and with running statistics all three are None.
 
     Raises:
         InvalidArgumentError: An argument is out of range, or the shapes or types disagree.

@@ -1,4 +1,8 @@
-"""RMS norm, whose statistics belong to positions. Both passes over a sheet find it in cache."""
+"""Layer norm and RMS norm, whose statistics belong to positions. RMS norm's mean counts as zero.
+
+The work is cut into sheets: blocks of positions with all their channels, in either layout. A first
+pass over a sheet adds up along the channels, and the second, which writes, finds it in cache.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -6,7 +10,18 @@ from dataclasses import dataclass
 
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.indexing import ceil_div, even_step, fill_zeros, unravel, vectors
-from gradkernels._cpu.jit import Pointer, Vector, convert, fma, loop, minimum, select, splat, sqrt
+from gradkernels._cpu.jit import (
+    Pointer,
+    Vector,
+    convert,
+    fma,
+    loop,
+    maximum,
+    minimum,
+    select,
+    splat,
+    sqrt,
+)
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._ops.normalisation.cpu import parameters
@@ -15,28 +30,29 @@ from gradkernels._ops.normalisation.cpu.sheets import Cell, Sheet
 from gradkernels._ops.normalisation.problem import Normalisation, NormForward
 
 _SHEET_ELEMENTS = 1 << 14
-"""With x, dy, g and dx, a quarter of a megabyte: it stays in the second-level cache."""
+"""For each statistic. With x, dy, g and dx, a quarter of a megabyte: it stays in the L2 cache."""
 
 _SHORTEST_ROW = 256
-"""Positions, channels-first. Memory is slow to deliver shorter runs."""
+"""The positions of a channels-first sheet. Memory is slow to deliver shorter runs."""
 
 _TASK_POSITIONS = 16
-"""At least so many share a row of partial sums, which would otherwise outgrow x."""
+"""For each statistic, so many share a row of partial sums, which would otherwise outgrow x."""
 
 
 @dataclass(frozen=True)
-class _Rms(Kernel):
+class _OverChannels(Kernel):
     """A task is `task_sheets` sheets of `step` positions. Channels-last, all are of one sample."""
 
     x: Pointer
     gamma: Pointer | None
     beta: Pointer | None
     activation: FixedActivator
-    rstd: Pointer
-    sums: Pointer
-    """In float64, for each of a sheet's positions."""
-    factors: Pointer
-    """What the second pass needs of those."""
+    statistics: tuple[Pointer, ...]
+    """rstd, and a layer norm's mean: (N, positions)."""
+    sums: tuple[Pointer, ...]
+    """For each statistic, scratch in float64 with an element for each of a sheet's positions."""
+    terms: tuple[Pointer, ...]
+    """Likewise in float32: what the second pass needs of the sums."""
     channels_last: bool
     channels: int
     positions: int
@@ -45,8 +61,8 @@ class _Rms(Kernel):
     task_sheets: int
 
     @abstractmethod
-    def _both_passes(self, task: int, sheet: Sheet, rstd: Pointer) -> None:
-        """`rstd` starts at the sheet's first position, and `sums` at zero."""
+    def _both_passes(self, task: int, sheet: Sheet, statistics: Sequence[Pointer]) -> None:
+        """`statistics` start at the sheet's first position, and `sums` at zero."""
 
     def run(self, task: int) -> None:
         by_channel = tuple(it for it in (self.gamma, self.beta, self.activation.slopes) if it)
@@ -56,12 +72,15 @@ class _Rms(Kernel):
             first = block * self.step
             count = minimum(self.step, positions - first)
             if self.channels_last:
-                place = first * channels, channels, AHEAD // self.x.dtype.size
+                place = first * channels, channels, maximum(channels, AHEAD // self.x.dtype.size)
             else:
                 place = sample * channels * positions + first, positions, 2 * positions
-            fill_zeros(self.sums, count)
+            for sums in self.sums:
+                fill_zeros(sums, count)
             sheet = Sheet(self.channels_last, *place, count, channels, by_channel=by_channel)
-            self._both_passes(task, sheet, self.rstd + (sample * positions + first))
+            self._both_passes(
+                task, sheet, [it + (sample * positions + first) for it in self.statistics]
+            )
 
     def _weighted(self, cell: Cell, value: Vector) -> Vector:
         return value * cell.of_channel[0] if self.gamma else value
@@ -75,39 +94,66 @@ class _Rms(Kernel):
 
 
 @dataclass(frozen=True)
-class RmsForward(_Rms):
-    """y = activation(gamma · x · rstd + beta), where rstd = min(largest, 1 / √(avg(x²) + eps)).
+class Forward(_OverChannels):
+    """y = activation(gamma · (x - mean) · rstd + beta); rstd = min(largest, 1 / √(variance + eps)).
 
-    The squares are added in float64, so they cannot overflow.
+    The moments are added in float64, so they cannot overflow. A layer norm takes them about each
+    position's first channel, its pivot, so that neither a large mean nor constant data cancels.
     """
 
     y: Pointer
     eps: float
     largest: float
+    pivots: Pointer | None
+    """Scratch like `terms`. For the second pass it holds what rounding the mean has lost."""
 
-    def _square(self, cell: Cell) -> tuple[Sequence[Vector], Sequence[Vector]]:
+    def _moments(self, cell: Cell) -> tuple[Sequence[Vector], Sequence[Vector]]:
         cell.at.prefetch(self.x)
+        cell.at._replace(ahead=0).prefetch(self.y)  # The second pass then waits for nothing.
         x = convert(cell.at.load(self.x), "double")
-        return [x * x], []
+        if not self.pivots:
+            return [x * x], []
+        deviation = x - convert(cell.of_position[0], "double")
+        return [deviation * deviation, deviation], []
 
-    def _both_passes(self, task: int, sheet: Sheet, rstd: Pointer) -> None:
-        sheet.add_up(self._square, DType.FLOAT64, [self.sums], [])
+    def _both_passes(self, task: int, sheet: Sheet, statistics: Sequence[Pointer]) -> None:
+        pivots = (self.pivots,) if self.pivots else ()
+        if self.pivots and self.channels_last:
+            for position in loop(sheet.positions):
+                self.pivots[position] = self.x[sheet.start + position * sheet.pitch]
+        elif self.pivots:
+            for first, count in vectors(sheet.positions):
+                self.pivots.store(first, self.x.load(sheet.start + first, count), count)
+        sheet._replace(by_position=pivots).add_up(self._moments, DType.FLOAT64, self.sums, [])
         share, eps = 1.0 / convert(self.channels, "double"), convert(self.eps, "double")
         for first, count in vectors(sheet.positions):
-            exact = 1.0 / sqrt(fma(self.sums.load(first, count), share, eps))
-            for result in rstd, self.factors:
-                result.store(first, minimum(convert(exact, "float"), self.largest), count)
-        for cell in sheet._replace(by_position=(self.factors,)).cells():
-            z = self._z(cell, cell.at.load(self.x) * cell.of_position[0])
-            cell.at.prefetch(self.y)
+            squares, means = self.sums[0].load(first, count), []
+            if self.pivots:
+                shift = (total := self.sums[1].load(first, count)) / convert(
+                    self.channels, "double"
+                )
+                mean = convert(self.pivots.load(first, count), "double") + shift
+                squares, means = maximum(fma(total, -shift, squares), 0.0), [convert(mean, "float")]
+            rstd = minimum(convert(1.0 / sqrt(fma(squares, share, eps)), "float"), self.largest)
+            if self.pivots:
+                self.pivots.store(
+                    first, convert(convert(means[0], "double") - mean, "float") * rstd, count
+                )
+            for results in statistics, self.terms:
+                for result, value in zip(results, (rstd, *means), strict=True):
+                    result.store(first, value, count)
+        for cell in sheet._replace(by_position=(*self.terms, *pivots)).cells():
+            x, (rstd, *centre) = cell.at.load(self.x), cell.of_position
+            z = self._z(cell, fma(x - centre[0], rstd, centre[1]) if centre else x * rstd)
             cell.at.store(self.y, self.activation.apply(z, self._slopes(cell)))
 
 
 @dataclass(frozen=True)
-class RmsGradient(_Rms):
-    """dx = rstd · (gamma · g - n · avg(gamma · g · n)), where n = x · rstd and g is z's gradient.
+class Gradient(_OverChannels):
+    """dx = rstd · (s - n · avg(s · n) - avg(s)), where n = (x - mean) · rstd and s = gamma · g.
 
-    A task adds its positions' g, g · n and a PReLU's dy · min(z, 0) into its row of `partial`.
+    g is z's gradient, and RMS norm lacks the last term. A task adds its positions' g, g · n and a
+    PReLU's dy · min(z, 0) into its row of `partial`.
     """
 
     dy: Pointer
@@ -117,6 +163,10 @@ class RmsGradient(_Rms):
     """Carries g from the first pass to the second."""
     clamped_from: float
 
+    def _normalised(self, cell: Cell) -> Vector:
+        x, (rstd, *mean) = cell.at.load(self.x), cell.of_position[: len(self.statistics)]
+        return (x - mean[0] if mean else x) * rstd
+
     def _g(self, cell: Cell, normalised: Vector) -> list[Vector]:
         """g, and the slopes' summand."""
         dy, t = cell.at.load(self.dy), self.activation.scaled(self._z(cell, normalised))
@@ -124,59 +174,73 @@ class RmsGradient(_Rms):
         return [g, *self.activation.slope_summands(dy, t)]
 
     def _summands(self, cell: Cell) -> tuple[Sequence[Vector], Sequence[Vector]]:
-        normalised = cell.at.load(self.x) * cell.of_position[0]
+        normalised = self._normalised(cell)
         g, *further = self._g(cell, normalised)
         cell.at.prefetch(self.x, self.dy)
+        cell.at._replace(ahead=0).prefetch(self.dx)
         if self.kept:
             self.kept.store(cell.place, g, cell.at.used)
         along = g * normalised
-        return [self._weighted(cell, along)], [g, along, *further] if self.partial else []
+        of_position = [self._weighted(cell, it) for it in (along, g)[: len(self.sums)]]
+        return of_position, [g, along, *further] if self.partial else []
 
     def run(self, task: int) -> None:
         for row in self.partial:
             fill_zeros(row + task * self.channels, self.channels)
         super().run(task)
 
-    def _both_passes(self, task: int, sheet: Sheet, rstd: Pointer) -> None:
+    def _both_passes(self, task: int, sheet: Sheet, statistics: Sequence[Pointer]) -> None:
         rows = [row + task * self.channels for row in self.partial]
-        sheet._replace(by_position=(rstd,)).add_up(self._summands, DType.FLOAT32, [self.sums], rows)
+        sheet._replace(by_position=(*statistics,)).add_up(
+            self._summands, DType.FLOAT32, self.sums, rows
+        )
         share = 1.0 / convert(self.channels, "double")
         for first, count in vectors(sheet.positions):
-            average = convert(self.sums.load(first, count) * share, "float")
-            is_clamped = rstd.load(first, count) >= self.clamped_from
-            self.factors.store(first, select(is_clamped, splat(0.0), -average), count)
-        for cell in sheet._replace(by_position=(rstd, self.factors)).cells():
-            at, (factor, along) = cell.at, cell.of_position
-            normalised = at.load(self.x) * factor
-            at.prefetch(self.dx)
+            along, *offset = (-convert(it.load(first, count) * share, "float") for it in self.sums)
+            is_clamped = statistics[0].load(first, count) >= self.clamped_from
+            for term, value in zip(
+                self.terms, (select(is_clamped, splat(0.0), along), *offset), strict=True
+            ):
+                term.store(first, value, count)
+        for cell in sheet._replace(by_position=(*statistics, *self.terms)).cells():
+            at, normalised = cell.at, self._normalised(cell)
+            along, *offset = cell.of_position[len(statistics) :]
             if self.kept:
                 g = self.kept.load(cell.place, at.used, at.lanes)
             else:
                 g = self._g(cell, normalised)[0]
-            at.store(self.dx, fma(normalised, along, self._weighted(cell, g)) * factor)
+            scaled = self._weighted(cell, g) + offset[0] if offset else self._weighted(cell, g)
+            at.store(self.dx, fma(normalised, along, scaled) * cell.of_position[0])
 
 
 def plan(problem: Normalisation, memory: Memory, channels_last: bool) -> Program:
     """Cut the positions into sheets, and share those among a limited number of tasks."""
     samples, channels, positions = problem.batch, problem.channels, problem.positions
-    size, step = samples * channels * positions, _SHEET_ELEMENTS // channels
+    statistics = tuple(map(memory.array, ("rstd", "mean")[: 1 + problem.statistics.is_centred]))
+    size, step = samples * channels * positions, len(statistics) * _SHEET_ELEMENTS // channels
     if channels_last:
         samples, positions = 1, samples * positions
         step, run = even_step(positions, step), channels
     else:
         step, run = even_step(positions, max(step, _SHORTEST_ROW), 32), positions
     sheets = samples * ceil_div(positions, step)
-    most = min(parameters.MOST_PARTIAL_SUMS, max(samples * positions // _TASK_POSITIONS, 4))
+    most = min(
+        parameters.MOST_PARTIAL_SUMS,
+        max(samples * positions // (len(statistics) * _TASK_POSITIONS), 4),
+    )
     task_sheets = ceil_div(sheets, most)
     tasks = ceil_div(sheets, task_sheets)
-    inputs, scratch = parameters.inputs(problem, memory), memory.scratch(step, DType.FLOAT64)
+    sums, terms = (
+        tuple(memory.scratch(step, it) for _ in statistics) for it in (DType.FLOAT64, DType.FLOAT32)
+    )
     cuts = channels_last, channels, positions, step, sheets, task_sheets
-    shared = *inputs, memory.array("rstd"), scratch, memory.scratch(step), *cuts
+    shared = *parameters.inputs(problem, memory), statistics, sums, terms, *cuts
     partial, finish = parameters.gradient_steps(problem, memory, tasks)
     kernel: Kernel
     if isinstance(problem, NormForward):
         y = memory.written_once("y", size, run)
-        kernel = RmsForward(*shared, y, problem.added_eps, problem.largest_rstd)
+        pivots = memory.scratch(step) if problem.statistics.is_centred else None
+        kernel = Forward(*shared, y, problem.added_eps, problem.largest_rstd, pivots)
     else:
         arrays = memory.array("dy"), memory.written_once("dx", size, run), partial
         kept = (
@@ -184,6 +248,6 @@ def plan(problem: Normalisation, memory: Memory, channels_last: bool) -> Program
             if problem.activation.function.is_costly
             else None
         )
-        kernel = RmsGradient(*shared, *arrays, kept, problem.clamped_from)
+        kernel = Gradient(*shared, *arrays, kept, problem.clamped_from)
     tiling = f"{tasks} tasks of {task_sheets} sheets of {min(step, positions)} positions"
     return Program(tiling, memory, [Step(kernel, tasks, 2 * size), *finish])
