@@ -138,6 +138,74 @@ class Swish(Function):
         return dy * m.fma(z, gate * m.fma(gate, -slope, slope), gate)
 
 
+class Relu6(Function):
+    """min(max(z, 0), 6)."""
+
+    name, kinks = "relu6", (0.0, 6.0)
+    in_pytorch = {"relu6": {}, "hardtanh": {"min_val": 0, "max_val": 6}}
+
+    @staticmethod
+    def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
+        return m.where(z < 0.0, 0.0, m.where(z > 6.0, 6.0, z))
+
+    @staticmethod
+    def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
+        return m.where(z <= 0.0, 0.0, m.where(z >= 6.0, 0.0, dy))
+
+
+class Hardswish(Function):
+    """z · relu6(z + 3) / 6."""
+
+    name, kinks = "hardswish", (-3.0, 3.0)
+    in_pytorch = {"hardswish": {}}
+
+    @staticmethod
+    def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
+        return z * m.where(z <= -3.0, 0.0, m.where(z >= 3.0, 1.0, (z + 3.0) * (1 / 6)))
+
+    @staticmethod
+    def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
+        return m.where(z <= -3.0, 0.0, m.where(z >= 3.0, dy, dy * m.fma(z, 1 / 3, 0.5)))
+
+
+class Sigmoid(Function):
+    """1 / (1 + exp(−z))."""
+
+    name, is_costly = "sigmoid", True
+    in_pytorch = {"sigmoid": {}}
+
+    @staticmethod
+    def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
+        return m.sigmoid(z, 1.0)
+
+    @staticmethod
+    def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
+        gate = m.sigmoid(z, 1.0)
+        return dy * (gate * (1.0 - gate))
+
+
+class GeluTanh(Function):
+    """GELU's tanh form, z · sigmoid(z · (a + b · z²)), where a = 2 · √(2 / π) and b = 0.044715 · a.
+
+    The sigmoid is flat long before z² reaches 1000, so that is cut off there and cannot overflow.
+    """
+
+    name, is_costly = "gelu_tanh", True
+    in_pytorch = {"gelu": {"approximate": "tanh"}}
+
+    @staticmethod
+    def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
+        square = m.where(z * z < 1000.0, z * z, 1000.0)
+        return z * m.sigmoid(z, m.fma(square, 0.07135481627260025, 1.5957691216057308))
+
+    @staticmethod
+    def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
+        square = m.where(z * z < 1000.0, z * z, 1000.0)
+        gate = m.sigmoid(z, m.fma(square, 0.07135481627260025, 1.5957691216057308))
+        steepness = m.fma(square, 3 * 0.07135481627260025, 1.5957691216057308)
+        return dy * m.fma(z, gate * (1.0 - gate) * steepness, gate)
+
+
 class Activation(NamedTuple):
     """An activation as a call has it. The default is the identity."""
 
