@@ -11,6 +11,7 @@ import numpy as np
 import gradkernels as gk
 import gradkernels.torch
 from gradkernels._core.operator import OPERATORS
+from gradkernels._ops.activations import FUNCTIONS
 from tests.support.case import Case
 from tests.support.data import EDGES, FLOAT32, activation_axes, make, normal
 from tests.support.examples import THREADED
@@ -21,8 +22,8 @@ from tests.support.resampling import Resampled
 DECLARED = {operator.name: function for function, operator in OPERATORS.items()}
 """Every operator. Some private ones are declared only once a front end has been imported."""
 
-KINDS = "group", "instance", "batch", "running", "rms", "clamped_rms"
-ACTIVATIONS = None, "relu", "leaky_relu", "prelu", "gelu", "swish"
+KINDS = "group", "instance", "batch", "running", "rms", "clamped_rms", "layer"
+ACTIVATIONS = None, *FUNCTIONS
 EPILOGUES = "identity", "relu", "leaky_relu", "gelu", "swish"
 PADDINGS = "zeros", "replicate", "reflect", "circular"
 

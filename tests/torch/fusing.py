@@ -4,7 +4,6 @@ import copy
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 import gradkernels.torch as gkt
 from tests.support.checks import assert_all_accurate
@@ -36,13 +35,3 @@ def check(model, x):
         assert_all_accurate(results, model_step(exact.train(training), x.double().contiguous()))
         assert results[0].stride() == stock.train(training)(x).stride()
     torch.testing.assert_close(model.state_dict(), stock.state_dict())
-
-
-class ChannelNorm(nn.Module):
-    def __init__(self, *shape):
-        super().__init__()
-        self.scale = shape[0] ** 0.5
-        self.gamma, self.bias = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
-
-    def forward(self, features):
-        return functional.normalize(features, dim=1) * self.scale * self.gamma + self.bias

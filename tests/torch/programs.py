@@ -26,6 +26,12 @@ class ChannelNorm(nn.Module):
         return F.normalize(x, dim=1) * self.scale * self.gamma
 
 
+class ChannelLayerNorm(ChannelNorm):
+    def forward(self, x):
+        u = x.mean(1, keepdim=True)
+        return self.gamma * ((x - u) / torch.sqrt((x - u).pow(2).mean(1, keepdim=True) + 1e-3))
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
@@ -69,6 +75,8 @@ class Writer:
             f"nn.BatchNorm{rank}d({channels}, momentum={draw.choice([0.1, 0.5, None])})",
             f"nn.InstanceNorm{rank}d({channels}, 1e-3, 0.2, {affine}, {tracks})",
             f"ChannelNorm({channels}{', 1' * rank})",
+            f"ChannelLayerNorm({channels}{', 1' * rank})",
+            f"nn.LayerNorm(6, 1e-3, {affine})",
             f"nn.RMSNorm(6, 1e-3, {affine})",
         ]
         return self.member(f"norm {channels}", draw.choice(kinds))
@@ -77,6 +85,7 @@ class Writer:
         inplace = self.draw.random() < 0.4
         kinds = "GELU()", "PReLU()", "Tanh()", f"LeakyReLU(0.2, {inplace})"
         kinds += f"ReLU({inplace})", f"SiLU({inplace})", f"SiLU({inplace})"
+        kinds += f"ReLU6({inplace})", f"Hardswish({inplace})", "Sigmoid()", "GELU('tanh')"
         return self.member("activation", f"nn.{self.draw.choice(kinds)}")
 
     def activated(self, z):
@@ -254,6 +263,7 @@ class Program:
             seen["strides"] = [
                 [s for n, s in zip(it.shape, it.stride(), strict=True) if n > 1] for it in results
             ]
+            seen["views"] = [it._is_view() for it in results]
             seen["sharing"] = _sharing([x, *results, *model.buffers()])
             seen["input"] = x.detach().clone()
         if roots := [it for it in results if it.requires_grad]:

@@ -6,7 +6,8 @@ from torch import nn
 
 import gradkernels.torch as gkt
 from tests.support.checks import assert_all_accurate
-from tests.torch.helpers import Layer, assert_matches_float64, both_formats, every_layer, step
+from tests.torch.helpers import assert_matches_float64, both_formats, step
+from tests.torch.layers import Layer, every_layer
 
 
 @pytest.fixture(autouse=True)

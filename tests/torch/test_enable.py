@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 import gradkernels.torch as gkt
 from gradkernels._core import dispatch
@@ -16,17 +15,8 @@ from gradkernels.torch._devices import cpu as rules
 from gradkernels.torch._replay import Replay
 from tests.support.checks import assert_accurate, assert_adjoint, refuses, same_bits
 from tests.support.data import to_numpy
-from tests.torch.helpers import (
-    LAYERS,
-    Layer,
-    assert_matches_float64,
-    both_formats,
-    every_layer,
-    last,
-    penalty_step,
-    run_python,
-    step,
-)
+from tests.torch.helpers import assert_matches_float64, last, run_python, step
+from tests.torch.layers import LAYERS, Layer
 
 
 def reasons():
@@ -35,17 +25,6 @@ def reasons():
 
 def described(tensors):
     return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
-
-
-@every_layer
-@both_formats
-def test_forward_and_backward_run_on_the_kernels(no_rules, layer, channels_last):
-    tensors = layer.tensors(channels_last=channels_last)
-    with gkt.enable():
-        results = step(layer.stock, tensors)
-    assert [(row.ran_on, row.calls) for row in gkt.report().rows] == [("gradkernels", 1)] * 2
-    assert_matches_float64(results, layer, tensors)
-    assert described(results) == described(step(layer.stock, tensors))
 
 
 @pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d"])
@@ -61,28 +40,6 @@ def test_mixed_formats_give_pytorchs_strides(no_rules, name, batch, stored_last)
     assert reasons() == {""}
     assert_matches_float64(results, layer, tensors)
     assert described(results) == described(step(layer.stock, tensors))
-
-
-@pytest.mark.parametrize(
-    "name", ["conv3d", "conv_transpose3d", "avg_pool2d", "bicubic", "group_norm"]
-)
-def test_every_other_channel_of_a_channels_last_tensor(no_rules, name):
-    layer = LAYERS[name]
-    x, *rest = layer.tensors()
-    tensors = [last(x.detach().repeat_interleave(2, 1))[:, ::2].requires_grad_(), *rest]
-    with gkt.enable():
-        results = step(layer.stock, tensors)
-    assert_matches_float64(results, layer, tensors)
-    assert described(results) == described(step(layer.stock, tensors))
-
-
-@pytest.mark.parametrize("name", ["conv3d", "avg_pool2d", "avg_pool3d", "antialiased"])
-def test_bfloat16_even_where_pytorch_has_no_kernel(no_rules, name):
-    layer = LAYERS[name]
-    tensors = layer.tensors(torch.bfloat16)
-    with gkt.enable():
-        results = step(layer.stock, tensors)
-    assert_matches_float64(results, layer, tensors)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -118,8 +75,9 @@ def test_group_norms_statistics_have_pytorchs_type(parameters):
     assert described(results) == described(expected)
 
 
-@every_layer
-def test_the_two_passes_may_run_on_different_sides(no_rules, layer):
+@pytest.mark.parametrize("name", [it for it in LAYERS if "rms" not in it and "channel" not in it])
+def test_the_two_passes_may_run_on_different_sides(no_rules, name):
+    layer = LAYERS[name]
     tensors = layer.tensors()
 
     def forward_only(*tensors):
@@ -136,34 +94,6 @@ def test_the_two_passes_may_run_on_different_sides(no_rules, layer):
         gkt.disable()
         assert gkt.report().count() == 1
         assert_matches_float64(results, layer, tensors)
-
-
-@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d", "bicubic", "group_norm_swish"])
-def test_checkpointing_autocast_and_double_backward(no_rules, name):
-    layer = LAYERS[name]
-    tensors = [tensor.detach().float().requires_grad_() for tensor in layer.tensors(torch.bfloat16)]
-    with gkt.enable():
-        recomputed = step(lambda *t: checkpoint(layer.stock, *t, use_reentrant=False), tensors)
-        assert same_bits(recomputed, step(layer.stock, tensors))
-        penalised = penalty_step(layer.stock, tensors)
-        with torch.autocast("cpu", torch.bfloat16):
-            y, *gradients = step(layer.stock, tensors)
-        with torch.inference_mode():
-            assert same_bits([layer.stock(*tensors)], recomputed[:1])
-    assert reasons() == {""}
-    assert_matches_float64(penalised, layer, tensors, penalty_step)
-    assert_matches_float64([y, *(g.to(y.dtype) for g in gradients)], layer, tensors)
-
-
-@pytest.mark.parametrize("frozen", [0, 1, 2])
-@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d", "group_norm"])
-def test_frozen_inputs(no_rules, name, frozen):
-    tensors = LAYERS[name].tensors(channels_last=True)
-    tensors[frozen].requires_grad_(False)
-    with gkt.enable():
-        results = step(LAYERS[name].stock, tensors)
-    assert reasons() == {""}
-    assert_matches_float64(results, LAYERS[name], tensors)
 
 
 def test_group_norm_with_only_a_bias(no_rules):

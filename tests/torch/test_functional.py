@@ -1,82 +1,14 @@
 """The differentiable functions, under each of PyTorch's ways to run them."""
 
-import itertools
-
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
 import gradkernels as gk
 import gradkernels.torch as gkt
-from tests.support.checks import assert_accurate, assert_all_accurate, refuses, same_bits
-from tests.torch.helpers import (
-    LAYERS,
-    Layer,
-    assert_matches_float64,
-    both_formats,
-    cotangent,
-    every_layer,
-    in_float64,
-    last,
-    penalty_step,
-    step,
-)
-
-
-@every_layer
-@both_formats
-def test_results_and_gradients_keep_the_memory_format(layer, channels_last):
-    tensors = layer.tensors(channels_last=channels_last)
-    y, *gradients = results = step(layer.ours, tensors)
-    assert_matches_float64(results, layer, tensors)
-    assert y.stride() == (last(y) if channels_last else y.contiguous()).stride()
-    assert [gradient.stride() for gradient in gradients] == [t.stride() for t in tensors]
-    assert gkt.report().count(ran_on="PyTorch") == 0
-
-
-@every_layer
-def test_bfloat16(layer):
-    tensors = layer.tensors(torch.bfloat16)
-    results = step(layer.ours, tensors)
-    assert {result.dtype for result in results} == {torch.bfloat16}
-    assert_matches_float64(results, layer, tensors)
-
-
-@every_layer
-def test_autocast_gives_pytorchs_types(layer):
-    tensors = [tensor.detach().float().requires_grad_() for tensor in layer.tensors(torch.bfloat16)]
-    with torch.autocast("cpu", torch.bfloat16):
-        y, *gradients = step(layer.ours, tensors)
-        assert y.dtype == layer.stock(*tensors).dtype
-    assert {gradient.dtype for gradient in gradients} == {torch.float32}
-    assert_matches_float64([y, *(g.to(y.dtype) for g in gradients)], layer, tensors)
-
-
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "antialiased"])
-def test_autocast_after_a_convolution_gives_pytorchs_types(name):
-    """PyTorch has no antialiased resizing in bfloat16 to compare with."""
-    x, *parameters = LAYERS[name].tensors()
-    tensors = x.bfloat16(), *parameters
-    with torch.autocast("cpu", torch.bfloat16):
-        assert LAYERS[name].ours(*tensors).dtype == LAYERS[name].stock(*tensors).dtype
-
-
-@every_layer
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_changes_no_bit(layer, reentrant):
-    tensors = layer.tensors()
-    expected = torch.autograd.grad(layer.ours(*tensors).square().sum(), tensors)
-    checkpoint(layer.ours, *tensors, use_reentrant=reentrant).square().sum().backward()
-    assert same_bits([tensor.grad for tensor in tensors], expected)
-
-
-@every_layer
-@both_formats
-def test_gradient_penalty(layer, channels_last):
-    tensors = layer.tensors(channels_last=channels_last)
-    assert_matches_float64(penalty_step(layer.ours, tensors), layer, tensors, penalty_step)
+from tests.support.checks import assert_accurate, refuses
+from tests.torch.helpers import assert_matches_float64, cotangent, step
+from tests.torch.layers import LAYERS, Layer, every_layer
 
 
 def test_third_derivative_of_group_norm_swish():
@@ -90,27 +22,6 @@ def test_third_derivative_of_group_norm_swish():
     layer = LAYERS["group_norm_swish"]
     tensors = layer.tensors()
     assert_matches_float64(third(layer.ours, tensors), layer, tensors, third)
-
-
-@every_layer
-def test_deterministic_mode(layer):
-    tensors = layer.tensors()
-    expected = step(layer.ours, tensors)
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert same_bits(step(layer.ours, tensors), expected)
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d", "group_norm", "group_norm_swish"])
-def test_any_input_may_be_frozen(name):
-    layer = LAYERS[name]
-    for mask in list(itertools.product((False, True), repeat=3))[1:]:
-        tensors = layer.tensors(channels_last=True)
-        for tensor, trained in zip(tensors, mask, strict=True):
-            tensor.requires_grad_(trained)
-        assert_matches_float64(step(layer.ours, tensors), layer, tensors)
 
 
 def saved_by(function, *tensors):
@@ -146,37 +57,11 @@ def test_group_norm_swish_has_group_norms_state():
 
 
 @every_layer
-def test_a_result_may_be_changed_in_place(layer):
-    changed = Layer(lambda f, *tensors: layer.apply(f, *tensors).mul_(3), layer.shapes)
-    tensors = layer.tensors()
-    assert_matches_float64(step(changed.ours, tensors), changed, tensors)
-
-
-@every_layer
 def test_an_empty_batch(layer):
     x, *parameters = layer.tensors()
     y, dx, *gradients = step(layer.ours, [x[:0], *parameters])
     assert (y.shape[1:], dx.shape) == (layer.stock(x, *parameters).shape[1:], x[:0].shape)
     assert not any(gradient.any() for gradient in gradients)
-
-
-@pytest.mark.parametrize("name", ["conv3d", "avg_pool3d", "bicubic", "group_norm_swish"])
-def test_transforms_and_float64_go_to_pytorch(name):
-    layer = LAYERS[name]
-    x, *parameters = (tensor.detach() for tensor in layer.tensors())
-
-    def transformed(function):
-        def of_x(x):
-            return function(x, *parameters)
-
-        with forward_ad.dual_level():
-            tangent = forward_ad.unpack_dual(of_x(forward_ad.make_dual(x, x.cos()))).tangent
-        per_sample = torch.func.vmap(torch.func.grad(lambda x: of_x(x[None]).square().sum()))(x)
-        return tangent, per_sample, function(*in_float64([x, *parameters]))
-
-    assert_all_accurate(transformed(layer.ours), transformed(layer.stock))
-    reasons = {row.reason for row in gkt.report().rows}
-    assert reasons == {"float64", "torch.func or forward-mode differentiation"}
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

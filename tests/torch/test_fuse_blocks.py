@@ -12,8 +12,9 @@ from torch.nn import functional
 
 import gradkernels.torch as gkt
 from tests.support.checks import assert_accurate, same_bits
-from tests.torch.fusing import IMAGE, VIDEO, ChannelNorm, check, model_step
+from tests.torch.fusing import IMAGE, VIDEO, check, model_step
 from tests.torch.helpers import both_formats, last
+from tests.torch.layers import WanNorm
 
 
 class Bottleneck(nn.Module):
@@ -80,7 +81,7 @@ def test_a_method_keeps_its_context(calls):
 
 
 def test_copies_are_fused_and_independent(calls):
-    model = gkt.fuse(nn.Sequential(Bottleneck(), ChannelNorm(8, 1, 1), nn.SiLU()))
+    model = gkt.fuse(nn.Sequential(Bottleneck(), WanNorm(8, 1, 1), nn.SiLU()))
     torch.save(model, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded
@@ -135,12 +136,12 @@ def test_a_class_that_was_patched_is_read_again(calls, monkeypatch):
     assert calls
 
 
-class OtherAxis(ChannelNorm):
+class OtherAxis(WanNorm):
     def forward(self, x):
         return functional.normalize(x, dim=2) * self.scale * self.gamma + self.bias
 
 
-class Overwriting(ChannelNorm):
+class Overwriting(WanNorm):
     def forward(self, x):
         y = functional.normalize(x, dim=1)
         _ = y.data.clamp_(min=0)
@@ -148,7 +149,7 @@ class Overwriting(ChannelNorm):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: ChannelNorm(6), lambda: OtherAxis(8, 1, 1), lambda: Overwriting(8, 1, 1)]
+    "make", [lambda: WanNorm(6), lambda: OtherAxis(8, 1, 1), lambda: Overwriting(8, 1, 1)]
 )
 def test_what_only_resembles_a_channel_norm_stays(calls, make):
     check(nn.Sequential(make(), nn.SiLU()), IMAGE)
@@ -156,7 +157,7 @@ def test_what_only_resembles_a_channel_norm_stays(calls, make):
 
 
 def test_a_channel_norm_may_have_any_scale(calls):
-    rescaled = ChannelNorm(8, 1, 1)
+    rescaled = WanNorm(8, 1, 1)
     rescaled.scale = 2.0
     check(nn.Sequential(rescaled, nn.SiLU()), IMAGE)
     assert calls == ["swish"] * 2

@@ -10,15 +10,18 @@ from torch import nn
 import gradkernels.torch as gkt
 from gradkernels.torch._devices import cpu as rules
 from tests.support.checks import assert_accurate, assert_all_accurate, same_bits
-from tests.torch.fusing import IMAGE, VIDEO, ChannelNorm, check, model_step
+from tests.torch.fusing import IMAGE, VIDEO, check, model_step
 from tests.torch.helpers import last
+from tests.torch.layers import ConvNeXtNorm, WanNorm
 
 NORMS = {
     "group": lambda: nn.GroupNorm(2, 8),
     "instance": lambda: nn.InstanceNorm2d(8, affine=True, track_running_stats=True),
     "batch": lambda: nn.BatchNorm2d(8),
     "rms": lambda: nn.RMSNorm(6),
-    "channel": lambda: ChannelNorm(8, 1, 1),
+    "layer": lambda: nn.LayerNorm(6),
+    "channel layer": lambda: ConvNeXtNorm(8),
+    "channel": lambda: WanNorm(8, 1, 1),
 }
 ACTIVATIONS = {
     "relu": lambda: nn.ReLU(inplace=True),
@@ -26,6 +29,10 @@ ACTIVATIONS = {
     "prelu": lambda: nn.PReLU(8),
     "gelu": nn.GELU,
     "swish": nn.SiLU,
+    "relu6": lambda: nn.Hardtanh(0, 6),
+    "hardswish": nn.Hardswish,
+    "sigmoid": nn.Sigmoid,
+    "gelu_tanh": lambda: nn.GELU("tanh"),
 }
 every_norm = pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
 
@@ -40,7 +47,7 @@ def test_every_pair(calls, norm, name):
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_alone_is_taken_only_where_enable_does_less(calls, name):
     check(nn.Sequential(NORMS[name](), nn.Tanh()), last(IMAGE))
-    assert calls == ([None] * 2 if name in ("instance", "channel") else [])
+    assert calls == ([None] * 2 if name in ("instance", "channel", "channel layer") else [])
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -90,6 +97,8 @@ def test_a_small_input_stays_with_pytorch_and_a_large_one_does_not(norm, monkeyp
         (nn.InstanceNorm2d(8), nn.ReLU(), IMAGE[:, :, :1, :1]),
         (nn.GroupNorm(2, 8).bfloat16(), nn.ReLU(), IMAGE),
         (nn.RMSNorm(5), nn.ReLU(), IMAGE),
+        (nn.LayerNorm(5), nn.ReLU(), IMAGE),
+        (ConvNeXtNorm(5), nn.ReLU(), IMAGE),
     ],
 )
 def test_a_bad_input_raises_pytorchs_error(calls, norm, activation, x):
@@ -128,7 +137,7 @@ CHANGES = {
     "hook on the activation": lambda m: m[1].register_forward_pre_hook(lambda _, x: x[0] - 1),
     "subclass": lambda m: m.__setitem__(1, Doubled()),
     "own forward": lambda m: setattr(m[1], "forward", torch.tanh),
-    "approximation": lambda m: m.__setitem__(1, nn.GELU("tanh")),
+    "other bounds": lambda m: m.__setitem__(1, nn.Hardtanh(0, 5)),
     "layer between": lambda m: m.insert(1, nn.Softplus()),
     "activation removed": lambda m: m.pop(1),
     "norm removed": lambda m: m.__setitem__(0, nn.Identity()),
@@ -161,7 +170,7 @@ UNUSUAL = {
 
 
 @pytest.mark.parametrize("change", UNUSUAL.values(), ids=UNUSUAL)
-@pytest.mark.parametrize("name", ["group", "instance", "batch", "rms"])
+@pytest.mark.parametrize("name", ["group", "instance", "batch", "rms", "layer"])
 def test_unusual_settings_do_what_they_do_in_pytorch(calls, name, change):
     stock, outcomes = nn.Sequential(NORMS[name](), nn.ReLU()), []
     change(stock[0])
@@ -186,7 +195,7 @@ def test_statistics_that_move_before_the_backward_pass_do_not_change_the_gradien
 
 
 def test_a_channel_norm_can_be_scripted():
-    model = gkt.fuse(nn.Sequential(ChannelNorm(8, 1, 1), nn.SiLU()))
+    model = gkt.fuse(nn.Sequential(WanNorm(8, 1, 1), nn.SiLU()))
     torch.testing.assert_close(torch.jit.script(model)(IMAGE), model(IMAGE))
 
 

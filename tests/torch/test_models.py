@@ -37,6 +37,17 @@ def segmentation_network():
     return model, (2, 4, 8, 8, 8), lambda model, x: model(x)
 
 
+UNACTIVATED = {
+    diffusion_unet: lambda model: 1,  # The norm before its attention.
+    # The decoder's norms are scaled by a convolution of the latents before they are activated.
+    video_autoencoder: lambda model: sum(
+        isinstance(it, torch.nn.GroupNorm) for it in model.decoder.modules()
+    ),
+    segmentation_network: lambda model: 0,
+}
+"""For each model, how many of its group norms no activation follows at once."""
+
+
 def gradients(model, apply, x):
     y = apply(model, x)
     names, parameters = zip(*model.named_parameters(), strict=True)
@@ -66,8 +77,7 @@ def test_every_parameters_gradient(no_rules, build, memory_format):
     assert report.count("convolution_backward") >= 9
     assert (report.count("group_norm_swish_grad") > 0) == (build is not segmentation_network)
     assert (report.count("norm_grad") > 0) == (build is segmentation_network)
-    unactivated = build is diffusion_unet  # The norm before its attention.
-    assert report.count("native_group_norm") == unactivated or build is video_autoencoder
+    assert report.count("native_group_norm") == UNACTIVATED[build](model)
     # Both sides round to float32 in each of dozens of layers. A bias ahead of a norm with one
     # channel in a group has a gradient that cancels to zero, so it is judged against the others.
     typical = torch.stack([gradient.norm() for gradient in expected.values()]).median()

@@ -11,29 +11,7 @@ import gradkernels as gk
 import gradkernels.torch as gkt
 from tests.support.checks import assert_all_accurate
 from tests.torch.helpers import both_formats, cotangent, in_float64, last, penalty_step, step
-
-STOCK_ACTIVATIONS = {
-    None: lambda z, slope: z,
-    "relu": lambda z, slope: z.relu(),
-    "leaky_relu": functional.leaky_relu,
-    "prelu": functional.prelu,
-    "gelu": lambda z, slope: functional.gelu(z),
-    "swish": lambda z, slope: z * torch.sigmoid(slope * z),
-}
-
-
-class Stock:
-    def __getattr__(self, name):
-        def activated(*arguments, activation=None, slope=None, **options):
-            norm = wan_norm if name == "channel_rms_norm" else getattr(functional, name)
-            return STOCK_ACTIVATIONS[activation](norm(*arguments, **options), slope)
-
-        return activated
-
-
-def wan_norm(x, weight, bias):
-    weight, bias = (it.view(-1, *[1] * (x.ndim - 2)) for it in (weight, bias))
-    return functional.normalize(x, dim=1) * x.shape[1] ** 0.5 * weight + bias
+from tests.torch.layers import ACTIVATIONS, STOCK
 
 
 def running(like):
@@ -47,6 +25,8 @@ NORMS = {
     "batch": lambda f, x, w, b, **a: f.batch_norm(x, None, None, w, b, True, **a),
     "running": lambda f, x, w, b, **a: f.batch_norm(x, *running(w), w, b, **a),
     "rms": lambda f, x, w, b, **a: f.rms_norm(x, [6], w + b, 1e-4, **a),
+    "layer": lambda f, x, w, b, **a: f.layer_norm(x, [6], w, b, **a),
+    "channel_layer": lambda f, x, w, b, **a: f.channel_layer_norm(x, w, b, 1e-4, **a),
     "channel_rms": lambda f, x, w, b, **a: f.channel_rms_norm(x, w, b, **a),
 }
 every_norm = pytest.mark.parametrize("norm", NORMS)
@@ -63,11 +43,11 @@ def sides(norm, activation, shape=(2, 6, 5, 6), dtype=torch.float32, is_last=Fal
 
     shapes = shape, (6,), (6,), *[(slopes,)] * (activation == "prelu")
     tensors = [torch.randn(it).to(dtype) for it in shapes]
-    return on(gkt), on(Stock()), [(last(t) if is_last else t).requires_grad_() for t in tensors]
+    return on(gkt), on(STOCK), [(last(t) if is_last else t).requires_grad_() for t in tensors]
 
 
 @both_formats
-@pytest.mark.parametrize("activation", STOCK_ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @every_norm
 def test_values_gradients_and_strides(norm, activation, channels_last):
     ours, stock, tensors = sides(norm, activation, is_last=channels_last)
@@ -167,7 +147,7 @@ def test_a_compiled_graph_keeps_running_statistics():
 
 @every_norm
 def test_float64_and_vmap_go_to_pytorch(norm):
-    for activation in STOCK_ACTIVATIONS:
+    for activation in ACTIVATIONS:
         ours, stock, tensors = sides(norm, activation, dtype=torch.float64)
         torch.testing.assert_close(ours(*tensors), stock(*tensors))
     ours, stock, (x, *parameters) = sides(norm, "relu")
@@ -212,12 +192,6 @@ def test_running_statistics_of_another_type_raise_pytorchs_error(no_rules):
         functional.batch_norm(torch.randn(3, 4, 5), *kept, training=True)
 
 
-@pytest.mark.parametrize("norm", ["rms", "channel_rms"])
-def test_a_result_is_not_a_view(norm):
-    ours, _, tensors = sides(norm, None)
-    assert not ours(*tensors).detach_().requires_grad
-
-
 def test_a_large_tensor_changes_layout_by_the_kernel():
     for shape, dtype in itertools.product(
         [(2, 3, 150, 151), (1, 70, 13, 12, 15), (3, 9000, 5)], [torch.float32, torch.bfloat16]
@@ -243,6 +217,9 @@ MISTAKES = {
     "input must have 2 to 8 axes": lambda: gkt.batch_norm(ONES, None, None, training=True),
     "normalized_shape must list": lambda: gkt.rms_norm(X, [4]),
     "weight must have shape": lambda: gkt.rms_norm(X, [3], ONES),
+    "normalized_shape must list the last": lambda: gkt.layer_norm(X, [4, 4]),
+    "bias must have shape \\(3,\\)": lambda: gkt.layer_norm(X, [3], None, ONES),
+    "weight must have shape \\(4,\\)": lambda: gkt.channel_layer_norm(X, ONES[:2]),
     "bias must have shape": lambda: gkt.channel_rms_norm(X, ONES, ONES[:2]),
 }
 

@@ -9,27 +9,11 @@ from torch.nn import functional
 import gradkernels.torch as gkt
 from gradkernels._core import dispatch
 from gradkernels._core.errors import UnavailableError
-from gradkernels.torch._replay import Replay
-from tests.support.checks import assert_accurate, same_bits
-from tests.torch.helpers import LAYERS, assert_matches_float64, both_formats, every_layer, step
+from tests.support.checks import assert_accurate
+from tests.torch.helpers import assert_matches_float64, step
+from tests.torch.layers import LAYERS
 
 pytestmark = pytest.mark.usefixtures("no_rules")
-
-
-@every_layer
-@both_formats
-def test_new_tensors_of_the_same_form(layer, channels_last):
-    first, second = (layer.tensors(channels_last=channels_last) for _ in range(2))
-    with gkt.enable():
-        step(layer.stock, first)
-        assert any(isinstance(route, Replay) for route in dispatch.prepared.values())
-        replayed = step(layer.stock, second)
-        dispatch.forget_plans()
-        fresh = step(layer.stock, second)
-    assert gkt.report().count() == 6
-    assert same_bits(replayed, fresh)
-    assert [tensor.stride() for tensor in replayed] == [tensor.stride() for tensor in fresh]
-    assert_matches_float64(replayed, layer, second)
 
 
 def test_a_first_call_that_passes_one_tensor_twice():

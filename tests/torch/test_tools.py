@@ -13,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradkernels.torch as gkt
 from tests.support.checks import assert_accurate, assert_all_accurate
-from tests.torch.helpers import LAYERS, step
+from tests.torch.helpers import step
+from tests.torch.layers import LAYERS
 
 
 class Block(nn.Module):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gradkernels as gk
+from gradkernels._ops.activations import FUNCTIONS
 from tests.support.case import Case
 from tests.support.checks import assert_refused, check, same_bits, threads
 from tests.support.data import (
@@ -20,8 +21,8 @@ from tests.support.data import (
     with_value,
 )
 
-KINDS = "group", "instance", "batch", "running", "rms", "clamped_rms"
-ACTIVATIONS = None, "relu", "leaky_relu", "prelu", "gelu", "swish"
+KINDS = "group", "instance", "batch", "running", "rms", "clamped_rms", "layer"
+ACTIVATIONS = None, *FUNCTIONS
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -59,7 +60,7 @@ def test_every_activation_type_and_layout(kind):
         check_both(forward((3, 21, 5, 7), kind, activation, TYPES[turn % 3], LAYOUTS[turn % 2]))
 
 
-@pytest.mark.parametrize("kind", ["batch", "rms"])
+@pytest.mark.parametrize("kind", ["batch", "rms", "layer"])
 def test_sizes_around_every_vector_edge(kind, variant):
     for size, other in zip(EDGES[::2], np.roll(EDGES, 9).tolist(), strict=False):
         check_both(forward((3, 2 + other, 1 + size), kind, "prelu", **variant))
@@ -90,11 +91,11 @@ def test_without_parameters(kind, layout):
 
 @every_kind
 def test_extreme_values(kind, layout):
-    for fill in normal(10_000, 1), normal(0, 1e19), constant(0):
+    for fill in normal(10_000, 1), normal(0, 1e19), constant(0), constant(3e7):
         check(forward((3, 6, 300), kind, "swish", layout=layout, x=fill))
 
 
-@pytest.mark.parametrize("activation", ["swish", "gelu"])
+@pytest.mark.parametrize("activation", ["swish", "gelu", "gelu_tanh", "hardswish", "sigmoid"])
 @pytest.mark.parametrize("sign", [-1, 1])
 def test_the_largest_numbers_are_activated(activation, sign, variant):
     """A mask of `finfo.min` reaches the activation through running statistics, or as beta."""
@@ -143,7 +144,7 @@ ONES = np.ones(6, FLOAT32)
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("kind", {"kind": "layer"}),
+        ("kind", {"kind": "weight"}),
         ("kind", {"running_mean": ONES, "running_variance": ONES}),
         ("running_variance", {"kind": "batch", "running_mean": ONES}),
         ("num_groups", {"num_groups": 2}),
