@@ -112,7 +112,7 @@ class Layer(NamedTuple):
     """From `gradkernels.torch` or `STOCK`, and the tensors."""
     shapes: tuple
     modules: Callable | None = None
-    """Gives the layers that compute the same with the tensors as parameters, if `fuse` takes any."""
+    """Gives the layers that compute the same with the tensors as parameters, for `fuse`."""
     is_written_out: bool = False
     """Whether PyTorch makes it of elementwise steps, which `enable` leaves alone."""
     has_gpu_kernels: bool = False

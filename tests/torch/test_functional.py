@@ -8,7 +8,7 @@ import gradkernels as gk
 import gradkernels.torch as gkt
 from tests.support.checks import assert_accurate, refuses
 from tests.torch.helpers import assert_matches_float64, cotangent, step
-from tests.torch.layers import LAYERS, Layer, every_layer
+from tests.torch.layers import LAYERS, Layer
 
 
 def test_third_derivative_of_group_norm_swish():
@@ -56,8 +56,10 @@ def test_group_norm_swish_has_group_norms_state():
     assert gkt.GroupNormSwish(2, 6, dtype=torch.bfloat16).bias.dtype == torch.bfloat16
 
 
-@every_layer
-def test_an_empty_batch(layer):
+@pytest.mark.parametrize("name", [it for it in LAYERS if it != "instance_norm"])
+def test_an_empty_batch(name):
+    """PyTorch has no instance norm of one."""
+    layer = LAYERS[name]
     x, *parameters = layer.tensors()
     y, dx, *gradients = step(layer.ours, [x[:0], *parameters])
     assert (y.shape[1:], dx.shape) == (layer.stock(x, *parameters).shape[1:], x[:0].shape)

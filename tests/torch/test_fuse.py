@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 import gradkernels.torch as gkt
 from tests.support.checks import assert_accurate, assert_all_accurate, refuses, same_bits
-from tests.torch.fusing import IMAGE, ChannelNorm, model_step
+from tests.torch.fusing import IMAGE, model_step
 from tests.torch.helpers import last, run_python
+from tests.torch.layers import WanNorm
 
 pytestmark = pytest.mark.usefixtures("no_rules")
 
@@ -27,7 +28,7 @@ class Block(nn.Module):
         self.norm, self.act = nn.GroupNorm(2, 8), nn.SiLU()
         self.conv = nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect")
         self.rest = nn.Sequential(
-            nn.BatchNorm2d(8), nn.ReLU(), nn.InstanceNorm2d(8), ChannelNorm(8, 1, 1)
+            nn.BatchNorm2d(8), nn.ReLU(), nn.InstanceNorm2d(8), WanNorm(8, 1, 1)
         )
 
     def forward(self, x):
@@ -96,10 +97,7 @@ def halved(function):
 
 PATCHED = [
     *((kind, "forward") for kind in (Block, nn.Sequential, nn.Conv2d, nn.GroupNorm, nn.SiLU)),
-    *(
-        (kind, "forward")
-        for kind in (nn.InstanceNorm2d, nn.modules.batchnorm._BatchNorm, ChannelNorm)
-    ),
+    *((kind, "forward") for kind in (nn.InstanceNorm2d, nn.modules.batchnorm._BatchNorm, WanNorm)),
     *((functional, name) for name in ("relu", "silu", "pad", "conv2d", "normalize")),
     *(
         (home, f"{kind}_norm")
@@ -194,7 +192,7 @@ SAVE_A_COPY = {
     "a channels-last slice": (lambda: nn.GroupNorm(2, 4), lambda h: last(h)[:, :4]),
     "a channels-last instance": (lambda: nn.InstanceNorm2d(8, affine=True), last),
     "a frozen RMS norm": (lambda: nn.RMSNorm(6), torch.detach),
-    "a frozen channel norm": (lambda: ChannelNorm(8, 1, 1), torch.detach),
+    "a frozen channel norm": (lambda: WanNorm(8, 1, 1), torch.detach),
     "a frozen norm": (lambda: nn.BatchNorm2d(8, affine=False), torch.detach),
     "bfloat16": (lambda: nn.RMSNorm(6).bfloat16(), torch.Tensor.bfloat16),
 }

@@ -190,3 +190,10 @@ def test_the_report_in_python_can_show_times():
         torch.nn.functional.avg_pool3d(torch.ones(2, 8, 16, 16, 16), 2)
     assert re.search(r"avg_pool3d +gradkernels +1 +\d+\.\d+\n", str(gkt.report(times=True)))
     assert "seconds" not in str(gkt.report())
+
+
+def test_a_program_may_still_choose_pytorchs_instructions_after_importing_it():
+    code = """import os, torch
+os.environ["ATEN_CPU_CAPABILITY"] = "default"
+print(torch.backends.cpu.get_cpu_capability())"""
+    assert finished(*PYTHON, code, GRADKERNELS_ENABLE="1").stdout == finished(*PYTHON, code).stdout

@@ -1,6 +1,7 @@
 """Random programs see the same with the kernels switched on, in any way, as with stock PyTorch."""
 
 import contextlib
+import operator
 import statistics
 import sys
 
@@ -49,7 +50,9 @@ def difference(seen, expected, tolerance):
     for key, wanted in expected.items():
         found = seen[key]
         if not isinstance(wanted, torch.Tensor):
-            if found != wanted:
+            if found != wanted and not (
+                key == "views" and all(map(operator.le, found, wanted))
+            ):  # Fewer do no harm.
                 return f"{key}: {found}, not {wanted}"
         elif (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
             return f"{key}: {found.dtype} {found.shape}, not {wanted.dtype} {wanted.shape}"

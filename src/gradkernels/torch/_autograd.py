@@ -70,7 +70,7 @@ def _as_formulas_take_it(port: Port, tensor: Tensor) -> Tensor:
 
 
 def _by_formula(operator: Operator, tape: _Tape, gradients: Sequence[Any]) -> dict[str, Tensor]:
-    """Where there is no kernel, as for second derivatives, autograd differentiates the formula."""
+    """The gradients that have no kernel, such as second derivatives, from the reference formula."""
     goes_on = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases make these partial derivatives, though one input may depend on another.
@@ -92,7 +92,7 @@ def _by_formula(operator: Operator, tape: _Tape, gradients: Sequence[Any]) -> di
 
 
 class _Derivative(torch.autograd.Function):
-    """Saves only what the wanted gradients read, and gives each its input's memory format."""
+    """An operator's node in autograd. It saves only what the wanted gradients read."""
 
     @staticmethod
     def forward(
@@ -154,7 +154,7 @@ def kernel(operator: Operator, direct: Callable[..., Any]) -> Callable[..., Any]
         if type(call.problem) not in STAND_INS:
             raise NotImplementedError(
                 f"torch.ops.{registered} does not support forward-mode differentiation or "
-                "torch.func. The functions of gradkernels.torch do, by handing such calls to PyTorch"
+                "torch.func. The functions of gradkernels.torch do, by handing calls to PyTorch"
             )
         return STAND_INS[type(call.problem)](call.problem, *(it and it.array for it in call.inputs))
 

@@ -1,4 +1,4 @@
-"""The private parts of PyTorch that this package uses, but for those of graphs and of the launcher."""
+"""The private parts of PyTorch that eager calls need. Graphs and the launcher have their own."""
 
 import functools
 import sys
@@ -27,8 +27,31 @@ def untraced(kernel: F) -> F:
     return kernel
 
 
+def constant(function: Callable[[], str]) -> Callable[[], str]:
+    """A function that runs once, on first use. Dynamo takes its result and does not trace it."""
+    cached = functools.cache(function)
+
+    def known() -> str:
+        return cached()
+
+    vars(known)["_dynamo_marked_constant"] = True
+    return known
+
+
+def probe(name: str) -> Callable[..., Any]:
+    """PyTorch's own CPU kernel as a function of a NumPy array, which no override or tracer sees."""
+    kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+
+    def run(array: Any, *arguments: Any) -> Any:
+        with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch():
+            keys = _C.DispatchKeySet(_C.DispatchKey.CPU)
+            return kernel.call_boxed(keys, torch.from_numpy(array), *arguments).numpy()
+
+    return run
+
+
 def below_autograd() -> AbstractContextManager[None]:
-    """Inside, operators skip their autograd kernels."""
+    """A context in which operators skip their autograd kernels."""
     return cast("AbstractContextManager[None]", _C._AutoDispatchBelowAutograd())
 
 
@@ -48,7 +71,7 @@ def is_tracing() -> bool:
 
 
 def in_symbolic_trace() -> bool:
-    """Whether `torch.fx.symbolic_trace` is recording. Even looking a parameter up is a step then."""
+    """Whether `torch.fx.symbolic_trace` is recording. Even reading a parameter is a step then."""
     return not is_tracing() and torch.fx._symbolic_trace._is_fx_tracing_flag and not modes()
 
 
@@ -152,7 +175,7 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 
 
 def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | None]]:
-    """As `named_children`, but a module that is used twice is listed twice."""
+    """A module's children by name. Unlike `named_children`, it lists one that is shared twice."""
     return list(module._modules.items())
 
 

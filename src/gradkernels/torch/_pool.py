@@ -16,10 +16,10 @@ from gradkernels._core.arrays import Allocator
 from gradkernels.torch import _internals
 
 _FEWEST_BYTES = 256 << 10
-"""Of a block that is worth pooling. The C library keeps smaller ones mapped by itself."""
+"""The smallest block that is worth pooling. The C library keeps smaller ones mapped by itself."""
 
 _MOST_KEPT_BYTES = 1 << 30
-"""Of the idle memory that a pool keeps from one call to the next."""
+"""The most idle memory that a pool keeps from one call to the next."""
 
 
 class Pool:
@@ -53,7 +53,7 @@ class Pool:
             self._storages = [it for it in self._storages if it is not dropped]
 
     def settle(self) -> None:
-        """After a call: what is still in use belongs to the caller from now on."""
+        """End a call: the storages that are still in use belong to the caller from now on."""
         self._storages = list(filter(_internals.is_idle, self._storages))
         self._shrink(list(self._storages), _MOST_KEPT_BYTES)
 

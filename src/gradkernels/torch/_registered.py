@@ -102,7 +102,7 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
     has_several_results = len(get_args(inspect.signature(function).return_annotation)) > 1
 
     def completed(results: Any) -> Any:
-        """A function may return its indices only on request. Here they are then empty."""
+        """The results, with empty indices where the function gives those only on request."""
         is_short = isinstance(results, Tensor) and has_several_results
         return (results, results.new_empty(0, dtype=torch.int64)) if is_short else results
 

@@ -98,15 +98,17 @@ def _activation_gradient(dy: Tensor, z: Tensor, name: str, slope: Any = None, *l
     return activation.function.gradient(ON_ARRAYS, dy, z, activation.slope)
 
 
-_WINDOW = "int[] strides, int[] pads, int[] dilations"
 _SCHEMAS: dict[Callable[..., Any], str] = {
     _broadcast: "Tensor bias, SymInt[] size, ScalarType dtype",
-    _conv_transpose3d: f"SymInt[] input_size, Tensor filter, Tensor out_backprop, {_WINDOW}=[1,1,1,1,1], "
-    'int groups=1, str data_format="NDHWC", *, Tensor? bias=None, str? filter_format=None',
-    _fused_convolution: f'Tensor x, Tensor filter, {_WINDOW}, int groups=1, str data_format="NCW", *, '
-    "Tensor? bias=None, Tensor? residual=None, str? filter_format=None, str[]? padding_modes=None, "
-    'str activation="identity", float? slope=None',
-    _activation_gradient: 'Tensor dy, Tensor z, str activation, float? slope=None, str data_format="NCHW"',
+    _conv_transpose3d: """SymInt[] input_size, Tensor filter, Tensor out_backprop, int[] strides,
+        int[] pads, int[] dilations=[1,1,1,1,1], int groups=1, str data_format="NDHWC", *,
+        Tensor? bias=None, str? filter_format=None""",
+    _fused_convolution: """Tensor x, Tensor filter, int[] strides, int[] pads, int[] dilations,
+        int groups=1, str data_format="NCW", *, Tensor? bias=None, Tensor? residual=None,
+        str? filter_format=None, str[]? padding_modes=None, str activation="identity",
+        float? slope=None""",
+    _activation_gradient: """Tensor dy, Tensor z, str activation, float? slope=None,
+        str data_format="NCHW" """,
 }
 
 _library: Any = torch.library.Library("gradkernels", "FRAGMENT")  # type: ignore[no-untyped-call]

@@ -14,7 +14,7 @@ from gradkernels.torch._devices import device_of
 KERNEL_TYPES = torch.float32, torch.bfloat16, torch.float16
 
 _FEWEST_ELEMENTS = 1 << 17
-"""Of a transposition. PyTorch is through a smaller one before the kernel has been reached."""
+"""The smallest transposition for the kernel. PyTorch is through a smaller one sooner."""
 
 
 def check_copy(tensor: Tensor) -> None:

@@ -26,7 +26,7 @@ _CALLERS = "invoke_subgraph", "cond", "while_loop", "scan", "map_impl"
 """Operators that simply call their graphs. Flexible attention, for one, runs its own under vmap."""
 
 _LAZY = torch.ops.aten._efficientzerotensor.default, torch.ops.aten._neg_view.default
-"""These give tensors whose values are not those in their memory."""
+"""The operators that give tensors whose values are not those in their memory."""
 
 
 def _prepare(module: fx.GraphModule) -> None:

@@ -2,8 +2,8 @@
 
 A `Kernel` node, such as a convolution, reads and writes either layout, and most other operators
 pass their input's on. So kernel nodes cut the graph into *regions*, each of which has one layout. A
-region becomes channels-last if all its activations come from kernel nodes, and nothing in it depends
-on strides. Any other keeps the strides that tracing saw, and so do the graph's inputs and outputs.
+region becomes channels-last if all its activations come from kernel nodes, and nothing in it reads
+strides. Any other keeps the strides that tracing saw, and so do the graph's inputs and outputs.
 """
 
 import operator
@@ -29,7 +29,7 @@ _MOVES = (
     aten.constant_pad_nd,
     aten._to_copy,
 )
-"""These only move values, and keep their input's layout."""
+"""The operators that only move values, and keep their input's layout."""
 
 
 def _activations(node: fx.Node) -> bool:

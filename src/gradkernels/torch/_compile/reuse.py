@@ -13,7 +13,7 @@ _NAMES = {
     "Tensor": "add sub mul div",
     "default": "relu leaky_relu silu gelu sigmoid tanh hardtanh hardswish clamp elu",
 }
-"""Of ATen's elementwise operators that have a twin which works in place, by overload."""
+"""ATen's elementwise operators that have a twin which works in place, by overload."""
 
 _IN_PLACE = {
     getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)

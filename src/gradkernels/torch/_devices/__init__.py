@@ -1,4 +1,4 @@
-"""What differs between PyTorch's devices: whether the kernels run there, and whether they should."""
+"""What differs between PyTorch's devices: whether the kernels can run there, and should."""
 
 from torch import Tensor
 
@@ -7,7 +7,7 @@ from gradkernels.torch._devices.cpu import Cpu
 from gradkernels.torch._devices.cuda import Cuda
 
 DEVICES: dict[str, Device] = {"cpu": Cpu(), "cuda": Cuda(), "meta": Meta()}
-"""By `torch.device.type`."""
+"""The kinds of device, by `torch.device.type`."""
 
 _ANY_OTHER = Device()
 

@@ -14,11 +14,11 @@ class Device:
     """A kind of device. This base has no kernels, and no rules on speed."""
 
     dispatch_key: str | None = None
-    """That of the ATen kernels which `enable` replaces, if it does."""
+    """The dispatch key under which `enable` replaces ATen's kernels, if it does."""
     autocast_widens: tuple[str, ...] = ()
     """The functions that PyTorch's autocast runs in float32 there."""
     fewest_channels = 8
-    """From this many on, a compiled graph keeps its activations channels-last. Fewer fill no vector."""
+    """The fewest channels that a compiled graph keeps channels-last. Fewer fill no vector."""
 
     def refusal(self, operator: str, is_implicit: bool) -> str | None:
         """The reason against any call of one of the library's operators.

@@ -21,7 +21,7 @@ from gradkernels.torch import _internals
 from gradkernels.torch._devices.base import Device
 
 FEWEST_FLOPS = 4_000_000
-"""Of a convolution. PyTorch is through a smaller one before the kernels have been reached."""
+"""The smallest convolution for the kernels. PyTorch is through a smaller one sooner."""
 
 _K, _M = 1 << 10, 1 << 20
 
@@ -49,15 +49,15 @@ FEWEST_ELEMENTS = {
     "fused channel norm": (64 * _K, 256 * _K),
     "fused costly activation": (256 * _K, 256 * _K),
 }
-"""Of the larger activation, channels-first and channels-last. Around these sizes, a forward and
-backward pass stops losing more to the way through Python than it gains."""
+"""The smallest calls for the kernels, channels-first and channels-last, by their larger activation.
+Around these sizes, a forward and backward pass gains what it loses on the way through Python."""
 
 FEWEST_COMPARISONS = 32 * _K, 512 * _K, 768 * _K
-"""Of a max pooling: where PyTorch's kernel is scalar, where it has vectors, and where it has those
-and the indices are wanted too."""
+"""The smallest max pooling: where PyTorch's kernel is scalar, where it has vectors, and where it
+has those and the indices are wanted too."""
 
 SCATTER_MARGIN = 1.4
-"""By which max pooling's gradient must win in its model, which leaves out the waits for memory."""
+"""The factor by which max pooling's gradient must win in its model, which ignores memory."""
 
 FEWEST_ROWS = 8
 """Elements for each one along the result's longest axis. With fewer, as in the gradient of one
@@ -84,7 +84,7 @@ def obstacle() -> str | None:
 
 
 class Cpu(Device):
-    """It has a kernel for every operator, in a process that may load machine code."""
+    """The CPU has a kernel for every operator, in a process that may load machine code."""
 
     dispatch_key = "CPU"
     autocast_widens = "avg_pool3d", "adaptive_avg_pool3d", "max_pool3d"

@@ -6,7 +6,7 @@ from gradkernels.torch._devices.base import Device
 
 
 class Cuda(Device):
-    """Until the kernels have been measured on a card, a call that is implicit needs the user's wish."""
+    """A GPU. Its kernels have never been timed, so an implicit call needs the user's wish."""
 
     autocast_widens = "group_norm", "layer_norm", "interpolate"
 

@@ -24,7 +24,7 @@ class _Installation:
 
     def __init__(self) -> None:
         self.holders: dict[Enabled, None] = {}
-        """In the order in which they came."""
+        """The calls of `enable` that are in force, the earliest first."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             made = kernels()
@@ -69,7 +69,7 @@ class Enabled:
                     disable()
 
     def __call__(self, function: F) -> F:
-        """As a decorator: the kernels are on while `function` runs, and not from here on."""
+        """Decorate `function`: the kernels are on while it runs, and not from here on."""
         self.__exit__()
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise invalid("function", function, "not be async", "use `with enable():` inside it")

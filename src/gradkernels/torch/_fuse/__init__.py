@@ -1,8 +1,8 @@
 """`fuse`: one kernel in the place of a normalisation and the activation after it.
 
 Every module keeps its class and its children. What changes is the method that calls the two layers:
-for a module that `fuse` has marked, `act(norm(x))` becomes `in_turn([norm, act], x)`. That means the
-same whatever the layers are, and looks at them anew on each call. So a wrong guess about what a
+for a module that `fuse` has marked, `act(norm(x))` becomes `in_turn([norm, act], x)`. That means
+the same whatever the layers are, and looks at them anew on each call. So a wrong guess about what a
 layer is costs only speed.
 """
 
@@ -21,7 +21,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def fuse(model: Model, *, verbose: bool = False) -> Model:
     """Run each normalisation that feeds only an activation as one kernel with it; return `model`.
 
-    That covers group, instance, batch and RMS norm before ReLU, LeakyReLU, PReLU, GELU or SiLU, in
+    That covers group, instance, batch, layer and RMS norm before any activation of `norm`'s, in
     an `nn.Sequential` or in any module's own methods. Convolutions whose `padding_mode` is not
     "zeros" then pad as they read. The model's modules, their classes and their parameters stay,
     and a call that anything watches, such as a hook, runs layer by layer as before.

@@ -9,8 +9,8 @@ Each step keeps the method's meaning, whatever the layers turn out to be:
                                     y = conv(act(h))            y = conv(act(h))
 
 The second step needs no proof, since nothing else can see a value that has no name. The first
-needs the variable to have no other reader. A layer stands before or after the input in `in_turn`, as
-the source looked it up before or after working that out.
+needs the variable to have no other reader. In `in_turn` a layer stands before the input or after
+it, in the order in which the source evaluates them.
 """
 
 import ast
@@ -260,7 +260,7 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def _can_be_rewritten(tree: ast.FunctionDef, receiver: str) -> bool:
-    """Not if it binds `self` anew, or has a declaration, which could not stand in two branches."""
+    """Whether the method keeps `self`, and has no `global`, which two branches could not share."""
     bindings = 0
     for node in ast.walk(tree):
         match node:

@@ -1,4 +1,4 @@
-"""Recognising layers: those that the kernels stand in for, activations, and what may lie between."""
+"""Recognising layers: those that have a kernel, activations, and what may lie between the two."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ _CALLED_BETWEEN = Originals(
 
 
 def fusable(kind: type) -> Fusable | None:
-    """How the kernels stand in for a class of modules, if it still has the method that they know."""
+    """How the kernels stand in for a class of modules, unless its method has been replaced."""
     for base in kind.__mro__:
         if base in MODULES and (base is kind or MODULES[base].is_inherited):
             known = MODULES[base]

@@ -53,7 +53,7 @@ class Mark:
             _add_shortcut(known.method)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It names today's class of that name, since a notebook may have reloaded its module."""
+        """The pickle, with the class looked up anew: a notebook may have reloaded its module."""
         kind = getattr(sys.modules.get(self.kind.__module__), self.kind.__qualname__, None)
         return Mark, (kind if isinstance(kind, type) else self.kind, sorted(self.roles))
 

@@ -16,7 +16,7 @@ from gradkernels.torch._ops.spellings import Originals
 _TRACERS = "torch.FakeTensor", "torch.FunctionalTensor"
 
 _METHODS = "forward", "_call_impl", "_compiled_call_impl"
-"""Those that calling a layer goes through. An attribute of the layer's own would hide them."""
+"""The methods that a layer's call goes through. An attribute of its own would hide them."""
 
 
 def is_untouched(module: Any) -> bool:

@@ -37,7 +37,7 @@ def aliases(target: object) -> bool:
 
 
 def aten_name(target: object) -> str:
-    """As in "native_batch_norm.out"; empty for what is not ATen's."""
+    """An operator's name, such as "native_batch_norm.out"; empty for what is not ATen's."""
     is_atens = isinstance(target, OpOverload) and target.namespace == "aten"
     return str(target).removeprefix("aten.").removesuffix(".default") if is_atens else ""
 

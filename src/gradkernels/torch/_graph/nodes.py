@@ -25,15 +25,15 @@ class Kernel:
     """
 
     name: str
-    """ATen's, for `report`."""
+    """The name of ATen's operator, under which `report` counts the node."""
     channels_last: bool = False
-    """Of the result."""
+    """Whether the result is to be channels-last."""
     gives_activation: ClassVar[bool] = True
-    """Whether the result is one, whose layout the back end may choose."""
+    """Whether the result is an activation, whose layout the back end may choose."""
 
     @property
     def __name__(self) -> str:
-        """A graph asks its targets for this."""
+        """The name by which a graph's code calls the target."""
         return self.name
 
     def __call__(self, *arguments: Any) -> Tensor:
@@ -50,7 +50,7 @@ class PadIfNeeded:
 
     pad: Any
     place: int
-    """Of the pads among the arguments."""
+    """The index of the pads among the arguments."""
     __name__ = "pad_if_needed"
 
     def __call__(self, *arguments: Any) -> Any:

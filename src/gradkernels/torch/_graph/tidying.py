@@ -16,14 +16,14 @@ PADS = {
     **{getattr(aten, f"replication_pad{rank}d").default: "replicate" for rank in (1, 2, 3)},
     **{getattr(aten, f"reflection_pad{rank}d").default: "reflect" for rank in (1, 2, 3)},
 }
-"""Each takes a tensor and its pads, last axis first."""
+"""The mode of each padding operator. It takes a tensor and its pads, last axis first."""
 
 PAD_GRADIENTS = {
     getattr(aten, f"{name}_pad{rank}d_backward").default: mode
     for name, mode in (("replication", "replicate"), ("reflection", "reflect"))
     for rank in (1, 2, 3)
 }
-"""Each takes dy, the tensor and its pads."""
+"""The mode of each padding's gradient. It takes dy, the tensor and its pads."""
 
 _VIEWS = aten.detach.default, aten.alias.default
 _COPIES = aten.clone.default, aten._to_copy.default
@@ -48,7 +48,7 @@ def _is_whole(node: Any) -> bool:
 
 
 def _may_be_idle(pads: Any) -> bool:
-    """As in a U-Net, which pads by one where a size is odd."""
+    """Whether all pads may be zero, as in a U-Net, which pads by one where a size is odd."""
     return all(isinstance(pad, fx.Node) or pad == 0 for pad in pads)
 
 

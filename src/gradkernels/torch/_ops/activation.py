@@ -46,7 +46,7 @@ _MODULES = {
     if isinstance(kind, type) and issubclass(kind, nn.Module)
     if kind.forward.__qualname__.lower() == f"{name.replace('_', '')}.forward"
 }
-"""By the class that defines their `forward`: ReLU6 has Hardtanh's."""
+"""The function that each of PyTorch's activation modules calls. ReLU6 calls Hardtanh's."""
 
 
 def _skipped(spelled: Mapping[str, Any]) -> Originals:

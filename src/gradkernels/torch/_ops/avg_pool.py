@@ -94,7 +94,7 @@ def _adaptive(rank: int) -> Callable[..., Tensor]:
         It saves no tensor, and sums half types in float32. Under autocast it has PyTorch's type.
 
         Raises:
-            InvalidArgumentError: `input` is not a tensor. Other mistakes raise PyTorch's own errors.
+            InvalidArgumentError: `input` is not a tensor. Other mistakes raise PyTorch's errors.
 
         Example:
             >>> {name}(torch.full((1, {fours}), 3.0), 1).item()
@@ -131,7 +131,7 @@ def decline_if_faster(family: str, like: Tensor, problem: Any, skips: bool = Fal
 
 
 def _in_aten(function: Callable[..., Any], rank: int, recorder: Recorder, *arguments: Any) -> Any:
-    """Any of the poolings or of their gradients. ATen's arguments are the library's."""
+    """The override of any pooling or gradient. ATen's arguments are the declared operator's."""
     is_gradient, is_adaptive = (it in function.__name__ for it in ("_grad", "adaptive"))
     first, input = arguments[0], arguments[is_gradient]
     if arguments[is_gradient + 6 :] == (0,):

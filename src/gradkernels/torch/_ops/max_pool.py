@@ -88,7 +88,7 @@ def _gives_channels_last(rank: int, input: Tensor, is_forward: bool) -> bool:
 
 
 def _pytorch_may_err(problem: Any, channels_last: bool) -> bool:
-    """Its index lies outside a window of padding, or of -inf if channels-last and 3D."""
+    """Whether PyTorch's index may leave a window of padding, or of -inf if channels-last in 3D."""
     may_miss_x = any(axis.padding and axis.dilation > axis.input for axis in problem.axes)
     return may_miss_x or (channels_last and len(problem.axes) == 3)
 
@@ -111,7 +111,7 @@ def _backward(rank: int, recorder: Recorder, dy: Tensor, input: Tensor, *argumen
 
 
 def _equivalent(problem: Maxima | Gradient) -> Callable[[Tensors], Any]:
-    """For a gradient it gives that, since the indices are given and need not be any forward's."""
+    """PyTorch's own pooling; or its gradient, since given indices need not be any forward's."""
     rank, axes = len(problem.axes), problem.axes
     window = [
         [getattr(it, key) for it in axes] for key in ("kernel", "stride", "padding", "dilation")

@@ -15,6 +15,7 @@ from torch import Tensor
 from gradkernels._core.caching import remembered
 from gradkernels._ops.resampling.problem import Mode, SamplingAxis
 from gradkernels._ops.resampling.weights import nearest_inputs
+from gradkernels.torch import _internals
 
 Scales: TypeAlias = tuple[float | None, ...]
 
@@ -30,16 +31,18 @@ class Sampling(NamedTuple):
     scales: Scales
 
 
-def _general_kernel_fuses() -> bool:
-    """Whether the general kernel has a fused multiply-add, which moves result 23 of 47.
+_EXACT_IN_PYTORCH = _internals.probe("_upsample_nearest_exact1d")
 
-    That is up to PyTorch's compiler and the CPU.
+
+@_internals.constant
+def _general_exact_mode() -> str:
+    """The mode of PyTorch's general kernel. If it has a fused multiply-add, result 23 of 47 moves.
+
+    That is up to PyTorch's compiler and the CPU. Asking at import would settle which instructions
+    PyTorch uses, before the program could set `ATEN_CPU_CAPABILITY`.
     """
-    cells = torch.tensor([[[0, 1]]], dtype=torch.float32, device="cpu")
-    return bool(torch.nn.functional.interpolate(cells, 47, mode="nearest-exact")[0, 0, 23])
-
-
-_GENERAL_EXACT = (Mode.NEAREST_FUSED if _general_kernel_fuses() else Mode.NEAREST_EXACT).value
+    fuses = _EXACT_IN_PYTORCH(np.array([[[0, 1]]], np.float32), [47])[0, 0, 23]
+    return (Mode.NEAREST_FUSED if fuses else Mode.NEAREST_EXACT).value
 
 
 def _without_scales_at(
@@ -64,7 +67,7 @@ def _kernels(
 ) -> tuple[Sampling, Sampling]:
     """The sampling of PyTorch's general kernel, and that of its other one."""
     if mode == "nearest-exact":
-        return Sampling(_GENERAL_EXACT, scales), Sampling(mode, scales)
+        return Sampling(_general_exact_mode(), scales), Sampling(mode, scales)
     return Sampling(mode, scales), Sampling(mode, _without_scales_at([1, 2], before, after, scales))
 
 

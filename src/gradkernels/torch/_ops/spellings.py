@@ -43,9 +43,9 @@ class Override(NamedTuple):
     """
 
     kernel: Callable[..., Any] | None
-    """Runs below autograd. It takes a `Recorder`, and then ATen's arguments."""
+    """The function below autograd. It takes a `Recorder`, and then ATen's arguments."""
     with_history: Callable[..., Tensor | None] | None = None
-    """Runs above autograd, for eager calls whose backward is not to be ATen's; None declines."""
+    """A function above autograd, for eager calls whose backward is not ATen's. None declines."""
     is_composite: bool = False
     """Whether PyTorch makes it of other operators, which autograd and export have to see."""
     out_overload: str = ""
@@ -53,7 +53,7 @@ class Override(NamedTuple):
 
 
 OVERRIDES: dict[str, Override] = {}
-"""By ATen's name."""
+"""What `enable` replaces, by ATen's name."""
 
 
 def override(name: str, kernel: Any, keeps_layout: bool = False, **details: Any) -> None:
@@ -87,12 +87,12 @@ class Fusable(NamedTuple):
 
     method: Any
     run: Callable[..., Tensor | None]
-    """Takes the module, an activation and the method's arguments. It gives None, and changes
-    nothing, for a call that the method should take: one at which that raises or warns, too."""
+    """The stand-in, of the module, an activation and the method's arguments. It gives None, and
+    changes nothing, for a call that the method should take, or at which that raises or warns."""
     skipped: Originals
     takes_activation: bool
     gain_alone: Callable[[Any], str | None] = NO_GAIN
-    """For a module that gains over `enable` even without an activation: what is fused."""
+    """What is fused, in words, if the module gains over `enable` even without an activation."""
     is_inherited: bool = False
     """Whether it holds for subclasses."""
 
@@ -126,7 +126,7 @@ EQUIVALENTS: dict[type, Callable[[Any], Callable[[Tensors], Any]]] = {}
 
 
 STAND_INS: dict[type[Problem], Callable[..., Tensor]] = {}
-"""PyTorch's operators on a problem and its valid inputs, for a GPU or a transform that needs them."""
+"""PyTorch's operators on a problem and its valid inputs, for a GPU or a transform of autograd."""
 
 
 class LackingError(Exception):

@@ -55,7 +55,7 @@ def _convolved(module: Any, input: Tensor, weight: Tensor, bias: Tensor | None) 
 
 
 def _padded(module: Any, _: Activation, input: Tensor, weight: Tensor, bias: Any) -> Tensor | None:
-    """The module's `_conv_forward`. A compiler is left all calls: it folds padding better itself."""
+    """The module's `_conv_forward`. A compiler is left all calls, since it folds padding itself."""
     name = f"conv{weight.ndim - 2}d"
     if module.padding_mode == "zeros" or _internals.is_tracing():
         return None

@@ -1,6 +1,6 @@
 """The targets of a graph's convolutions. Each holds what has been folded into it.
 
-x comes as one or two *parts*, x itself and an appendix, which are joined along `axis` and then padded.
+x comes in one or two *parts*, itself and an appendix. They are joined along `axis`, then padded.
 """
 
 from dataclasses import dataclass, replace

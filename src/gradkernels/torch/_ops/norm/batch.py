@@ -27,11 +27,11 @@ _RANKS: dict[type, tuple[int, ...]] = {
     nn.BatchNorm3d: (5,),
 }
 _RANKS |= {nn.InstanceNorm1d: (3,), nn.InstanceNorm2d: (4,), nn.InstanceNorm3d: (5,)}
-"""Of the batches that each module takes."""
+"""The ranks of the batches that each module takes."""
 
 _MOST_NAIVE_TERMS = 128
-"""For each channel. Channels-last, PyTorch's batch norm adds them one by one in float32, and more
-would put the mean off by several roundings. A call that has more is never too small."""
+"""The most values in a channel that PyTorch may be left. Channels-last it adds them one by one in
+float32, and more would put the mean off by several roundings."""
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -56,7 +56,7 @@ def _track(running: Sequence[Any], found: Sequence[Tensor], terms: int, momentum
 
 @dataclass
 class BatchNorm(Norm):
-    """In `training` it normalises by the input's statistics, which the running ones follow."""
+    """A batch norm. In `training` it takes the input's statistics, and the running ones follow."""
 
     name, family, axis = "batch_norm", "fused batch norm", 1
 
@@ -152,7 +152,7 @@ class BatchNorm(Norm):
 
 
 class InstanceNorm(BatchNorm):
-    """Each sample has statistics of its own, and the running ones follow their average."""
+    """An instance norm. The running statistics follow the average of the samples' own."""
 
     name, family = "instance_norm", "fused instance norm"
 

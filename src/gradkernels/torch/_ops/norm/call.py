@@ -30,10 +30,10 @@ from gradkernels.torch._ops.spellings import (
 )
 
 MOST_AXES = 8
-"""Of an input that the kernels normalise."""
+"""The highest rank of an input that the kernels normalise."""
 
 KINDS: dict[str, type["Norm"]] = {}
-"""Those that `torch.nn.functional` has, by its name for them."""
+"""The kinds of norm that `torch.nn.functional` has, by its name for them."""
 
 Terms = Sequence[tuple[str, Any]]
 """Steps after a norm, in order: "mul" or "add", each with a number or a value for each channel."""
@@ -43,9 +43,9 @@ class Norm:
     """A call of a normalisation. A subclass is a dataclass of its function's arguments."""
 
     name: ClassVar[str]
-    """That of the function, in the library and in `torch.nn.functional`."""
+    """The name of the function, in the library and in `torch.nn.functional`."""
     arguments: ClassVar[list[str]]
-    """The function's, after the input."""
+    """The names of the function's arguments after the input."""
     family: ClassVar[str]
     """Under this name, a device knows the size from which fusing pays."""
 
@@ -54,13 +54,13 @@ class Norm:
     bias: Any
     eps: Any
     axis: Any
-    """Of the channels. None where no further `Terms` can join the weight and the bias."""
+    """The axis of the channels. None where no further `Terms` can join the weight and the bias."""
 
     @classmethod
     def spell(
         cls, *modules: type, also_skipped: Sequence[str] = (), is_worth_alone: bool = False
     ) -> None:
-        """Enter the kind as a function of `torch.nn.functional`, and as the modules that call that."""
+        """Enter the kind as a function of `torch.nn.functional`, and as the modules around it."""
         KINDS[cls.name] = cls
         cls.arguments = list(inspect.signature(getattr(functional, cls.name)).parameters)[1:]
         _report.operators.add(cls.name)

@@ -1,6 +1,6 @@
 """Putting one differentiable call in the place of a norm, its scaling and its activation.
 
-This works on Dynamo's graph, before AOTAutograd, since the fused operator has a gradient of its own.
+This works on Dynamo's graph, before AOTAutograd, since the fused operator has its own gradient.
 """
 
 from collections.abc import Callable, Iterator
@@ -150,7 +150,7 @@ def _links(found: _Found) -> list[_Link]:
 
 
 def _fused(make: Callable[..., Any], steps: list[Any], dtype: torch.dtype) -> Callable[..., Tensor]:
-    """The function that AOTAutograd traces. It takes the norm's arguments and the steps' operands."""
+    """The function that AOTAutograd traces, of the norm's arguments and the steps' operands."""
 
     def fused_norm(arguments: Any, operands: Any) -> Tensor:
         call: Norm = make(*arguments)

@@ -22,7 +22,7 @@ from gradkernels.torch._route import decline_for
 
 @dataclass
 class GroupNorm(Norm):
-    """Alone or with Swish it runs as `group_norm_swish`, which has kernels for a GPU too."""
+    """A group norm. Alone or with Swish it is `group_norm_swish`, which has GPU kernels too."""
 
     name, family, axis = "group_norm", "fused group norm", 1
 
@@ -51,7 +51,7 @@ class GroupNorm(Norm):
         return is_whole and self.input.numel() > groups
 
     def is_too_small(self, activation: Activation) -> bool:
-        """Never with Swish: channels-last, PyTorch's own is inexact and can crash."""
+        """No call with Swish is too small: channels-last, PyTorch's is inexact and can crash."""
         return activation.name != "swish" and super().is_too_small(activation)
 
     def run(self, activation: Activation) -> Tensor:

@@ -23,12 +23,12 @@ from gradkernels.torch._replay import Recorder
 from gradkernels.torch._route import REFUSED, decline_for
 
 _IDLE_ROWS = 64
-"""What the kernels gain on so many rows, they spend on the vectors and on their partial sums."""
+"""The rows whose gain the kernels spend on the weight, the bias and their partial sums."""
 
 
 @dataclass
 class LayerNorm(OverLastAxes):
-    """As in PyTorch, the result is contiguous whatever the input."""
+    """A layer norm over the last axes. As in PyTorch, its result is always contiguous."""
 
     name, family = "layer_norm", "fused norm of rows"
 
@@ -44,7 +44,7 @@ class LayerNorm(OverLastAxes):
 
 
 class ChannelLayerNorm(AlongAxis):
-    """Over one axis, in the input's own layout."""
+    """A layer norm over one axis, in the input's own layout."""
 
     name, kind = "channel_layer_norm", "layer"
 
@@ -54,7 +54,7 @@ class ChannelLayerNorm(AlongAxis):
 
 
 class WrittenLayerNorm(ChannelLayerNorm):
-    """As ConvNeXt and Segment Anything write it out."""
+    """That layer norm as ConvNeXt and Segment Anything write it out."""
 
     saves_input = False
 

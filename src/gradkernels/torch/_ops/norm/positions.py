@@ -1,4 +1,4 @@
-"""What the norms share whose statistics belong to a position: over one axis, or over the last ones."""
+"""The base of norms whose statistics belong to a position: over one axis, or the last ones."""
 
 import math
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def along(
 
 
 def over_root(deviation: str) -> list[str]:
-    """The formulas of an expression in x over the root of its mean square, with eps added to that."""
+    """The formulas of an expression in x over the root of eps plus its mean square."""
     squares = f"square({deviation})", f"{deviation} ** 2", f"{deviation} * {deviation}"
     variances = [f"mean({it}, axis, True) + eps" for it in squares]
     return [f"{deviation} {by}sqrt({it})" for it in variances for by in ("/ ", "* r")]
@@ -56,7 +56,7 @@ class AlongAxis(Norm):
 
     family = "fused channel norm"
     kind: ClassVar[str]
-    """As the declared operator `norm` takes it."""
+    """The argument `kind` of the declared operator `norm`."""
     saves_input: ClassVar[bool] = True
     """Whether those steps save x itself for its gradient, if it is float32 and needs one."""
 
@@ -83,7 +83,7 @@ class AlongAxis(Norm):
     def fused_formula(
         cls, activation: Activation, x: Tensor, axis: Any, eps: Any, terms: Terms
     ) -> Any:
-        """As `fused`, for a module that writes the formula out and then takes further steps."""
+        """The result for a fused module that writes the formula out, and then takes `terms`."""
         call = None if unreadable(x) else cls.of_formula(x, axis, eps)
         if call is None or not call.is_worth_fusing(activation):
             return None

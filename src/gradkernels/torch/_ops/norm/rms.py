@@ -27,7 +27,7 @@ from gradkernels.torch._route import decline_for
 
 @dataclass
 class RmsNorm(OverLastAxes):
-    """PyTorch makes it of elementwise steps, so a channels-last input gives such a result."""
+    """An RMS norm over the last axes. As in PyTorch, a channels-last input gives such a result."""
 
     name, family = "rms_norm", "fused norm of rows"
     bias = None
