@@ -42,7 +42,7 @@ def _general_exact_mode() -> str:
     PyTorch uses, before the program could set `ATEN_CPU_CAPABILITY`.
     """
     fuses = _EXACT_IN_PYTORCH(np.array([[[0, 1]]], np.float32), [47])[0, 0, 23]
-    return (Mode.NEAREST_FUSED if fuses else Mode.NEAREST_EXACT).value
+    return str((Mode.NEAREST_FUSED if fuses else Mode.NEAREST_EXACT).value)
 
 
 def _without_scales_at(
