@@ -24,7 +24,7 @@ _PAST_LARGEST = 49152.0
 """The value that infinity's code would have as a number, which sets where rounding overflows."""
 
 _WORKING_BYTES = 8
-"""About what a conversion holds for each element, in its result and its intermediate arrays."""
+"""Roughly the bytes that a conversion holds for each element, intermediate arrays included."""
 
 
 def encode(values: Any, *, saturate: bool = False) -> Array:
@@ -56,7 +56,7 @@ def encode(values: Any, *, saturate: bool = False) -> Array:
 
 
 def decode(array: Array | arrays.NumpyArray) -> arrays.Array:
-    """The exact values, in float32: a NumPy array or a torch tensor, as the codes are.
+    """An array's exact values in float32: a NumPy array or a torch tensor, as its codes are.
 
     Raises:
         InvalidArgumentError: `array` is not a HiFloat8 array, or is too large for memory.
@@ -87,7 +87,7 @@ def from_bits(bits: arrays.Array) -> Array:
 
 
 def to_bits(array: Array | arrays.NumpyArray) -> arrays.Array:
-    """The uint8 codes, as a NumPy array or a torch tensor. Nothing is copied.
+    """An array's uint8 codes, as a NumPy array or a torch tensor. Nothing is copied.
 
     Raises:
         InvalidArgumentError: `array` is not a HiFloat8 array.

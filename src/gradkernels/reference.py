@@ -12,7 +12,7 @@ Example:
 
 from gradkernels._core.reference import in_float64
 from gradkernels._ops.convolution import operators as _convolution
-from gradkernels._ops.convolution.windows import same_pads
+from gradkernels._ops.convolution.windows import same_pads as same_pads
 from gradkernels._ops.normalisation import group_norm_swish as _group_norm
 from gradkernels._ops.normalisation import operators as _normalisation
 from gradkernels._ops.resampling import adaptive as _adaptive
@@ -20,32 +20,6 @@ from gradkernels._ops.resampling import bicubic as _bicubic
 from gradkernels._ops.resampling import pooling as _pooling
 from gradkernels._ops.resampling import resizing as _resizing
 from gradkernels._ops.resampling.maxima import operators as _maxima
-
-__all__ = [
-    "adaptive_avg_pool",
-    "adaptive_avg_pool_grad",
-    "avg_pool2d",
-    "avg_pool2d_grad",
-    "avg_pool3d",
-    "avg_pool3d_grad",
-    "conv2d",
-    "conv2d_backprop_filter",
-    "conv2d_backprop_input",
-    "conv3d",
-    "conv3d_backprop_filter",
-    "conv3d_backprop_input",
-    "group_norm_swish",
-    "group_norm_swish_grad",
-    "max_pool",
-    "max_pool_grad",
-    "norm",
-    "norm_grad",
-    "resize",
-    "resize_bicubic",
-    "resize_bicubic_grad",
-    "resize_grad",
-    "same_pads",
-]
 
 adaptive_avg_pool = in_float64(_adaptive.adaptive_avg_pool)
 adaptive_avg_pool_grad = in_float64(_adaptive.adaptive_avg_pool_grad)
@@ -69,3 +43,5 @@ resize_bicubic_grad = in_float64(_bicubic.resize_bicubic_grad)
 resize_grad = in_float64(_resizing.resize_grad)
 max_pool = in_float64(_maxima.max_pool)
 max_pool_grad = in_float64(_maxima.max_pool_grad)
+
+__all__ = [name for name in dir() if not name.startswith("_") and name != "in_float64"]

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -20,24 +20,14 @@ LARGEST = 2**31 - 1
 """The largest size or attribute along one axis. Products of two then fit a 64-bit offset."""
 
 
-def is_symbolic(value: object) -> bool:
-    """Whether `value` is an integer of a graph being traced, such as a dynamic batch size."""
-    return type(value).__name__ == "SymInt"
-
-
-def _as_integer(value: Any) -> int | None:
-    if isinstance(value, numbers.Integral):
-        return None if isinstance(value, bool) else int(value)
-    return value if is_symbolic(value) else None
-
-
 def integer(name: str, value: Any, low: int, high: int = LARGEST) -> int:
-    """An integer in [low, high]. Bools and floats are not integers."""
-    number = value if type(value) is int else _as_integer(value)
-    # An upper bound on a symbolic size would become a constraint of the graph; its runs check it.
-    if number is None or number < low or (not is_symbolic(number) and number > high):
-        raise invalid(name, value, f"be an integer in [{low}, {high}]")
-    return number
+    """The argument `name` as an integer in [low, high]. Bools and floats are refused."""
+    if type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool)):
+        if low <= (number := int(value)) <= high:
+            return number
+    elif type(value).__name__ == "SymInt" and value >= low:  # A size in a graph being traced.
+        return cast("int", value)  # `high` would become a constraint of the graph; runs check it.
+    raise invalid(name, value, f"be an integer in [{low}, {high}]")
 
 
 def listed(values: Any) -> Any:
@@ -47,7 +37,7 @@ def listed(values: Any) -> Any:
 
 
 def integers(name: str, values: Any, lengths: Collection[int], low: int) -> Shape:
-    """A tuple, list or integer array with one of the given lengths and no value below `low`."""
+    """The argument `name` as a tuple of integers from `low` up, with one of the given `lengths`."""
     items = values if type(values) is tuple else listed(values)
     if not isinstance(items, (tuple, list)) or len(items) not in lengths:
         raise invalid(name, values, f"be a list of {' or '.join(map(str, lengths))} integers")
@@ -66,7 +56,7 @@ def per_axis(name: str, values: Any, axes: int, low: int) -> Shape:
 
 
 def flag(name: str, value: Any) -> bool:
-    """True or false; 0 and 1 are taken too."""
+    """The argument `name` as a bool; 0 and 1 are taken too."""
     if value is True or value is False:
         return value
     if isinstance(value, (np.bool_, numbers.Integral)) and value in (0, 1):
@@ -75,7 +65,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def real(name: str, value: Any, low: float = -math.inf) -> float:
-    """A number, not below `low`, that is finite in float32."""
+    """The argument `name` as a float that is at least `low`, and finite in float32."""
     if type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool)):
         number: Any = value.item() if isinstance(value, np.generic) else value
         if number >= low and abs(number) < 3.4e38:

@@ -1,4 +1,4 @@
-"""One view of NumPy arrays and torch tensors. Nothing here imports torch unless it is loaded."""
+"""Describing and allocating NumPy arrays and torch tensors alike, without importing torch."""
 
 import ctypes
 import functools
@@ -32,16 +32,17 @@ class Form(NamedTuple):
 
     shape: Shape
     strides: Shape
-    """In bytes."""
+    """The distance in bytes between neighbours along each axis."""
     dtype: DType
     device: str | None
     """torch's name for the device; None for a NumPy array."""
     aligned: bool = True
     swapped: bool = False
+    """Whether its byte order is not the machine's."""
 
     @property
     def nbytes(self) -> int:
-        """What its elements take, without any gaps."""
+        """The bytes that its elements take, without any gaps."""
         return math.prod(self.shape) * self.dtype.size
 
 
@@ -55,9 +56,9 @@ class Operand:
         self.form = form
 
     def address(self, name: str) -> int:
-        """Where the first element lies."""
+        """The address of the first element. `name` is the argument's, for the error."""
         if self.form.device is None:
-            return self.array.ctypes.data
+            return int(self.array.ctypes.data)
         try:
             address: int = self.array.data_ptr()
             backed = self.array.untyped_storage().nbytes() > 0
@@ -70,14 +71,14 @@ class Operand:
 
 
 def conversion_advice(device: str | None) -> str:
-    """How to make a float32 of a NumPy array, whose `device` is None, or of a tensor."""
+    """Advice on converting to float32, for a tensor or (if `device` is None) a NumPy array."""
     return f"convert it with {'.float()' if device else '.astype(np.float32)'}"
 
 
 BFLOAT16_ADVICE = (
     "bfloat16 loads from a .npy file as this, and .view(ml_dtypes.bfloat16) restores it"
 )
-"""For the type void16."""
+"""Advice for an array of NumPy's type void16."""
 
 
 def _element_type(name: str, label: str, device: str | None, encoded: bool, indices: bool) -> DType:

@@ -1,4 +1,4 @@
-"""Two ways not to compute something twice."""
+"""Decorators that cache a function's or a property's result."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ KEPT_CALLS = 4096
 
 
 def remembered(build: Callable[P, T]) -> Callable[P, T]:
-    """Cache a validation. Symbolic sizes cannot be hashed and are validated each time."""
+    """Cache a function of positional arguments. Unhashable ones, as symbolic sizes, bypass that."""
     cached = functools.lru_cache(maxsize=KEPT_CALLS)(build)
 
     def lookup(*arguments: Any) -> T:
@@ -31,7 +31,7 @@ else:
     class cached_property:
         """`functools.cached_property` without its lock.
 
-        Python 3.11's own has one, which a child inherits held if another thread has it.
+        Python 3.11's has one, and a forked child hangs on it if another thread was holding it.
         """
 
         def __init__(self, compute):

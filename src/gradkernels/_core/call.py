@@ -23,7 +23,7 @@ class Call(Generic[R]):
     """A problem, its inputs, and the caller's `out` and `implementation`. `R` is its result."""
 
     back_ends: BackEnds
-    """Its operator's declaration sets them."""
+    """Where the implementations are. `Operator.describe` sets this."""
 
     __slots__ = ("back_ends", "implementation", "inputs", "outs", "problem")
 
@@ -42,7 +42,7 @@ class Call(Generic[R]):
         self.implementation = implementation
 
     def within_limits(self) -> "Call[R]":
-        """The call itself, unless it is past the limits that its top-level function has."""
+        """The call itself, once checked against the limits of its top-level function."""
         if excess := self.problem.past_limit:
             raise invalid(*excess)
         return self
@@ -58,24 +58,23 @@ class Call(Generic[R]):
         return dispatch.bind(self.back_ends, self.problem, *self.forms(), *settings)
 
     def addresses(self) -> list[int]:
-        """Each slot's address, 0 where there is no array. Refuses an overlapping `out`."""
+        """The inputs' and results' addresses, 0 where absent. Refuses an overlapping `out`."""
         ports = zip(self.problem.inputs, self.inputs, strict=True)
         addresses = [array.address(port.name) if array else 0 for port, array in ports]
         for index, out in enumerate(self.outs):
-            addresses.append(out.address(signature.out_name(self.problem, index)) if out else 0)
-            if out:
-                self._check_apart(index, out, addresses)
+            addresses.append(self._out_address(index, out, addresses) if out else 0)
         return addresses
 
-    def _check_apart(self, index: int, out: Operand, addresses: list[int]) -> None:
+    def _out_address(self, index: int, out: Operand, earlier: list[int]) -> int:
+        """The address of an `out`, which must not overlap the arrays at the `earlier` addresses."""
         names = [port.name for port in self.problem.inputs]
         names += [signature.out_name(self.problem, i) for i in range(index + 1)]
-        for name, other, address in zip(
-            names[:-1], self.inputs + self.outs, addresses, strict=False
-        ):
-            if other and overlap(out, addresses[-1], other, address):
+        address = out.address(names[-1])
+        for name, other, theirs in zip(names, self.inputs + self.outs, earlier, strict=False):
+            if other and overlap(out, address, other, theirs):
                 message = f"{named(names[-1])} must not overlap {named(name)}, but it does"
                 raise InvalidArgumentError(message)
+        return address
 
     def mark_written(self) -> None:
         """Let autograd know that the `out` tensors changed, so that it refuses stale saved ones."""
@@ -84,7 +83,7 @@ class Call(Generic[R]):
                 loaded_torch().autograd.graph.increment_version(out.array)
 
     def prepare(self) -> tuple[dispatch.Binding, list[int], R]:
-        """The plan, each slot's address, and the results, which are not yet filled."""
+        """The plan, the inputs' and results' addresses, and the results, not yet filled."""
         binding = self.bind()
         addresses = self.addresses()
         results = [out and out.array for out in self.outs]

@@ -40,7 +40,7 @@ def cache_bytes() -> int:
 
 
 def _sysctl(name: str) -> int:
-    """A number that macOS knows, or 0."""
+    """The value of one of macOS's sysctl numbers; 0 if it is unknown, and on other systems."""
     value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
     if sys.platform == "darwin":
         ask = ctypes.CDLL(None).sysctlbyname

@@ -8,12 +8,12 @@ from gradkernels._core.arrays import Array
 
 
 class Tape(Protocol):
-    """What a framework has kept of one call. Its arguments go by their names."""
+    """What a framework has kept of one call for its backward pass. Inputs go by their names."""
 
     attributes: dict[str, Any]
     """The arguments other than arrays."""
     further_results: Sequence[Array]
-    """All results but the first."""
+    """The call's results after the first."""
 
     def shape(self, name: str) -> Shape:
         """An input's shape."""
@@ -28,16 +28,18 @@ class Tape(Protocol):
         """`array` broadcast to an input's shape."""
 
     def apply(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
-        """Call an operator. It also gets those arguments of this call that it has the names of."""
+        """Call an operator. Where it has a parameter named as in this call, that is passed on."""
 
 
 class Rule(NamedTuple):
-    """How some inputs' gradients follow from that of the first result, given in the call's type."""
+    """How some inputs' gradients follow from the gradient of an operator's first result."""
 
     gives: Sequence[str]
+    """The inputs whose gradients it gives."""
     reads: Sequence[str]
-    """The inputs whose values are kept for it, if one of its gradients is wanted."""
+    """The inputs whose values must be kept, if one of those gradients is wanted."""
     compute: Callable[[Tape, Array], Any]
+    """From the tape and the result's gradient, in the call's type, to those gradients."""
     holds_for: Callable[[dict[str, Any]], bool] = lambda attributes: True
     """Whether it applies to a call with these attributes."""
 

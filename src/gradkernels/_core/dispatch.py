@@ -1,4 +1,4 @@
-"""From a problem and the forms of its arrays to a plan, with the copies that odd storage needs."""
+"""Choosing and caching a call's plan, with copies of arrays that kernels cannot use in place."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -15,10 +15,11 @@ from gradkernels._core.signature import Forms
 from gradkernels._core.staging import Host
 
 _MOST_TABLE_BYTES = 256 << 20
+"""The bytes of constant tables that the cached plans may own together."""
 _table_bytes = 0
 
 prepared: dict[Hashable, Any] = {}
-"""For front ends to keep what they build on plans, so that it is dropped when those are."""
+"""What front ends have built on cached plans. It is cleared whenever those are."""
 
 TRITON_ADVICE = (
     "PyTorch's CUDA and ROCm builds for Linux bring their own, so install yours again with its "
@@ -31,15 +32,15 @@ TRITON_DEVICES = {"cuda", "npu"}
 
 @dataclass(frozen=True)
 class Binding:
-    """A plan for arrays of given forms. Slots count the inputs, then the results."""
+    """A plan for arrays of given forms. Slots number the inputs, and then the results."""
 
     implementation: str
     plan: Plan
-    """With the copies of `stages` in it."""
+    """The implementation's plan, with the copies of `stages` around it."""
     declined: dict[str, str]
     stages: tuple[Stage, ...]
     allocators: tuple[Allocator | None, ...]
-    """For each result that was asked for and has no `out`."""
+    """An allocator for each result that was asked for and has no `out`; else None."""
     gpu: str | None
     """The device that Triton's kernels run on, and that the workspace must be on; else None."""
     rebind: Callable[[Caution], "Binding"]
@@ -47,13 +48,13 @@ class Binding:
 
     @cached_property
     def _fallback(self) -> "Binding":
-        """For values that the plan declines. Few calls have them, so it is planned on demand."""
+        """The binding for values that `plan` declines. That is rare, so it is made on demand."""
         assert self.plan.fallback is not None
         return self.rebind(self.plan.fallback)
 
     @property
     def workspace_bytes(self) -> int:
-        """What `run_in` needs for the copies and the kernels, whatever the values."""
+        """The bytes that `run_in` needs for the copies and the kernels, whatever the values."""
         own = self.plan.workspace_bytes
         return own if self.plan.fallback is None else max(own, self._fallback.workspace_bytes)
 
@@ -86,7 +87,7 @@ def forget_plans() -> None:
 
 
 def count_table(size: int) -> None:
-    """Forget the cached plans whenever their tables may have come to `_MOST_TABLE_BYTES`."""
+    """Count a new table of `size` bytes, and forget all plans if their tables grow too large."""
     global _table_bytes
     _table_bytes += size
     if _table_bytes > _MOST_TABLE_BYTES:
@@ -167,14 +168,14 @@ def _triton(back_ends: BackEnds, first: Port, device: str) -> BackEnd:
 def _place(
     problem: Problem, used: dict[int, tuple[Port, Form]], channels_last: bool
 ) -> tuple[dict[str, Buffer], tuple[Stage, ...], int]:
-    """Each array as the kernels find it, the copies that takes, and their total size."""
+    """Each array as the kernels find it, the copies needed for that, and the copies' bytes."""
     buffers, stages, offset = {}, [], 0
     accepted = (channels_last, not channels_last) if problem.mixes_layouts else (channels_last,)
     for slot, (port, form) in used.items():
         if not port.read:
             continue
         in_place = [last for last in accepted if layouts.is_dense(form, port.order(last))]
-        # A copy that keeps the innermost axis is several times faster than one that turns.
+        # A copy that keeps the innermost axis is several times faster than a transposition.
         alike = [
             last for last in accepted if abs(form.strides[port.order(last)[-1]]) == form.dtype.size
         ]

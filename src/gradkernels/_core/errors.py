@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 _MARK = "\0"
-"""Stands on both sides of an argument's name. Python's `repr` of a string escapes it."""
+"""The delimiter of arguments' names in a message. No value shows it, since `repr` escapes it."""
 
 
 def named(argument: str) -> str:
-    """An argument's name for the text of an `InvalidArgumentError`, such that it can be renamed."""
+    """An argument's name for an `InvalidArgumentError`, marked so that `renaming` finds it."""
     return argument if _MARK in argument else f"{_MARK}{argument}{_MARK}"
 
 
@@ -18,7 +18,7 @@ class InvalidArgumentError(ValueError):
 
     def __init__(self, *args: object) -> None:
         self._pieces = str(args[0]).split(_MARK) if args else [""]
-        """Prose and arguments' names, in turn."""
+        """The message's parts: prose and arguments' names alternate."""
         super().__init__(*(["".join(self._pieces)] if len(self._pieces) > 1 else args))
 
 

@@ -10,7 +10,7 @@ from gradkernels._core.operator import operator_of
 
 @dataclass(frozen=True)
 class Explanation:
-    """A diagnostic; its fields and text may change between releases."""
+    """How a call would run. This is a diagnostic, which may change between releases."""
 
     implementation: str
     tiling: str

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from gradkernels._core.arrays import NumpyArray, empty_bytes
 
 _MOST_BYTES = 16 << 20
-"""Of one cache. More would seldom still be in the last-level cache, or be faster to read than to make."""
+"""One cache's capacity. Past the last-level cache, reading a filter is no faster than making it."""
 
 _FORGOTTEN_AFTER = 4096
-"""An unused item keeps its room for so many requests, or layers in turn would evict each other."""
+"""Requests after which an unused item is dropped. Layers must not evict each other in turn."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Orders of axes in memory."""
+"""What an array's strides say about its layout in memory."""
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Form
@@ -36,7 +36,7 @@ def span(form: Form) -> tuple[int, int]:
 
 
 def may_overlap_itself(form: Form) -> bool:
-    """False if every axis steps over all the finer ones, as in any slice of a dense array."""
+    """Whether two elements may share memory. That is never so in a slice of a dense array."""
     covered = form.dtype.size
     for step, size in sorted(zip(map(abs, form.strides), form.shape, strict=True)):
         if size > 1 and step < covered:

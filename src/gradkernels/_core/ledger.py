@@ -22,7 +22,7 @@ and to making the kernels."""
 
 
 class Account(NamedTuple):
-    """What calls are counted under. Reasons are fixed texts, so there are never many accounts."""
+    """The key that calls are counted under. Reasons are fixed texts, so keys are few."""
 
     operator: str
     ran_on: str
@@ -40,14 +40,15 @@ class Total(NamedTuple):
 _NOTHING = Total()
 
 totals: dict[Account, Total] = {}
-"""Of this process. Its reader may clear it."""
+"""This process's totals. Whoever reads them may clear them."""
 
 _TOTAL, _RECORD = struct.Struct("qd"), struct.Struct("qd240s")
+"""The layouts of a total in the file, and of a total followed by its account's text."""
 _MOST_RECORDS = 4096
 
 
 class _Mirror:
-    """A file with a record for each account."""
+    """A memory-mapped file that holds a copy of `totals`, with a record for each account."""
 
     def __init__(self, folder: str) -> None:
         with Path(folder, os.urandom(16).hex()).open("x+b") as file:

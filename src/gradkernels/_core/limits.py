@@ -1,4 +1,4 @@
-"""The most memory and CPU time that this process may have. Each question reads them anew."""
+"""The most memory and CPU time that this process may have. They are read anew on each call."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,7 @@ class Limit(NamedTuple):
 
 
 def memory() -> Limit:
-    """The tightest limit that the system tells of, whatever is in use already."""
+    """The tightest known limit on memory. What is in use already is not subtracted."""
     limits = [Limit(min(1 << 46, sys.maxsize), "a process can address"), *_of_process()]
     if size := _physical_bytes():
         limits.append(Limit(size, "this machine has"))

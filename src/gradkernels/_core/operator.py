@@ -17,7 +17,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 Formula: TypeAlias = Callable[..., Sequence[Array]]
-"""From a problem and the inputs that it reads (None where absent) to all of its results.
+"""A reference: from a problem and the inputs that it reads (None if absent) to all its results.
 
 Activations are channels-first with a batch axis, whatever the call's format; other arrays keep the
 caller's axes. A formula must not write to its inputs.
@@ -26,7 +26,7 @@ caller's axes. A formula must not write to its inputs.
 
 @dataclass(frozen=True)
 class Operator:
-    """All that there is to say about an operator. `declare` describes the fields."""
+    """An operator's declaration. `declare` describes the fields."""
 
     check: Callable[..., Call[Any]]
     """The declared function: it has the name and the signature, and checks a call's arguments."""
@@ -46,7 +46,7 @@ class Operator:
         return call
 
     def serve(self, action: Callable[[Call[Any]], R], args: Any, kwargs: Any) -> R:
-        """`action` on a call that a user made at top level, whose errors then carry advice."""
+        """Apply `action` to a user's call, and add advice on `data_format` to its errors."""
         try:
             return action(self.describe(*args, **kwargs))
         except InvalidArgumentError as error:
@@ -76,7 +76,7 @@ class Operator:
 
 
 OPERATORS: dict[Callable[..., Any], Operator] = {}
-"""By their functions. One whose name starts with an underscore serves only the front ends."""
+"""The declarations, by function. A name with a leading underscore serves only the front ends."""
 
 
 def _run(call: Call[R]) -> R:

@@ -13,7 +13,7 @@ class Buffer(NamedTuple):
     """A dense, aligned array as a kernel will find it."""
 
     slot: int
-    """Its place among the addresses given to `Plan.run`."""
+    """Its index among the addresses given to `Plan.run`."""
     dtype: DType
     channels_last: bool
 
@@ -25,7 +25,7 @@ class Caution(IntEnum):
     DIRECT = 1
     """No Winograd: each result is a sum of its own terms."""
     STRICT = 2
-    """And no term with a zero that only fills a tile, which would turn an infinity into NaN."""
+    """No Winograd, and no products with zeros that only fill a tile: they turn infinity to NaN."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Setting:
     """All that a plan depends on besides its problem."""
 
     buffers: dict[str, Buffer]
-    """By port name. Absent inputs and unwanted results are left out."""
+    """The call's arrays, by port name. Absent inputs and unwanted results are left out."""
     threads: int
     forced: bool
-    """The caller named this implementation, so it declines only what it cannot compute."""
+    """Whether the caller named the implementation, which then declines only what it cannot do."""
     device: str | None = None
     """torch's name for where the arrays are; None for NumPy arrays."""
     caution: Caution = Caution.NONE
@@ -47,11 +47,11 @@ class Plan(Protocol):
 
     @property
     def tiling(self) -> str:
-        """How the work is cut up, for people."""
+        """A description of how the work is cut up, which `explain` prints."""
 
     @property
     def workspace_bytes(self) -> int:
-        """The scratch memory that `run` needs."""
+        """The bytes of scratch memory that `run` needs."""
 
     @property
     def fallback(self) -> Caution | None:
@@ -62,11 +62,11 @@ class Plan(Protocol):
 
 
 Implementations: TypeAlias = Mapping[str, Callable[[Any, Setting], Plan]]
-"""By name, in order of preference. Each plans a problem, or raises `DeclinedError`."""
+"""Planners by name, the preferred first. Each returns a plan, or raises `DeclinedError`."""
 
 
 class Stage(NamedTuple):
-    """An array that the kernels meet as a dense copy in the workspace."""
+    """An array that is copied to or from `offset` in the workspace, where its form is `dense`."""
 
     name: str
     slot: int
@@ -81,10 +81,10 @@ class BackEnd(Protocol):
 
     @property
     def implementations(self) -> Implementations:
-        """Its ways to solve the problem."""
+        """The planners for the problem."""
 
     def staged(self, plan: Plan, stages: Sequence[Stage], plan_offset: int) -> Plan:
-        """One of its plans with the copies around it. Its own scratch moves to `plan_offset`."""
+        """`plan` with the `stages` copied in and out. Its own scratch moves to `plan_offset`."""
 
     def zeros(self, results: dict[int, Form], device: str | None) -> Plan:
         """The plan that fills the arrays in these slots with zeros."""

@@ -16,20 +16,20 @@ class Port:
 
     name: str
     shape: Shape
-    """With the axes in the caller's order."""
+    """The array's shape, with the axes in the caller's order."""
     channel_axis: int | None = None
-    """Set for activations and their gradients. Any other array is C-contiguous to a kernel."""
+    """The channels' axis in an activation or its gradient. Kernels see other arrays in C order."""
     batch_axes: int = 1
     other_type: DType | None = None
-    """An input may have this type instead of the call's. A result has it by default."""
+    """A type that an input may have instead of the call's, or that a result has by default."""
     typed_like: str | None = None
     """The input whose type a result takes by default."""
     read: bool = True
-    """False for an input that only lends its shape."""
+    """Whether the values are read; if not, the input only lends its shape."""
     why: str = ""
     """Where the shape comes from, for the error that refuses another."""
     holds_indices: bool = False
-    """It is int64 whatever the call's type, and has no gradient."""
+    """Whether it is int64 whatever the call's type, and so has no gradient."""
 
     @property
     def spatial(self) -> Shape:
@@ -78,5 +78,5 @@ class Problem(ABC):
 
     @property
     def past_limit(self) -> tuple[str, object, str] | None:
-        """The error's parts, if the top-level function's interface rules out this problem."""
+        """The arguments for `invalid`, if the problem is past the top-level function's limits."""
         return None

@@ -1,4 +1,4 @@
-"""What the float64 references share: the operators' validation, and arrays in and out."""
+"""Running an operator's float64 formula: validation, and converting its arrays in and out."""
 
 import inspect
 import math
@@ -31,7 +31,7 @@ Raises:
 
 
 def in_float64(function: Callable[P, R]) -> Callable[P, R]:
-    """The function that computes an operator by its formula. That never meets an empty array."""
+    """The float64 reference of an operator's function, with the same signature."""
     operator = operator_of(function)
 
     def reference(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -40,19 +40,15 @@ def in_float64(function: Callable[P, R]) -> Callable[P, R]:
 
     reference.__module__ = "gradkernels.reference"
     reference.__name__ = reference.__qualname__ = function.__name__
-    reference.__doc__ = _DOCSTRING.format(name=function.__name__) + _example(function)
+    _, heading, example = (inspect.getdoc(function) or "").partition("Example:")
+    example = heading + example.replace("gk.", "gk.reference.")
+    reference.__doc__ = _DOCSTRING.format(name=function.__name__) + example
     vars(reference)["__signature__"] = inspect.signature(function)
     return reference
 
 
-def _example(function: Callable[..., Any]) -> str:
-    """The operator's own example, made to call the reference."""
-    _, heading, example = (inspect.getdoc(function) or "").partition("Example:")
-    return heading + example.replace("gk.", "gk.reference.")
-
-
 def by_formula(call: Call[R], formula: Formula) -> R:
-    """The results that a formula gives for a call, with the axes and of the kind of its arrays."""
+    """A call's results by `formula`, laid out like the operator's. Empty inputs give zeros."""
     problem = call.problem
     forms, out_forms = call.forms()
     signature.check_shapes(problem, forms, out_forms)
@@ -62,9 +58,9 @@ def by_formula(call: Call[R], formula: Formula) -> R:
             raise invalid(signature.out_name(problem, index), form.dtype, allowed)
     call.addresses()  # Refuses overlaps, and tensors without memory.
 
-    for port, _ in signature.given(problem.inputs, forms):
-        if port.read:
-            _check_fits(port)
+    given = signature.given(problem.inputs, forms)
+    for port in [port for port, _ in given if port.read] + list(filter(None, problem.results)):
+        workspace.check_fits(f"{port.name} of shape {port.shape}", 8 * math.prod(port.shape))
     channels_last = signature.is_channels_last(problem, forms)
     dense = [_zeros(port, channels_last) if port else None for port in problem.results]
     inputs = [
@@ -78,7 +74,7 @@ def by_formula(call: Call[R], formula: Formula) -> R:
             for wanted, result, values in zip(problem.results, dense, computed, strict=True):
                 if wanted and result is not None:
                     _canonical(wanted, result)[...] = values
-        device = signature.given(problem.inputs, forms)[0][1].device
+        device = given[0][1].device
         results = [
             None if result is None else _delivered(result, out, device)
             for result, out in zip(dense, call.outs, strict=True)
@@ -86,19 +82,14 @@ def by_formula(call: Call[R], formula: Formula) -> R:
     return cast("R", results[0] if len(results) == 1 else tuple(results))
 
 
-def _check_fits(port: Port) -> None:
-    workspace.check_fits(f"{port.name} of shape {port.shape}", 8 * math.prod(port.shape))
-
-
 def _zeros(port: Port, channels_last: bool) -> NumpyArray:
-    _check_fits(port)
     order = port.order(channels_last)
     dtype = np.int64 if port.holds_indices else np.float64
     return np.zeros([port.shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
 
 def _canonical(port: Port, array: NumpyArray) -> NumpyArray:
-    """A view with the axes that formulas use."""
+    """A view of `array` as formulas take it: activations channels-first, with a batch axis."""
     view = array.transpose(port.order(channels_last=False))
     return view if port.batch_axes else view[np.newaxis]
 

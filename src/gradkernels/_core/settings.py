@@ -16,7 +16,7 @@ _MOST_THREADS = 1024
 _chosen: int | None = None
 
 winograd: bool | None = None
-"""What `gradkernels.torch.enable` was told. None leaves it to the environment."""
+"""Whether `gradkernels.torch.enable` allows Winograd's algorithm; None to ask the environment."""
 
 
 def set_num_threads(n: int) -> None:
@@ -78,7 +78,7 @@ def is_on(variable: str, default: bool) -> bool:
 
 
 def torch_threads() -> int | None:
-    """torch's thread count; None if it is not loaded, or another thread has only begun to."""
+    """torch's thread count; None if torch is not loaded, or another thread is still loading it."""
     ask = getattr(loaded_torch(), "get_num_threads", None)
     return int(ask()) if ask else None
 

@@ -26,12 +26,6 @@ def _kind(form: Form) -> str:
     return "a NumPy array" if form.device is None else f"a torch tensor on {form.device}"
 
 
-def check(problem: Problem, inputs: Forms, outs: Forms) -> None:
-    """Refuse arrays whose shapes, kinds or types the kernels do not take."""
-    check_shapes(problem, inputs, outs)
-    _check_types(problem, inputs, outs)
-
-
 def check_shapes(problem: Problem, inputs: Forms, outs: Forms) -> None:
     """Refuse arrays of the wrong shape, or not of the first input's kind and device."""
     arrays = [(port.name, port, form) for port, form in given(problem.inputs, inputs)]
@@ -53,8 +47,9 @@ def check_shapes(problem: Problem, inputs: Forms, outs: Forms) -> None:
             raise invalid(name, form.shape, f"have shape {port.shape}{why}")
 
 
-def _check_types(problem: Problem, inputs: Forms, outs: Forms) -> None:
-    """Refuse types that the kernels do not take. `operand` has seen to those of indices."""
+def check(problem: Problem, inputs: Forms, outs: Forms) -> None:
+    """`check_shapes`, and refuse types that kernels do not take. `operand` checks indices' type."""
+    check_shapes(problem, inputs, outs)
     arrays = [pair for pair in given(problem.inputs, inputs) if not pair[0].holds_indices]
     first_port, first = arrays[0]
     for port, form in arrays:

@@ -11,6 +11,8 @@ from gradkernels._core.plan import Caution, Implementations, Plan, Stage
 
 @dataclass(frozen=True)
 class _Staged:
+    """A plan between copies of some inputs into the workspace, and of some results out of it."""
+
     plan: Plan
     stages: Sequence[Stage]
     plan_offset: int
@@ -39,6 +41,8 @@ class _Staged:
 
 @dataclass(frozen=True)
 class _Zeros:
+    """The plan for a call with an empty array, whose results are sums of no terms."""
+
     results: dict[int, Form]
     tiling: str = "nothing to compute"
     workspace_bytes: int = 0

@@ -11,12 +11,12 @@ from gradkernels._core.errors import InvalidArgumentError
 from gradkernels._core.optional import loaded_torch
 
 _KEPT_BYTES = 256 << 20
-"""Each calling thread keeps one workspace up to this size, so that its pages stay mapped."""
+"""The largest workspace that a thread keeps between calls, so that its pages stay mapped."""
 
 _SMALLEST_MAPPED = 1 << 20
 
 _ALWAYS_FITS = 16 << 20
-"""Less than Python and NumPy take themselves, so not worth reading the limits for."""
+"""Bytes up to which the limits are not read: Python and NumPy take more themselves."""
 
 _kept = threading.local()
 
@@ -27,7 +27,7 @@ def whole_lines(size: int) -> int:
 
 
 def _mapped(size: int) -> NumpyArray:
-    """Pages of its own: in the heap, a block that outlives the tensors around it fragments them."""
+    """A block of `size` bytes. A large one is mapped, since it would fragment the heap."""
     if size < _SMALLEST_MAPPED:
         return empty_bytes(size)
     try:
