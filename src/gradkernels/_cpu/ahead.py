@@ -1,4 +1,4 @@
-"""Lists of cache lines that a matrix product fetches while it computes, for whatever runs next.
+"""Prefetch lists: cache lines that a matrix product fetches as it computes, for the next step.
 
 Packing alone waits for memory and a product alone leaves it idle.
 """
@@ -17,11 +17,11 @@ from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import View
 
 _AT_ONCE = 8
-"""Addresses in one store."""
+"""The number of addresses that one vector store appends to a list."""
 
 
 class Ahead(NamedTuple):
-    """The lines at `listed` addresses, and then a run of `following` lines from `start`."""
+    """Cache lines to prefetch: `listed` ones at `addresses`, and `following` ones from `start`."""
 
     addresses: Pointer
     listed: int
@@ -29,12 +29,12 @@ class Ahead(NamedTuple):
     following: int
 
     def then(self, start: Pointer, floats: int) -> "Ahead":
-        """With a run of float32, or as much of it as fills a quarter of the cache."""
+        """These lines and a run of `floats` from `start`, cut to a quarter of the cache."""
         size = minimum(4 * floats, module.current().target.cache_bytes // 4)
         return self._replace(start=start.integer(), following=ceil_div(size, CACHE_LINE))
 
     def share(self, index: int, parts: int, count: int = 1) -> "Ahead":
-        """Of so many equal parts, `count` from the one at `index`."""
+        """The lines in `count` of `parts` equal shares, from the share at `index`."""
 
         def part(lines: int) -> tuple[int, int]:
             size = ceil_div(lines, parts)
@@ -47,7 +47,7 @@ class Ahead(NamedTuple):
 
 @dataclass(frozen=True)
 class Wishlist:
-    """Scratch in which a task lists boxes of tensors. What exceeds its capacity is left out."""
+    """Scratch in which a task lists the cache lines to prefetch, up to `capacity` of them."""
 
     length: Pointer
     addresses: Pointer
@@ -55,7 +55,7 @@ class Wishlist:
 
     @staticmethod
     def of(memory: Memory, floats: int, caches: float = 0.5) -> "Wishlist":
-        """With room for about so many elements, and at most so many second-level `caches`."""
+        """A list for about `floats` elements, and at most that many second-level `caches`."""
         capacity = min(floats // 4, int(target.current().cache_bytes * caches) // CACHE_LINE)
         length, addresses = (memory.scratch(n, DType.INT64) for n in (1, capacity + _AT_ONCE))
         return Wishlist(length, addresses, capacity)
@@ -69,7 +69,7 @@ class Wishlist:
 
 @outlined
 def wish_for(wishes: Wishlist, box: View, sizes: tuple[int, ...]) -> None:
-    """Append a box's lines in order of memory. Axes that leave no line out make up one run."""
+    """List a box's cache lines in memory order. Inner axes that skip no line form one run."""
     counts, strides = list(sizes), list(box.strides)
     for a, b in itertools.combinations(range(len(counts)), 2):  # Sort by falling stride.
         swaps = strides[a] < strides[b]

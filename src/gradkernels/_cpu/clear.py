@@ -12,7 +12,7 @@ _TASK_ELEMENTS = 1 << 16
 
 @dataclass(frozen=True)
 class Clear(Kernel):
-    """A task is a range of elements."""
+    """memory[i] = 0 for `size` contiguous elements. A task is a range of them."""
 
     memory: Pointer
     size: int

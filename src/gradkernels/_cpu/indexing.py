@@ -1,4 +1,4 @@
-"""Index arithmetic that serves plans and traces alike, and loops over it."""
+"""Index arithmetic that works on Python's integers and traced ones alike, and run-time loops."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ def round_up(size: int, step: int) -> int:
 
 
 def odd_lines(floats: int) -> int:
-    """A stride of at least `floats` whose multiples fall into every set of a cache in turn."""
+    """`floats` rounded up to an odd number of cache lines: a stride that uses every cache set."""
     return (ceil_div(floats, 16) | 1) * 16
 
 
@@ -30,7 +30,7 @@ def even_step(size: int, most: int, multiple: int = 1) -> int:
 
 
 def unravel(index: int, sizes: Sequence[int]) -> list[int]:
-    """The coordinates of a row-major `index`. The first size is not needed, and has no place."""
+    """The coordinates of a row-major `index`. `sizes` are those of all axes but the first."""
     coordinates = []
     for size in reversed(sizes):
         coordinates.append(index % size)
@@ -73,7 +73,7 @@ def blocks(size: int, step: int) -> Iterator[tuple[int, int]]:
 
 
 def vectors(size: int, start: int = 0) -> Iterator[tuple[int, int | None]]:
-    """The offset and `count` of each vector in [start, size): None, but for a last short one."""
+    """A run-time loop over the vectors in [start, size): offset, and lanes in use (None if all)."""
     lanes = vector_lanes()
     rest = (size - start) % lanes
     for offset in loop(start, size - rest, lanes):
@@ -83,13 +83,13 @@ def vectors(size: int, start: int = 0) -> Iterator[tuple[int, int | None]]:
 
 
 def overlapping(size: int, step: int) -> Iterator[int]:
-    """The starts of whole blocks that cover `size >= step`: the last overlaps the one before."""
+    """A run-time loop over whole blocks' starts, for `size >= step`. The last two may overlap."""
     for start in loop(0, size, step):
         yield minimum(start, size - step)
 
 
 def covering_vectors(size: int) -> Iterator[tuple[int, int | None]]:
-    """Like `vectors`, for work that may be repeated. It masks only a run shorter than a vector."""
+    """Like `vectors`, but the last two may overlap, so only a `size` below a vector is masked."""
     for is_long in branch(size >= vector_lanes()):
         if is_long:
             for offset in overlapping(size, vector_lanes()):

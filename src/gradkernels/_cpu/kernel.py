@@ -38,7 +38,7 @@ class Kernel(ABC):
     """
 
     backwards: ClassVar[bool] = False
-    """Each thread starts at the end of its share, which the step before left in its caches."""
+    """Whether each thread starts at the end of its share, which the last step left in cache."""
 
     @abstractmethod
     def run(self, task: int) -> None:
@@ -55,18 +55,18 @@ class Frame(IntEnum):
     TASKS = 3
     PARAMETERS = 4
     TICKETS = 5
-    """Where in the frame the workers' task counters start, a cache line apart."""
+    """The index in the frame of the first worker's task counter. They lie a cache line apart."""
     OBJECTION = 6
-    """A task sets it if the values do not suit the plan. Its `Place` is the word itself."""
+    """A flag that a task sets if the values do not suit the plan. Its `Place` is this word."""
     SCRATCH_BYTES = 7
     SCRATCH = 8
     WORKSPACE = 9
     SLOTS = 10
-    """The call's arrays follow."""
+    """The first of the words that hold the addresses of the call's arrays."""
 
 
 class Place(NamedTuple):
-    """A pointer in a plan: so many bytes after the address in a word of the frame."""
+    """An address in a plan: `offset` bytes after the address in one `word` of the frame."""
 
     word: int
     offset: int = 0
@@ -120,14 +120,14 @@ def _name(kernel: Kernel) -> str:
 
 
 def _word(leaf: Any) -> int:
-    """What is passed at run time for a leaf other than an integer."""
+    """The int64 that is passed at run time for a kernel's field, unless that is an integer."""
     if isinstance(leaf, Pointer):
         return leaf.address.offset if isinstance(leaf.address, Place) else leaf.address.ctypes.data
     return int(struct.unpack("q", struct.pack("d", leaf))[0]) if type(leaf) is float else 0
 
 
 def _compiled_in(leaf: Any) -> object:
-    """What the compiled code depends on, for a leaf other than an integer."""
+    """What the compiled code depends on in a kernel's field, unless that is an integer."""
     if isinstance(leaf, Pointer):
         return leaf.dtype, leaf.streams, isinstance(leaf.address, Place) and leaf.address.word
     return float if type(leaf) is float else (type(leaf), leaf)
@@ -170,7 +170,7 @@ def _worker(frame: Pointer) -> int:
 
 
 def trace(kernel: Kernel, target: Target) -> module.Module:
-    """The function that each thread runs.
+    """The LLVM function that each thread runs for `kernel`.
 
     A worker owns a contiguous share of the tasks, so that neighbouring memory stays with one core.
     When it has finished those, it helps with the others' shares.

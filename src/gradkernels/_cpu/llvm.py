@@ -1,4 +1,4 @@
-"""The way into LLVM, which ends the process where other libraries would raise an error.
+"""Calling LLVM safely. It ends the process where other libraries would raise an error.
 
 So whatever it needs from the system is tried first: address space, and executable memory.
 """
@@ -18,7 +18,7 @@ _LIBRARY_BYTES = 160 << 20
 """The address space that LLVM's shared library takes."""
 
 _WORKING_BYTES = 128 << 20
-"""For compiling: glibc maps so much to grow a thread's heap, and LLVM fills under half."""
+"""The address space for compiling: glibc maps so much for a thread's heap, twice LLVM's need."""
 
 
 def _check_room(size: int) -> None:
@@ -32,7 +32,7 @@ def _check_room(size: int) -> None:
 
 
 def _check_executable_memory() -> None:
-    """Do to one page what loading a kernel does."""
+    """Raise `UnavailableError` unless a page can be made executable, as a kernel's must be."""
     if not hasattr(mmap, "PROT_EXEC"):
         return
     with mmap.mmap(-1, mmap.PAGESIZE, access=mmap.ACCESS_COPY) as page:
@@ -62,6 +62,6 @@ def check_available() -> None:
 
 
 def call(action: Callable[[Any], T]) -> T:
-    """`action(binding())`, sheltered from `fork` and signals, if LLVM can survive it."""
+    """Apply `action` to `llvmlite.binding` if LLVM can run, safe from `fork` and signals."""
     check_available()
     return threads.sheltered(lambda: action(binding()))

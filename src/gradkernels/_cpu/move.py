@@ -1,4 +1,8 @@
-"""Copying a box between two strided arrays, converting its type: all packing and unpacking."""
+"""Copying a box between two strided arrays, converting its type: all packing and unpacking.
+
+A box has the axes (sample, depth, height, width, channel). An array of *lines* is contiguous along
+the width, as channels-first is, and an array of *points* along the channels.
+"""
 
 from enum import IntEnum, auto
 from typing import NamedTuple
@@ -23,13 +27,15 @@ from gradkernels._cpu.lanes import transpose
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
 
 _LONGEST_LINE = 512
-"""Positions that one table of offsets covers."""
+"""The most positions that a transposition takes at once. Their offsets fill 4 KiB of the stack."""
 
 MOST_SKIPPED = 4
 """The longest stride along a row whose elements are picked out of whole vectors."""
 
 
 class _Way(IntEnum):
+    """How to copy: whole vectors, strided picks from them, transposed, or single elements."""
+
     RUNS = auto()
     SKIPPING = auto()
     FROM_LINES = auto()
@@ -38,7 +44,7 @@ class _Way(IntEnum):
 
 
 def worth_turning(channels: int, lanes: int) -> bool:
-    """With fewer channels, a transposition is so empty that single elements are faster."""
+    """Whether there are enough channels for a transposition to beat copying single elements."""
     return 5 * channels > lanes
 
 
@@ -49,12 +55,12 @@ def move(source: View, result: View, sizes: tuple[int, ...]) -> None:
     from_lines, from_points = (stride == 1 for stride in source.strides[WIDTH:])
     to_lines, to_points = (stride == 1 for stride in result.strides[WIDTH:])
     along_channels = from_points & to_points & (channels > 1)
-    turns = worth_turning(channels, lanes)
+    transposes = worth_turning(channels, lanes)
     way, skip = int(_Way.ELEMENTS), source.strides[WIDTH]
     for fits, better in (
         ((skip > 1) & (skip <= MOST_SKIPPED) & to_lines & (width >= lanes), _Way.SKIPPING),
-        (from_lines & to_points & turns, _Way.FROM_LINES),
-        (from_points & to_lines & turns, _Way.TO_LINES),
+        (from_lines & to_points & transposes, _Way.FROM_LINES),
+        (from_points & to_lines & transposes, _Way.TO_LINES),
         (along_channels | (from_lines & to_lines), _Way.RUNS),
     ):
         way = select(fits, int(better), way)
@@ -66,16 +72,16 @@ def move(source: View, result: View, sizes: tuple[int, ...]) -> None:
     old, new = (View(view.memory, innermost_last(view.strides)) for view in (source, result))
     for chosen in cases(way, list(map(int, _Way))):
         if chosen == _Way.FROM_LINES:
-            _turn(source, result, sizes, True)
+            _transpose(source, result, sizes, True)
         elif chosen == _Way.TO_LINES:
-            _turn(result, source, sizes, False)
+            _transpose(result, source, sizes, False)
         else:
             _copy(old, new, innermost_last(sizes), _Way(chosen))
 
 
 @outlined
 def _copy(source: View, result: View, sizes: tuple[int, ...], way: _Way) -> None:
-    """Row by row along the last axis. Rows that follow each other in both arrays are one."""
+    """Copy row by row along the last axis. Rows that adjoin in both arrays are copied as one."""
     lanes, (*outer, rows, length) = vector_lanes(), sizes
     if way is _Way.RUNS:
         joined = (source.strides[-2] == length) & (result.strides[-2] == length)
@@ -96,7 +102,7 @@ def _copy(source: View, result: View, sizes: tuple[int, ...], way: _Way) -> None
 
 
 def _picked(memory: Pointer, stride: int) -> Vector:
-    """Every `stride`-th element. The last load starts early, so as not to pass the last of them."""
+    """A vector of every `stride`-th element. The last load starts early, so as not to overrun."""
     lanes = vector_lanes()
     picked = memory.load(0)
     for part in range(1, stride):
@@ -111,7 +117,7 @@ def _picked(memory: Pointer, stride: int) -> Vector:
 
 
 @outlined
-def _turn(lines: View, points: View, sizes: tuple[int, ...], from_lines: bool) -> None:
+def _transpose(lines: View, points: View, sizes: tuple[int, ...], from_lines: bool) -> None:
     """Transpose between `lines`, contiguous along the width, and `points`, along the channels.
 
     Rows and planes that follow each other in `lines` make one long line, so that short rows fill
@@ -132,16 +138,18 @@ def _turn(lines: View, points: View, sizes: tuple[int, ...], from_lines: bool) -
                 for column, column_count in blocks(width, columns):
                     corner = sample, plane, row, column
                     line = _Line(lines.at(corner), points.at(corner).memory, places, from_lines)
-                    line.turn(plane_count * row_count * column_count, channels)
+                    line.copy(plane_count * row_count * column_count, channels)
 
 
 class _Line(NamedTuple):
+    """A run of positions to transpose. Position p lies at `places[p]` in `points`."""
+
     lines: View
     points: Pointer
     places: Pointer
     from_lines: bool
 
-    def turn(self, length: int, channels: int) -> None:
+    def copy(self, length: int, channels: int) -> None:
         lanes = vector_lanes()
         for is_large in branch((length >= lanes) & (channels >= lanes)):
             if is_large:
@@ -156,7 +164,7 @@ class _Line(NamedTuple):
     def _square(
         self, position: int, positions: int | None, channel: int, channels: int | None
     ) -> None:
-        """In a part of a square, the rows that are missing are the last one again."""
+        """Transpose a square of lanes × lanes. A partial one repeats its last row."""
 
         def indices(first: int, count: int | None) -> list[int]:
             every = range(vector_lanes())
@@ -169,8 +177,8 @@ class _Line(NamedTuple):
         (sources, read), (results, written) = sides if self.from_lines else reversed(sides)
         for result in results:
             result.prefetch_store(0 if self.from_lines else 2 * vector_lanes())
-        turned = transpose([source.load(0, read) for source in sources])
-        stores = list(zip(results, turned, strict=True))
+        transposed = transpose([source.load(0, read) for source in sources])
+        stores = list(zip(results, transposed, strict=True))
         # Backwards, the right value of a repeated row is the last to be stored.
         for result, value in stores if written is None else reversed(stores):
             result.store(0, value, written)

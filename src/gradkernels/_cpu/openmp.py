@@ -33,7 +33,7 @@ if sys.platform == "win32":
 
 
 class Team(NamedTuple):
-    """torch's threads."""
+    """torch's OpenMP threads, as a way to run a compiled function on all of them."""
 
     run: Callable[[Any, Any], None]
     """Calls a C function with one pointer on each thread, and waits for them all."""

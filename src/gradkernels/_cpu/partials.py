@@ -21,9 +21,9 @@ def add_rows(rows: Pointer, count: int, pitch: int, size: int, result: Pointer) 
 
 @dataclass(frozen=True)
 class AddRows(Kernel):
-    """A task is a block of columns, in each pair of partial sums and their result."""
+    """`add_rows` for each pair of partial sums and their result. A task is a block of columns."""
 
-    pairs: tuple[tuple[Pointer, Pointer], ...]
+    pairs: tuple[tuple[Pointer, Pointer], ...]  # (count, pitch) and (size,)
     count: int
     pitch: int
     size: int

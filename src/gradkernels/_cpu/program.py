@@ -17,11 +17,10 @@ from gradkernels._cpu.jit import Pointer
 from gradkernels._cpu.kernel import Frame, Kernel, Launch, Place
 
 _CYCLES_PER_WORKER = 30_000
-"""About 10 µs: less work than this does not repay waking a thread."""
-
+"""The least work that repays waking a thread: about 10 µs."""
 
 _STREAMED_BYTES = 8 << 20
-"""Beside its inputs, a result of this size will have left the caches before anything reads it."""
+"""The smallest result that is stored past the caches, which it would leave before being read."""
 
 
 class Memory:
@@ -38,7 +37,7 @@ class Memory:
         return self.element(name, 0)
 
     def element(self, name: str, offset: int) -> Pointer:
-        """The place at `offset` from the start of one of the call's arrays."""
+        """A pointer to the element at `offset` in one of the call's arrays."""
         buffer = self.setting.buffers[name]
         return Pointer(buffer.dtype, Place(Frame.SLOTS + buffer.slot, offset * buffer.dtype.size))
 
@@ -76,7 +75,7 @@ class Memory:
 
 
 def table(values: NumpyArray | Sequence[float], dtype: DType = DType.INT64) -> Pointer:
-    """Constants that the plan owns."""
+    """A pointer to a copy of `values`, which the plan owns."""
     flat = np.ravel(values)
     aligned = empty_bytes(flat.size * dtype.size).view(dtype.numpy)
     aligned[:] = flat
@@ -90,11 +89,14 @@ class Step(NamedTuple):
     kernel: Kernel
     tasks: int
     cycles: float
-    """A rough estimate for all the tasks, which sets how many threads take part."""
+    """Roughly the cycles of all tasks together, which sets how many threads take part."""
 
 
 class Prelude(NamedTuple):
-    """The first steps of a plan, if they fill all its shared memory from one array alone."""
+    """A plan's first `steps`, if they fill all its shared memory from one `array` alone.
+
+    They are skipped if the filter cache holds their result.
+    """
 
     steps: int
     array: str
@@ -122,7 +124,7 @@ class Program:
         return max(1, min(self._threads, step.tasks, int(step.cycles / _CYCLES_PER_WORKER)))
 
     def _launches(self) -> list[Launch]:
-        """The steps, compiled. These replace the steps, whose many objects slow garbage collection."""
+        """The compiled steps. The `Step`s are dropped, since they slow garbage collection."""
         steps: Any = self._steps
         if isinstance(steps[0], Step):
             self._steps = steps = [

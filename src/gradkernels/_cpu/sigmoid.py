@@ -8,10 +8,10 @@ from gradkernels._cpu.jit.values import constant, intrinsic
 from gradkernels._cpu.lanes import join, split
 
 TO_POWER = -math.log2(math.e)
-"""sigmoid(z) = 1 / (1 + 2^(TO_POWER · z)). Callers fold this factor into one of their own."""
+"""The factor in sigmoid(z) = 1 / (1 + 2^(TO_POWER · z)). Callers fold it into one of their own."""
 
 _ROUNDER = 1.5 * 2**23 + 127
-"""Adding it rounds to an integer n and leaves n + 127, a float32 exponent, in the low bits."""
+"""An addend that rounds to an integer n, and leaves the exponent n + 127 in the low bits."""
 
 _A, _B = 25.0391066, 8.67783883
 """The minimax fit of 2^f = (f² + A + B·f) / (f² + A - B·f) on [-1/2, 1/2]: relative error 5e-7."""

@@ -26,7 +26,7 @@ class Target:
     absent: frozenset[str]
     """Features to turn off: a virtual machine may lack some that its CPU's name implies."""
     lanes: int
-    """float32 elements in a vector. LLVM takes any width on any processor."""
+    """The number of float32 elements in a vector. LLVM takes any width on any processor."""
     cache_bytes: int
     """A core's share of its second-level cache."""
 
@@ -41,12 +41,12 @@ class Target:
 
     @property
     def is_xeon(self) -> bool:
-        """Whether it is Intel's and has AVX-512, beside which its caches are slow."""
+        """Whether it is Intel's and has AVX-512. Their caches are slow beside their arithmetic."""
         return "avx512f" in self.features and "sse4a" not in self.features  # That is AMD's.
 
     @property
     def converts_float16(self) -> bool:
-        """Without instructions for it, LLVM would call a library that the process lacks.
+        """Whether it has instructions to convert float16. LLVM would else call a missing library.
 
         Every 64-bit Arm processor has them, though LLVM may list no features, as on macOS.
         """
@@ -76,7 +76,9 @@ def _describe(isa: str, lanes: int | None) -> Target:
     elif isa == "avx2":
         cpu, features = "generic", features & {"avx", "avx2", "fma", "f16c"}
     native = 16 if "avx512f" in features else 8 if "avx" in features else 4
-    return Target(triple, cpu, features, absent, lanes or native, _cache_bytes())
+    # The cost models were fitted on caches from 256 KiB to 2 MiB.
+    cache_bytes = min(max(cores.cache_bytes() or 512 << 10, 256 << 10), 2 << 20)
+    return Target(triple, cpu, features, absent, lanes or native, cache_bytes)
 
 
 @functools.cache
@@ -109,8 +111,3 @@ def use(isa: str = "native", lanes: int | None = None, **changes: Any) -> Iterat
     finally:
         _forced = previous
         dispatch.forget_plans()
-
-
-def _cache_bytes() -> int:
-    """Within the sizes that the cost models were fitted on; 512 KiB if the system does not say."""
-    return min(max(cores.cache_bytes() or 512 << 10, 256 << 10), 2 << 20)

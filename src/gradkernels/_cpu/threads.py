@@ -60,7 +60,7 @@ def _started(thread: threading.Thread) -> bool:
 
 
 def _cpus_for(threads: int) -> set[int]:
-    """Where a helper should run; empty to leave it on the CPUs that it inherits from the caller.
+    """The CPUs for a helper thread; empty to leave it on those that it inherits from the caller.
 
     A caller that is pinned to too few would have its helpers take turns with it. They get all the
     CPUs that the process is known to have, which keeps them within what `taskset` allows.
@@ -82,7 +82,7 @@ class _Pool:
         self._helpers: dict[int, threading.Thread] = {}
 
     def grow(self, wanted: int) -> int:
-        """How many of the `wanted` helpers there are, after starting those that can be."""
+        """Start helpers up to `wanted`, as far as the system allows, and say how many there are."""
         for place in range(wanted if len(self._helpers) < wanted else 0):
             serve = functools.partial(self._serve, _cpus_for(wanted + 1))
             helper = threading.Thread(target=serve, name="gradkernels", daemon=True)
@@ -135,7 +135,7 @@ def compiling() -> contextlib.AbstractContextManager[Any]:
 
 
 def sheltered(action: Callable[[], T]) -> T:
-    """`action()`, safe from `fork` and from signal handlers, which run on the main thread only.
+    """Run `action` on a thread of its own, safe from `fork` and the main thread's signal handlers.
 
     An exception at the wrong line of llvmlite leaves its lock held, or frees an object twice.
     """
@@ -192,7 +192,7 @@ def torch_team(threads: int) -> openmp.Team | None:
 
 
 def backend(threads: int) -> str:
-    """Whose threads a call would run on."""
+    """A description of the threads that a call would run on."""
     return "PyTorch's OpenMP threads" if torch_team(threads) else "own pool"
 
 

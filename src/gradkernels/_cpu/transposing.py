@@ -14,28 +14,26 @@ from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._cpu.view import View
 
 _TASK_ELEMENTS = 1 << 14
-"""Of a task, so that its source and its result stay in the second-level cache."""
+"""The elements in a task, so few that its source and its result stay in the second-level cache."""
 
 _MOST_CHANNELS = 64
-"""Of a task, unless positions are few. The channels-first side is that many streams at once."""
+"""The most channels in a task, unless positions are few. Each is a stream to prefetch."""
 
 
 @dataclass(frozen=True)
 class Transpose(Kernel):
-    """A task is a block of one sample's positions and channels."""
+    """y = x, in another layout. A task is a block of one sample's positions and channels."""
 
-    x: View
-    y: View
+    x: View  # (samples, 1, 1, positions, channels)
+    y: View  # The same shape.
     positions: int
     channels: int
     position_step: int
     channel_step: int
 
     def run(self, task: int) -> None:
-        blocks = (
-            ceil_div(self.positions, self.position_step),
-            ceil_div(self.channels, self.channel_step),
-        )
+        position_blocks = ceil_div(self.positions, self.position_step)
+        blocks = position_blocks, ceil_div(self.channels, self.channel_step)
         sample, position_block, channel_block = unravel(task, blocks)
         position, channel = position_block * self.position_step, channel_block * self.channel_step
         corner = sample, 0, 0, position, channel

@@ -7,17 +7,17 @@ from gradkernels._cpu.indexing import dot
 from gradkernels._cpu.jit import Pointer
 
 WIDTH, CHANNEL = 3, 4
-"""An activation has five axes: samples, depth, height, width and channels."""
+"""The last two of an activation's five axes: samples, depth, height, width and channels."""
 
 
 class View(NamedTuple):
-    """Memory and its strides. Whatever works on a box of it is given the box's sizes."""
+    """A pointer with strides, in elements. It has no shape: whatever uses it is given the sizes."""
 
     memory: Pointer
     strides: tuple[int, ...]
 
     def offset(self, index: Sequence[int]) -> int:
-        """Of an element; missing coordinates are 0."""
+        """The offset of the element at `index`, whose missing last coordinates are 0."""
         return dot(index, self.strides[: len(index)])
 
     def at(self, index: Sequence[int]) -> "View":

@@ -27,7 +27,7 @@ def folder() -> Path | None:
 
 
 def entries() -> list[Path]:
-    """The files in a folder that `prepare` has accepted."""
+    """The cached kernels' files. Raises `OSError` as `prepare` does."""
     return list(prepare(folder()).glob("*.o"))
 
 
@@ -49,7 +49,7 @@ def prepare(root: Path | None) -> Path:
 
 
 def check_writable() -> Path:
-    """The folder, once a file has been made in it. Raises `OSError` otherwise.
+    """The cache's folder, once a trial file has been made in it. Raises `OSError` otherwise.
 
     `tempfile` would not do: on Windows it takes a refusal for a name in use, and tries 2³¹ more.
     """
@@ -68,7 +68,7 @@ def trouble(error: OSError) -> str:
 
 
 class Entry:
-    """The place for the code compiled from `description`."""
+    """The cache's file for the code that is compiled from `description`."""
 
     def __init__(self, name: str, description: str) -> None:
         self._key = hashlib.sha256(description.encode()).digest()

@@ -1,7 +1,6 @@
 """From LLVM IR to a function in this process."""
 
 import ctypes
-import functools
 import time
 from typing import Any, NamedTuple
 
@@ -22,22 +21,16 @@ class Function(NamedTuple):
     address: int
     code: bytes
     engine: Any
-    """Owns the code's memory."""
+    """LLVM's execution engine, which owns the code's memory."""
 
 
 loaded: list[Function] = []
-"""Plans point into these for the rest of the process's life."""
+"""Every function loaded so far. None is ever freed, since plans hold their addresses."""
 
 _QUIET_SECONDS = 1.0
-"""A process that has compiled for longer than this says so, once."""
+"""The seconds of compiling after which a process tells the user about it, once."""
 
 _seconds_compiling = 0.0
-
-
-@functools.cache
-def _initialise() -> None:
-    llvm.binding().initialize_native_target()
-    llvm.binding().initialize_native_asmprinter()
 
 
 def _features(target: Target) -> str:
@@ -46,7 +39,8 @@ def _features(target: Target) -> str:
 
 
 def _machine(target: Target) -> Any:
-    _initialise()
+    llvm.binding().initialize_native_target()  # Repeating these does nothing.
+    llvm.binding().initialize_native_asmprinter()
     kind = llvm.binding().Target.from_triple(target.triple)
     return kind.create_target_machine(target.cpu, _features(target), **_OPTIONS)
 
@@ -95,9 +89,8 @@ def _load(binding: Any, written: Module) -> int:
     entry = cache.Entry(written.function, f"{compiler} {_features(target)}\n{source}")
     code = entry.read() or _compile(written, source, entry)
     # llvmlite's memory manager keeps code and constants together, as the small code model needs.
-    engine = binding.create_mcjit_compiler(
-        binding.parse_assembly(""), _machine(target), use_lmm=True
-    )
+    empty = binding.parse_assembly("")
+    engine = binding.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     for address, name in written.callees.items():

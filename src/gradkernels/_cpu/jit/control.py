@@ -33,13 +33,14 @@ def _labels(*kinds: str) -> list[str]:
 
 
 def _jump(to: str, then: str) -> None:
+    """Jump to the label `to`, and go on writing at the label `then`."""
     module.current().write(f"br label %{to}\n{then}:")
 
 
 def _fork(condition: Any, if_true: str, if_false: str) -> None:
-    module.current().write(
-        f"br {traced(condition)}, label %{if_true}, label %{if_false}\n{if_true}:"
-    )
+    """Jump to one of two labels, and go on writing at `if_true`."""
+    jump = f"br {traced(condition)}, label %{if_true}, label %{if_false}"
+    module.current().write(f"{jump}\n{if_true}:")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Between the types in memory and those that kernels compute in. Rounding is to nearest even."""
+"""Converting between stored types and those that kernels compute in, rounding to nearest even."""
 
 import math
 from typing import cast
@@ -34,7 +34,7 @@ _EXPONENT_SHIFT = (127 - 15) << 23
 
 
 def widen(stored: Value, dtype: DType) -> Value:
-    """Narrow floats become float32, and scalar integers 64-bit."""
+    """A stored value ready for arithmetic: narrow floats as float32, a scalar int32 as int64."""
     if dtype is DType.BFLOAT16:
         return (_unsigned(stored) << 16).reinterpret("float")
     if dtype is DType.FLOAT16:
@@ -66,7 +66,7 @@ def _round_off(bits: Value, dropped: int) -> Value:
 
 def _to_bfloat16(value: Value) -> Value:
     def rounded() -> Value:
-        bits = select(value == value, value, math.nan).reinterpret("i32")  # Or it could carry over.
+        bits = select(value == value, value, math.nan).reinterpret("i32")  # A NaN could round up.
         return cast("Value", convert(_round_off(bits, 16), "i16"))
 
     if "avx512bf16" not in module.current().target.features or value.lanes < 16:
@@ -123,7 +123,7 @@ def _from_hifloat8(codes: Value) -> Value:
 
 
 def _permute_hifloat8(codes: Value) -> Value:
-    """A magnitude has two bytes that are not zero, and two registers hold all 128 of either."""
+    """Decode HiFloat8: each of a float32's two top bytes comes from a table in two registers."""
     magnitudes = hifloat8.VALUES[: hifloat8.SIGN_BIT].view("u4")
     bits = (codes & hifloat8.SIGN_BIT) << 24
     for shift in (16, 24):

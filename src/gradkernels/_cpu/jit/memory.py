@@ -38,7 +38,7 @@ class Pointer:
         self.dtype = dtype
         self.address = address
         self.streams = streams
-        """Whole, aligned vectors are stored past the caches, which saves reading their lines."""
+        """Whether whole, aligned vectors are stored past the caches, which saves reading them."""
 
     def moved(self, address: Any) -> "Pointer":
         """The same kind of memory at another address."""
@@ -48,14 +48,14 @@ class Pointer:
         return self.moved(self._at(offset))
 
     def __getitem__(self, offset: int) -> Any:
-        """One element."""
+        """Load one element."""
         return self._read(offset, Type(STORED_AS[self.dtype]))
 
     def __setitem__(self, offset: int, scalar: Any) -> None:
         self.store(offset, traced(scalar))
 
     def load(self, offset: int, count: int | None = None, lanes: int | None = None) -> Vector:
-        """A vector, of the target's width unless `lanes` is given."""
+        """Load a vector, of the target's width unless `lanes` is given."""
         stored = Type(STORED_AS[self.dtype], lanes or vector_lanes())
         if count is None:
             return self._read(offset, stored)
@@ -94,7 +94,7 @@ class Pointer:
         intrinsic("prefetch.p0", None, self._at(offset), read, locality, data)
 
     def prefetch_store(self, offset: int) -> None:
-        """Fetch a line that is about to be written, where each store would wait for its own."""
+        """Prefetch a line that will be written, on Xeons, where each store waits for its line."""
         if module.current().target.is_xeon:
             self.prefetch(offset)
 
@@ -134,13 +134,12 @@ def _masked_load(address: Value, type: Type, count: Any) -> Value:
 
 def _masked_store(address: Value, value: Value, count: Any) -> None:
     mask = first_lanes(count, value.lanes)
-    intrinsic(
-        f"masked.store.{value.type.suffix}.p0", None, value, address, constant(1, "i32"), mask
-    )
+    name = f"masked.store.{value.type.suffix}.p0"
+    intrinsic(name, None, value, address, constant(1, "i32"), mask)
 
 
 def _masks_in_pairs(stored: Type) -> bool:
-    """AVX2 masks 32-bit lanes only. For 16-bit ones, LLVM would branch on every lane."""
+    """Whether to mask 16-bit lanes in pairs. AVX2 masks 32 bits only, and LLVM would branch."""
     features = module.current().target.features
     return stored.element == "i16" and "avx2" in features and "avx512bw" not in features
 

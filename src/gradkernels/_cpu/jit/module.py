@@ -11,7 +11,7 @@ _tracing = threading.local()
 
 
 class Module:
-    """Collects one function, which returns nothing."""
+    """The text of one LLVM function, which returns nothing, and of the globals that it needs."""
 
     def __init__(self, target: Target, name: str, parameters: str) -> None:
         self.target = target

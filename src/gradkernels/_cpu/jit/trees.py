@@ -1,9 +1,9 @@
-"""Nests of dataclasses and tuples, split into what is compiled in and what is passed."""
+"""Trees of dataclasses and tuples, split into what is compiled in and the leaves to pass."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, TypeAlias, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_type_hints
 
 from gradkernels._cpu.jit.values import select
 
@@ -27,24 +27,20 @@ def _fields(kind: type) -> tuple[tuple[str, bool], ...] | None:
 
 def replace_leaves(tree: T, replace: Callable[[Any], Any]) -> T:
     """A copy of `tree` with `replace(leaf)` for each leaf outside a `Const` field."""
-    node: Any = tree
-    kind: type = type(node)
-    copy: Any
-    if isinstance(node, tuple):
-        copy = tuple.__new__(kind, [replace_leaves(item, replace) for item in node])
-    elif (fields := _fields(kind)) is not None:
-        copy = object.__new__(kind)
-        for name, is_const in fields:
-            value = getattr(node, name)
-            vars(copy)[name] = value if is_const else replace_leaves(value, replace)
-    else:
-        copy = replace(node)
-    result: T = copy
-    return result
+    kind: type = type(tree)
+    if isinstance(tree, tuple):
+        return cast("T", tuple.__new__(kind, [replace_leaves(item, replace) for item in tree]))
+    if (fields := _fields(kind)) is None:
+        return cast("T", replace(tree))
+    copy: T = object.__new__(kind)
+    for name, is_const in fields:
+        value = getattr(tree, name)
+        vars(copy)[name] = value if is_const else replace_leaves(value, replace)
+    return copy
 
 
 def either(condition: bool, if_true: T, if_false: T) -> T:
-    """`select` for each number in two nests of one shape."""
+    """`select` for each leaf of two trees of the same structure."""
     others = iter(flatten(if_false)[1])
     return replace_leaves(if_true, lambda leaf: select(condition, leaf, next(others)))
 

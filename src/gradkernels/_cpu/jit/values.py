@@ -29,12 +29,12 @@ class Type(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """Of one element."""
+        """The width of one element in bits."""
         return _FLOAT_BITS.get(self.element) or int(self.element[1:])
 
     @property
     def suffix(self) -> str:
-        """Its spelling in the name of an intrinsic."""
+        """The type's spelling in the name of an intrinsic, such as "v8f32"."""
         return f"{f'v{self.lanes}' if self.lanes else ''}{'f' if self.is_float else 'i'}{self.bits}"
 
 
@@ -214,12 +214,12 @@ def select(condition: Any, if_true: T, if_false: Any) -> T:
 
 
 def minimum(value: T, bound: Any) -> T:
-    """The smaller one; `value` if either is NaN."""
+    """The smaller of `value` and `bound`; `value` if either is NaN."""
     return cast("T", select(bound < value, bound, value))
 
 
 def maximum(value: T, bound: Any) -> T:
-    """The larger one; `value` if either is NaN."""
+    """The larger of `value` and `bound`; `value` if either is NaN."""
     return cast("T", select(bound > value, bound, value))
 
 
@@ -235,7 +235,7 @@ def count_true(conditions: Vector) -> Any:
 
 
 def pinned(vector: Vector) -> Vector:
-    """The same value, computed before any later load or store. This takes no instruction.
+    """`vector`, computed before any later load or store. This takes no instruction.
 
     Left alone, LLVM may move all of a loop's loads ahead of its arithmetic, until registers spill.
     """
