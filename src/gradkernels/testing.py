@@ -40,9 +40,9 @@ def cases(
         operator: The name of a function in `gradkernels`, or CANN's name for it.
         count: From 1 to 100,000. A larger count only adds cases to a smaller one's.
         seed: Any integer from 0 to 2**31 - 1.
-        dtypes: Of "float32", "float16", "bfloat16", and for a filter gradient "hifloat8".
-        layouts: Of channels "first" and "last".
-        kinds: Of "random", "edges", "tiles", "hard" and "integer".
+        dtypes: Some of "float32", "float16", "bfloat16", and for a filter gradient "hifloat8".
+        layouts: One or both of channels "first" and "last".
+        kinds: Some of "random", "edges", "tiles", "hard" and "integer".
         shape: One shape for the forward's input, channels first in either layout.
         attributes: Only cases that have these, such as `{"antialias": False}`.
 
@@ -59,13 +59,12 @@ def cases(
 def _in_float64(name: str, result: Any, shape: Sequence[int]) -> NumpyArray:
     try:
         array = np.asarray(result.detach().cpu().double() if is_tensor(result) else result)
-        if array.dtype.kind in "cOSU":
+        if array.dtype.kind in "cOSU":  # Complex numbers, objects and strings.
             raise TypeError
         array = array.astype(np.float64)
     except (TypeError, ValueError):
-        raise AssertionError(
-            f"{name} must be an array of real numbers, got {result!r:.80}"
-        ) from None
+        message = f"{name} must be an array of real numbers, got {result!r:.80}"
+        raise AssertionError(message) from None
     if array.shape != tuple(shape):
         raise AssertionError(f"{name} must have the shape {tuple(shape)}, got {array.shape}")
     return array
@@ -99,9 +98,8 @@ def check(function: Callable[..., Any], case: Case) -> None:
     listed = returned if isinstance(returned, (tuple, list)) else [returned]
     results = [it for it in listed if it is not None]
     if len(results) != len(standards):
-        raise AssertionError(
-            f"{case.name} has the outputs {', '.join(standards)}, but got {len(results)}"
-        )
+        names = ", ".join(standards)
+        raise AssertionError(f"{case.name} has the outputs {names}, but got {len(results)}")
     answer = {
         name: _in_float64(name, result, standard.expected.shape)
         for (name, standard), result in zip(standards.items(), results, strict=True)

@@ -7,7 +7,7 @@ import pytest
 
 from gradkernels import reference, testing
 from gradkernels._conformance import files
-from gradkernels._conformance.case import _functions, widened
+from gradkernels._conformance.case import operators, widened
 
 
 def contents(folder):
@@ -23,7 +23,7 @@ def test_the_same_seed_gives_the_same_files(command, tmp_path):
     assert contents(tmp_path / "a") == contents(tmp_path / "b") != contents(tmp_path / "c")
 
 
-@pytest.mark.parametrize("operator", _functions())
+@pytest.mark.parametrize("operator", operators())
 def test_every_operators_cases_come_back_from_their_files(operator, tmp_path):
     for case in testing.cases(operator, 5):
         files.write(case, tmp_path / case.name)
@@ -89,7 +89,7 @@ def test_a_folder_with_files_is_left_alone(command, tmp_path):
         ("AvgPool3dGrad --shape 99,999,999,999,999", "at most"),
     ],
 )
-def test_a_bad_wish_is_refused_and_leaves_nothing(command, tmp_path, line, words):
+def test_a_bad_request_is_refused_and_leaves_nothing(command, tmp_path, line, words):
     outcome = command(f"cases {line} --output", tmp_path / "new")
     assert outcome.status == 2
     assert words in outcome.err

@@ -13,7 +13,7 @@ import torch
 
 from gradkernels import testing
 from gradkernels._conformance import checking, files
-from gradkernels._conformance.case import _functions
+from gradkernels._conformance.case import operators
 
 ROOT = Path(__file__).parents[2]
 
@@ -165,7 +165,7 @@ def test_nothing_to_check_is_an_error(command, tmp_path, monkeypatch, line, word
     assert words in outcome.err
 
 
-@pytest.mark.parametrize("operator", _functions())
+@pytest.mark.parametrize("operator", operators())
 def test_pytorch_is_right_in_float32(operator):
     """That holds the expected values, and the bounds, against an independent implementation."""
     kinds, verdicts = ["random", "edges", "tiles", "integer"], set()

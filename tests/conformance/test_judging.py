@@ -11,7 +11,7 @@ import torch
 import gradkernels as gk
 from gradkernels import reference, testing
 from gradkernels._conformance import judging
-from gradkernels._conformance.case import GRADIENTS, _functions, widened
+from gradkernels._conformance.case import GRADIENTS, operators, widened
 from gradkernels._core.dtypes import DType
 from gradkernels._ops.resampling import reference as resampling
 from tests.support.checks import refuses
@@ -28,7 +28,7 @@ def complaint(function, case):
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(50, marks=pytest.mark.stress)])
-@pytest.mark.parametrize("operator", _functions())
+@pytest.mark.parametrize("operator", operators())
 def test_our_kernels_raise_no_alarm(operator, count):
     for case in testing.cases(operator, count, seed=1):
         testing.check(getattr(gk, operator), case)
@@ -181,7 +181,7 @@ BROKEN = {
 
 @pytest.mark.parametrize(("operator", "broken", "words"), BROKEN.values(), ids=BROKEN)
 def test_a_broken_implementation_is_caught_and_named(operator, broken, words):
-    """A slip need not show in every case, as swapped pads do not where they are equal."""
+    """A mistake need not show in every case, as swapped pads do not where they are equal."""
     function = functools.partial(broken, getattr(reference, operator))
     cases = testing.cases(operator, 10, dtypes=["float32"], layouts=["first"])
     complaints = list(filter(None, (complaint(function, case) for case in cases)))

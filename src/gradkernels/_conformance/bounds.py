@@ -3,6 +3,7 @@
 The bounds are those of float32 arithmetic in any order. docs/conformance.md states them.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,30 +16,32 @@ from gradkernels._conformance.rounding import UNIT, sum_error, typical
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.reference import by_formula
 from gradkernels._ops.convolution.problem import Convolution
-from gradkernels._ops.normalisation.problem import Normalisation
+from gradkernels._ops.normalisation.problem import Normalisation, NormForward
 from gradkernels._ops.resampling.maxima.problem import Gradient, Maxima
 from gradkernels._ops.resampling.problem import Axis, PoolingAxis, Resampling, SamplingAxis
 from gradkernels._ops.resampling.reference import Term, resample, terms_of
 
 _TRANSFORMS = 1e-4
-"""Of a convolution's typical result. Winograd's and Fourier's transforms mix a tile's errors."""
+"""The share of a convolution's typical result allowed for Winograd's and Fourier's transforms."""
 
 _EXACT_BELOW = 2.0**24
+"""The magnitude up to which float32 holds every whole number."""
 
 
 def _with_inputs(case: Case, change: Any) -> NumpyArray:
-    """The first result, after a change to each input but for indices."""
+    """The magnitude of the first result, once `change` is applied to each float input."""
     wide = {name: widened(it) for name, it in case.inputs.items()}
     changed = {name: it if it.dtype == np.int64 else change(it) for name, it in wide.items()}
     return np.abs(computed(case.operator, changed | case.attributes)[0])
 
 
 def _is_whole(case: Case, magnitude: NumpyArray) -> bool:
+    """Whether the inputs are whole numbers, and sums of that `magnitude` exact in float32."""
     inputs = map(widened, case.inputs.values())
     return bool(np.all(magnitude < _EXACT_BELOW)) and all((it == it.round()).all() for it in inputs)
 
 
-def _of_a_sum(case: Case, expected: NumpyArray) -> Any:
+def _sum_bound(case: Case, expected: NumpyArray) -> Any:
     """The bound for an operator that only multiplies its inputs and adds."""
     magnitude = _with_inputs(case, np.abs)
     if _is_whole(case, magnitude):
@@ -66,7 +69,7 @@ def _counting(axis: Axis) -> Iterable[Term]:
 
 
 def _blurred(axis: Axis) -> Iterator[Term]:
-    """With what rounding a coordinate to float32 can add to a weight, or move to a neighbour."""
+    """An axis's terms, plus what a coordinate rounded to float32 can add to nearby weights."""
     for term in _absolute(axis):
         yield term
         if _interpolates(axis):
@@ -74,7 +77,7 @@ def _blurred(axis: Axis) -> Iterator[Term]:
             yield term._replace(inputs=around, weight=2 * UNIT * (term.inputs.stop + 4))
 
 
-def _of_resampling(case: Case, expected: NumpyArray) -> Any:
+def _resampling_bound(case: Case, expected: NumpyArray) -> Any:
     def applied(terms: Any, change: Any = np.abs, divides: bool = True) -> Any:
         def formula(problem: Resampling, array: NumpyArray) -> Any:
             return resample(problem, change(array), terms, divides)
@@ -95,10 +98,11 @@ def bounds(case: Case, has_own_statistics: bool = False) -> list[NumpyArray]:
         if isinstance(problem, Maxima):
             return [np.zeros(it.shape) for it in expected]
         if isinstance(problem, (Convolution, Gradient)):
-            return [_of_a_sum(case, expected[0])]
+            return [_sum_bound(case, expected[0])]
         if isinstance(problem, Resampling):
-            return [_of_resampling(case, expected[0])]
+            return [_resampling_bound(case, expected[0])]
         if isinstance(problem, Normalisation):
-            found = by_formula(case._call(), norm_bounds.formula(problem, has_own_statistics))
-            return [it for it in found if it is not None]
+            gradient = functools.partial(norm_bounds.gradient, has_own_statistics)
+            formula = norm_bounds.forward if isinstance(problem, NormForward) else gradient
+            return [it for it in by_formula(case._call(), formula) if it is not None]
         return [_TRANSFORMS * (np.abs(it) + typical(it)) for it in expected]

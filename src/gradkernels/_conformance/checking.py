@@ -1,4 +1,4 @@
-"""From a folder or a device to a verdict on each case."""
+"""Getting a case's answer from its folder or from PyTorch, and the verdict on that."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,22 +22,16 @@ class Answer(NamedTuple):
 
 
 class _UnansweredError(Exception):
-    """The arguments are the verdict, and its reason."""
+    """A case has no answer to judge. The arguments are its verdict, and the reason."""
 
 
 def folders_in(folder: Path) -> list[Path]:
-    """The folder if it is a case; else those in it that are, or were meant to be."""
-
-    def is_case(path: Path) -> bool:
-        return any((path / name).exists() for name in ("case.json", "input", "expected", "actual"))
-
+    """`folder` if it is a case; else the folders in it that hold any part of one."""
     if (folder / "case.json").exists():
         return [folder.resolve()]
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if path.is_dir() and path.name != "__MACOSX" and is_case(path)
-    )
+    parts = "case.json", "input", "expected", "actual"
+    inner = sorted(it for it in folder.iterdir() if it.is_dir() and it.name != "__MACOSX")
+    return [it for it in inner if any((it / part).exists() for part in parts)]
 
 
 def from_files(folder: Path) -> Answer:
@@ -48,12 +42,12 @@ def from_files(folder: Path) -> Answer:
     case = files.read(folder)
     standards = judging.standards(case)
     for name, stored in files.arrays(folder, "expected", case).items():
-        if stored is not None and standards[name].wrong(stored).any():
+        if standards[name].wrong(stored).any():
             raise UnreadableError(f"expected/{name} is not what case.json and the inputs give")
     outputs = files.arrays(folder, "actual", case)
-    if missing := [name for name, array in outputs.items() if array is None]:
+    if missing := [name for name in standards if name not in outputs]:
         raise _UnansweredError(UNANSWERED, f"there is no actual/{missing[0]}.bin or .npy")
-    return Answer(case, standards, {name: it for name, it in outputs.items() if it is not None})
+    return Answer(case, standards, outputs)
 
 
 def from_pytorch(case: Case, device: str) -> Answer:
@@ -76,7 +70,7 @@ def from_pytorch(case: Case, device: str) -> Answer:
 
 
 def checked(name: str, obtain: Callable[[], Answer]) -> tuple[Verdict, Answer | None]:
-    """The verdict on what `obtain` gives, or on its failure to."""
+    """The verdict on the case `name`, and the answer that `obtain` gives for it, if any."""
     try:
         answer = obtain()
     except UnreadableError as error:

@@ -1,9 +1,10 @@
-"""The random choices behind one case."""
+"""The seeded random choices of sizes, attributes and values from which one case is drawn."""
 
 import math
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,25 +21,21 @@ LAYOUTS = "first", "last"
 _AROUND_TILES = [size + step for size in (8, 16, 32, 64, 128) for step in (-1, 0, 1)]
 
 
-class Wish(NamedTuple):
-    """What a case is to be like."""
+@dataclass
+class Sampler:
+    """Draws for one case, with generators whose sequences Python and NumPy promise to keep."""
 
+    seed: str
     kind: str
     dtype: DType
     layout: str
     shape: Shape | None
-    """Of the forward's input, channels first."""
+    """The shape of the forward's input, channels first; None to draw one."""
     attributes: Mapping[str, Any]
-    """Those that must have a certain value."""
+    """The attributes that the case must have, with their values."""
 
-
-class Dice:
-    """The random choices for one wish, from generators whose sequences Python and NumPy keep."""
-
-    def __init__(self, seed: str, wish: Wish) -> None:
-        self.kind, self.dtype, layout, self.shape, self.attributes = wish
-        self.is_last = layout == "last"
-        self._random = random.Random(seed).random
+    def __post_init__(self) -> None:
+        self._random = random.Random(self.seed).random
         self._values = np.random.RandomState(self.between(0, 2**32 - 1))
 
     def between(self, low: int, high: int) -> int:
@@ -55,8 +52,8 @@ class Dice:
         """`usual`, but in a case of the kind "edges" as often one of the `edges`."""
         return self.pick(*edges) if self.kind == "edges" and self.flag() else usual
 
-    def trouble(self, *names: str) -> str:
-        """For a hard case, what makes it so."""
+    def hazard(self, *names: str) -> str:
+        """In a case of the kind "hard", one of these names for what makes it so; else ""."""
         return self.pick(*names) if self.kind == "hard" else ""
 
     def sizes(self, rank: int) -> list[int]:
@@ -65,29 +62,26 @@ class Dice:
             return list(self.shape)
         longest = {0: 0, 1: 40, 2: 14}.get(rank, 8 if rank == 3 else 3)
         sizes = [self.between(1, 3), self.between(2, 12)]
-        sizes += [
-            self.edge(self.between(min(3, longest - 1), longest), 1, 2, longest)
-            for _ in range(rank)
-        ]
+        for _ in range(rank):
+            sizes.append(self.edge(self.between(min(3, longest - 1), longest), 1, 2, longest))
         if self.kind == "tiles":
             sizes[self.pick(1, -1)] = self.pick(*_AROUND_TILES)
         return sizes
 
     def arranged(self, sizes: Sequence[T]) -> list[T]:
         """Channels-first sizes, or letters, in the case's layout."""
-        return [sizes[0], *sizes[2:], sizes[1]] if self.is_last else list(sizes)
+        return [sizes[0], *sizes[2:], sizes[1]] if self.layout == "last" else list(sizes)
 
     def data_format(self, rank: int) -> str:
-        return "".join(
-            self.arranged("NC" + {1: "L", 2: "HW"}.get(rank, "DHW" if rank > 2 else "L"))
-        )
+        axes = "DHW" if rank > 2 else "HW" if rank == 2 else "L"
+        return "".join(self.arranged(f"NC{axes}"))
 
-    def values(self, shape: Sequence[int], trouble: str = "", mean: float = 0) -> NumpyArray:
-        """Values in float64. They are normal, unless the kind or the `trouble` says otherwise."""
+    def values(self, shape: Sequence[int], hazard: str = "", mean: float = 0) -> NumpyArray:
+        """Values in float64: normally distributed, unless the kind or `hazard` differs."""
         if self.kind == "integer":
             return self._values.randint(-4, 5, shape, np.int32).astype(np.float64)
         drawn = self._values.standard_normal(shape)
-        match trouble:
+        match hazard:
             case "ones":
                 return np.ones(shape)
             case "constant":
@@ -103,15 +97,13 @@ class Dice:
         return drawn + mean
 
     def stored(self, values: NumpyArray, dtype: DType | None = None) -> Any:
-        """Rounded to a type, by default the case's, and read-only."""
+        """`values` as a read-only array of `dtype`, which is by default the case's type."""
         dtype = dtype or self.dtype
-        is_encoded = dtype is DType.HIFLOAT8
-        array = (
-            hifloat8.to_bits(hifloat8.encode(values)) if is_encoded else values.astype(dtype.numpy)
-        )
-        array = np.ascontiguousarray(array)
+        if is_encoded := dtype is DType.HIFLOAT8:
+            values = hifloat8.to_bits(hifloat8.encode(values))
+        array = values.astype(dtype.numpy, order="C")
         array.flags.writeable = False
         return hifloat8.from_bits(array) if is_encoded else array
 
-    def array(self, shape: Sequence[int], trouble: str = "", mean: float = 0) -> Any:
-        return self.stored(self.values(shape, trouble, mean))
+    def array(self, shape: Sequence[int], hazard: str = "", mean: float = 0) -> Any:
+        return self.stored(self.values(shape, hazard, mean))

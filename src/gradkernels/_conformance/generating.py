@@ -1,4 +1,4 @@
-"""Series of cases that cover an operator's types, layouts and kinds of trouble."""
+"""Series of cases that cover an operator's types, layouts and kinds of case."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,14 +9,15 @@ import numpy as np
 from gradkernels._conformance import drawing
 from gradkernels._conformance.case import (
     MOST_ELEMENTS,
+    TYPES,
     Case,
     described,
-    form_of,
     operator_named,
     results_of,
+    spec_of,
 )
-from gradkernels._conformance.dice import KINDS, LAYOUTS, Dice, Wish
-from gradkernels._conformance.judging import is_telling
+from gradkernels._conformance.dice import KINDS, LAYOUTS, Sampler
+from gradkernels._conformance.judging import is_sensitive, standards
 from gradkernels._core.arguments import integer, integers
 from gradkernels._core.dtypes import KERNEL_TYPES, DType
 from gradkernels._core.errors import InvalidArgumentError, invalid
@@ -24,12 +25,14 @@ from gradkernels._core.errors import InvalidArgumentError, invalid
 MOST_CASES = 100_000
 
 _USUAL_ELEMENTS, _USUAL_FLOPS = 150_000, 30_000_000
-"""Of a case whose shape is drawn. A slow simulator of a chip gets through that."""
+"""The largest size of a case whose shape is drawn. A slow simulator of a chip gets through that."""
 
 _TRIES, _TRIES_OF_A_SHAPE = 400, 40
+"""Draws before a case is given up: fewer if the user gave the shape, which may be large."""
 
 
 def _among(name: str, chosen: Sequence[str] | None, known: Sequence[str]) -> list[str]:
+    """Check the argument `name`, which chooses some of the `known` words, or with None all."""
     if chosen is None:
         return list(known)
     listed = [chosen] if isinstance(chosen, str) else chosen
@@ -38,37 +41,36 @@ def _among(name: str, chosen: Sequence[str] | None, known: Sequence[str]) -> lis
     return [it for it in known if it in listed]
 
 
-def _drawn(operator: str, name: str, dice: Dice) -> Case:
-    arguments = drawing.draw(operator, dice)
+def _drawn(operator: str, name: str, sampler: Sampler) -> Case:
+    """Draw once. Raises `InvalidArgumentError` if that case will not do."""
+    arguments = drawing.family_of(operator).draw(operator, sampler)
     inputs = {key: it for key, it in arguments.items() if hasattr(it, "shape")}
     attributes = {key: it for key, it in arguments.items() if key not in inputs}
-    for key, wanted in dice.attributes.items():
+    for key, wanted in sampler.attributes.items():
         if key not in attributes or attributes[key] != wanted:
             raise InvalidArgumentError(f"{key} was {attributes.get(key, 'no attribute')}")
-    forms = {key: form_of(it) for key, it in inputs.items()}
-    call = described(operator, attributes, forms).within_limits()
+    specs = {key: spec_of(it) for key, it in inputs.items()}
+    call = described(operator, attributes, specs).within_limits()
     case = Case(name, operator, attributes, inputs, results_of(call))
-    elements = sum(math.prod(form.shape) for form in (*forms.values(), *case._outputs.values()))
-    if not dice.shape and (elements > _USUAL_ELEMENTS or call.problem.flops > _USUAL_FLOPS):
+    elements = sum(math.prod(spec.shape) for spec in (*specs.values(), *case._outputs.values()))
+    if not sampler.shape and (elements > _USUAL_ELEMENTS or call.problem.flops > _USUAL_FLOPS):
         raise InvalidArgumentError("it is larger than usual")
-    if not is_telling(case):
+    if not all(map(is_sensitive, standards(case).values())):
         raise InvalidArgumentError("its result could not tell right from wrong")
     return case
 
 
-def _case(operator: str, seed: int, number: int, wish: Wish) -> Case:
-    name = f"{operator}-{number:04}-{wish.kind}-{wish.dtype}-{wish.layout}"
-    dice, last = Dice(f"{operator} {seed} {number}", wish), ""
-    for _ in range(_TRIES_OF_A_SHAPE if wish.shape else _TRIES):
+def _case(operator: str, number: int, sampler: Sampler) -> Case:
+    kind, shape, attributes, last = sampler.kind, sampler.shape, sampler.attributes, ""
+    name = f"{operator}-{number:04}-{kind}-{sampler.dtype}-{sampler.layout}"
+    for _ in range(_TRIES_OF_A_SHAPE if shape else _TRIES):
         try:
             with np.errstate(all="ignore"):
-                return _drawn(operator, name, dice)
+                return _drawn(operator, name, sampler)
         except InvalidArgumentError as error:
             last = str(error)
-    what, given = ("attributes", wish.attributes) if wish.attributes else ("shape", wish.shape)
-    raise invalid(
-        what, given, f"allow a {wish.kind} case of {operator}", f"In the last try, {last}"
-    )
+    what, given = ("attributes", attributes) if attributes else ("shape", shape)
+    raise invalid(what, given, f"allow a {kind} case of {operator}", f"In the last try, {last}")
 
 
 def generate(
@@ -84,23 +86,21 @@ def generate(
     """A series of cases. The arguments are checked at once, and each case is made on demand."""
     operator = operator_named(operator)
     count, seed = integer("count", count, 1, MOST_CASES), integer("seed", seed, 0)
-    known = {
-        it.label: it for it in (*KERNEL_TYPES, *[DType.HIFLOAT8] * operator.endswith("_filter"))
-    }
-    types = [known[it] for it in _among("dtypes", dtypes, list(known))]
-    sides, sorts = _among("layouts", layouts, LAYOUTS), _among("kinds", kinds, KINDS)
-    ranks = tuple(rank + 2 for rank in drawing.RANKS.get(drawing.forward_of(operator), [1, 2, 3]))
+    encoded = [DType.HIFLOAT8] if operator.endswith("_filter") else []
+    labels = _among("dtypes", dtypes, [it.label for it in (*KERNEL_TYPES, *encoded)])
+    layouts, kinds = _among("layouts", layouts, LAYOUTS), _among("kinds", kinds, KINDS)
+    ranks = [rank + 2 for rank in drawing.family_of(operator).ranks]
     sizes = None if shape is None else integers("shape", shape, ranks, 1)
     if sizes and math.prod(sizes) > MOST_ELEMENTS:
         raise invalid("shape", sizes, f"have at most {MOST_ELEMENTS:,} elements")
-
     if not isinstance(fixed := attributes or {}, Mapping):
         raise invalid("attributes", attributes, "map names to values")
 
-    def wish(n: int) -> Wish:
+    def sampler(number: int) -> Sampler:
         """Kind, type and layout change from case to case, and every combination has its turn."""
-        turn, kind = divmod(n, len(sorts))
-        side, dtype = divmod(turn + kind, len(types))
-        return Wish(sorts[kind], types[dtype], sides[(side + dtype) % len(sides)], sizes, fixed)
+        cycle, kind = divmod(number, len(kinds))
+        shift, label = divmod(cycle + kind, len(labels))
+        dtype, layout = TYPES[labels[label]], layouts[(shift + label) % len(layouts)]
+        return Sampler(f"{operator} {seed} {number}", kinds[kind], dtype, layout, sizes, fixed)
 
-    return (_case(operator, seed, number, wish(number)) for number in range(count))
+    return (_case(operator, number, sampler(number)) for number in range(count))

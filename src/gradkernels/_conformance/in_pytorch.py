@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkernels._conformance.case import Case, form_of, widened
+from gradkernels._conformance.case import Case, spec_of, widened
 from gradkernels._core.dtypes import DType
 from gradkernels._core.problem import Port
 from gradkernels._ops.normalisation.problem import Normalisation, NormGradient
@@ -41,7 +41,7 @@ def _statistics(problem: Normalisation, x: Tensor) -> Tensors:
 
 
 def _with_eps(problem: Normalisation, given: Tensors) -> Normalisation:
-    """GroupNorm's gradient is not told its forward's eps, but rstd shows it."""
+    """The problem with its forward's eps, which GroupNorm's gradient knows only through rstd."""
     if "rstd" not in given or problem.eps or problem.statistics.over != "group":
         return problem
     variance = _statistics(problem, given["x"].cpu().double())["variance"].flatten()
@@ -73,20 +73,21 @@ def _results(problem: Any, given: Tensors) -> Sequence[Tensor]:
 
 
 def _canonical(port: Port, tensor: Tensor) -> Tensor:
+    """A view of `tensor` that is channels-first and has a batch axis."""
     view = tensor.permute(port.order(channels_last=False))
     return view if port.batch_axes else view.unsqueeze(0)
 
 
 def _placed(array: Any, device: str) -> Tensor:
-    """HiFloat8 as float32, the type of the result that it gives."""
-    dtype = form_of(array).dtype
+    """An input as a tensor on `device`. HiFloat8 becomes float32, which is its result's type."""
+    dtype = spec_of(array).dtype
     kind = torch.float32 if dtype is DType.HIFLOAT8 else dtype.torch
     return torch.from_numpy(widened(array).copy()).to(kind).to(device)
 
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
-    """It is on by default for cuDNN, and is no fault of an installation."""
+    """Turn off TF32, which cuDNN uses by default. Its errors are no fault of an installation."""
     switch = cast("Any", torch.backends.cudnn).conv
     before, switch.fp32_precision = switch.fp32_precision, "ieee"
     try:
@@ -96,7 +97,7 @@ def _without_tf32() -> Iterator[None]:
 
 
 def answer(case: Case, device: str) -> dict[str, Tensor]:
-    """The outputs on the CPU, in the types that PyTorch gives.
+    """PyTorch's outputs for a case on `device`, copied to the CPU in the types that it gives.
 
     Raises:
         LackingError: PyTorch has no such operator, or refuses the arguments.

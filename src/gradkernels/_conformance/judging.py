@@ -1,7 +1,6 @@
 """Whether an answer is within a case's bounds, element by element and overall."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,25 +12,25 @@ from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 
 _OVERALL = 0.25
-"""Of the elements' bounds, in the root mean square. Honest errors are seldom near their bound."""
+"""The errors' largest root mean square, as a share of the bounds'. Few errors near their bound."""
 
 
-def _size(values: NumpyArray) -> float:
-    """The Euclidean norm of those that are finite."""
-    return math.hypot(0, np.linalg.norm(values[np.isfinite(values)]))
+def _norm(values: NumpyArray) -> float:
+    """The Euclidean norm of the finite `values`."""
+    return float(np.linalg.norm(values[np.isfinite(values)]))
 
 
 @dataclass(frozen=True)
 class Standard:
-    """What one output should be."""
+    """What one output should be: its expected values, and how far each may be off."""
 
     expected: NumpyArray
     bound: NumpyArray
-    """On the arithmetic. Rounding to `dtype` comes on top."""
+    """The largest error of each element's arithmetic. Rounding to `dtype` comes on top."""
     dtype: DType
 
     def excess(self, actual: NumpyArray) -> NumpyArray:
-        """Each element's error beyond that rounding; infinite if it is not even of the right kind.
+        """Each element's error beyond rounding to `dtype`; infinite for a wrong NaN or infinity.
 
         Infinity may arrive as NaN, and anything is right where the bound itself is not finite.
         """
@@ -39,9 +38,8 @@ class Standard:
         with np.errstate(all="ignore"):
             step = half_step(np.abs(expected) + bound, self.dtype)
             excess = np.maximum(np.abs(actual - expected) - step, 0)
-            overflows = np.isinf(actual) & (
-                actual == rounded(expected + np.sign(expected) * bound, self.dtype)
-            )
+            furthest = rounded(expected + np.sign(expected) * bound, self.dtype)
+            overflows = np.isinf(actual) & (actual == furthest)
         is_alike = (actual == expected) | np.isnan(actual) | (np.isnan(expected) & np.isinf(actual))
         excess = np.where(np.isnan(excess), np.inf, excess)
         excess = np.where(overflows | ~np.isfinite(bound), 0, excess)
@@ -52,39 +50,34 @@ class Standard:
         excess = self.excess(actual)
         return np.isinf(excess) | (excess > self.bound)
 
-    def overall(self, actual: NumpyArray) -> float:
-        """The size of all excesses as a share of what is allowed. Few elements are allowed more."""
-        if not (excess := _size(self.excess(actual))):
-            return 0.0
-        largest = np.max(self.bound, where=np.isfinite(self.bound), initial=1e-300)
-        effective = (_size(self.bound) / largest) ** 2
-        allowed = _size(self.bound) * (_OVERALL + (1 - _OVERALL) / math.sqrt(max(effective, 1)))
-        return excess / allowed if allowed else math.inf
-
     def admits(self, actual: NumpyArray) -> bool:
-        return not self.wrong(actual).any() and self.overall(actual) <= 1
+        """Whether each element is within its bound, and all together within `_OVERALL` of theirs.
+
+        That share rises to 1 as the elements that count become fewer.
+        """
+        largest = np.max(self.bound, where=np.isfinite(self.bound), initial=1e-300)
+        counting = max((_norm(self.bound) / largest) ** 2, 1)
+        allowed = _norm(self.bound) * (_OVERALL + (1 - _OVERALL) / math.sqrt(counting))
+        return not self.wrong(actual).any() and _norm(self.excess(actual)) <= allowed
 
     def relative_error(self, actual: NumpyArray) -> float:
         """‖actual − expected‖ / ‖expected‖, over the elements where both are finite."""
         with np.errstate(all="ignore"):
-            return _size(actual - self.expected) / (_size(self.expected) or 1)
+            return _norm(actual - self.expected) / (_norm(self.expected) or 1)
 
 
 def standards(case: Case, has_own_statistics: bool = False) -> dict[str, Standard]:
     """What each output of a case should be, by name."""
     each = zip(case._outputs.items(), bounds(case, has_own_statistics), strict=True)
-    return {name: Standard(case.expected[name], bound, form.dtype) for (name, form), bound in each}
+    return {name: Standard(case.expected[name], bound, spec.dtype) for (name, spec), bound in each}
 
 
-def _signs_of_telling(standard: Standard) -> Iterator[bool]:
+def is_sensitive(standard: Standard) -> bool:
+    """Whether an output fits its type, and its bounds would show a wrong scale or element."""
     expected, finite = standard.expected, np.isfinite(standard.expected)
-    yield bool(finite.any() and (np.isfinite(rounded(expected, standard.dtype)) == finite).all())
-    yield bool(np.isfinite(standard.bound[finite]).all())
-    yield bool((standard.bound < 0.01 * (typical(expected) + np.abs(expected)))[finite].all())
-    yield not standard.admits(rounded(expected * 1.02, standard.dtype))
-
-
-def is_telling(case: Case) -> bool:
-    """Whether each output fits its type, and would show a wrong scale or one wrong element."""
-    floats = (it for it in standards(case).values() if it.dtype is not DType.INT64)
-    return all(all(_signs_of_telling(standard)) for standard in floats)
+    return standard.dtype is DType.INT64 or bool(
+        finite.any()
+        and (np.isfinite(rounded(expected, standard.dtype)) == finite).all()
+        and (standard.bound < 0.01 * (typical(expected) + np.abs(expected)))[finite].all()
+        and not standard.admits(rounded(expected * 1.02, standard.dtype))
+    )

@@ -12,10 +12,11 @@ from gradkernels._conformance.verdict import printable
 from gradkernels._core.arrays import NumpyArray
 
 _RANGE = 1e3
+"""The colours cover errors from a bound over this factor to a bound times it."""
 
 
 def draw(title: str, names: list[str], standard: Standard, actual: NumpyArray, path: Path) -> None:
-    """For each pair of neighbouring axes, the largest error over its bound along the others."""
+    """Save a heat map of error over bound for each two neighbouring axes: the worst of the rest."""
     with np.errstate(all="ignore"):
         allowed = standard.bound + half_step(standard.expected.astype(np.float64), standard.dtype)
         ratio = np.nan_to_num(standard.excess(actual) / allowed, nan=0.0) + standard.wrong(actual)

@@ -10,43 +10,37 @@ from gradkernels._core.problem import Port
 
 _WORDS = {"D": "depth", "H": "height", "W": "width"}
 _WIDEST_BORDER = 3
+"""The widest band of cells, at the ends of the spatial axes, that is called a border."""
 _FEWEST_FOR_A_PATTERN = 4
 
-
 _CHANCE = 0.2
-"""A range is not named if scattered errors would keep to one so often."""
+"""A range of indices is not named if scattered errors would keep to one with this probability."""
 
 
 def axis_names(problem: Any, port: Port) -> list[str]:
     """A word for each axis of an output."""
     rank = len(port.shape)
     if port.channel_axis is not None:
-        spatial = list(_WORDS.values())[-len(port.spatial) :] if 0 < len(port.spatial) <= 3 else []
-        words = (
-            ["sample"] * port.batch_axes
-            + ["channel"]
-            + (spatial or [f"axis {n}" for n in range(len(port.spatial))])
-        )
+        count = len(port.spatial)
+        numbered = [f"axis {n}" for n in range(count)]
+        spatial = list(_WORDS.values())[3 - count :] if count <= 3 else numbered
+        words = [*["sample"] * port.batch_axes, "channel", *spatial]
         return [words[port.order(channels_last=False).index(axis)] for axis in range(rank)]
     if len(letters := getattr(problem, "filter_format", "")) == rank:
         return [(_WORDS | {"N": "output channel", "C": "input channel"})[it] for it in letters]
     return ["channel"] if rank == 1 else [f"axis {axis}" for axis in range(rank)]
 
 
-def _along(wrong: NumpyArray, axis: int) -> NumpyArray:
-    """The places along an axis that have a wrong element."""
-    return np.flatnonzero(wrong.any(axis=tuple(it for it in range(wrong.ndim) if it != axis)))
-
-
 def _ranges(wrong: NumpyArray, names: list[str]) -> Iterator[str]:
-    """For each axis along which they keep to a part."""
+    """Words for the wrong elements' indices, along each axis where they keep to a part of it."""
     for axis, (name, size) in enumerate(zip(names, wrong.shape, strict=True)):
-        first, last = (places := _along(wrong, axis))[[0, -1]]
-        by_chance = (len(places) / size) ** int(wrong.sum()) * size
-        if by_chance > _CHANCE or (len(places) <= last - first and name in _WORDS.values()):
+        indices = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(size, -1).any(axis=1))
+        first, last = indices[[0, -1]]
+        by_chance = (len(indices) / size) ** int(wrong.sum()) * size
+        if by_chance > _CHANCE or (len(indices) <= last - first and name in _WORDS.values()):
             continue
-        if len(places) <= last - first:
-            yield f"{len(places)} of the {size} {name}s"
+        if len(indices) <= last - first:
+            yield f"{len(indices)} of the {size} {name}s"
         elif name == "sample" and first == last:
             yield f"one sample, number {first}"
         else:
@@ -56,14 +50,12 @@ def _ranges(wrong: NumpyArray, names: list[str]) -> Iterator[str]:
 
 
 def _border(wrong: NumpyArray, names: list[str]) -> str | None:
-    """The narrowest border that holds them all, if the inside is not empty."""
+    """Words for the narrowest border that holds all wrong elements and leaves an inside."""
     axes = [axis for axis, name in enumerate(names) if name in _WORDS.values()]
     for width in range(1, _WIDEST_BORDER + 1):
         cut = [axis for axis in axes if wrong.shape[axis] > 2 * width]
-        inside = tuple(
-            slice(width, -width) if it in cut else slice(None) for it in range(wrong.ndim)
-        )
-        if cut and not wrong[inside].any():
+        inside = [slice(width, -width) if it in cut else slice(None) for it in range(wrong.ndim)]
+        if cut and not wrong[*inside].any():
             which = " or ".join(names[it] for it in cut)
             return f"on the border, within {width} of an end of the {which}"
     return None
@@ -72,10 +64,7 @@ def _border(wrong: NumpyArray, names: list[str]) -> str | None:
 def where(wrong: NumpyArray, names: list[str]) -> str:
     """Where the wrong elements lie, in words. There must be at least one."""
     if wrong.sum() == 1:
-        index = np.argwhere(wrong)[0]
-        return "one element: " + ", ".join(
-            f"{name} {at}" for name, at in zip(names, index, strict=True)
-        )
+        return "one element: " + ", ".join(map("{} {}".format, names, np.argwhere(wrong)[0]))
     if wrong.sum() < _FEWEST_FOR_A_PATTERN:
         return "a few elements: " + ", ".join(map(str, np.argwhere(wrong).tolist()))
     found = [*filter(None, [_border(wrong, names)]), *_ranges(wrong, names)]

@@ -11,10 +11,10 @@ UNIT = 2.0**-24
 """The largest relative error of one rounding to float32."""
 
 _LONGEST_DRIFT = 1 << 18
-"""Terms. No honest sum of more is one long chain, and a wider bound would let 3% pass."""
+"""The most terms whose errors are taken to add up. A wider bound would let an error of 3% pass."""
 
 _LEAST_SCATTER, _MOST_SCATTER = 40 * UNIT, 0.002
-"""Of the terms' magnitudes, and of the typical sum."""
+"""Caps on the scatter in `sum_error`, as shares of the terms' magnitudes and of the typical sum."""
 
 _FORMATS = {DType.FLOAT32: (24, -126), DType.FLOAT16: (11, -14), DType.BFLOAT16: (8, -126)}
 """The bits of precision, and the exponent of the smallest normal number."""
@@ -33,7 +33,7 @@ def sum_error(terms: Any, magnitude: Any, total: Any) -> Any:
 
 
 def typical(values: NumpyArray) -> float:
-    """The root mean square of those that are finite."""
+    """The root mean square of the finite `values`."""
     finite = values[np.isfinite(values)]
     return float(np.sqrt(np.mean(finite**2))) if finite.size else 0.0
 
@@ -49,6 +49,6 @@ def half_step(values: NumpyArray, dtype: DType) -> NumpyArray:
 
 
 def rounded(values: NumpyArray, dtype: DType) -> NumpyArray:
-    """As the type would hold them, in float64."""
+    """`values` rounded to `dtype`, and held in float64."""
     with np.errstate(all="ignore"):
         return values.astype(dtype.numpy).astype(np.float64)

@@ -7,17 +7,12 @@ import numpy as np
 
 from gradkernels._conformance import places
 from gradkernels._conformance.case import Case
+from gradkernels._conformance.diagnosis import likely_causes
 from gradkernels._conformance.judging import Standard
-from gradkernels._conformance.slips import slips
 from gradkernels._core.arrays import NumpyArray
 
-RIGHT, WRONG, UNANSWERED, UNREADABLE, SKIPPED = (
-    "right",
-    "wrong",
-    "unanswered",
-    "unreadable",
-    "skipped",
-)
+RIGHT, WRONG = "right", "wrong"
+UNANSWERED, UNREADABLE, SKIPPED = "unanswered", "unreadable", "skipped"
 
 
 @dataclass(frozen=True)
@@ -39,12 +34,14 @@ class Fault:
             f"{self.output}: {amount}; the relative error is {self.relative_error:.2g}",
             f"  worst: {self.worst}",
             f"  where: {self.where}",
-            *(f"  likely: {slip}" for slip in self.likely),
+            *(f"  likely: {cause}" for cause in self.likely),
         ]
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A case's name, one of the five words above, and what lies behind that word."""
+
     name: str
     verdict: str
     reason: str = ""
@@ -52,15 +49,13 @@ class Verdict:
     faults: list[Fault] = field(default_factory=list)
 
     def details(self) -> list[str]:
-        """The lines under the verdict, made `printable` since they may hold a user's names."""
-        lines = [
-            *filter(None, [self.reason]),
-            *(it for fault in self.faults for it in fault.lines()),
-        ]
-        return list(map(printable, lines))
+        """The lines to print under the verdict."""
+        lines = self.reason, *(line for fault in self.faults for line in fault.lines())
+        return [printable(line) for line in lines if line]
 
 
 def printable(text: str) -> str:
+    """`text`, which may hold a user's names, with its control characters escaped."""
     return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
 
@@ -72,7 +67,7 @@ def _fault(case: Case, name: str, standard: Standard, actual: NumpyArray) -> Fau
     names = places.axis_names(case._problem, case._ports[name])
     where = places.where(wrong, names) if wrong.any() else "throughout"
     sizes = int(wrong.sum()), actual.size, standard.relative_error(actual)
-    return Fault(name, *sizes, worst, where, slips(case, name, standard, actual))
+    return Fault(name, *sizes, worst, where, likely_causes(case, name, standard, actual))
 
 
 def judge(
