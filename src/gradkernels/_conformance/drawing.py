@@ -192,13 +192,13 @@ def _normalisation(name: str, sampler: Sampler) -> Arguments:
 
 
 def _norm_attributes(sampler: Sampler, groups: int, parameter: Callable[..., Any]) -> Arguments:
-    """The arguments that only `norm` has. "running" is a batch norm with running statistics."""
-    kind = sampler.pick(*KINDS, "running")
-    activation = sampler.pick(None, *FUNCTIONS)
-    given: Arguments = {"kind": kind.replace("running", "batch"), "activation": activation}
+    """The arguments that only `norm` has. A wanted kind or activation is too rare to wait for."""
+    kind = sampler.attributes.get("kind", sampler.pick(*KINDS, "batch"))
+    activation = sampler.attributes.get("activation", sampler.pick(None, *FUNCTIONS))
+    given: Arguments = {"kind": kind, "activation": activation}
     if kind == "group":
         given["num_groups"] = groups
-    if kind == "running":
+    if kind == "batch" and sampler.flag():
         variance = sampler.stored(abs(parameter()).astype(float) + 0.5, DType.FLOAT32)
         given |= {"running_mean": parameter(), "running_variance": variance}
     if activation in ("leaky_relu", "swish"):
