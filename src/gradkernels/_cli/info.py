@@ -8,7 +8,7 @@ from gradkernels._bench.usage import installed
 from gradkernels._core.dispatch import TRITON_ADVICE
 from gradkernels._core.errors import UnavailableError
 from gradkernels._core.optional import device_module
-from gradkernels._cpu import target, threads
+from gradkernels._cpu import target
 from gradkernels._cpu.jit import cache
 
 SUMMARY = "show the CPU, vector width, threads, back ends and cache folder"
@@ -58,7 +58,7 @@ def run(given: argparse.Namespace) -> int:
         "CPU": cpu_name(),
         "instructions": " ".join(features) or "baseline",
         "vector width": f"{cpu.lanes} × float32",
-        "threads": f"{count} ({threads.backend(count)})",
+        "threads": f"{count} ({teams.backend(count)})",
         "CPU back end": "LLVM, compiling on first use",
         "GPU back end": gpu,
         "cache folder": _cache(),

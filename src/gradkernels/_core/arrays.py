@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import mmap
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
@@ -187,6 +188,15 @@ class Allocator:
         address = block.ctypes.data
         start = -address % CACHE_LINE
         return np.ndarray(shape, self._dtype, block, start, strides), address + start
+
+    def maker(self) -> Callable[[], Array]:
+        """The cheapest function that gives a new array. For a small tensor it runs no Python."""
+        if self.form.device is None or self.bytes >= 2 * _HUGE_PAGE:
+            return lambda: self()[0]
+        device = loaded_torch().device(self.form.device)
+        return functools.partial(
+            self._empty, self.form.shape, self._steps, dtype=self._dtype, device=device
+        )
 
     def on(self, storage: Any) -> Array:
         """A tensor of this form in one of torch's storages on the CPU."""

@@ -1,9 +1,8 @@
 """Choosing and caching a call's plan, with copies of arrays that kernels cannot use in place."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from gradkernels._core import layouts, signature, workspace
 from gradkernels._core.arrays import Allocator, Form
@@ -18,8 +17,8 @@ _MOST_TABLE_BYTES = 256 << 20
 """The bytes of constant tables that the cached plans may own together."""
 _table_bytes = 0
 
-prepared: dict[Hashable, Any] = {}
-"""What front ends have built on cached plans. It is cleared whenever those are."""
+on_forgetting: list[Callable[[], None]] = []
+"""Each drops what was built on the cached plans, when those are dropped."""
 
 TRITON_ADVICE = (
     "PyTorch's CUDA and ROCm builds for Linux bring their own, so install yours again with its "
@@ -47,7 +46,7 @@ class Binding:
     """Plans the same call with more caution."""
 
     @cached_property
-    def _fallback(self) -> "Binding":
+    def fallback(self) -> "Binding":
         """The binding for values that `plan` declines. That is rare, so it is made on demand."""
         assert self.plan.fallback is not None
         return self.rebind(self.plan.fallback)
@@ -56,34 +55,35 @@ class Binding:
     def workspace_bytes(self) -> int:
         """The bytes that `run_in` needs for the copies and the kernels, whatever the values."""
         own = self.plan.workspace_bytes
-        return own if self.plan.fallback is None else max(own, self._fallback.workspace_bytes)
+        return own if self.plan.fallback is None else max(own, self.fallback.workspace_bytes)
 
     def run_in(self, addresses: Sequence[int], memory: int) -> None:
         """Fill the results, given each slot's address and a workspace on a cache line."""
         try:
             self.plan.run(addresses, memory)
         except DeclinedError:
-            self._fallback.run_in(addresses, memory)
+            self.fallback.run_in(addresses, memory)
 
     def run(self, addresses: Sequence[int]) -> None:
         """Fill the results in the library's own workspace."""
         if self.gpu:
-            block = workspace.on_device(self.plan.workspace_bytes, self.gpu)
-            return self.plan.run(addresses, block[1])
+            memory = workspace.on_device(self.plan.workspace_bytes, self.gpu)
+            return self.plan.run(addresses, memory[1])
         block = workspace.borrow(self.plan.workspace_bytes)
         try:
-            self.plan.run(addresses, block[1])
+            self.plan.run(addresses, block.address)
         except DeclinedError:
             workspace.give_back(block)
         else:
             return workspace.give_back(block)
-        return self._fallback.run(addresses)
+        return self.fallback.run(addresses)
 
 
 def forget_plans() -> None:
     """Drop every cached plan, and all that was prepared from one."""
     bind.cache_clear()
-    prepared.clear()
+    for forget in on_forgetting:
+        forget()
 
 
 def count_table(size: int) -> None:

@@ -39,6 +39,11 @@ class DType(Enum):
             return cast("np.dtype[Any]", np.dtype(ml_dtypes.bfloat16))
         return np.dtype("uint8" if self is DType.HIFLOAT8 else self.label)
 
+    @staticmethod
+    def of_torch(dtype: Any) -> "DType":
+        """The element type of one of torch's."""
+        return DType[str(dtype).removeprefix("torch.").upper()]
+
     @property
     def torch(self) -> Any:
         """The torch type that stores it."""

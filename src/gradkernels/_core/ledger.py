@@ -1,18 +1,21 @@
 """Calls and seconds by operator, for this process and for a launcher that adds up several.
 
-If `FOLDER_VARIABLE` names a folder, each process mirrors its totals into a mapped file there. They
+If `FOLDER_VARIABLE` names a folder, each process keeps its totals in a mapped file there. They
 are then complete whenever it ends, even if it is killed or leaves through `os._exit`.
 """
 
 import contextlib
+import ctypes
+import itertools
 import mmap
 import os
 import struct
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from gradkernels._core.caching import cached_property
 
 FOLDER_VARIABLE = "_GRADKERNELS_LEDGER"
 
@@ -37,62 +40,86 @@ class Total(NamedTuple):
         return Total(self.calls + calls, self.seconds + seconds)
 
 
-_NOTHING = Total()
+_RECORD = struct.Struct("qd240s")
+"""The layout of a total in the file, followed by its account's text."""
 
-totals: dict[Account, Total] = {}
-"""This process's totals. Whoever reads them may clear them."""
-
-_TOTAL, _RECORD = struct.Struct("qd"), struct.Struct("qd240s")
-"""The layouts of a total in the file, and of a total followed by its account's text."""
 _MOST_RECORDS = 4096
 
 
-class _Mirror:
-    """A memory-mapped file that holds a copy of `totals`, with a record for each account."""
+class _Cell(ctypes.Structure):
+    """An account's total, which native code adds to as well."""
 
-    def __init__(self, folder: str) -> None:
-        with Path(folder, os.urandom(16).hex()).open("x+b") as file:
-            file.write(bytes(_MOST_RECORDS * _RECORD.size))
-            file.flush()
-            self._memory = mmap.mmap(file.fileno(), 0)
-        self._places: dict[Account, int] = {}
+    _fields_ = ("calls", ctypes.c_int64), ("seconds", ctypes.c_double)
 
-    def add(self, account: Account, seconds: float) -> None:
-        if (place := self._places.get(account)) is None:
-            if len(self._places) == _MOST_RECORDS:
-                return
-            place = self._places[account] = len(self._places) * _RECORD.size
-            _RECORD.pack_into(self._memory, place, 0, 0, "\t".join(account).encode())
-        calls, before = _TOTAL.unpack_from(self._memory, place)
-        _TOTAL.pack_into(self._memory, place, calls + 1, before + seconds)
+
+class _Book:
+    """The cells of one process. Under a launcher they lie in a memory-mapped file."""
+
+    def __init__(self, carried: dict[Account, Total]) -> None:
+        self.cells: dict[Account | None, _Cell] = {None: _Cell()}
+        self.carried = carried
+        """What `totals` adds to the cells: a parent's totals, or those before `clear`, negated."""
+        self._places = itertools.count()
+
+    @cached_property
+    def _file(self) -> mmap.mmap | None:
+        with contextlib.suppress(OSError):  # This process may have outlived its launcher.
+            if _folder:
+                with Path(_folder, os.urandom(16).hex()).open("x+b") as file:
+                    file.write(bytes(_MOST_RECORDS * _RECORD.size))
+                    file.flush()
+                    return mmap.mmap(file.fileno(), 0)
+        return None
+
+    def cell(self, account: Account | None) -> _Cell:
+        if (found := self.cells.get(account)) is not None:
+            return found
+        file, place, found = self._file, next(self._places), _Cell()
+        if account and file and place < _MOST_RECORDS:
+            _RECORD.pack_into(file, place * _RECORD.size, 0, 0, "\t".join(account).encode())
+            found = _Cell.from_buffer(file, place * _RECORD.size)
+        return self.cells.setdefault(account, found)
 
 
 _folder = os.environ.get(FOLDER_VARIABLE)
-_mirror: _Mirror | None = None
-_lock = threading.RLock()
+_book = _Book({})
 _preparing_seconds = 0.0
 
 
 def _start_anew() -> None:
-    global _mirror, _lock
-    _mirror, _lock = None, threading.RLock()
+    global _book
+    _book = _Book(totals())
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_anew)
 
 
+def cell(account: Account | None) -> int:
+    """The address of an account's calls, an int64, and its seconds, a double. None's are not read."""
+    return ctypes.addressof(_book.cell(account))
+
+
 def add(account: Account, seconds: float) -> None:
     """Count one call."""
-    global _folder, _mirror
-    with _lock:
-        totals[account] = totals.get(account, _NOTHING).plus(1, seconds)
-        if _folder:
-            try:
-                _mirror = _mirror or _Mirror(_folder)
-                _mirror.add(account, seconds)
-            except OSError:  # This process has outlived its launcher.
-                _folder = None
+    found = _book.cell(account)
+    found.calls += 1
+    found.seconds += seconds
+
+
+def totals() -> dict[Account, Total]:
+    """This process's totals since the last `clear`."""
+    found = dict(_book.carried)
+    for account, it in list(_book.cells.items()):
+        if account:
+            found[account] = found.get(account, Total()).plus(it.calls, it.seconds)
+    return {account: total for account, total in found.items() if total.calls}
+
+
+def clear() -> None:
+    """Let `totals` start from zero. A launcher still sees all."""
+    cells = list(_book.cells.items())
+    _book.carried = {account: Total(-it.calls, -it.seconds) for account, it in cells if account}
 
 
 def now() -> float:
@@ -112,7 +139,7 @@ def preparing(step: str) -> Iterator[None]:
 
 
 def collected(folder: Path) -> list[dict[Account, Total]]:
-    """The totals of each process that has mirrored any into `folder`."""
+    """The totals of each process that has kept any in `folder`."""
     processes = []
     for content in map(Path.read_bytes, folder.iterdir()):
         whole = content[: len(content) - len(content) % _RECORD.size]

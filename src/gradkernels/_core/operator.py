@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeAlias, TypeVar, cast, get_args
 
-from gradkernels._core import signature
+from gradkernels._core import replay, signature
 from gradkernels._core.arrays import Array
 from gradkernels._core.call import Call
 from gradkernels._core.derivative import Rule
 from gradkernels._core.errors import InvalidArgumentError, invalid
 from gradkernels._core.plan import BackEnds
+from gradkernels._core.settings import torch_threads
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,8 +80,12 @@ OPERATORS: dict[Callable[..., Any], Operator] = {}
 """The declarations, by function. A name with a leading underscore serves only the front ends."""
 
 
-def _run(call: Call[R]) -> R:
-    return call.within_limits().run()
+def _run(recorder: replay.Recorder, call: Call[R]) -> R:
+    """A call with `out` is not recorded, since whether that overlaps an input varies."""
+    if any(call.within_limits().outs):
+        return call.run()
+    results: R = recorder.run_as_it_is(call)
+    return results
 
 
 def declare(
@@ -107,9 +112,14 @@ def declare(
     def register(check: Callable[P, Call[R]]) -> Callable[P, R]:
         operator = Operator(check, reference, back_ends, derivative, example)
 
+        def first_time(recorder: replay.Recorder, /, *args: Any, **kwargs: Any) -> Any:
+            return operator.serve(functools.partial(_run, recorder), args, kwargs)
+
+        replayed = replay.replayer(first_time, torch_threads)
+
         @functools.wraps(check)
         def function(*args: P.args, **kwargs: P.kwargs) -> R:
-            results: R = operator.serve(_run, args, kwargs)
+            results: R = replayed(*args, **kwargs)
             return results
 
         declared = inspect.signature(check, eval_str=True)

@@ -42,6 +42,13 @@ class Setting:
     caution: Caution = Caution.NONE
 
 
+Location: TypeAlias = tuple[int, int]
+"""Where native code finds an array: an index among a call's bases, and an offset in bytes."""
+
+ABSENT, WORKSPACE, FIRST_ARRAY = (0, 0), (1, 0), 2
+"""The first base is zero, the second is the workspace, and the call's arrays follow."""
+
+
 class Plan(Protocol):
     """An immutable recipe that owns no scratch memory and runs on the buffers it is given."""
 

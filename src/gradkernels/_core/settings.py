@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+from typing import Any
 
 from gradkernels._core import cores, limits
 from gradkernels._core.arguments import integer
@@ -13,10 +14,13 @@ from gradkernels._core.plan import Caution
 LOG = logging.getLogger("gradkernels")
 
 _MOST_THREADS = 1024
-_chosen: int | None = None
 
-winograd: bool | None = None
-"""Whether `gradkernels.torch.enable` allows Winograd's algorithm; None to ask the environment."""
+VARIABLES = "GRADKERNELS_NUM_THREADS", "OMP_NUM_THREADS", "GRADKERNELS_WINOGRAD"
+"""Those of the environment that are read on every call."""
+
+THREADS, WINOGRAD = range(2)
+chosen: list[Any] = [None, None]
+"""What `set_num_threads` and `gradkernels.torch.enable` were told, if anything."""
 
 
 def set_num_threads(n: int) -> None:
@@ -33,8 +37,7 @@ def set_num_threads(n: int) -> None:
         3
         >>> gk.set_num_threads(usual)
     """
-    global _chosen
-    _chosen = integer("n", n, 1, _MOST_THREADS)
+    chosen[THREADS] = integer("n", n, 1, _MOST_THREADS)
 
 
 def get_num_threads() -> int:
@@ -53,8 +56,8 @@ def get_num_threads() -> int:
         >>> 1 <= gk.get_num_threads() <= 1024
         True
     """
-    if _chosen is not None:
-        return _chosen
+    if chosen[THREADS] is not None:
+        return int(chosen[THREADS])
     if text := os.environ.get("GRADKERNELS_NUM_THREADS"):
         if count := _count(text):
             return count
@@ -65,7 +68,7 @@ def get_num_threads() -> int:
 
 def default_caution() -> Caution:
     """The caution of a call's first plan: `DIRECT` if Winograd's algorithm is switched off."""
-    allowed = is_on("GRADKERNELS_WINOGRAD", True) if winograd is None else winograd
+    allowed = is_on("GRADKERNELS_WINOGRAD", True) if chosen[WINOGRAD] is None else chosen[WINOGRAD]
     return Caution.NONE if allowed else Caution.DIRECT
 
 

@@ -1,42 +1,11 @@
-"""The CPU's back end: NumPy copies the arrays that the kernels cannot use in place."""
+"""The CPU's back end, as far as the dispatcher has to know it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Any, cast
 
 from gradkernels._core.arrays import Form, raw_view
-from gradkernels._core.plan import Caution, Implementations, Plan, Stage
-
-
-@dataclass(frozen=True)
-class _Staged:
-    """A plan between copies of some inputs into the workspace, and of some results out of it."""
-
-    plan: Plan
-    stages: Sequence[Stage]
-    plan_offset: int
-    tiling: str
-    workspace_bytes: int
-
-    @property
-    def fallback(self) -> Caution | None:
-        return self.plan.fallback
-
-    def run(self, addresses: Sequence[int], workspace: int) -> None:
-        staged = list(addresses)
-        copies_back = []
-        for stage in self.stages:
-            staged[stage.slot] = workspace + stage.offset
-            theirs = raw_view(addresses[stage.slot], stage.form)
-            ours = raw_view(staged[stage.slot], stage.dense)
-            if stage.is_result:
-                copies_back.append((theirs, ours))
-            else:
-                np.copyto(ours, theirs)
-        self.plan.run(staged, workspace + self.plan_offset)
-        for theirs, ours in copies_back:
-            np.copyto(theirs, ours)
+from gradkernels._core.plan import Implementations, Plan, Stage
 
 
 @dataclass(frozen=True)
@@ -60,7 +29,8 @@ class Host:
     implementations: Implementations
 
     def staged(self, plan: Plan, stages: Sequence[Stage], plan_offset: int) -> Plan:
-        return _Staged(plan, stages, plan_offset, plan.tiling, plan_offset + plan.workspace_bytes)
+        staged: Plan = cast("Any", plan).staged(stages, plan_offset)
+        return staged
 
     def zeros(self, results: dict[int, Form], device: str | None) -> Plan:
         return _Zeros(results)

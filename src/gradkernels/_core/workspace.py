@@ -1,7 +1,8 @@
 """Scratch memory for calls that bring none."""
 
+import contextlib
 import mmap
-import threading
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,16 +10,28 @@ from gradkernels._core import limits
 from gradkernels._core.arrays import CACHE_LINE, Array, NumpyArray, empty_bytes, prefer_huge_pages
 from gradkernels._core.errors import InvalidArgumentError
 from gradkernels._core.optional import loaded_torch
+from gradkernels._core.settings import get_num_threads
 
-_KEPT_BYTES = 256 << 20
-"""The largest workspace that a thread keeps between calls, so that its pages stay mapped."""
+_KEPT_BYTES, _KEPT_BYTES_FOR_EACH_THREAD = 256 << 20, 32 << 20
+"""A workspace within either limit is kept between calls, so that its pages stay mapped."""
 
 _SMALLEST_MAPPED = 1 << 20
 
 _ALWAYS_FITS = 16 << 20
 """Bytes up to which the limits are not read: Python and NumPy take more themselves."""
 
-_kept = threading.local()
+
+class Block(NamedTuple):
+    """A workspace. Native code reads the fields by their order."""
+
+    memory: NumpyArray
+    address: int
+    size: int
+    is_kept: bool
+
+
+spare: list[Block] = []
+"""The blocks that no call is using: at most as many as calls have ever run at once."""
 
 
 def whole_lines(size: int) -> int:
@@ -39,20 +52,21 @@ def _mapped(size: int) -> NumpyArray:
     return block
 
 
-def borrow(size: int) -> tuple[NumpyArray, int]:
-    """At least `size` bytes and their address, the caller's alone until `give_back`."""
-    block: tuple[NumpyArray, int] | None = _kept.__dict__.pop("block", None)
-    if block is None or len(block[0]) < size:
+def borrow(size: int) -> Block:
+    """At least `size` bytes, the caller's alone until `give_back`."""
+    with contextlib.suppress(IndexError):
+        if (block := spare.pop()).size >= size:
+            return block
         del block  # Free the old one first.
-        memory = _mapped(size)
-        return memory, memory.ctypes.data
-    return block
+    memory = _mapped(size)
+    is_kept = size <= max(_KEPT_BYTES, _KEPT_BYTES_FOR_EACH_THREAD * get_num_threads())
+    return Block(memory, memory.ctypes.data, size, is_kept)
 
 
-def give_back(block: tuple[NumpyArray, int]) -> None:
-    """Keep a borrowed block for this thread's next call."""
-    if len(block[0]) <= _KEPT_BYTES:
-        _kept.block = block
+def give_back(block: Block) -> None:
+    """Keep a borrowed block for the next call."""
+    if block.is_kept:
+        spare.append(block)
 
 
 def on_device(size: int, device: str) -> tuple[Array, int]:

@@ -1,13 +1,10 @@
 """A kernel: a dataclass of parameters with a traced `run(task)`, compiled into a parallel loop."""
 
-import ctypes
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
-
-import numpy as np
 
 from gradkernels._core import ledger
 from gradkernels._core.dtypes import DType
@@ -58,10 +55,12 @@ class Frame(IntEnum):
     """The index in the frame of the first worker's task counter. They lie a cache line apart."""
     OBJECTION = 6
     """A flag that a task sets if the values do not suit the plan. Its `Place` is this word."""
-    SCRATCH_BYTES = 7
-    SCRATCH = 8
-    WORKSPACE = 9
-    SLOTS = 10
+    KERNEL = 7
+    """The address of the function that each thread calls with the frame."""
+    SCRATCH_BYTES = 8
+    SCRATCH = 9
+    WORKSPACE = 10
+    SLOTS = 11
     """The first of the words that hold the addresses of the call's arrays."""
 
 
@@ -73,46 +72,28 @@ class Place(NamedTuple):
 
 
 _OBJECTION = int(Frame.OBJECTION)
-_compiled: dict[Hashable, Any] = {}
+_compiled: dict[Hashable, int] = {}
 
 
-class Launch:
-    """A compiled kernel with its parameters packed, ready to run on any arrays."""
+def launch(
+    kernel: Kernel, target: Target, tasks: int, workers: int, tables: list[Any]
+) -> list[int]:
+    """The words of a kernel's launch (`runner.py`). It is compiled, unless it has been.
 
-    def __init__(
-        self, kernel: Kernel, target: Target, tasks: int, workers: int, slots: int
-    ) -> None:
-        structure, leaves = trees.flatten(kernel)
-        words = [leaf if type(leaf) is int else _word(leaf) for leaf in leaves]
-        key = target, structure, *[type(leaf) is int or _compiled_in(leaf) for leaf in leaves]
+    The memory that its parameters point to is added to `tables`, which must outlive the words.
+    """
+    structure, leaves = trees.flatten(kernel)
+    key = target, structure, *[type(leaf) is int or _compiled_in(leaf) for leaf in leaves]
+    if (function := _compiled.get(key)) is None:
         with threads.compiling():
-            if (function := _compiled.get(key)) is None:
-                llvm.check_available()  # Before tracing, which would take long to be refused.
-                with ledger.preparing("tracing and loading"):
-                    address = compiler.load(trace(kernel, target))
-                function = _compiled[key] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
-        self._function = function
-        self._tables = [leaf.address for leaf in leaves if isinstance(leaf, Pointer)]
-        """Keeps alive the memory that the parameters point to."""
-        self._parameters = np.array(words, np.int64)
-        tickets = Frame.SLOTS + slots
-        self._head = 0, workers, tasks, self._parameters.ctypes.data, tickets, 0
-        self._new_frame = ctypes.c_int64 * (tickets + target.line_bytes // 8 * workers)
-        self._fill = struct.Struct(f"{tickets}q").pack_into
-        self._workers = workers
-
-    def __call__(self, memory: Sequence[int], thread_count: int) -> bool:
-        """Run every task, and say if one objected. `memory` fills the frame after `OBJECTION`."""
-        frame = self._new_frame()
-        team = threads.torch_team(thread_count) if self._workers > 1 else None
-        self._fill(frame, 0, team.thread_number if team else 0, *self._head, *memory)
-        if team:
-            team.run(self._function, frame)
-        elif self._workers > 1:
-            threads.run_together(self._function, frame, self._workers)
-        else:
-            self._function(frame)
-        return bool(frame[_OBJECTION])
+            llvm.check_available()  # Before tracing, which would take long to be refused.
+            with ledger.preparing("tracing and loading"):
+                function = _compiled[key] = _compiled.get(key) or compiler.load(
+                    trace(kernel, target)
+                )
+    tables += [leaf.address for leaf in leaves if type(leaf) is Pointer]
+    parameters = [leaf if type(leaf) is int else _word(leaf) for leaf in leaves]
+    return [function, tasks, workers, len(parameters), *parameters]
 
 
 def _name(kernel: Kernel) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
@@ -32,36 +31,25 @@ if sys.platform == "win32":
         return ctypes.CDLL(name, handle=handle) if (handle := find(name)) else None
 
 
-class Team(NamedTuple):
-    """torch's OpenMP threads, as a way to run a compiled function on all of them."""
+class Entry(NamedTuple):
+    """The addresses of the functions that run a C function with one pointer on torch's threads."""
 
-    run: Callable[[Any, Any], None]
-    """Calls a C function with one pointer on each thread, and waits for them all."""
+    fork: int
+    takes_kernel_third: bool
+    """Whether `fork` is what Microsoft's compiler calls, and not `GOMP_parallel`."""
     thread_number: int
     """The address of `omp_get_thread_num`."""
 
 
 @functools.cache
-def team(threads: int) -> Team | None:
-    """A team of torch's threads, or None if we cannot reach its OpenMP runtime."""
-    runtime, pointer, integer = _runtime(), ctypes.c_void_p, ctypes.c_int
-    if hasattr(runtime, "GOMP_parallel"):
-        fork = runtime.GOMP_parallel
-        fork.argtypes, fork.restype = (pointer, pointer, integer, integer), None
-
-        def run(function: Any, argument: Any) -> None:
-            fork(function, argument, threads, 0)
-
-    elif hasattr(runtime, "_vcomp_fork"):  # What Microsoft's compiler calls.
-        fork = runtime._vcomp_fork
-        fork.argtypes, fork.restype = (integer, integer, pointer, pointer), None
-
-        def run(function: Any, argument: Any) -> None:
-            fork(True, 1, function, argument)  # On as many threads as torch has set.
-
-    else:
-        return None
-    return Team(run, ctypes.cast(runtime.omp_get_thread_num, pointer).value or 0)
+def entry() -> Entry | None:
+    """The way into torch's OpenMP runtime, or None if we cannot reach it."""
+    for name in "GOMP_parallel", "_vcomp_fork":
+        if hasattr(runtime := _runtime(), name):
+            functions = getattr(runtime, name), runtime.omp_get_thread_num
+            fork, number = (ctypes.cast(it, ctypes.c_void_p).value or 0 for it in functions)
+            return Entry(fork, name == "_vcomp_fork", number)
+    return None
 
 
 def places() -> set[int]:

@@ -1,20 +1,35 @@
 """A CPU plan: kernels that run one after another, and the memory they work in."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+import functools
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gradkernels._core import dispatch, filter_cache
-from gradkernels._core.arrays import CACHE_LINE, NumpyArray, empty_bytes
+from gradkernels._core import dispatch
+from gradkernels._core.arrays import CACHE_LINE, Form, NumpyArray, empty_bytes
+from gradkernels._core.caching import cached_property
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
-from gradkernels._core.plan import Caution, Setting
+from gradkernels._core.plan import (
+    ABSENT,
+    FIRST_ARRAY,
+    WORKSPACE,
+    Buffer,
+    Caution,
+    Location,
+    Setting,
+    Stage,
+)
 from gradkernels._core.workspace import whole_lines
-from gradkernels._cpu import target
+from gradkernels._cpu import recall, runner, target, teams  # noqa: F401
+from gradkernels._cpu.copying import TASK_BYTES, CopyStrided, Refresh
+from gradkernels._cpu.indexing import ceil_div
 from gradkernels._cpu.jit import Pointer
-from gradkernels._cpu.kernel import Frame, Kernel, Launch, Place
+from gradkernels._cpu.kernel import Frame, Kernel, Place, launch
 
 _CYCLES_PER_WORKER = 30_000
 """The least work that repays waking a thread: about 10 µs."""
@@ -103,53 +118,175 @@ class Prelude(NamedTuple):
     elements: int
 
 
-class Program:
-    """The plan of every CPU implementation. It compiles when it first runs."""
+Keep: TypeAlias = Callable[[Hashable, int], int | None]
+"""From a key and a size to the address of memory that outlasts the call, if there is room."""
+
+
+@functools.cache
+def _walk() -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(runner.walk.address())
+
+
+def _after(location: Location, offset: int) -> Location:
+    return location[0], location[1] + offset
+
+
+def _bytes(word: int, offset: int = 0) -> Pointer:
+    return Pointer(DType.HIFLOAT8, Place(word, offset))
+
+
+class NativePlan(ABC):
+    """A plan that native code runs in one call, from a table (`runner.py`)."""
+
+    tiling: str
+    workspace_bytes: int
+    fallback: Caution | None
+    threads: int
+    workers: int
+    """The most that any launch has."""
+    slots: int
+    """How many of the call's arrays it has to be given."""
+
+    @abstractmethod
+    def segments(self, bases: Sequence[Location], keep: Keep | None) -> list[list[int]]:
+        """The words of each of its segments, given where its workspace and its arrays are."""
+
+    def objection(self) -> Exception:
+        """The error for values that a kernel has objected to."""
+        return DeclinedError("the values need more caution")
+
+    def table(self, bases: Sequence[Location], keep: Keep | None = None) -> "array[int]":
+        """The table. It compiles the kernels, unless they have been."""
+        segments = self.segments(bases, keep)
+        return array("q", [self.workers, len(segments), *[word for it in segments for word in it]])
+
+    def team(self) -> teams.Team:
+        """The threads that a call from this thread runs on."""
+        return teams.team_for(self.threads, self.workers)
+
+    @cached_property
+    def _own_table(self) -> "array[int]":
+        return self.table([(base, 0) for base in range(FIRST_ARRAY + self.slots)])
+
+    def run(self, addresses: Sequence[int], workspace: int) -> None:
+        """Run the launches in order, unless one objects to the values."""
+        table, bases = self._own_table, array("q", [0, workspace, *addresses])
+        if _walk()(table.buffer_info()[0], bases.buffer_info()[0], ctypes.addressof(self.team())):
+            raise self.objection()
+
+    def staged(self, stages: Sequence[Stage], offset: int) -> "Chain":
+        """This plan on dense copies of some arrays, which take the workspace up to `offset`."""
+        slots = [(FIRST_ARRAY + slot, 0) for slot in range(max(self.slots, stages[-1].slot + 1))]
+        before, after = [], []
+        for stage in stages:
+            ours = _after(WORKSPACE, stage.offset)
+            ends = [(slots[stage.slot], stage.form), (ours, stage.dense)][
+                :: -1 if stage.is_result else 1
+            ]
+            copy = copying(ends[0][1], ends[1][1], stage.dense, self.threads)
+            (after if stage.is_result else before).append(Link(copy, [ends[0][0], ends[1][0]]))
+            slots[stage.slot] = ours
+        return Chain(self.tiling, [*before, Link(self, slots, offset), *after], self)
+
+
+class Program(NativePlan):
+    """The plan of every CPU implementation: kernels that run in turn. It compiles when first run."""
 
     def __init__(
         self, tiling: str, memory: Memory, steps: Sequence[Step], prelude: Prelude | None = None
     ) -> None:
         self._prelude = prelude and (prelude, memory.setting.buffers[prelude.array])
-        self.tiling = tiling
-        self.fallback = memory.fallback
-        self._steps: Sequence[Step | Launch] = steps
-        self._target = target.current()
-        self._threads = memory.setting.threads
-        self._slots = 1 + max(buffer.slot for buffer in memory.setting.buffers.values())
+        self.tiling, self.fallback, self.threads = tiling, memory.fallback, memory.setting.threads
+        self._steps, self._target = steps, target.current()
+        self.slots = 1 + max(buffer.slot for buffer in memory.setting.buffers.values())
         self._shared_bytes, self._scratch_bytes = memory.shared_bytes, memory.scratch_bytes
-        most_workers = max(map(self._workers, steps))
-        self.workspace_bytes = self._shared_bytes + most_workers * self._scratch_bytes
+        self.workers = max(map(self._workers, steps))
+        self.workspace_bytes = self._shared_bytes + self.workers * self._scratch_bytes
+        self._tables: list[Any] = []
+        self._launches: tuple[array[int], list[int]] | None = None
 
     def _workers(self, step: Step) -> int:
-        return max(1, min(self._threads, step.tasks, int(step.cycles / _CYCLES_PER_WORKER)))
+        return max(1, min(self.threads, step.tasks, int(step.cycles / _CYCLES_PER_WORKER)))
 
-    def _launches(self) -> list[Launch]:
-        """The compiled steps. The `Step`s are dropped, since they slow garbage collection."""
-        steps: Any = self._steps
-        if isinstance(steps[0], Step):
-            self._steps = steps = [
-                Launch(s.kernel, self._target, s.tasks, self._workers(s), self._slots)
-                for s in steps
+    def _compiled(self, steps: Sequence[Step]) -> "tuple[array[int], list[int]]":
+        """The words of the steps' launches, and the index at which each starts and the last ends."""
+        words, starts = array("q"), [0]
+        for step in steps:
+            words.extend(
+                launch(step.kernel, self._target, step.tasks, self._workers(step), self._tables)
+            )
+            starts.append(len(words))
+        self._tables.append(words)
+        return words, starts
+
+    def segments(self, bases: Sequence[Location], keep: Keep | None) -> list[list[int]]:
+        if (steps := self._steps) and self._launches is None:
+            self._launches, self._steps = self._compiled(steps), ()  # They slow garbage collection.
+        assert self._launches is not None
+        (words, starts), shared = self._launches, bases[1]
+        scratch, slots = _after(shared, self._shared_bytes), bases[FIRST_ARRAY:][: self.slots]
+
+        def segment(address: int, count: int, guard: Location = ABSENT) -> list[int]:
+            places = [word for it in (guard, scratch, shared, *slots) for word in it]
+            return [address, count, self._scratch_bytes, len(places) // 2, *places]
+
+        start, count = words.buffer_info()[0], len(starts) - 1
+        if not (keep and self._prelude):
+            return [segment(start, count)]
+        (first, _, elements), buffer = self._prelude
+        size, key = (
+            elements * buffer.dtype.size,
+            (words[: starts[first]].tobytes(), self._shared_bytes),
+        )
+        if size < CACHE_LINE or not (kept := keep(key, CACHE_LINE + self._shared_bytes + size)):
+            return [segment(start, count)]
+        guard, shared = (0, kept), (0, kept + CACHE_LINE)  # The filter's copy follows.
+        has_changed = Pointer(DType.INT64, Place(Frame.WORKSPACE, -CACHE_LINE))
+        arrays = _bytes(Frame.SLOTS + buffer.slot), _bytes(Frame.WORKSPACE, self._shared_bytes)
+        step = Step(Refresh(*arrays, has_changed, size), ceil_div(size, TASK_BYTES), size / 16)
+        refresh = self._compiled(
+            [step._replace(cycles=min(step.cycles, self.workers * _CYCLES_PER_WORKER))]
+        )[0]
+        rest = segment(start + 8 * starts[first], count - first)
+        return [segment(refresh.buffer_info()[0], 1), segment(start, first, guard), rest]
+
+
+def copying(source: Form, result: Form, dense: Form, threads: int) -> Program:
+    """The plan that copies the array in slot 0 to that in slot 1, in the order of `dense`."""
+    ends = (_bytes(Frame.SLOTS), source), (_bytes(Frame.SLOTS + 1), result)
+    kernel = CopyStrided.between(*ends, dense)
+    setting = Setting({"result": Buffer(1, result.dtype, False)}, threads, False)
+    return Program("a copy", Memory(setting), [Step(kernel, kernel.tasks, kernel.elements)])
+
+
+class Link(NamedTuple):
+    """A plan within a `Chain`: where its arrays are, and where its own workspace starts."""
+
+    plan: NativePlan
+    slots: Sequence[Location]
+    offset: int = 0
+
+
+class Chain(NativePlan):
+    """Plans that run in turn, of which only `main` may object to the values."""
+
+    def __init__(self, tiling: str, links: Sequence[Link], main: NativePlan) -> None:
+        self.tiling, self._links, self._main = tiling, links, main
+        self.fallback, self.threads = main.fallback, main.threads
+        self.workers = max(link.plan.workers for link in links)
+        self.workspace_bytes = max(link.offset + link.plan.workspace_bytes for link in links)
+        self.slots = 1 + max(base for link in links for base, _ in link.slots) - FIRST_ARRAY
+
+    def objection(self) -> Exception:
+        return self._main.objection()
+
+    def segments(self, bases: Sequence[Location], keep: Keep | None) -> list[list[int]]:
+        found = []
+        for plan, slots, offset in self._links:
+            own = [
+                ABSENT,
+                _after(bases[1], offset),
+                *[_after(bases[base], it) for base, it in slots],
             ]
-        return cast("list[Launch]", steps)
-
-    def run(self, addresses: Sequence[int], workspace: int) -> None:
-        """Run the steps in order, unless one objects to the values. A cached prelude is skipped."""
-        if self._prelude and (cache := filter_cache.current.cache):
-            (steps, _, elements), buffer = self._prelude
-            address, size = addresses[buffer.slot], elements * buffer.dtype.size
-            if item := cache.item((self, address), size, self._shared_bytes):
-                content = ctypes.string_at(address, size)
-                first = steps if content == item.made_from else 0
-                item.made_from = b""  # A run that ends early may leave the memory half written.
-                self._run(addresses, workspace, item.memory.ctypes.data, first)
-                item.made_from = content
-                return
-        self._run(addresses, workspace, workspace, 0)
-
-    def _run(self, addresses: Sequence[int], workspace: int, shared: int, first: int) -> None:
-        scratch = self._scratch_bytes, workspace + self._shared_bytes
-        memory = *scratch, shared, *addresses[: self._slots]
-        for launch in self._launches()[first:]:
-            if launch(memory, self._threads):
-                raise DeclinedError("the values need more caution")
+            found += plan.segments(own, keep)
+        return found

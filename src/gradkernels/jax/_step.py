@@ -18,7 +18,7 @@ from gradkernels._core.call import Call
 from gradkernels._core.dtypes import DType
 from gradkernels._core.operator import OPERATORS, Operator
 from gradkernels._core.problem import Port
-from gradkernels._cpu import threads
+from gradkernels._cpu import teams
 
 
 def _blank(array: Any) -> NumpyArray:
@@ -83,7 +83,7 @@ class Step:
         def fill(_context: Any, results: Sequence[Any], *inputs: Any) -> None:
             out = [None if place is None else _viewed(results[place]) for place in places]
             given = self.named([*map(_viewed, inputs)]) | attributes
-            with threads.on_own_pool():
+            with teams.on_own_pool():
                 self.operator.describe(**given, out=out if len(out) > 1 else out[0]).run()
 
         results: Sequence[Array] = buffer_callback(fill, types)(*arrays)

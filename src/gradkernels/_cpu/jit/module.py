@@ -11,16 +11,17 @@ _tracing = threading.local()
 
 
 class Module:
-    """The text of one LLVM function, which returns nothing, and of the globals that it needs."""
+    """The text of one LLVM function, and of the globals that it needs."""
 
-    def __init__(self, target: Target, name: str, parameters: str) -> None:
+    def __init__(self, target: Target, name: str, parameters: str, result: str) -> None:
         self.target = target
         self.globals: dict[Hashable, str] = {}
         """Declarations and constants, each under a key that keeps it from appearing twice."""
         self.function = name
         self.callees: dict[int, str] = {}
         """The address of each function that this one calls, and the variable that will hold it."""
-        self._head = f"define void @{name}({parameters}) #0 {{"
+        self._head = f"define {result} @{name}({parameters}) #0 {{"
+        self._end = "ret void" if result == "void" else "unreachable"
         self._variables: list[str] = []
         self._body: list[str] = []
         self._numbers = itertools.count()
@@ -48,15 +49,15 @@ class Module:
     def __str__(self) -> str:
         # No calls to memset for short rows, and no splitting of 512-bit vectors in two.
         attributes = 'attributes #0 = { nounwind "no-builtins" "min-legal-vector-width"="512" }'
-        function = self._head, *self._variables, *self._body, "ret void", "}"
+        function = self._head, *self._variables, *self._body, self._end, "}"
         return "\n".join([*self.globals.values(), *function, attributes])
 
 
 @contextmanager
-def tracing(target: Target, name: str, parameters: str) -> Iterator[Module]:
+def tracing(target: Target, name: str, parameters: str, result: str = "void") -> Iterator[Module]:
     """Make a new module the one that this thread's traced operations write to."""
     outer = getattr(_tracing, "module", None)
-    _tracing.module = Module(target, name, parameters)
+    _tracing.module = Module(target, name, parameters, result)
     try:
         yield _tracing.module
     finally:

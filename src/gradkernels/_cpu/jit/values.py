@@ -123,7 +123,7 @@ def intrinsic(name: str, result: Type | None, *arguments: Value) -> Value:
     call = f"call {callee}({', '.join(map(str, arguments))})"
     if result is None:
         writing.write(call)
-        return arguments[0]
+        return Value("poison", Type("i1"))
     return emit(result, call)
 
 

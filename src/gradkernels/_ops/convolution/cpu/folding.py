@@ -9,20 +9,20 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import named
-from gradkernels._core.plan import Buffer, Caution, Implementations, Plan, Setting
+from gradkernels._core.plan import FIRST_ARRAY, WORKSPACE, Buffer, Implementations, Plan, Setting
 from gradkernels._core.workspace import check_fits, whole_lines
 from gradkernels._cpu.clear import clearing_step
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step, grid, unravel, vectors
 from gradkernels._cpu.jit import Pointer, Var, loop, minimum, splat
 from gradkernels._cpu.kernel import Kernel
-from gradkernels._cpu.program import Memory, Program, Step, table
+from gradkernels._cpu.program import Chain, Link, Memory, NativePlan, Program, Step, table
 from gradkernels._cpu.view import View
 from gradkernels._ops.convolution.cpu.geometry import Activation, Geometry
 from gradkernels._ops.convolution.cpu.margins import RIM, Piece, Pieced, move_face, pieces, shells
@@ -123,25 +123,6 @@ def _folding_steps(dx: Activation, layouts: list[Pieced], memory: Memory) -> Ite
             yield Step(kernel, tasks, math.prod(sizes) * (20 + dx.channels))
 
 
-@dataclass(frozen=True)
-class _Folded:
-    """Plans that run in turn. The rim starts the workspace, and they take it for one more array."""
-
-    plans: Sequence[Plan]
-    rim_slot: int
-    rim_bytes: int
-    tiling: str
-    fallback: Caution | None
-
-    @property
-    def workspace_bytes(self) -> int:
-        return self.rim_bytes + max(plan.workspace_bytes for plan in self.plans)
-
-    def run(self, addresses: Sequence[int], workspace: int) -> None:
-        for plan in self.plans:
-            plan.run([*addresses[: self.rim_slot], workspace], workspace + self.rim_bytes)
-
-
 def _plan(
     planner: Callable[[Convolution, Setting], Plan], problem: Convolution, setting: Setting
 ) -> Plan:
@@ -152,13 +133,14 @@ def _plan(
         return planner(problem, setting)
     slot = len(problem.inputs) + len(problem.results)
     setting = replace(setting, buffers=setting.buffers | {RIM: Buffer(slot, DType.FLOAT32, True)})
-    main, memory = planner(problem, setting), Memory(setting)
+    main, memory = cast("NativePlan", planner(problem, setting)), Memory(setting)
     layouts, size = shells(dx)
     plans = [main, Program("", memory, list(_folding_steps(dx, layouts, memory)))]
     if any(axis.stride > 1 for axis in problem.axes):  # Some phases may have no taps.
         plans.insert(0, Program("", Memory(setting), [clearing_step(memory.array(RIM), size)]))
     tiling = f"{main.tiling}, and a rim of {size} elements to fold"
-    return _Folded(plans, slot, whole_lines(4 * size), tiling, main.fallback)
+    slots = [*((FIRST_ARRAY + it, 0) for it in range(slot)), WORKSPACE]  # The rim starts that.
+    return Chain(tiling, [Link(plan, slots, whole_lines(4 * size)) for plan in plans], main)
 
 
 def with_folding(implementations: Implementations) -> Implementations:

@@ -130,11 +130,8 @@ class _Checked(Program):
         super().__init__(tiling, memory, [step])
         self.fallback, self._problem = None, problem
 
-    def run(self, addresses: Sequence[int], workspace: int) -> None:
-        try:
-            super().run(addresses, workspace)
-        except DeclinedError:
-            raise self._problem.out_of_range() from None
+    def objection(self) -> Exception:
+        return self._problem.out_of_range()
 
 
 def _tiles(shape: Geometry, floats: int) -> Iterator[Tile]:

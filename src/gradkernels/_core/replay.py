@@ -1,0 +1,331 @@
+"""Running a call again without its Python: only the addresses differ from last time.
+
+A *replayer* stands for a Python function. Native code (`_cpu/recall.py`) makes a key of each call's
+arguments, with every array's shape, strides and type, and looks a `Route` up under it. If there is
+one, it allocates the results and runs the route's plans. Otherwise the function runs, with a
+`Recorder` that makes the route.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import weakref
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import numpy as np
+
+from gradkernels._core import dispatch, layouts, ledger, settings, signature, workspace
+from gradkernels._core.arrays import Allocator, Array, Form, Operand, operand
+from gradkernels._core.caching import KEPT_CALLS
+from gradkernels._core.call import Call
+from gradkernels._core.dtypes import DType
+from gradkernels._core.errors import UnavailableError
+from gradkernels._core.optional import is_tensor, loaded_torch
+from gradkernels._core.plan import ABSENT, FIRST_ARRAY, WORKSPACE, Location
+
+MOST_ARRAYS = 256
+"""The most arrays among the arguments and the results of a call that can be replayed."""
+
+BY_ITEMS, BY_IDENTITY, AS_BUFFER = object(), object(), object()
+
+KINDS: dict[type, Any] = {
+    list: BY_ITEMS,
+    tuple: BY_ITEMS,
+    type(None): BY_IDENTITY,
+    np.ndarray: AS_BUFFER,
+}
+"""How a key describes the values of each type besides numbers and strings. A call with another has no key."""
+
+
+class Route(NamedTuple):
+    """What a replayer does for one key. Native code reads the fields by their order."""
+
+    words: int
+    """The address of the workspace's size and the number of calls, and then for each call of its
+    table, its team, its `ledger.cell`, and what it adds to the count there."""
+    stock: Callable[..., Any] | None
+    """If set, it takes the call instead, and its time goes to the one cell in `words`."""
+    allocators: tuple[Callable[[], Array] | None, ...]
+    """For each result, and then perhaps for an arena that holds the arrays between the calls."""
+    result_count: int
+    """-1 for one array that is not in a tuple."""
+    resume: Callable[[int, bytes], None]
+    """Runs a call that has no table, or whose table objected, given its index and the bases."""
+    owned: Any
+    """The memory that `words` leads to."""
+
+
+class _Recorded(NamedTuple):
+    binding: dispatch.Binding
+    slots: list[int | None]
+    """For each of the plan's slots, an index among the recorder's arrays."""
+    account: ledger.Account | None
+    is_first: bool
+    """Whether it is the first call under its account, and so counts."""
+
+
+class Recorder:
+    """Runs the calls of a replayer's function, which must change no array in any other way."""
+
+    def __init__(self, arguments: Sequence[int] = ()) -> None:
+        self.maker: Callable[[Allocator, bool], Callable[[], Array]] = lambda it, _: it.maker()
+        """What allocates a result in a replay; or, if told so, an arena."""
+        self.keep: Callable[[Hashable, int], Any] | None = None
+        """Gives memory that outlasts the call, as `FilterCache.item` does."""
+        self._arguments = len(arguments)
+        self._live = {address: index for index, address in enumerate(arguments) if address}
+        """The index of the array at each address. The arguments come first."""
+        self._is_exact = len(self._live) == sum(map(bool, arguments))
+        """Whether every address so far has told which array it is."""
+        self._made: list[list[int]] = []
+        """For each array that a call has made: its bytes, and the first and last calls to use it."""
+        self._alive: dict[int, Array] = {}
+        self._calls: list[_Recorded] = []
+        self._account: ledger.Account | None = None
+        self._is_first = False
+        self._stock: Callable[..., Any] | None = None
+
+    def count_as(self, account: ledger.Account) -> None:
+        """In a replay, count the calls that follow as one call under `account`."""
+        self._account, self._is_first = account, True
+
+    def hand_over(self, stock: Callable[..., Any], account: ledger.Account | None) -> None:
+        """In a replay, call `stock` instead."""
+        self._stock, self._account = stock, account
+
+    def run(self, call: Call[Any], channels_last: bool, *dtypes: Any) -> Any:
+        """Run a call on the CPU, with results of the given layout and torch types."""
+        forms = tuple(
+            port
+            and layouts.dense_form(port.shape, port.order(channels_last), DType.of_torch(it), "cpu")
+            for port, it in zip(call.problem.results, dtypes, strict=True)
+        )
+        signature.check_shapes(call.problem, call.forms()[0], forms)
+        call.outs = tuple([form and Operand(Allocator(form)()[0], form) for form in forms])
+        return self.run_as_it_is(call)
+
+    def run_as_it_is(self, call: Call[Any], is_in_place: bool = False) -> Any:
+        """Run a call. Its results are new arrays, unless it changes arguments `is_in_place`."""
+        binding, addresses, results = call.prepare()
+        binding.run(addresses)
+        number, made = len(self._calls), () if is_in_place else _listed(results)
+        for result, address in zip(made, addresses[len(call.inputs) :], strict=False):
+            if result is not None and result.nbytes:
+                self._live[address], self._alive[address] = (
+                    self._arguments + len(self._made),
+                    result,
+                )
+                self._made.append([result.nbytes, number, number])
+        arrays = *(it and it.array for it in call.inputs), *_listed(results)
+        given = [
+            address * (it is not None and it.nbytes > 0)
+            for address, it in zip(addresses, arrays, strict=True)
+        ]
+        slots = [self._live.get(address) for address in given]
+        self._is_exact &= all(
+            index is not None or not it for index, it in zip(slots, given, strict=True)
+        )
+        for index in slots:
+            if index is not None and index >= self._arguments:
+                self._made[index - self._arguments][2] = number
+        self._calls.append(_Recorded(binding, slots, self._account, self._is_first))
+        self._is_first = False
+        return results
+
+    def keep_only(self, arrays: Sequence[Array]) -> None:
+        """Let go of all that the calls have made but `arrays`, since nothing else is read again."""
+        for address in self._alive.keys() - {it.data_ptr() for it in arrays}:
+            del self._alive[address], self._live[address]
+
+    def route(self, returned: Any) -> Route | None:
+        """The route of the function that gave `returned`; None if it did more than run calls."""
+        if self._stock:
+            words = array("q", [0, 1, 0, 0, ledger.cell(self._account), 1])
+            return Route(words.buffer_info()[0], self._stock, (), 0, lambda *_: None, words)
+        results = [
+            it if it is None else operand("result", it, "int64" in str(it.dtype))
+            for it in _listed(returned)
+        ]
+        places = {index: (FIRST_ARRAY + index, 0) for index in range(self._arguments)}
+        base = FIRST_ARRAY + self._arguments
+        for result in filter(None, results):
+            if result.form.nbytes:
+                index = self._live.get(result.address("result"), 0)
+                if index in places or self._made[index - self._arguments][0] != result.form.nbytes:
+                    return None
+                places[index] = base, 0
+            base += 1
+        if not (self._is_exact and self._calls) or base >= MOST_ARRAYS:
+            return None
+        allocators = [it and self.maker(Allocator(it.form), False) for it in results]
+        between = {i: it for i, it in enumerate(self._made, self._arguments) if i not in places}
+        if between:
+            offsets, size = _packed(between)
+            places |= {index: (base, offset) for index, offset in offsets.items()}
+            device = next(filter(None, results)).form.device
+            allocators.append(
+                self.maker(Allocator(Form((size,), (1,), DType.HIFLOAT8, device)), True)
+            )
+        count = len(results) if isinstance(returned, tuple) else -1
+        return self._running(places, tuple(allocators), count)
+
+    def _running(self, places: dict[int, Location], allocators: Any, count: int) -> Route:
+        native = [it.binding.plan for it in self._calls if hasattr(it.binding.plan, "table")]
+        words = array("q", [max([0, *(plan.workspace_bytes for plan in native)]), len(self._calls)])
+        calls, owned = [], [words]
+        for number, (binding, slots, account, is_first) in enumerate(self._calls):
+            located = [ABSENT if index is None else places[index] for index in slots]
+            calls.append((binding, located))
+            plan, table, team = cast("Any", binding.plan), 0, 0
+            if plan in native:
+                keep = self.keep and functools.partial(_kept, self.keep, number, owned)
+                owned.append(plan.table([ABSENT, WORKSPACE, *located], keep))
+                table, team = owned[-1].buffer_info()[0], ctypes.addressof(plan.team())
+            words.extend([table, team, ledger.cell(account), is_first])
+        return Route(
+            words.buffer_info()[0],
+            None,
+            allocators,
+            count,
+            functools.partial(_resume, calls),
+            owned,
+        )
+
+
+def _kept(keep: Any, number: int, owned: list[Any], key: Hashable, size: int) -> int | None:
+    owned.append(memory := keep((number, key), size))
+    return None if memory is None else int(memory.ctypes.data)
+
+
+def _resume(calls: Sequence[Any], index: int, bases: bytes) -> None:
+    (binding, located), known = calls[index], array("q", bases)
+    again = binding.fallback if binding.plan.fallback else binding
+    again.run([known[base] + offset for base, offset in located])
+
+
+def _listed(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _packed(arrays: dict[int, list[int]]) -> tuple[dict[int, int], int]:
+    """The offset of each array in an arena, and that arena's size. The largest are placed first.
+
+    An array is its bytes and the first and last calls that use it. Two whose lives do not overlap
+    may share memory.
+    """
+    spans: dict[int, tuple[int, int]] = {}
+    for index, (size, first, last) in sorted(arrays.items(), key=lambda item: -item[1][0]):
+        offset, size = 0, workspace.whole_lines(size)
+        for start, end in sorted(
+            it for i, it in spans.items() if arrays[i][1] <= last and first <= arrays[i][2]
+        ):
+            offset = offset if offset + size <= start else max(offset, end)
+        spans[index] = offset, offset + size
+    return {index: span[0] for index, span in spans.items()}, max(
+        span[1] for span in spans.values()
+    )
+
+
+def _learn(value: Any) -> None:
+    """Enter the types of a value and of its items in `KINDS`, as far as a key can describe them."""
+    kind = type(value)
+    if isinstance(value, (list, tuple)):
+        KINDS.setdefault(kind, BY_ITEMS)
+        for item in value:
+            _learn(item)
+    elif is_tensor(value) and kind.__torch_dispatch__ is loaded_torch().Tensor.__torch_dispatch__:
+        KINDS.setdefault(kind, (kind.__dlpack_c_exchange_api__, kind.is_neg, kind.storage_offset))
+
+
+Function: TypeAlias = Callable[..., Any]
+"""A replayer's function. It takes a `Recorder`, and then the call's arguments."""
+
+
+class Routes(dict[bytes, Route]):
+    """The routes of one replayer, by key."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+
+
+class _Replayer(NamedTuple):
+    """The `self` of a replayer. Native code reads the fields by their order."""
+
+    routes: Routes
+    miss: Callable[..., Any]
+    """Runs a call that has no route, given its key, its arrays' addresses, and its arguments."""
+    probes: tuple[Callable[[], Any], ...]
+    """Their results are a part of each key."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.miss(None, b"", args, kwargs)
+
+
+class _Method(ctypes.Structure):
+    """Python's `PyMethodDef`. All replayers share one, so that all become native at once."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_TAKES_TUPLE_AND_DICT = 3
+_IN_PYTHON = ctypes.cast(ctypes.pythonapi.PyObject_Call, ctypes.c_void_p).value
+_method = _Method(b"replayer", _IN_PYTHON, _TAKES_TUPLE_AND_DICT)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_method))  # Replayers may outlive this module.
+
+compile_recall: Callable[[], int] | None = None
+"""Gives the address of the native function. The CPU's back end sets it when that is imported."""
+
+_every: weakref.WeakSet[Routes] = weakref.WeakSet()
+
+
+def forget_routes() -> None:
+    """Drop the routes of all replayers."""
+    for routes in list(_every):
+        routes.clear()
+
+
+dispatch.on_forgetting.append(forget_routes)
+if hasattr(os, "register_at_fork"):  # A child has other threads, and a ledger of its own.
+    os.register_at_fork(after_in_child=forget_routes)
+
+
+def _miss(
+    routes: Routes, function: Function, key: bytes | None, addresses: bytes, args: Any, kwargs: Any
+) -> Any:
+    recorder, kwargs = Recorder(array("q", addresses)), kwargs or {}
+    results = function(recorder, *args, **kwargs)
+    if key is None:
+        _learn([*args, *kwargs.values()])
+        if compile_recall and _method.function == _IN_PYTHON:
+            with contextlib.suppress(UnavailableError):
+                _method.function = compile_recall()
+    elif route := recorder.route(results):
+        _learn(results)
+        if len(routes) >= KEPT_CALLS:
+            routes.clear()
+        routes[key] = route
+    return results
+
+
+def replayer(function: Function, *probes: Callable[[], Any]) -> Callable[..., Any]:
+    """A built-in function that is `function` without its recorder, and is native on repeated calls.
+
+    What `function` does may depend on its arguments but for their arrays' values, on the library's
+    settings, and on what the `probes` return.
+    """
+    _every.add(routes := Routes())
+    own = _Replayer(
+        routes, functools.partial(_miss, routes, function), (settings.chosen.copy, *probes)
+    )
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    made: Callable[..., Any] = make(("PyCFunction_NewEx", ctypes.pythonapi))(
+        ctypes.addressof(_method), own, None
+    )
+    return made
