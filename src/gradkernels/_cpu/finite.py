@@ -1,7 +1,14 @@
 """Noticing NaN and infinity among the values that a kernel handles."""
 
-from gradkernels._cpu.jit import Pointer, Var, Vector, splat, when
+from typing import Any
+
+from gradkernels._cpu.jit import Pointer, Var, Vector, maximum, splat, when
 from gradkernels._cpu.lanes import any_lane
+
+
+def larger(a: Any, b: Any) -> Any:
+    """The larger of two magnitudes, compared as integers: so NaN is larger than all others."""
+    return maximum(a.reinterpret("i32"), b.reinterpret("i32")).reinterpret("float")
 
 
 class FiniteWatch:

@@ -1,6 +1,7 @@
 """Operations across the lanes of vectors."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradkernels._cpu.jit import Vector, shuffle
@@ -33,13 +34,14 @@ def total(vector: Vector) -> Any:
     return fold(vector, 1)[0]
 
 
-def totals(vectors: Sequence[Vector]) -> Vector:
+def totals(
+    vectors: Sequence[Vector], add: Callable[[Vector, Vector], Vector] = operator.add
+) -> Vector:
     """Lane i is the sum of the lanes of `vectors[i]`, of which there are as many as lanes."""
     if len(vectors) == 1:
         return vectors[0]
-    low, high = totals(vectors[: len(vectors) // 2]), totals(vectors[len(vectors) // 2 :])
-    even, odd = (shuffle(low, high, range(first, 2 * low.lanes, 2)) for first in (0, 1))
-    return even + odd
+    low, high = totals(vectors[: len(vectors) // 2], add), totals(vectors[len(vectors) // 2 :], add)
+    return add(*(shuffle(low, high, range(first, 2 * low.lanes, 2)) for first in (0, 1)))
 
 
 def any_lane(conditions: Vector) -> Any:

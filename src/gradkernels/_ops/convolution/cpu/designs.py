@@ -4,6 +4,7 @@ Near the best brick, time changes little, so the estimates need only be about ri
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -152,8 +153,11 @@ class FilterGradientDesign(Design):
             )
 
         if not self.is_small or splits * blocks.total % threads:
-            blocks = min([blocks, *blocks.ever_smaller(self.block_multiples)], key=time)
+            blocks = min([blocks, *self._smaller_blocks()], key=time)
         return Cut(brick, bricks, blocks, splits)
+
+    def _smaller_blocks(self) -> Iterator[Blocks]:
+        return self.blocks.ever_smaller(self.block_multiples)
 
     @cached_property
     def _cheapest(self) -> tuple[float, Shape, int]:

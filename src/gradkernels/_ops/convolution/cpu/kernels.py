@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu.finite import FiniteWatch
-from gradkernels._cpu.indexing import blocks, grid, unravel, vectors
+from gradkernels._cpu.indexing import blocks, ceil_div, grid, unravel, vectors
 from gradkernels._cpu.jit import Pointer, branch, convert, loop, outlined, when
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.move import move
@@ -56,21 +56,39 @@ class ForwardKernel(Kernel):
         return Work(brick, self.bricks.origin(brick), self.blocks.block(block))
 
 
+class Split(NamedTuple):
+    """A task of the filter gradient: a block, and the bricks from `first` up to `end`."""
+
+    block: Block
+    bricks: Bricks
+    first: int
+    end: int
+    carries: int
+    """How many float32 sums its totals are made of."""
+
+
 class BrickFilterGradient(Protocol):
     """An algorithm's part of the filter gradient."""
 
     def begin(self) -> None:
         """Prepare the scratch for a task."""
 
-    def add(self, origin: Shape, following: Shape, block: Block, fresh: bool) -> None:
+    def add(self, work: Work, following: Shape, fresh: bool) -> None:
         """Add a brick to the float32 sums, or if `fresh`, start them with it."""
 
-    def collect(self) -> None:
+    def collect(self, block: Block) -> None:
         """Leave the sums so far in the kernel's `sums`."""
 
 
+class Review(Protocol):
+    """What an algorithm does about sums that it cannot vouch for."""
+
+    def amend(self, sums: View, split: Split, totals: Pointer) -> None:
+        """Check a task's finished `sums`, and correct them. `totals` is free for its use."""
+
+
 @outlined
-def _carry(sums: Pointer, totals: Pointer, size: int, fresh: bool) -> None:
+def carry(sums: Pointer, totals: Pointer, size: int, fresh: bool) -> None:
     """Add `sums` to the float64 `totals`, and leave the new totals in both."""
     for is_first in branch(fresh):
         for offset, count in vectors(size):
@@ -78,6 +96,17 @@ def _carry(sums: Pointer, totals: Pointer, size: int, fresh: bool) -> None:
             total = total if is_first else total + totals.load(offset, count)
             totals.store(offset, total, count)
             sums.store(offset, total, count)
+
+
+@dataclass(frozen=True)
+class FiniteReview:
+    """Objects to a sum that is not finite: the value that caused it may have reached others too."""
+
+    taps: int
+    objection: Pointer
+
+    def amend(self, sums: View, split: Split, totals: Pointer) -> None:
+        _object_unless_finite(sums, self.taps, split.block.size, self.objection)
 
 
 @outlined
@@ -104,8 +133,7 @@ class FilterGradientKernel(Kernel):
     blocks: Blocks
     result: Filter
     split_stride: int
-    objection: Pointer | None
-    """To a sum that is not finite: the value that caused it may have reached other sums too."""
+    review: Review | None
 
     def run(self, task: int) -> None:
         split, number = unravel(task, [self.blocks.total])
@@ -114,13 +142,16 @@ class FilterGradientKernel(Kernel):
         self.algorithm.begin()
         for start, count in blocks(end - first, self.bricks_per_carry):
             for i in loop(count):
-                origin, following = (self.bricks.origin(first + start + i + j) for j in (0, 1))
-                self.algorithm.add(origin, following, block, i == 0)
-            self.algorithm.collect()
+                brick = first + start + i
+                work = Work(brick, self.bricks.origin(brick), block)
+                self.algorithm.add(work, self.bricks.origin(brick + 1), i == 0)
+            self.algorithm.collect(block)
             with when(end - first > self.bricks_per_carry):
-                _carry(self.sums.memory, self.totals, self.sum_count, start == 0)
-        if self.objection:
-            _object_unless_finite(self.sums, self.result.taps, block.size, self.objection)
+                carry(self.sums.memory, self.totals, self.sum_count, start == 0)
+        if self.review:
+            carries = ceil_div(end - first, self.bricks_per_carry)
+            own = Split(block, self.bricks, first, end, carries)
+            self.review.amend(self.sums, own, self.totals)
         result = replace(self.result, memory=self.result.memory + split * self.split_stride)
         for gradient, sums, sizes in result.boxes(block, self.sums.memory, self.sums.strides):
             move(sums, gradient, sizes)

@@ -16,6 +16,7 @@ from gradkernels._ops.convolution.cpu.kernels import (
     BrickForward,
     FilterGradientKernel,
     ForwardKernel,
+    Review,
 )
 from gradkernels._ops.convolution.cpu.tasks import Cut
 
@@ -47,6 +48,11 @@ def forward_program(
     return Program(_describe(design, cut), memory, [*steps, main], prelude)
 
 
+def bricks_per_carry(depth: int) -> int:
+    """How many bricks of a filter gradient, each of `depth` terms, are added up in float32."""
+    return max(_MIDDLE_SUM // ceil_div(depth, SHORT_SUM), 1)
+
+
 def filter_gradient_program(
     design: Design,
     cut: Cut,
@@ -55,6 +61,7 @@ def filter_gradient_program(
     algorithm: BrickFilterGradient,
     sums: View,
     depth: int,
+    review: Review | None,
 ) -> Program:
     """`steps`, a partial gradient for each split, and the sum of those in order.
 
@@ -70,12 +77,12 @@ def filter_gradient_program(
         sum_count,
         memory.scratch(sum_count, DType.FLOAT64),
         bricks,
-        max(_MIDDLE_SUM // ceil_div(depth, SHORT_SUM), 1),
+        bricks_per_carry(depth),
         splits,
         blocks,
         Filter.of(geometry, partial),
         split_stride,
-        memory.objection(memory.fallback) if memory.fallback else None,
+        review,
     )
     if geometry.taps * math.prod(geometry.channels) < size:  # Some taps meet only padding.
         steps.append(clearing_step(partial, (splits - 1) * split_stride + size))

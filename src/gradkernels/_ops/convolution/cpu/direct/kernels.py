@@ -183,7 +183,8 @@ class DirectFilterGradient:
         self.x.clear()
         self.dy.clear()
 
-    def add(self, origin: Shape, following: Shape, block: Block, fresh: bool) -> None:
+    def add(self, work: Work, following: Shape, fresh: bool) -> None:
+        _, origin, block = work
         self.wishes.clear()
         product, (groups, _, outputs) = self.product, block.size
         sides = (self.x, source_channels(block, product.lanes)), (self.dy, block.result)
@@ -198,7 +199,7 @@ class DirectFilterGradient:
             ahead = self.wishes.ahead().share(group, groups)
             multiply(product.on(*matrices, outputs), fresh, ahead)
 
-    def collect(self) -> None:
+    def collect(self, block: Block) -> None:
         if self.product.lanes is Lanes.DEPTH:
             _add_lanes(self.product.result.memory, self.sums, self.sum_count)
 

@@ -30,6 +30,7 @@ from gradkernels._ops.convolution.cpu.direct.runs import EVERYWHERE, AxisRun, Ru
 from gradkernels._ops.convolution.cpu.direct.weights import PackedFilter
 from gradkernels._ops.convolution.cpu.filters import Staging, packing_step, staged_inputs
 from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.kernels import FiniteReview
 from gradkernels._ops.convolution.cpu.patches import Patch
 from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forward_program
 from gradkernels._ops.convolution.cpu.tasks import Cut
@@ -187,7 +188,9 @@ def filter_gradient(design: DirectFilterGradientDesign, setting: Setting) -> Pro
     algorithm = DirectFilterGradient(
         x, dy, product, group_strides, sums, groups * group_sums, wishes, halves
     )
+    review = None
     if layout.thin or any(size % side for size, side in zip(design.sizes, cut.brick, strict=True)):
-        memory.fallback = Caution.STRICT  # The zeros past the positions could meet an infinity.
+        # The zeros past the positions could meet an infinity.
+        review = FiniteReview(design.geometry.taps, memory.objection(Caution.STRICT))
     view = View(sums, (group_sums, inputs * outputs, outputs, 1))
-    return filter_gradient_program(design, cut, memory, [], algorithm, view, left.depth)
+    return filter_gradient_program(design, cut, memory, [], algorithm, view, left.depth, review)

@@ -25,6 +25,7 @@ from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick, Cut, cheapest_brick
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
+from gradkernels._ops.convolution.cpu.winograd.repair import repair_floats
 from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases, tilings
 
 _MOST_OUTPUTS = 256
@@ -39,6 +40,9 @@ _MOST_STORED_BYTES = 32 << 20
 _MOST_CHANNELS = 64
 """On each side of a filter gradient's block, for a 3-D filter. Larger ones repeat fewer
 transforms, but their sums leave the caches."""
+
+_MOST_SHARED_TILES = 1 << 19
+"""Whose outliers a first step lists for blocks with fewer inputs: the lists take up to 8 MiB."""
 
 _LADDER_SHARE = 0.4
 """Of the second-level cache, for the levels of a block of the filter."""
@@ -175,7 +179,8 @@ class WinogradForwardDesign(WinogradDesign, ForwardDesign):
         columns = result.pitch // self.vector
         product = product_cycles(Lanes.COLUMNS, math.prod(source.tiles), columns, step.inputs)
         fetching = step.inputs * columns * self._fetching_cycles
-        return _transform_cycles(source, result) + math.prod(self.points) * (product + fetching)
+        transforms = _transform_cycles(source, result, other_floats=repair_floats(source, result))
+        return transforms + math.prod(self.points) * (product + fetching)
 
 
 class StoredForwardDesign(WinogradDesign, ForwardDesign):
@@ -214,7 +219,8 @@ class StoredForwardDesign(WinogradDesign, ForwardDesign):
             + points * product_cycles(Lanes.COLUMNS, tiles, columns, self.chunk)
             + sums / self.vector * prices().spilled_vector * overflow(held / 2)
         )
-        return step.inputs / self.chunk * chunk + _transform_cycles(result, other_floats=sums)
+        others = sums + repair_floats(source, result)
+        return step.inputs / self.chunk * chunk + _transform_cycles(result, other_floats=others)
 
 
 class WinogradFilterGradientDesign(WinogradDesign, FilterGradientDesign):
@@ -229,6 +235,14 @@ class WinogradFilterGradientDesign(WinogradDesign, FilterGradientDesign):
         outputs = even_step(whole.outputs, most, self.vector)
         self.blocks = Blocks(whole, PerChannelAxis(1, inputs, outputs))
         self.block_multiples = PerChannelAxis(1, self.vector, self.vector)
+
+    def _smaller_blocks(self) -> Iterator[Blocks]:
+        """Outliers are looked for in the inputs of a largest block, so a smaller one lies in one."""
+        (whole, largest), (groups, count, _) = self.blocks, self.blocks.counts
+        may_share = groups * count * self._all_tiles <= _MOST_SHARED_TILES
+        for _, step in super()._smaller_blocks():
+            inputs = step.inputs if count == 1 else math.gcd(step.inputs, largest.inputs)
+            yield Blocks(whole, step._replace(inputs=inputs if may_share else largest.inputs))
 
     def _sums(self, step: PerChannelAxis) -> int:
         return math.prod(self.points) * self.phases * step.inputs * step.outputs

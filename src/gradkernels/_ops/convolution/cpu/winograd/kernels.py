@@ -4,6 +4,7 @@ forward           y = Aᵀ Σ (Bx ⊙ Gw)      over inputs; at each point, tiles
 filter gradient   dw = Gᵀ Σ (Bx ⊙ A dy)   over tiles; at each point, inputs × tiles × outputs
 
 Here the filter stays at the points while the activations go by. In `stored.py` it is the reverse.
+An array's *ladder* is the three passes, one for each axis, that take it to the points or back.
 """
 
 import functools
@@ -20,9 +21,12 @@ from gradkernels._ops.convolution.cpu.filters import Staging
 from gradkernels._ops.convolution.cpu.kernels import Work
 from gradkernels._ops.convolution.cpu.patches import Patch
 from gradkernels._ops.convolution.cpu.tasks import Block
-from gradkernels._ops.convolution.cpu.winograd import blanks
+from gradkernels._ops.convolution.cpu.winograd import outliers, windows
+from gradkernels._ops.convolution.cpu.winograd.direct_sums import add_tiles, hand_over
 from gradkernels._ops.convolution.cpu.winograd.ladders import Ladder, sweep, transform
 from gradkernels._ops.convolution.cpu.winograd.levels import Levels
+from gradkernels._ops.convolution.cpu.winograd.repair import Norms, Repair, finish
+from gradkernels._ops.convolution.cpu.winograd.review import GradientReview
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,12 @@ class TransformedFilter:
     panel_stride: int
     panel: int
     """The outputs in one panel."""
+    norms: Norms
+    """Those of each group follow each other."""
+
+    def norms_of(self, block: Block) -> Norms:
+        groups, _, outputs = block.first
+        return self.norms.moved(groups * 2 * self.norms.chunks * self.norms.pitch + outputs)
 
     def start(self, block: Block) -> Pointer:
         panel = block.first.outputs // self.panel
@@ -51,6 +61,8 @@ class FilterTransform:
 
     def place(self, staging: Staging, block: Block) -> None:
         staging.fill(block)
+        chunk = block.first.inputs // staging.inputs
+        self.weights.norms_of(block).note(staging, chunk, block.size.inputs)
         place = self.weights.start(block) + block.first.inputs * staging.panel
         ladder = self.ladder.with_run(block.size.inputs * staging.panel)
         transform(self.points, [ladder.keeping(place)])
@@ -61,7 +73,7 @@ class Result:
     """A forward's result, and what is done to it on its way to the tensor."""
 
     levels: Levels
-    occupancy: blanks.Occupancy
+    repair: Repair
     objection: Pointer | None
 
     @property
@@ -69,15 +81,14 @@ class Result:
         """After an objection the call starts anew, so the remaining tasks have nothing to do."""
         return self.objection[0] == 0 if self.objection else True
 
-    def store(self, work: Work, bias: Pointer | None) -> None:
-        """Write level 0, once the `occupancy` has noted all of the source."""
+    def store(self, work: Work, norms: Norms, bias: Pointer | None) -> None:
+        """Write level 0, once the `repair` has seen all of the source and of the points."""
 
-        def finish(corner: Shape, slab: Patch) -> None:
-            outputs = work.block.size.outputs
-            blanks.finish(self.occupancy, corner, slab, outputs, bias, self.objection)
+        def amend(corner: Shape, slab: Patch) -> None:
+            finish(self.repair, corner, slab, work.block.size.outputs, bias)
 
-        blanks.add_windows(self.occupancy)
-        self.levels.store(work.origin, work.block.result, finish)
+        self.repair.check(work, norms)
+        self.levels.store(work.origin, work.block.result, amend)
 
 
 @dataclass(frozen=True)
@@ -94,18 +105,18 @@ class WinogradForward:
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
         with when(self.result.is_wanted):
             self._multiply(work, following)
-            self.result.store(work, bias)
+            self.result.store(work, self.weights.norms_of(work.block), bias)
 
     def _multiply(self, work: Work, following: Work) -> None:
         source, result, weights, block = self.source, self.result.levels, self.weights, work.block
-        with when(block.size.inputs < source.pitch):
-            source.clear()
-        note = functools.partial(blanks.note, self.result.occupancy)
-        source.load(work.origin, block.source, note)
+        repair = self.result.repair
+        repair.clear()
+        source.clear_unless_filled(block.size.inputs)
+        source.load(work.origin, block.source, functools.partial(windows.note, repair.windows))
         self.wishes.clear()
         result.wish(self.wishes, work.origin, block.result)
         source.wish(self.wishes, following.origin, following.block.source)
-        for point, (x, y) in sweep(self.points, [source.ladder], [result.ladder]):
+        for point, (x, y) in sweep(self.points, [source.ladder], [result.ladder], repair.gauge):
             w = weights.start(block) + point * weights.point_stride
             ahead = self.wishes.ahead().share(point, math.prod(self.points))
             ahead = ahead.then(w + weights.point_stride, block.size.inputs * block.size.outputs)
@@ -142,27 +153,50 @@ class WinogradFilterGradient:
     size: int
     """The sums at one point."""
     gradient: Gradient
+    outliers: outliers.Outliers
+    review: GradientReview
     wishes: Wishlist
 
     def begin(self) -> None:
         self.x.clear()
         self.dy.clear()
+        self.review.begin()
 
-    def add(self, origin: Shape, following: Shape, block: Block, fresh: bool) -> None:
+    def add(self, work: Work, following: Shape, fresh: bool) -> None:
+        block, tiles = work.block, self._load_x(work)
+        add_tiles(self.review.direct, self.outliers.windows, tiles, work)
+        self.dy.load(work.origin, block.result)
         self.wishes.clear()
         for levels, channels in (self.x, block.source), (self.dy, block.result):
-            levels.load(origin, channels)
             levels.wish(self.wishes, following, channels)
         for point, (x, dy) in sweep(self.points, [self.x.ladder, self.dy.ladder]):
+            outliers.leave_out(tiles, x, self.x.pitch)
             sums = self.product.result.memory + point * self.point_stride
             ahead = self.wishes.ahead().share(point, math.prod(self.points))
             ahead = ahead.then(sums + self.point_stride, self.size)
             multiply(self.product.on(x, dy, sums, block.size.outputs), fresh, ahead)
 
-    def collect(self) -> None:
+    def _load_x(self, work: Work) -> Pointer:
+        """Returns the list of the tiles that have an outlier."""
+        (group, input, _), own = work.block.first, self.outliers.windows
+        tiles, is_finding = self.outliers.list_for(group, work.brick, input), self.outliers.is_own
+
+        def note(corner: Shape, slab: Patch) -> None:
+            if is_finding:
+                windows.note(own, corner, slab)
+
+        own.clear()
+        self.x.load(work.origin, work.block.source, note)
+        if is_finding:
+            outliers.find(own, work.origin, tiles)
+        return tiles
+
+    def collect(self, block: Block) -> None:
         """A piece of each point at a time, so that the levels stay in cache."""
         top, levels = self.gradient.ladder
         for first, run in blocks(self.size, levels[0].along.run):
             piece = Ladder(top + first, levels).with_run(run)
-            transform(self.points, [], [piece.keeping(self.product.result.memory + first)])
+            gauge = self.review.gauge._replace(peaks=self.review.gauge.peaks + first)
+            transform(self.points, [], [piece.keeping(self.product.result.memory + first)], gauge)
         self.gradient.sort_taps()
+        hand_over(self.review.direct, self.gradient.sums, block)

@@ -1,4 +1,4 @@
-"""An array on its way to or from the points, one axis at a time.
+"""An array on its way to or from the points, one axis at a time: its *ladder* of three levels.
 
 Transformed along all three axes, an array is several times its size. So only the depth is done for
 all of it (level 0). The height is done for one depth point at a time (level 1), and the width for
@@ -9,12 +9,21 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gradkernels._core.arguments import Shape
+from gradkernels._core.dtypes import DType
 from gradkernels._cpu.indexing import odd_lines
 from gradkernels._cpu.jit import Pointer, loop, select, when
-from gradkernels._cpu.program import Memory
-from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling
-from gradkernels._ops.convolution.cpu.winograd.transforms import Pass, Steps, from_points, to_points
+from gradkernels._cpu.program import Memory, table
+from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, point_weights
+from gradkernels._ops.convolution.cpu.winograd.transforms import (
+    Pass,
+    Peaks,
+    Steps,
+    from_points,
+    to_points,
+)
 
 
 class Level(NamedTuple):
@@ -26,6 +35,20 @@ class Level(NamedTuple):
     """1 if the level is the memory above it, as along an axis of one tap."""
     kept: int = 0
     """If it has room for each point of the axes above: the distance between those."""
+
+
+class Gauge(NamedTuple):
+    """The `Peaks` of an array that comes back from the points, over all three axes."""
+
+    peaks: Pointer
+    weights: Pointer
+    """For each point of the depth and the height together."""
+
+    @staticmethod
+    def of(memory: Memory, tilings: Sequence[Tiling], role: Role, size: int) -> "Gauge":
+        """For `size` elements at each point."""
+        weights = np.outer(*(point_weights(tiling.tile, role) for tiling in tilings[:2]))
+        return Gauge(memory.scratch(size), table(weights, DType.FLOAT32))
 
 
 class Ladder(NamedTuple):
@@ -51,11 +74,16 @@ class Ladder(NamedTuple):
 
 
 def sweep(
-    points: Shape, down: Sequence[Ladder], up: Sequence[Ladder] = (), outer: int = 0
+    points: Shape,
+    down: Sequence[Ladder],
+    up: Sequence[Ladder] = (),
+    gauge: Gauge | None = None,
+    outer: int = 0,
 ) -> Iterator[tuple[int, list[Pointer]]]:
     """A run-time loop over the points, each with its number and its matrix in every ladder.
 
     The ladders `down` are transformed just before they are needed, and `up` back just after.
+    The `gauge` measures what goes up.
     """
     ladders = (*down, *up)
     if not points:
@@ -71,15 +99,20 @@ def sweep(
             for (_, levels), memory in zip(ladders, below, strict=True)
         ]
         number = outer * points[0] + point
-        yield from sweep(points[1:], lower[: len(down)], lower[len(down) :], number)
+        yield from sweep(points[1:], lower[: len(down)], lower[len(down) :], gauge, number)
     for (top, (level, *_)), memory in zip(up, below[len(down) :], strict=True):
-        with when(level.is_skipped == 0):
-            from_points(level.along, memory, top)
+        if gauge and len(points) == 1:  # If the level is skipped, this copies it onto itself.
+            from_points(level.along, memory, top, Peaks(gauge.peaks, gauge.weights[outer]))
+        else:
+            with when(level.is_skipped == 0):
+                from_points(level.along, memory, top)
 
 
-def transform(points: Shape, down: Sequence[Ladder], up: Sequence[Ladder] = ()) -> None:
+def transform(
+    points: Shape, down: Sequence[Ladder], up: Sequence[Ladder] = (), gauge: Gauge | None = None
+) -> None:
     """Take ladders that keep their points all the way."""
-    for _ in sweep(points, down, up):
+    for _ in sweep(points, down, up, gauge):
         pass
 
 

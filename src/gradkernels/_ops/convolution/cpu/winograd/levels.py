@@ -57,6 +57,11 @@ class Levels:
         slabs = select(self.is_flat > 0, self.sides[0], 1)
         fill_zeros(self.slab.packed, slabs * self.slab.storage.size)
 
+    def clear_unless_filled(self, channels: int) -> None:
+        """`clear`, if so many channels leave lanes out."""
+        with when(channels * self.slab.segments < self.pitch):
+            self.clear()
+
     def _slabs(self, origin: Shape) -> Iterator[tuple[Shape, Shape, Patch, Pointer]]:
         """Each slab's corner in the brick and in the tensor, itself, and its place in level 0."""
         first_sample, plane, first_row, column = origin
@@ -67,6 +72,12 @@ class Levels:
                 place = sample * self.sample_stride + row * slab.storage.strides[2]
                 start = first_sample + sample, plane, first_row + row, column
                 yield (sample, 0, row, 0), start, slab, self.ladder.top + place
+
+    def inspect(self, origin: Shape, channels: tuple[int, int], action: SlabAction) -> None:
+        """Pack each slab only to look at it."""
+        for corner, start, slab, _ in self._slabs(origin):
+            pack(slab, start, *channels)
+            action(corner, slab)
 
     def load(
         self, origin: Shape, channels: tuple[int, int], inspect: SlabAction | None = None

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
+from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Caution, Setting
 from gradkernels._cpu.ahead import Wishlist
-from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum
+from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, round_up
 from gradkernels._cpu.jit import Pointer
 from gradkernels._cpu.product import Arithmetic, Gathered, Lanes, Panels, Product, panel_width
 from gradkernels._cpu.program import Memory, Program, Step, table
 from gradkernels._cpu.view import View
 from gradkernels._ops.convolution.cpu.filters import Filter, Staging, packing_step, staged_inputs
 from gradkernels._ops.convolution.cpu.geometry import PerChannelAxis
-from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forward_program
+from gradkernels._ops.convolution.cpu.plans import (
+    bricks_per_carry,
+    filter_gradient_program,
+    forward_program,
+)
 from gradkernels._ops.convolution.cpu.tasks import Bricks
-from gradkernels._ops.convolution.cpu.winograd.blanks import Occupancy
 from gradkernels._ops.convolution.cpu.winograd.designs import (
     StoredFilterGradientDesign,
     StoredForwardDesign,
@@ -25,6 +28,7 @@ from gradkernels._ops.convolution.cpu.winograd.designs import (
     WinogradFilterGradientDesign,
     WinogradForwardDesign,
 )
+from gradkernels._ops.convolution.cpu.winograd.direct_sums import DirectSums, tap_offsets
 from gradkernels._ops.convolution.cpu.winograd.kernels import (
     FilterTransform,
     Gradient,
@@ -35,6 +39,9 @@ from gradkernels._ops.convolution.cpu.winograd.kernels import (
 )
 from gradkernels._ops.convolution.cpu.winograd.ladders import filter_ladder
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
+from gradkernels._ops.convolution.cpu.winograd.outliers import FindOutliers, Outliers
+from gradkernels._ops.convolution.cpu.winograd.repair import Norms, Repair
+from gradkernels._ops.convolution.cpu.winograd.review import GradientReview
 from gradkernels._ops.convolution.cpu.winograd.stored import (
     Store,
     Stored,
@@ -42,6 +49,7 @@ from gradkernels._ops.convolution.cpu.winograd.stored import (
     StoredForward,
 )
 from gradkernels._ops.convolution.cpu.winograd.survey import filter_survey, terms_survey
+from gradkernels._ops.convolution.cpu.winograd.windows import Windows
 
 _FETCHED_CACHES = 2.0
 """What a brick fetches for the next one may spill into the last-level cache, and still gain."""
@@ -75,6 +83,18 @@ def _forward_product(
     return Product(Arithmetic(Lanes.COLUMNS), left, right, result, panel // design.vector)
 
 
+def _result(
+    design: WinogradDesign,
+    memory: Memory,
+    sizes: tuple[LevelSizes, LevelSizes],
+    objection: Pointer | None,
+    point_stride: int | None = None,
+) -> Result:
+    levels = sizes[1].allocate(memory, point_stride)
+    repair = Repair.of(memory, design.geometry, *sizes, levels.slab, design.panel)
+    return Result(levels, repair, objection)
+
+
 def forward(design: WinogradForwardDesign, setting: Setting) -> Program:
     """Plan the filter's transform, and a product at each point of each brick."""
     geometry, panel, memory = design.geometry, design.panel, Memory(setting)
@@ -82,16 +102,18 @@ def forward(design: WinogradForwardDesign, setting: Setting) -> Program:
     steps, objection = _surveyed(design, memory, filter_survey)
     group_stride = math.prod(design.points) * design.point_stride
     packed = memory.shared(groups * group_stride)
-    weights = TransformedFilter(packed, group_stride, design.point_stride, inputs * panel, panel)
     staging = Staging.of(geometry, memory, staged_inputs(geometry, panel), panel)
+    chunks, pitch = ceil_div(inputs, staging.inputs), round_up(outputs, panel)
+    norms = Norms(memory.shared(groups * chunks * 2 * pitch), chunks, pitch)
+    strides = group_stride, design.point_stride, inputs * panel
+    weights = TransformedFilter(packed, *strides, panel, norms)
     block = staging.memory, staging.tap_stride, staging.inputs * panel
     ladder = filter_ladder(memory, design.tilings, *block, design.point_stride)
     transform = FilterTransform(weights, design.points, ladder)
     steps.append(packing_step(geometry, staging, transform, staging.inputs, design.filter_cycles))
 
     x, y = design.levels(cut.brick, inputs, min(cut.blocks.step.outputs, outputs))
-    source = x.allocate(memory)
-    result = Result(y.allocate(memory), Occupancy.of(memory, source.sides, x.tilings), objection)
+    source, result = x.allocate(memory), _result(design, memory, (x, y), objection)
     product = _forward_product(design, x, panel, Panels(packed, panel, y.pitch, design.vector))
     parts = source, result, design.points, product, weights, _wishes(memory, x, y)
     return forward_program(design, cut, memory, steps, WinogradForward(*parts))
@@ -102,7 +124,8 @@ def _store(
     memory: Memory,
     sizes: LevelSizes,
     bricks: Bricks,
-    occupancy: Occupancy | None = None,
+    windows: Windows | None = None,
+    outliers: Outliers | None = None,
 ) -> tuple[Stored, Step]:
     """Room for an activation at the points, in chunks of `sizes`, and the step that fills it."""
     groups, brick_stride = design.geometry.channels.groups, sizes.point_sizes[-1]
@@ -111,7 +134,8 @@ def _store(
     chunk_stride = math.prod(design.points) * point_stride
     shared = memory.shared(groups * chunks * chunk_stride)
     stored = Stored(shared, channels, sizes.channels, chunk_stride, point_stride, brick_stride)
-    kernel = Store(sizes.allocate(memory, point_stride), design.points, bricks, stored, occupancy)
+    levels = sizes.allocate(memory, point_stride)
+    kernel = Store(levels, design.points, bricks, stored, windows, outliers)
     return stored, Step(kernel, groups * bricks.total * chunks, groups * chunks * chunk_stride / 2)
 
 
@@ -121,21 +145,21 @@ def stored_forward(design: StoredForwardDesign, setting: Setting) -> Program:
     (groups, inputs, _), panel = geometry.channels, cut.blocks.step.outputs
     steps, objection = _surveyed(design, memory, filter_survey)
     x, y = design.levels(cut.brick, design.chunk, panel)
-    occupancy = Occupancy.of(memory, tuple(x.sides), x.tilings)
-    tasks = groups * cut.bricks.total * ceil_div(inputs, design.chunk)
-    noted = replace(occupancy, counts=memory.shared(tasks * occupancy.size))
-    source, step = _store(design, memory, x, cut.bricks, noted)
+    point_stride, chunks = odd_lines(y.point_sizes[-1]), ceil_div(inputs, design.chunk)
+    result = _result(design, memory, (x, y), objection, point_stride)
+    magnitudes = memory.shared(groups * cut.bricks.total * chunks * result.repair.windows.size)
+    source, step = _store(design, memory, x, cut.bricks, result.repair.windows.at(magnitudes))
     staging = Staging.of(geometry, memory, design.chunk, panel)
     block = staging.memory, staging.tap_stride, design.chunk * panel
-    point_stride = odd_lines(y.point_sizes[-1])
     sums = memory.scratch(math.prod(design.points) * point_stride)
     algorithm = StoredForward(
         source,
-        noted,
+        magnitudes,
+        Norms(memory.scratch(chunks * 2 * panel), chunks, panel),
         cut.bricks.total,
         staging,
         filter_ladder(memory, design.tilings, *block),
-        Result(y.allocate(memory, point_stride), occupancy, objection),
+        result,
         design.points,
         _forward_product(design, x, panel, Panels(sums, panel, y.pitch, design.vector)),
         point_stride,
@@ -147,10 +171,7 @@ def stored_forward(design: StoredForwardDesign, setting: Setting) -> Program:
 def _gradient(
     design: WinogradDesign, memory: Memory, step: PerChannelAxis, point_stride: int | None = None
 ) -> Gradient:
-    """The ladder's top is [tile's tap][phase][input][output].
-
-    Along an axis, the filter's tap k is the tile's tap k // stride in phase k % stride.
-    """
+    """The ladder's top is [tile's tap][phase][input][output]."""
     (_, inputs, outputs), taps = step, [tiling.tile.taps for tiling in design.tilings]
     size, run = inputs * outputs, design.phases * inputs * outputs
     tap_stride = odd_lines(run)
@@ -160,19 +181,10 @@ def _gradient(
     if design.phases == 1:
         strides = design.geometry.taps * tap_stride, tap_stride, outputs, 1
         return Gradient(ladder, table([0]), View(top, strides))
-    along = zip(
-        design.geometry.axes,
-        dense_strides(taps, tap_stride),
-        dense_strides([len(tiling.shifts) for tiling in design.tilings], size),
-        strict=True,
-    )
-    offsets = [
-        np.dot(strides, np.divmod(np.arange(len(axis.shifts)), axis.source_stride))
-        for axis, *strides in along
-    ]
+    offsets = tap_offsets(design.geometry, dense_strides(taps, tap_stride), size)
     count = design.geometry.taps * size
     sums = View(memory.scratch(count), (count, size, outputs, 1))
-    return Gradient(ladder, table(outer_sum(offsets)), sums)
+    return Gradient(ladder, table(offsets), sums)
 
 
 def _gradient_product(
@@ -185,6 +197,35 @@ def _gradient_product(
     return Product(Arithmetic(Lanes.COLUMNS), left, panels, panels, width)
 
 
+def _outliers(
+    design: WinogradDesign, memory: Memory, x: LevelSizes, bricks: Bricks, is_own: bool
+) -> Outliers:
+    windows, (groups, sets, _) = (
+        Windows.of(memory, x, design.geometry.positions),
+        design.blocks.counts,
+    )
+    size = windows.tiles + 1
+    if is_own:
+        lists = memory.scratch(size, DType.INT64)
+    else:
+        lists = memory.shared(groups * bricks.total * sets * size, DType.INT64)
+    inputs = design.geometry.channels.inputs
+    return Outliers(windows, lists, is_own, bricks.total, inputs, design.blocks.step.inputs)
+
+
+def _review(
+    design: WinogradDesign,
+    memory: Memory,
+    x: LevelSizes,
+    dy: LevelSizes,
+    product: Product,
+    bricks: int,
+) -> GradientReview:
+    """For sums that take the `product` of so many `bricks` in float32."""
+    direct = DirectSums.of(memory, design.geometry, x, dy, product.result)
+    return GradientReview.of(memory, design.geometry, x, direct, product.left.depth, bricks)
+
+
 def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> Program:
     """Plan sums at each point over the tiles of all bricks."""
     memory, cut = Memory(setting), design.cut_for(setting.threads)
@@ -194,17 +235,28 @@ def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> P
     point_stride = odd_lines(size)
     sums = memory.scratch(math.prod(design.points) * point_stride)
     gradient = _gradient(design, memory, cut.blocks.step, point_stride)
+    product = _gradient_product(x, dy, tiles, sums, design.vector)
+    bricks = min(bricks_per_carry(tiles), ceil_div(cut.bricks.total, cut.splits))
+    review, levels = _review(design, memory, x, dy, product, bricks), x.allocate(memory)
+    outliers = _outliers(design, memory, x, cut.bricks, x.channels == design.blocks.step.inputs)
+    if not outliers.is_own:
+        tasks = design.geometry.channels.groups * cut.bricks.total * outliers.sets
+        kernel = FindOutliers(outliers, levels, cut.bricks, x.channels)
+        steps.append(Step(kernel, tasks, tasks * outliers.windows.size * outliers.set_size / 2))
     algorithm = WinogradFilterGradient(
-        x.allocate(memory),
+        levels,
         dy.allocate(memory),
         design.points,
-        _gradient_product(x, dy, tiles, sums, design.vector),
+        product,
         point_stride,
         size,
         gradient,
+        outliers,
+        review,
         _wishes(memory, x, dy),
     )
-    return filter_gradient_program(design, cut, memory, steps, algorithm, gradient.sums, tiles)
+    parts = algorithm, gradient.sums, tiles, review
+    return filter_gradient_program(design, cut, memory, steps, *parts)
 
 
 def stored_filter_gradient(design: StoredFilterGradientDesign, setting: Setting) -> Program:
@@ -212,18 +264,26 @@ def stored_filter_gradient(design: StoredFilterGradientDesign, setting: Setting)
     geometry, memory, cut = design.geometry, Memory(setting), design.cut_for(setting.threads)
     steps, _ = _surveyed(design, memory, terms_survey)
     sizes = design.levels(cut.brick, *cut.blocks.step[1:])
-    (x, x_step), (dy, dy_step) = (_store(design, memory, one, cut.bricks) for one in sizes)
+    outliers = _outliers(design, memory, sizes[0], cut.bricks, False)
+    x, x_step = _store(design, memory, sizes[0], cut.bricks, outliers=outliers)
+    dy, dy_step = _store(design, memory, sizes[1], cut.bricks)
     tiles = cut.bricks.total * math.prod(sizes[0].tiles)
     gradient = _gradient(design, memory, cut.blocks.step)
+    product = _gradient_product(*sizes, tiles, gradient.sums.memory, design.vector)
+    review = _review(design, memory, *sizes, product, 1)
     algorithm = StoredFilterGradient(
         x,
         dy,
         design.points,
-        _gradient_product(*sizes, tiles, gradient.sums.memory, design.vector),
+        product,
         gradient,
+        cut.bricks,
+        outliers,
+        review,
         Filter.of(geometry, memory.array("dw")),
         Wishlist.of(memory, gradient.sums.strides[0]),
     )
     whole = cut._replace(bricks=Bricks(geometry.positions, (1, 1, 1, 1)))
     steps += x_step, dy_step
-    return filter_gradient_program(design, whole, memory, steps, algorithm, gradient.sums, tiles)
+    parts = algorithm, gradient.sums, tiles, review
+    return filter_gradient_program(design, whole, memory, steps, *parts)

@@ -10,17 +10,22 @@ from dataclasses import dataclass
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu.ahead import Wishlist, wish_for
-from gradkernels._cpu.indexing import ceil_div, fill_zeros, unravel, vectors
+from gradkernels._cpu.finite import larger
+from gradkernels._cpu.indexing import ceil_div, unravel, vectors
 from gradkernels._cpu.jit import Pointer, branch, loop, minimum, when
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.product import Product, multiply
 from gradkernels._ops.convolution.cpu.filters import Filter, Staging
 from gradkernels._ops.convolution.cpu.kernels import Work
 from gradkernels._ops.convolution.cpu.tasks import Block, Bricks
-from gradkernels._ops.convolution.cpu.winograd import blanks
+from gradkernels._ops.convolution.cpu.winograd.direct_sums import add_tiles, hand_over
 from gradkernels._ops.convolution.cpu.winograd.kernels import Gradient, Result
 from gradkernels._ops.convolution.cpu.winograd.ladders import Ladder, sweep, transform
 from gradkernels._ops.convolution.cpu.winograd.levels import Levels
+from gradkernels._ops.convolution.cpu.winograd.outliers import Outliers, find, leave_out
+from gradkernels._ops.convolution.cpu.winograd.repair import Norms
+from gradkernels._ops.convolution.cpu.winograd.review import GradientReview
+from gradkernels._ops.convolution.cpu.winograd.windows import Windows, note
 
 
 @dataclass(frozen=True)
@@ -53,20 +58,31 @@ class Store(Kernel):
     points: Shape
     bricks: Bricks
     stored: Stored
-    occupancy: blanks.Occupancy | None
-    """For a forward: one for each task, side by side."""
+    windows: Windows | None = None
+    """For a forward: the magnitudes of all tasks, side by side."""
+    outliers: Outliers | None = None
+    """For the x of a filter gradient. Its sets are the chunks."""
 
     def run(self, task: int) -> None:
-        stored, note = self.stored, None
+        stored, levels = self.stored, self.levels
         group, brick, chunk = unravel(task, [self.bricks.total, stored.chunks])
         first = chunk * stored.chunk
         count = minimum(stored.chunk, stored.channels - first)
-        with when(count * self.levels.slab.segments < self.levels.pitch):
-            self.levels.clear()
-        if self.occupancy:
-            note = functools.partial(blanks.note, self.occupancy.numbered(task))
-        self.levels.load(self.bricks.origin(brick), (group * stored.channels + first, count), note)
-        transform(self.points, [self.levels.ladder.keeping(stored.start(group, chunk, brick))])
+        origin, start = self.bricks.origin(brick), stored.start(group, chunk, brick)
+        windows = self.outliers.windows if self.outliers else None
+        if self.windows:
+            windows = self.windows.at(self.windows.magnitudes + task * self.windows.size)
+        if windows:
+            windows.clear()
+        levels.clear_unless_filled(count)
+        channels = group * stored.channels + first, count
+        levels.load(origin, channels, windows and functools.partial(note, windows))
+        transform(self.points, [levels.ladder.keeping(start)])
+        if self.outliers:
+            tiles = self.outliers.list_for(group, brick, first)
+            find(self.outliers.windows, origin, tiles)
+            for point in loop(math.prod(self.points)):
+                leave_out(tiles, start + point * stored.point_stride, levels.pitch)
 
 
 @dataclass(frozen=True)
@@ -74,7 +90,9 @@ class StoredForward:
     """A block is a panel. Its sums stay at the points, and are added to a chunk at a time."""
 
     source: Stored
-    occupancies: blanks.Occupancy
+    magnitudes: Pointer
+    """What the tasks of `Store` have noted."""
+    norms: Norms
     bricks: int
     staging: Staging
     filter: Ladder
@@ -88,9 +106,11 @@ class StoredForward:
         with when(self.result.is_wanted):
             for chunk in loop(self.source.chunks):
                 self._add(work, following, chunk)
-            transform(self.points, [], [self.result.levels.ladder.keeping(self._sums)])
-            self._gather_occupancy(work)
-            self.result.store(work, bias)
+            self.result.repair.clear()
+            ladder = self.result.levels.ladder.keeping(self._sums)
+            transform(self.points, [], [ladder], self.result.repair.gauge)
+            self._gather_magnitudes(work)
+            self.result.store(work, self.norms, bias)
 
     @property
     def _sums(self) -> Pointer:
@@ -103,6 +123,7 @@ class StoredForward:
     def _add(self, work: Work, following: Work, chunk: int) -> None:
         source, part = self.source, self._part(work.block, chunk)
         self.staging.fill(part)
+        self.norms.note(self.staging, chunk, part.size.inputs)
         self.wishes.clear()
         for is_last in branch(chunk + 1 == source.chunks):
             upcoming = (following.block, 0) if is_last else (work.block, chunk + 1)
@@ -118,14 +139,13 @@ class StoredForward:
                 product.on(x, w, self._sums + point * self.point_stride, outputs), chunk == 0, ahead
             )
 
-    def _gather_occupancy(self, work: Work) -> None:
-        counts, size = self.result.occupancy.counts, self.result.occupancy.size
+    def _gather_magnitudes(self, work: Work) -> None:
+        own, size = self.result.repair.windows.magnitudes, self.result.repair.windows.size
         first = (work.block.first.groups * self.bricks + work.brick) * self.source.chunks
-        fill_zeros(counts, size)
         for task in loop(first, first + self.source.chunks):
-            noted = self.occupancies.numbered(task).counts
+            noted = self.magnitudes + task * size
             for offset, count in vectors(size):
-                counts.store(offset, counts.load(offset, count) + noted.load(offset, count), count)
+                own.store(offset, larger(own.load(offset, count), noted.load(offset, count)), count)
 
 
 @dataclass(frozen=True)
@@ -137,23 +157,34 @@ class StoredFilterGradient:
     points: Shape
     product: Product
     gradient: Gradient
+    bricks: Bricks
+    """Those in which the activations were stored."""
+    outliers: Outliers
+    review: GradientReview
     dw: Filter
     wishes: Wishlist
 
     def begin(self) -> None:
-        pass
+        self.review.begin()
 
-    def add(self, origin: Shape, following: Shape, block: Block, fresh: bool) -> None:
-        (group, input, output), sums = block.first, self.gradient.sums
+    def add(self, work: Work, following: Shape, fresh: bool) -> None:
+        block, sums = work.block, self.gradient.sums
+        group, input, output = block.first
+        for brick in loop(self.bricks.total):
+            tiles = self.outliers.list_for(group, brick, input)
+            with when(tiles[0] > 0):
+                own = Work(brick, self.bricks.origin(brick), block)
+                add_tiles(self.review.direct, self.outliers.windows, tiles, own)
         self.wishes.clear()
         for lines, _, sizes in self.dw.boxes(block, sums.memory, sums.strides):
             wish_for(self.wishes, lines, sizes)
-        for point, (dw,) in sweep(self.points, [], [self.gradient.ladder]):
+        for point, (dw,) in sweep(self.points, [], [self.gradient.ladder], self.review.gauge):
             x = self.x.start(group, input // self.x.chunk) + point * self.x.point_stride
             dy = self.dy.start(group, output // self.dy.chunk) + point * self.dy.point_stride
             ahead = self.wishes.ahead().share(point, math.prod(self.points))
             ahead = ahead.then(dy + self.dy.point_stride, self.dy.point_stride)
             multiply(self.product.on(x, dy, dw, self.dy.chunk), True, ahead)
 
-    def collect(self) -> None:
+    def collect(self, block: Block) -> None:
         self.gradient.sort_taps()
+        hand_over(self.review.direct, self.gradient.sums, block)

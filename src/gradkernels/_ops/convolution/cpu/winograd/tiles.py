@@ -103,6 +103,28 @@ def amplification(tile: Tile) -> float:
     return math.sqrt(sum(map(math.prod, zip(*norms, strict=True))) / (tile.results * tile.taps))
 
 
+@functools.cache
+def gains(tile: Tile, role: Role) -> NumpyArray:
+    """`amplification` for each of a tile's results, or for each tap of a filter gradient.
+
+    The two ends have the most: for F(6, 3), three times as much as the middle.
+    """
+    squares = {each: np.array(matrix(tile, each), float) ** 2 for each in Role}
+    other = squares[Role.FILTER if role is Role.RESULT else Role.RESULT]
+    return np.asarray(np.sqrt(squares[Role.SOURCE].sum(1) * other.mean(1) @ squares[role]))
+
+
+@functools.cache
+def point_weights(tile: Tile, role: Role) -> NumpyArray:
+    """For each point, the most with which it enters any result or tap, relative to that's gain."""
+    return np.asarray((abs(np.array(matrix(tile, role), float)) / gains(tile, role)).max(1))
+
+
+def rounding(additions: int) -> float:
+    """The typical error of a sum at the points, relative to it. The transforms count as 10."""
+    return math.sqrt(additions + 10) * 2.0**-24
+
+
 class Tiling(NamedTuple):
     """An axis in tiles. A dilated axis has `dilation` tiles interleaved in each stretch.
 

@@ -5,9 +5,17 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from gradkernels._cpu.finite import larger
 from gradkernels._cpu.indexing import dot, grid
 from gradkernels._cpu.jit import Pointer, Vector, cases, fma, loop, outlined, vector_lanes
-from gradkernels._ops.convolution.cpu.winograd.tiles import TILES, Matrix, Role, Tile, matrix
+from gradkernels._ops.convolution.cpu.winograd.tiles import (
+    TILES,
+    Matrix,
+    Role,
+    Tile,
+    matrix,
+    point_weights,
+)
 
 _AHEAD = 64
 """Elements by which fetching runs ahead of the stores."""
@@ -42,30 +50,45 @@ class Pass(NamedTuple):
         return Pass(role, _number(tile, role), counts, run, elements, points)
 
 
+class Peaks(NamedTuple):
+    """Where a pass from the points notes their largest weighted magnitude, laid out like one point.
+
+    Rounding errors are in proportion to it, whereas the results may have cancelled.
+    """
+
+    memory: Pointer
+    weight: float
+    """The `point_weights` of the other axes. The pass applies those of its own."""
+
+
 @functools.cache
-def _matrices(role: Role) -> list[Matrix]:
-    return list(dict.fromkeys(matrix(tile, role) for tile in TILES))
+def _matrices(role: Role) -> dict[Matrix, Tile]:
+    return {matrix(tile, role): tile for tile in TILES}
 
 
 @functools.cache
 def _number(tile: Tile, role: Role) -> int:
-    return _matrices(role).index(matrix(tile, role))
+    return list(_matrices(role)).index(matrix(tile, role))
 
 
 def to_points(along: Pass, elements: Pointer, points: Pointer) -> None:
     """Apply the matrix."""
-    _transform(along, elements, points, False)
+    _transform(along, elements, points, False, None)
 
 
-def from_points(along: Pass, points: Pointer, elements: Pointer) -> None:
-    """Apply its transpose."""
-    _transform(along, points, elements, True)
+def from_points(
+    along: Pass, points: Pointer, elements: Pointer, peaks: Peaks | None = None
+) -> None:
+    """Apply its transpose, and raise the `peaks`."""
+    _transform(along, points, elements, True, peaks)
 
 
 @outlined
-def _transform(along: Pass, source: Pointer, result: Pointer, transposed: bool) -> None:
+def _transform(
+    along: Pass, source: Pointer, result: Pointer, transposed: bool, peaks: Peaks | None
+) -> None:
     """The matrix is chosen at run time, so that a layer with other tiles compiles nothing."""
-    matrices = _matrices(along.role)
+    matrices, tiles = zip(*_matrices(along.role).items(), strict=True)
     old, new = (along.points, along.elements) if transposed else (along.elements, along.points)
     for number in cases(along.number, range(len(matrices))):
         rows = tuple(zip(*matrices[number], strict=True)) if transposed else matrices[number]
@@ -79,6 +102,19 @@ def _transform(along: Pass, source: Pointer, result: Pointer, transposed: bool) 
                 for i, row in enumerate(rows):
                     value = _weighted(row, values) if transposed else _by_parity(row, values)
                     outputs.store(offset + i * new.within, value)
+                if peaks:
+                    peak = _peak(point_weights(tiles[number], along.role).tolist(), values)
+                    place = peaks.memory + (dot(index, old.loops) + offset)
+                    place.store(0, larger(place.load(0), peak * peaks.weight))
+
+
+def _peak(weights: Sequence[float], values: Sequence[Vector]) -> Vector:
+    """The largest weight · |value|. Values of one weight share their multiplication."""
+    by_weight: dict[float, list[Vector]] = {}
+    for weight, value in zip(weights, values, strict=True):
+        by_weight.setdefault(weight, []).append(abs(value))
+    weighted = (functools.reduce(larger, alike) * weight for weight, alike in by_weight.items())
+    return functools.reduce(larger, weighted)
 
 
 # The points come in pairs ±p. The two functions below write what a pair has in common in the same
