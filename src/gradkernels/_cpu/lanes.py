@@ -37,7 +37,10 @@ def total(vector: Vector) -> Any:
 def totals(
     vectors: Sequence[Vector], add: Callable[[Vector, Vector], Vector] = operator.add
 ) -> Vector:
-    """Lane i is the sum of the lanes of `vectors[i]`, of which there are as many as lanes."""
+    """Lane i is the sum of the lanes of `vectors[i]`, of which there are as many as lanes.
+
+    Another way to `add` gives another reduction, such as the maximum.
+    """
     if len(vectors) == 1:
         return vectors[0]
     low, high = totals(vectors[: len(vectors) // 2], add), totals(vectors[len(vectors) // 2 :], add)

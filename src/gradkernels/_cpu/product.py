@@ -45,6 +45,9 @@ ROW_MULTIPLE = 2
 MOST_ROWS = 8
 """Enough sums to hide the multiply-add's latency, and few enough to have a pointer each."""
 
+MOST_COLUMNS = 4
+"""Vectors in a row of a tile, with 32 registers."""
+
 _UNROLLED = 4
 """Steps in one turn of a tile's main loop."""
 
@@ -104,7 +107,7 @@ def _most_columns(lanes: Lanes, registers: int) -> int:
     """With 16 registers, 6 × 2 leaves one to spare. Thin layers need 4 × 3's fewer left loads."""
     if lanes is Lanes.DIAGONAL:
         return 1
-    return 4 if registers == 32 else 2 if lanes is Lanes.COLUMNS else 3
+    return MOST_COLUMNS if registers == 32 else 2 if lanes is Lanes.COLUMNS else 3
 
 
 def _tile_rows(columns: int, registers: int) -> int:
@@ -123,6 +126,18 @@ class Arithmetic:
     window: Const[int] = 1
     """The steps come in windows of so many, each as far from the last as a tile's rows are from
     each other. A tile then loads an element once for all the rows that it belongs to."""
+    in_bits: bool = False
+    """The elements are sets of 32 bits. A product is their AND, and a sum their OR."""
+
+    def add(self, a: Vector, b: Vector) -> Vector:
+        if self.in_bits:
+            return (a.reinterpret("i32") | b.reinterpret("i32")).reinterpret("float")
+        return a + b
+
+    def add_product(self, a: Vector, b: Vector, sum_: Vector) -> Vector:
+        if self.in_bits:
+            return self.add(a.reinterpret("i32") & b.reinterpret("i32"), sum_)
+        return (add_products if self.in_pairs else fma)(a, b, sum_)
 
 
 class Product(NamedTuple):
@@ -222,7 +237,6 @@ def _tile_sums(
 ) -> list[list[Vector]]:
     """The register tile: rows of the right matrix stay in registers while the left's go by."""
     lanes, window = tile.arithmetic.lanes, tile.arithmetic.window
-    add_product = add_products if tile.arithmetic.in_pairs else fma
     rows = [left.memory + left.rows[row] for row in range(tile.rows)]
     if window > 1:
         pitch = left.steps[1] - left.steps[0]
@@ -243,7 +257,7 @@ def _tile_sums(
             factor = element(row, offset, lanes is Lanes.COLUMNS)
             for i in range(max(number + 1 - tile.rows, 0), min(number + 1, window)):
                 for other, sum_ in zip(held[i], sums[number - i], strict=True):
-                    sum_.value = pinned(add_product(factor, other, sum_.value))
+                    sum_.value = pinned(tile.arithmetic.add_product(factor, other, sum_.value))
 
     fetching = 0
     if ahead:
@@ -273,14 +287,14 @@ def _store(
 ) -> None:
     """Two rows may be the same one, so both read their addends before either is stored."""
     column = result.column if tile.arithmetic.lanes is Lanes.ROWS else vector_lanes()
-    earlier = Pointer.to(DType.FLOAT32, addends.address)
+    earlier, add = Pointer.to(DType.FLOAT32, addends.address), tile.arithmetic.add
     for adds in branch(addends.address != 0):
         for first in range(0, tile.rows, ROW_MULTIPLE):
             totals = []
             for row in range(first, first + ROW_MULTIPLE):
                 line, other = result.memory + places[row] * result.row, places[row] * addends.row
                 for c, sum_ in enumerate(sums[row]):
-                    total = earlier.load(other + c * column) + sum_ if adds else sum_
+                    total = add(earlier.load(other + c * column), sum_) if adds else sum_
                     totals.append((line + c * column, total))
             for place, total in totals:
                 place.store(0, total)

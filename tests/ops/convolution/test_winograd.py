@@ -1,19 +1,12 @@
 """Each of Winograd's designs and tiles, whether or not the cost model would choose it."""
 
-import contextlib
-import itertools
-import math
-from unittest import mock
-
 import numpy as np
 import pytest
 
-from gradkernels._core import dispatch
-from gradkernels._ops.convolution.cpu import choice
-from gradkernels._ops.convolution.cpu.winograd import designs, tiles
 from tests.support.checks import assert_accurate, same_bits, threads
 from tests.support.data import normal, rectified
 from tests.support.layers import Conv
+from tests.support.winograd import CHOICES, offering
 
 LAYERS = {
     "3D": Conv((2, 40, 5, 7, 9), 70, pads=(1,) * 6),
@@ -21,38 +14,6 @@ LAYERS = {
     "dilated, in groups": Conv((1, 38, 11, 14), 42, (3, 2), (1, 1), (2,) * 4, (2, 3), groups=2),
     "1D": Conv((2, 33, 301), 20, (7,), (1,), (3, 3), (1,)),
 }
-
-
-@contextlib.contextmanager
-def offering(is_stored, chosen=None):
-    """Only the designs that store the activations, or only the others; with the `chosen` tiles."""
-
-    def offered(geometry, of_filter):
-        every = designs.winograd_designs(geometry, of_filter)
-        return (it for it in every if ("stored" in it.label) == is_stored)
-
-    def tilings(geometry):
-        along = zip(map(tiles._axis_tilings, geometry.axes), chosen, strict=True)
-        return [tuple(next(t for t in axis if t.tile == tile) for axis, tile in along)]
-
-    def forget():
-        dispatch.forget_plans()
-        choice._contest.cache_clear()
-
-    with (
-        mock.patch.object(choice, "winograd_designs", offered),
-        mock.patch.object(designs, "tilings", tilings if chosen else tiles.tilings),
-    ):
-        forget()
-        try:
-            yield
-        finally:
-            forget()
-
-
-@pytest.fixture(params=[False, True], ids=["filter at the points", "activations at the points"])
-def is_stored(request):
-    return request.param
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -87,21 +48,6 @@ def test_a_window_of_zeros_gives_the_bias_wherever_the_other_values_are(is_store
         case["bias"][:, None, None] if layout == "first" else case["bias"], result.shape
     )
     assert ((result == bias) == (expected == bias)).all()
-
-
-def _roughest(taps):
-    """The tiles for a filter that amplify errors the most, of those that are allowed."""
-    choices = itertools.product(*([t for t in tiles.TILES if t.taps == count] for count in taps))
-    factors = {chosen: math.prod(map(tiles.amplification, chosen)) for chosen in choices}
-    allowed = [chosen for chosen, factor in factors.items() if factor <= tiles._MOST_AMPLIFICATION]
-    return max(allowed, key=factors.get)
-
-
-ONE_TAP = tiles.Tile(1, 1)
-CHOICES = [(ONE_TAP, ONE_TAP, tile) for tile in tiles.TILES[1:]] + [
-    _roughest(taps)
-    for taps in [(3, 3, 3), (1, 3, 3), (2, 2, 2), (4, 4, 4), (5, 5, 5), (1, 5, 5), (3, 1, 7)]
-]
 
 
 @pytest.mark.parametrize("chosen", CHOICES, ids=lambda c: "×".join(f"F{tuple(t)}" for t in c))

@@ -70,7 +70,7 @@ class Split(NamedTuple):
 class BrickFilterGradient(Protocol):
     """An algorithm's part of the filter gradient."""
 
-    def begin(self) -> None:
+    def begin(self, block: Block) -> None:
         """Prepare the scratch for a task."""
 
     def add(self, work: Work, following: Shape, fresh: bool) -> None:
@@ -139,7 +139,7 @@ class FilterGradientKernel(Kernel):
         split, number = unravel(task, [self.blocks.total])
         block = self.blocks.block(number)
         first, end = (i * self.bricks.total // self.splits for i in (split, split + 1))
-        self.algorithm.begin()
+        self.algorithm.begin(block)
         for start, count in blocks(end - first, self.bricks_per_carry):
             for i in loop(count):
                 brick = first + start + i

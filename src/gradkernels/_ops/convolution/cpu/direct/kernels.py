@@ -179,7 +179,7 @@ class DirectFilterGradient:
     halves: Shape
     """If the product is in pairs: how far apart the brick's two halves are in `x` and in `dy`."""
 
-    def begin(self) -> None:
+    def begin(self, block: Block) -> None:
         self.x.clear()
         self.dy.clear()
 

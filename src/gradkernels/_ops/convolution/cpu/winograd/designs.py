@@ -237,7 +237,7 @@ class WinogradFilterGradientDesign(WinogradDesign, FilterGradientDesign):
         self.block_multiples = PerChannelAxis(1, self.vector, self.vector)
 
     def _smaller_blocks(self) -> Iterator[Blocks]:
-        """Outliers are looked for in the inputs of a largest block, so a smaller one lies in one."""
+        """Each lies within a largest block, among whose inputs outliers are looked for."""
         (whole, largest), (groups, count, _) = self.blocks, self.blocks.counts
         may_share = groups * count * self._all_tiles <= _MOST_SHARED_TILES
         for _, step in super()._smaller_blocks():

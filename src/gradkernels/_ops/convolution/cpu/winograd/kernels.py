@@ -21,12 +21,13 @@ from gradkernels._ops.convolution.cpu.filters import Staging
 from gradkernels._ops.convolution.cpu.kernels import Work
 from gradkernels._ops.convolution.cpu.patches import Patch
 from gradkernels._ops.convolution.cpu.tasks import Block
-from gradkernels._ops.convolution.cpu.winograd import outliers, windows
 from gradkernels._ops.convolution.cpu.winograd.direct_sums import add_tiles, hand_over
 from gradkernels._ops.convolution.cpu.winograd.ladders import Ladder, sweep, transform
 from gradkernels._ops.convolution.cpu.winograd.levels import Levels
+from gradkernels._ops.convolution.cpu.winograd.outliers import Outliers, find, leave_out
 from gradkernels._ops.convolution.cpu.winograd.repair import Norms, Repair, finish
 from gradkernels._ops.convolution.cpu.winograd.review import GradientReview
+from gradkernels._ops.convolution.cpu.winograd.windows import note
 
 
 @dataclass(frozen=True)
@@ -112,13 +113,14 @@ class WinogradForward:
         repair = self.result.repair
         repair.clear()
         source.clear_unless_filled(block.size.inputs)
-        source.load(work.origin, block.source, functools.partial(windows.note, repair.windows))
+        source.load(work.origin, block.source, functools.partial(note, repair.windows))
         self.wishes.clear()
         result.wish(self.wishes, work.origin, block.result)
         source.wish(self.wishes, following.origin, following.block.source)
+        wished = self.wishes.ahead()
         for point, (x, y) in sweep(self.points, [source.ladder], [result.ladder], repair.gauge):
             w = weights.start(block) + point * weights.point_stride
-            ahead = self.wishes.ahead().share(point, math.prod(self.points))
+            ahead = wished.share(point, math.prod(self.points))
             ahead = ahead.then(w + weights.point_stride, block.size.inputs * block.size.outputs)
             multiply(self.product.on(x, w, y, block.size.outputs), True, ahead)
 
@@ -153,13 +155,13 @@ class WinogradFilterGradient:
     size: int
     """The sums at one point."""
     gradient: Gradient
-    outliers: outliers.Outliers
+    outliers: Outliers
     review: GradientReview
     wishes: Wishlist
 
-    def begin(self) -> None:
-        self.x.clear()
-        self.dy.clear()
+    def begin(self, block: Block) -> None:
+        self.x.clear_unless_filled(block.size.inputs)
+        self.dy.clear_unless_filled(block.size.outputs)
         self.review.begin()
 
     def add(self, work: Work, following: Shape, fresh: bool) -> None:
@@ -169,26 +171,24 @@ class WinogradFilterGradient:
         self.wishes.clear()
         for levels, channels in (self.x, block.source), (self.dy, block.result):
             levels.wish(self.wishes, following, channels)
+        wished = self.wishes.ahead()
         for point, (x, dy) in sweep(self.points, [self.x.ladder, self.dy.ladder]):
-            outliers.leave_out(tiles, x, self.x.pitch)
+            leave_out(tiles, x, self.x.pitch)
             sums = self.product.result.memory + point * self.point_stride
-            ahead = self.wishes.ahead().share(point, math.prod(self.points))
+            ahead = wished.share(point, math.prod(self.points))
             ahead = ahead.then(sums + self.point_stride, self.size)
             multiply(self.product.on(x, dy, sums, block.size.outputs), fresh, ahead)
 
     def _load_x(self, work: Work) -> Pointer:
         """Returns the list of the tiles that have an outlier."""
-        (group, input, _), own = work.block.first, self.outliers.windows
-        tiles, is_finding = self.outliers.list_for(group, work.brick, input), self.outliers.is_own
-
-        def note(corner: Shape, slab: Patch) -> None:
-            if is_finding:
-                windows.note(own, corner, slab)
-
-        own.clear()
-        self.x.load(work.origin, work.block.source, note)
-        if is_finding:
-            outliers.find(own, work.origin, tiles)
+        (group, input, _), windows = work.block.first, self.outliers.windows
+        tiles = self.outliers.list_for(group, work.brick, input)
+        if self.outliers.is_own:
+            windows.clear()
+            self.x.load(work.origin, work.block.source, functools.partial(note, windows))
+            find(self.outliers, group, work.origin, tiles)
+        else:
+            self.x.load(work.origin, work.block.source)
         return tiles
 
     def collect(self, block: Block) -> None:

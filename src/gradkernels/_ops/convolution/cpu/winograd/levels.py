@@ -52,15 +52,11 @@ class Levels:
         """The channels, in whole vectors."""
         return self.slab.storage.strides[WIDTH]
 
-    def clear(self) -> None:
-        """Zero the lanes that packing leaves out: what they hold could be subnormal, and slow."""
-        slabs = select(self.is_flat > 0, self.sides[0], 1)
-        fill_zeros(self.slab.packed, slabs * self.slab.storage.size)
-
     def clear_unless_filled(self, channels: int) -> None:
-        """`clear`, if so many channels leave lanes out."""
+        """Zero the lanes that so many channels leave out. They would count as values."""
         with when(channels * self.slab.segments < self.pitch):
-            self.clear()
+            slabs = select(self.is_flat > 0, self.sides[0], 1)
+            fill_zeros(self.slab.packed, slabs * self.slab.storage.size)
 
     def _slabs(self, origin: Shape) -> Iterator[tuple[Shape, Shape, Patch, Pointer]]:
         """Each slab's corner in the brick and in the tensor, itself, and its place in level 0."""

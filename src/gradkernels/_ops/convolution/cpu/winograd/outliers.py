@@ -14,18 +14,18 @@ from dataclasses import dataclass
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu.indexing import blocks, ceil_div, fill_zeros, unravel
-from gradkernels._cpu.jit import Pointer, Var, loop, minimum, outlined, when
+from gradkernels._cpu.jit import Pointer, Var, loop, minimum, outlined, select, when
 from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.view import CHANNEL, View
 from gradkernels._ops.convolution.cpu.tasks import Bricks
 from gradkernels._ops.convolution.cpu.winograd.levels import Levels
+from gradkernels._ops.convolution.cpu.winograd.tiles import LARGEST
 from gradkernels._ops.convolution.cpu.winograd.windows import Windows, measure, note
 
-_MOST_AMPLIFIED = 200.0
-"""A tile's largest magnitude over a window's, times that result's gain. With the roughest tiles
-it is reached by a fill value of 20 among standard normal ones, which about doubles the error."""
-
-_LARGEST = 1e30
-"""A larger magnitude could overflow on its way to the points."""
+_BESIDE_ZEROS, _ANYWHERE = 150.0, 1500.0
+"""What makes an outlier: a tile's largest magnitude over a window's, times that result's gain. With
+the roughest tiles, a fill value of 15 among standard normal ones reaches the first, and doubles the
+error. But so do 5% of a video decoder's tiles, so it counts only where dy has a zero."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,11 @@ class Outliers:
     is_own: bool
     """Each task finds its own, and there is only one list, in scratch."""
     bricks: int
-    inputs: int
-    """Of a group."""
     set_size: int
+    inputs: int
+    outputs: int
+    """Both of a group."""
+    dy: View
 
     @property
     def sets(self) -> int:
@@ -54,15 +56,22 @@ class Outliers:
 
 
 @outlined
-def find(windows: Windows, origin: Shape, tiles: Pointer) -> None:
+def find(outliers: Outliers, group: int, origin: Shape, tiles: Pointer) -> None:
     """List the `tiles` of a brick that have an outlier, once all of its x is noted."""
+    windows, count = outliers.windows, Var(0)
     measure(windows, origin)
-    count = Var(0)
     for tile in loop(windows.tiles):
-        most = minimum(windows.allowed[tile] * _MOST_AMPLIFIED, _LARGEST)
-        with when(~(windows.largest[tile] <= most)):
-            count.value += 1
-            tiles[count.value] = tile
+        largest, allowed = windows.largest[tile], windows.allowed[tile]
+        with when(~(largest <= minimum(allowed * _BESIDE_ZEROS, LARGEST))):
+            counts = Var(~(largest <= minimum(allowed * _ANYWHERE, LARGEST)))
+            for place, _ in windows.results(origin, tile):
+                position = [start + offset for start, offset in zip(origin, place, strict=True)]
+                dy = outliers.dy.at((*position, group * outliers.outputs))
+                for output in loop(select(counts.value, 0, outliers.outputs)):
+                    counts.value |= dy.memory[output * dy.strides[CHANNEL]] == 0.0
+            with when(counts.value):
+                count.value += 1
+                tiles[count.value] = tile
     tiles[0] = count.value
 
 
@@ -96,4 +105,4 @@ class FindOutliers(Kernel):
             self.x.clear_unless_filled(count)
             channels = group * outliers.inputs + first + input, count
             self.x.inspect(origin, channels, functools.partial(note, windows))
-        find(windows, origin, outliers.list_for(group, brick, first))
+        find(outliers, group, origin, outliers.list_for(group, brick, first))

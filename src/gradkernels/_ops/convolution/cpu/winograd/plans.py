@@ -1,4 +1,7 @@
-"""The scratch memory and the ladders of Winograd's algorithm."""
+"""The scratch memory, the tables and the steps of Winograd's algorithm.
+
+An array's *ladder* is the three passes, one for each axis, that take it to the points or back.
+"""
 
 import math
 from collections.abc import Callable
@@ -200,30 +203,29 @@ def _gradient_product(
 def _outliers(
     design: WinogradDesign, memory: Memory, x: LevelSizes, bricks: Bricks, is_own: bool
 ) -> Outliers:
-    windows, (groups, sets, _) = (
-        Windows.of(memory, x, design.geometry.positions),
-        design.blocks.counts,
-    )
-    size = windows.tiles + 1
+    windows = Windows.of(memory, x, design.geometry)
+    (groups, sets, _), size = design.blocks.counts, windows.tiles + 1
     if is_own:
         lists = memory.scratch(size, DType.INT64)
     else:
         lists = memory.shared(groups * bricks.total * sets * size, DType.INT64)
-    inputs = design.geometry.channels.inputs
-    return Outliers(windows, lists, is_own, bricks.total, inputs, design.blocks.step.inputs)
+    dy = View(memory.array(design.geometry.result.name), design.geometry.result.strides)
+    sizes = bricks.total, design.blocks.step.inputs, *design.geometry.channels[1:]
+    return Outliers(windows, lists, is_own, *sizes, dy)
 
 
 def _review(
     design: WinogradDesign,
     memory: Memory,
-    x: LevelSizes,
-    dy: LevelSizes,
+    sizes: tuple[LevelSizes, LevelSizes],
     product: Product,
     bricks: int,
 ) -> GradientReview:
     """For sums that take the `product` of so many `bricks` in float32."""
-    direct = DirectSums.of(memory, design.geometry, x, dy, product.result)
-    return GradientReview.of(memory, design.geometry, x, direct, product.left.depth, bricks)
+    direct = DirectSums.of(memory, design.geometry, *sizes, product.result)
+    return GradientReview.of(
+        memory, design.geometry, sizes[0], direct, (bricks, product.left.depth)
+    )
 
 
 def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> Program:
@@ -237,7 +239,7 @@ def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> P
     gradient = _gradient(design, memory, cut.blocks.step, point_stride)
     product = _gradient_product(x, dy, tiles, sums, design.vector)
     bricks = min(bricks_per_carry(tiles), ceil_div(cut.bricks.total, cut.splits))
-    review, levels = _review(design, memory, x, dy, product, bricks), x.allocate(memory)
+    review, levels = _review(design, memory, (x, dy), product, bricks), x.allocate(memory)
     outliers = _outliers(design, memory, x, cut.bricks, x.channels == design.blocks.step.inputs)
     if not outliers.is_own:
         tasks = design.geometry.channels.groups * cut.bricks.total * outliers.sets
@@ -270,7 +272,7 @@ def stored_filter_gradient(design: StoredFilterGradientDesign, setting: Setting)
     tiles = cut.bricks.total * math.prod(sizes[0].tiles)
     gradient = _gradient(design, memory, cut.blocks.step)
     product = _gradient_product(*sizes, tiles, gradient.sums.memory, design.vector)
-    review = _review(design, memory, *sizes, product, 1)
+    review = _review(design, memory, sizes, product, 1)
     algorithm = StoredFilterGradient(
         x,
         dy,

@@ -32,11 +32,13 @@ from gradkernels._cpu.indexing import (
     grid,
     outer_sum,
     round_up,
+    vectors,
 )
 from gradkernels._cpu.jit import (
     Pointer,
     Var,
     branch,
+    cases,
     fma,
     loop,
     outlined,
@@ -49,6 +51,7 @@ from gradkernels._cpu.jit import (
 from gradkernels._cpu.lanes import any_lane
 from gradkernels._cpu.move import move
 from gradkernels._cpu.product import (
+    MOST_COLUMNS,
     ROW_MULTIPLE,
     SHORT_SUM,
     Arithmetic,
@@ -67,17 +70,14 @@ from gradkernels._ops.convolution.cpu.patches import Patch, PatchAxis, Storage, 
 from gradkernels._ops.convolution.cpu.tasks import Block
 from gradkernels._ops.convolution.cpu.winograd.ladders import Gauge
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
-from gradkernels._ops.convolution.cpu.winograd.tiles import Role, rounding
+from gradkernels._ops.convolution.cpu.winograd.tiles import LARGEST, Role, rounding
 from gradkernels._ops.convolution.cpu.winograd.windows import Windows, measure
 
 TOLERANCE = 3e-5
 
 _OF_SUMS, _OF_MAGNITUDES = 6.0, 2.5
 """The factors of the two estimates, in units of `rounding`. They are sized so that on hostile
-filters and data the worst error is about two thirds of what is allowed."""
-
-_LARGEST_SUM = 1e30
-"""At the points. A larger one could overflow on its way back."""
+filters and data the worst error is under half of what is allowed."""
 
 _WEIGHT_SCALE = 2.0**40
 """Weights are multiplied by it before they are squared, so that those of a channel that has
@@ -102,19 +102,18 @@ class Norms:
 
 @outlined
 def _note_norms(staging: Staging, inputs: int, sums: Pointer, pitch: int) -> None:
-    for output in loop(0, staging.panel, vector_lanes()):
-        totals = [Var(splat(0.0)) for _ in range(2)]
-        for tap in loop(staging.filter.taps):
-            weights = staging.memory + (tap * staging.tap_stride + output)
-            magnitudes, squares = Var(splat(0.0)), Var(splat(0.0))
-            for input in loop(inputs):
-                weight = abs(weights.load(input * staging.panel)) * _WEIGHT_SCALE
-                magnitudes.value += weight
+    lanes = vector_lanes()
+    for width in cases(staging.panel // lanes, range(1, MOST_COLUMNS + 1)):
+        totals = [(Var(splat(0.0)), Var(splat(0.0))) for _ in range(width)]
+        for tap, input in grid(staging.filter.taps, inputs):
+            weights = staging.memory + (tap * staging.tap_stride + input * width * lanes)
+            for column, (magnitudes, squares) in enumerate(totals):
+                weight = weights.load(column * lanes) * _WEIGHT_SCALE
+                magnitudes.value += abs(weight)
                 squares.value = fma(weight, weight, squares.value)
-            totals[0].value += magnitudes.value
-            totals[1].value += squares.value
-        for row, total in enumerate(totals):
-            sums.store(row * pitch + output, total.value)
+        for column, (magnitudes, squares) in enumerate(totals):
+            sums.store(column * lanes, magnitudes.value)
+            sums.store(pitch + column * lanes, squares.value)
 
 
 class _Doubt(NamedTuple):
@@ -188,7 +187,7 @@ class Repair:
         )
         chunks = ceil_div(geometry.channels.inputs, min(x.channels, SHORT_SUM))
         return Repair(
-            Windows.of(memory, x, geometry.positions),
+            Windows.of(memory, x, geometry),
             Gauge.of(memory, y.tilings, Role.RESULT, tiles * y.pitch),
             rounding(min(x.channels, SHORT_SUM) + chunks),
             memory.scratch(2 * y.pitch),
@@ -254,7 +253,7 @@ def _estimate_noise(repair: Repair, tile: int, outputs: int) -> Any:
     for output in loop(0, outputs, vector_lanes()):
         peak, factors = peaks.load(output), repair.factors + output
         noise = larger(abs(peak * factors.load(0)), abs(largest * factors.load(repair.pitch)))
-        noise = select((peak < _LARGEST_SUM) & (noise < math.inf), noise, math.nan)
+        noise = select((peak < LARGEST) & (noise < math.inf), noise, math.nan)
         peaks.store(output, noise)
         worst.value = larger(worst.value, noise)
     return worst.value
@@ -265,31 +264,22 @@ def _list_doubts(
 ) -> None:
     """Add a tile's positions to the doubts, and to the product's `rows` unless their sum is 0."""
     windows, left, rows_before = repair.windows, repair.product.left, rows.value
-    (depth, height, width), ends = windows.axes, windows.ends(origin)
-    sample, first_plane, first_row, first_column = windows.corner(tile)
     is_finite = any_lane(worst != worst) == 0  # If not, a weight may be the cause.
-    for plane, of_plane in depth.places(first_plane, ends[1]):
-        for row, of_row in height.places(first_row, ends[2]):
-            for column, of_column in width.places(first_column, ends[WIDTH]):
-                offset = windows.offset((sample, plane, row, column))
-                magnitude = windows.magnitudes[offset]
-                allowed = magnitude * (of_plane * of_row) * of_column
-                is_there = (sample < ends[0]) & (of_plane * of_row * of_column > 0.0)
-                with when(is_there & any_lane(~(worst <= allowed))):
-                    number, slab = doubts.value, (0, plane, row, column)
-                    in_slab = dot(slab, repair.slab_strides[:-1])
-                    for i, word in enumerate(_Doubt(tile, row, in_slab)):
-                        repair.doubts[number * _DOUBT + i] = word
-                    repair.allowed[number] = allowed
-                    doubts.value += 1
-                    for is_zero in branch((magnitude == 0.0) & is_finite):
-                        if is_zero:
-                            sums = repair.product.result.memory + number * repair.pitch
-                            fill_zeros(sums, repair.pitch)
-                        else:
-                            left.rows[rows.value] = offset * repair.source.storage.strides[WIDTH]
-                            left.places[rows.value] = number
-                            rows.value += 1
+    for place, allowed in windows.results(origin, tile):
+        with when(any_lane(~(worst <= allowed))):
+            number, offset = doubts.value, windows.offset(place)
+            in_slab = dot(place[1:], repair.slab_strides[1:-1])
+            for i, word in enumerate(_Doubt(tile, place[2], in_slab)):
+                repair.doubts[number * _DOUBT + i] = word
+            repair.allowed[number] = allowed
+            doubts.value += 1
+            for is_zero in branch((windows.magnitudes[offset] == 0.0) & is_finite):
+                if is_zero:
+                    fill_zeros(repair.product.result.memory + number * repair.pitch, repair.pitch)
+                else:
+                    left.rows[rows.value] = offset * repair.source.storage.strides[WIDTH]
+                    left.places[rows.value] = number
+                    rows.value += 1
     with when(rows.value > rows_before):
         repair.packed_tiles[0] += 1
         repair.packed_tiles[repair.packed_tiles[0]] = tile
@@ -346,8 +336,7 @@ def finish(repair: Repair, corner: Shape, slab: Patch, outputs: int, bias: Point
                 is_sound = noise <= repair.allowed[number]
                 results.store(output, select(is_sound, results.load(output), sums.load(output)))
     if bias:
-        for output, count in blocks(outputs, vector_lanes()):
-            addend = bias.load(output, count)
-            for plane, position in grid(depth, height * width):
-                place = plane * slab.storage.strides[1] + position * repair.pitch + output
-                slab.packed.store(place, slab.packed.load(place) + addend)
+        for plane, position in grid(depth, height * width):
+            results = slab.packed + (plane * slab.storage.strides[1] + position * repair.pitch)
+            for output, count in vectors(outputs):
+                results.store(output, results.load(output) + bias.load(output, count))

@@ -1,30 +1,36 @@
-"""The check of a filter gradient's sums, and a direct sum for those that rounding may have spoilt.
+"""The check of a filter gradient's sums, and their correction where rounding has spoilt them.
 
 The rounding error of all taps of one input and output follows their *peak*: the largest of their
 weighted sums at the points. An ordinary tap is about as large as its peak. One that has no term is
-only rounding error, and one that a huge value does not reach is far below the peak that it sets.
+only rounding error, and one that a huge value does not meet is far below the peak that it sets.
+But an ordinary tap can be small by chance, too. So for a small tap, terms are drawn at random:
 
-But an ordinary tap can be small by chance, too. So for a tap that is small, some of its terms are
-drawn. If their magnitudes add up to about the peak, its error is in proportion to its own terms.
-If not, its input is summed again directly, for the vector of outputs that it is in.
+| The draws show | The tap |
+|---|---|
+| Terms in proportion to the peak | Stays |
+| Far smaller terms | Is summed again directly, with all of its *row* |
+| No term | Gets zero if a pass over all positions finds none either |
 
-Each decision rests on a vector of inputs and one of outputs, and not on the blocks, which change
-with the number of threads.
+A row is the taps of one input and a vector of outputs. Each decision rests on the rows of one
+vector of inputs, and not on the blocks, which change with the number of threads.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.finite import larger
-from gradkernels._cpu.indexing import ceil_div, fill_zeros, grid, unravel
+from gradkernels._cpu.indexing import blocks, ceil_div, fill_zeros, unravel
 from gradkernels._cpu.jit import (
     Pointer,
     Var,
+    Vector,
     convert,
     loop,
+    maximum,
     minimum,
     outlined,
     select,
@@ -41,28 +47,41 @@ from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import View
 from gradkernels._ops.convolution.cpu.geometry import Geometry
 from gradkernels._ops.convolution.cpu.kernels import Split, carry
-from gradkernels._ops.convolution.cpu.tasks import Block
-from gradkernels._ops.convolution.cpu.winograd.direct_sums import DirectSums, add_strip
+from gradkernels._ops.convolution.cpu.winograd.direct_sums import (
+    DirectSums,
+    add_chosen,
+    add_support,
+)
 from gradkernels._ops.convolution.cpu.winograd.ladders import Gauge
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
 from gradkernels._ops.convolution.cpu.winograd.terms import Random, Terms
-from gradkernels._ops.convolution.cpu.winograd.tiles import Role, gains, rounding
+from gradkernels._ops.convolution.cpu.winograd.tiles import LARGEST, Role, gains, rounding
 
-_NOISE = 12.0
-"""A tap is *tiny* below its peak times this, its gain and `rounding`. That is about three times the
-largest error that was measured, and one ordinary tap in 10,000 is tiny."""
+_TINY = 12.0
+"""A tap is *tiny* below its peak times this, its gain and `rounding`. That is several times the
+largest rounding error that was measured, and one ordinary tap in 10,000 is tiny."""
 
 _SMALL = 0.03
 """A tap is *small* below its peak times this, as one ordinary tap in 50 is."""
 
-_PROOF = 0.25
-"""Of the peak, what the magnitudes of the terms that are drawn must add up to."""
+_DOUBTED = 2e-7
+"""Times the positions and the peak: below this, a single tap is doubted. The draws for ordinary
+taps then take about 0.5% of the time."""
 
-_DRAWS = 8
-"""Times the root of the positions. Standard normal operands need a twentieth of them."""
+_SPOILING = 100.0
+"""A row is spoilt if a doubted tap's peak is so many times its terms' mean magnitude times the root
+of their number. Ordinary taps have 1 to 2, and at 100 the error is about 1e-4 of the tap. Less
+would spoil many rows in trained networks, where a batch norm's gradient has values of all sizes."""
 
-_LARGEST_PEAK = 1e30
-"""A larger one could overflow on its way back from the points."""
+_SPREADING = 8.0
+"""So many times more spoils the rows of a whole vector of inputs: the other taps that a huge value
+has swamped need not all look small."""
+
+_MOST_DRAWN_TAPS = 4
+"""Of a row, besides the tiny ones. If a huge value has swamped it, the first will show that."""
+
+_SOUND, _DOUBTFUL, _SPOILT = range(3)
+"""The states of a row."""
 
 
 @dataclass(frozen=True)
@@ -76,161 +95,230 @@ class GradientReview:
     """The most in a block."""
     tiny: float
     """Of the peak, for one float32 sum."""
-    many: int
-    """So many small taps of one input and output are hardly chance: in one pair of 30,000."""
+    many: float
+    """So many small taps of one input and output are hardly chance, and are all doubted."""
     terms: Terms
-    draws: int
     direct: DirectSums
-    marks: Pointer
-    """[input][vector of outputs]: 1 for what is summed again."""
-    marked_inputs: Pointer
-    rows: Pointer
-    """Of the direct product, for those inputs."""
+    states: Pointer
+    """[input][vector of outputs]."""
 
     @staticmethod
     def of(
-        memory: Memory,
-        geometry: Geometry,
-        x: LevelSizes,
-        direct: DirectSums,
-        depth: int,
-        bricks: int,
+        memory: Memory, geometry: Geometry, x: LevelSizes, direct: DirectSums, sizes: Shape
     ) -> "GradientReview":
-        """For float32 sums over so many `bricks`, each of `depth` terms at a point."""
-        result, taps = direct.product.result, geometry.taps
+        """For float32 sums at the points whose `sizes` are the bricks, and the tiles of each."""
+        (bricks, tiles), pairs = sizes, x.channels * direct.pitch
         gain = math.prod(gains(tiling.tile, Role.FILTER).max() for tiling in x.tilings)
-        additions = min(depth, SHORT_SUM) + bricks * ceil_div(depth, SHORT_SUM)
+        additions = min(tiles, SHORT_SUM) + bricks * ceil_div(tiles, SHORT_SUM)
         return GradientReview(
-            Gauge.of(memory, x.tilings, Role.FILTER, x.phases * x.channels * result.row),
+            Gauge.of(memory, x.tilings, Role.FILTER, x.phases * pairs),
             x.phases,
             x.channels,
-            float(_NOISE * gain * rounding(additions)),
-            min(taps, 4 + taps // 12),
+            float(_TINY * gain * rounding(additions)),
+            float(min(geometry.taps, 4 + geometry.taps // 12)),
             Terms.of(geometry, memory),
-            _DRAWS * math.isqrt(math.prod(geometry.positions)),
             direct,
-            memory.scratch(x.channels * result.row // result.column, DType.INT64),
-            memory.scratch(x.channels, DType.INT64),
-            memory.scratch(x.channels * taps + 1, DType.INT64),
+            memory.scratch(pairs // direct.product.result.column, DType.INT32),
         )
-
-    @property
-    def pitch(self) -> int:
-        """The outputs of a block, in whole vectors."""
-        return self.direct.product.result.row
 
     def begin(self) -> None:
         """Prepare for a task."""
-        fill_zeros(self.gauge.peaks, self.phases * self.inputs * self.pitch)
+        fill_zeros(self.gauge.peaks, self.phases * self.inputs * self.direct.pitch)
         self.direct.begin()
 
-    def mark(self, input: int, output: int) -> Pointer:
-        return self.marks + (input * self.pitch + output) // vector_lanes()
-
     def amend(self, sums: View, split: Split, totals: Pointer) -> None:
-        _mark(self, sums, split.block, self.tiny * sqrt(convert(split.carries, "float")))
-        _sum_marked(self, sums, split, totals)
+        tiny: Any = self.tiny * sqrt(convert(split.carries, "float"))
+        positions = (split.end - split.first) * math.prod(split.bricks.shape)
+        doubted = maximum(minimum(convert(positions, "float") * _DOUBTED, _SMALL), tiny)
+        task = _Task(self, sums, split, positions, tiny, doubted)
+        _doubt(task)
+        _settle(task, totals)
 
 
-def _outputs(block: Block) -> Iterator[int]:
-    return loop(0, block.size.outputs, vector_lanes())
+class _Task(NamedTuple):
+    """A split's finished sums, [group][tap][input][output]."""
+
+    review: GradientReview
+    sums: View
+    split: Split
+    positions: int
+    tiny: float
+    doubted: float
+    """Both of the peak."""
+
+    def rows_in(self, state: int) -> Iterator["_Row"]:
+        """A run-time loop over the rows in a state. Most are not, and go by a vector at a time."""
+        states, vectors = self.review.states, self.review.direct.pitch // vector_lanes()
+        for first, count in blocks(self.split.block.size.inputs * vectors, vector_lanes()):
+            with when(any_lane(states.load(first, count) == state)):
+                for number in loop(first, first + count):
+                    with when(states[number] == state):
+                        yield _Row(self, number // vectors, number % vectors * vector_lanes())
+
+    def strips(self, brick: int) -> Iterator[tuple[Shape, Shape]]:
+        """A run-time loop over the first position and the sizes of each strip of a brick."""
+        origin, bricks = self.split.bricks.origin(brick), self.split.bricks
+        along = zip(origin, bricks.shape, self.review.terms.positions, strict=True)
+        ends = tuple(minimum(start + side, size) for start, side, size in along)
+        return self.review.direct.strips(origin, ends)
+
+
+class _Row(NamedTuple):
+    """The taps of one input and a vector of outputs."""
+
+    task: _Task
+    input: int
+    output: int
+
+    @property
+    def state(self) -> Pointer:
+        review = self.task.review
+        return review.states + (self.input * review.direct.pitch + self.output) // vector_lanes()
+
+    def peak(self) -> Vector:
+        """Over all phases; 0 in the lanes beyond the block."""
+        review, peak = self.task.review, Var(splat(0.0))
+        for phase in loop(review.phases):
+            place = (phase * review.inputs + self.input) * review.direct.pitch + self.output
+            peak.value = larger(peak.value, review.gauge.peaks.load(place))
+        outputs = self.task.split.block.size.outputs - self.output
+        return select(first_lanes(outputs, vector_lanes()), peak.value, 0.0)
+
+    def sums(self, tap: int) -> Pointer:
+        return self.task.sums.at((0, tap, self.input, self.output)).memory
+
+    def sizes(self, only_supported: bool) -> Iterator[tuple[int, Vector]]:
+        """A run-time loop over the taps and their magnitudes; infinity outside the support."""
+        direct = self.task.review.direct
+        for tap in loop(direct.taps):
+            counts = direct.has_term(self.input, tap, self.output) if only_supported else True
+            yield tap, select(counts, abs(self.sums(tap).load(0)), math.inf)
+
+    def bounds(self, peak: Vector, only_supported: bool) -> tuple[Vector, Vector]:
+        """For each output, below what a tap is doubted, and its smallest tap."""
+        smallest, smalls = Var(splat(math.inf)), Var(splat(0.0))
+        for _, size in self.sizes(only_supported):
+            smallest.value = minimum(smallest.value, size)
+            smalls.value = select(size < peak * _SMALL, smalls.value + 1.0, smalls.value)
+        are_many = smalls.value >= self.task.review.many
+        return peak * select(are_many, splat(_SMALL), self.task.doubted), smallest.value
+
+    def below(self, bounds: Vector, only_supported: bool) -> Iterator[tuple[int, int]]:
+        """A run-time loop over the tap and the lane of each sum that is below its bound."""
+        for tap, size in self.sizes(only_supported):
+            with when(any_lane(size < bounds)):
+                for lane in loop(vector_lanes()):
+                    with when(size[lane] < bounds[lane]):
+                        yield tap, lane
 
 
 @outlined
-def _mark(review: GradientReview, sums: View, block: Block, tiny: float) -> None:
-    lanes = vector_lanes()
-    for index in loop(review.inputs * review.pitch // lanes):
-        review.marks[index] = 0
-    for input in loop(block.size.inputs):
-        for output in _outputs(block):
-            peak, taps = _peak(review, input, output), sums.at((0, 0, input, output)).memory
-            smallest, smalls = Var(splat(math.inf)), Var(splat(0.0))
-            for tap in loop(review.direct.taps):
-                size = abs(taps.load(tap * sums.strides[1]))
-                smallest.value = minimum(smallest.value, size)
-                smalls.value = select(size < peak * _SMALL, smalls.value + 1.0, smalls.value)
-            are_many = smalls.value >= convert(review.many, "float")
-            is_there = first_lanes(block.size.outputs - output, lanes)
-            with when(any_lane(is_there & ~(peak < _LARGEST_PEAK))):
-                review.mark(input, output)[0] = 1
-            bounds = peak * select(are_many, splat(_SMALL), tiny)
-            with when(any_lane(is_there & (smallest.value < bounds))):
-                _examine(review, sums, block, (input, output), bounds, are_many)
-
-
-def _peak(review: GradientReview, input: int, output: int) -> Any:
-    """Of a vector of outputs, over all phases."""
-    peak = Var(splat(0.0))
-    for phase in loop(review.phases):
-        place = (phase * review.inputs + input) * review.pitch + output
-        peak.value = larger(peak.value, review.gauge.peaks.load(place))
-    return peak.value
+def _doubt(task: _Task) -> None:
+    """Set the state of each row from its sums alone."""
+    for input in loop(task.split.block.size.inputs):
+        for output in loop(0, task.review.direct.pitch, vector_lanes()):
+            row = _Row(task, input, output)
+            row.state[0] = _SOUND
+            with when(output < task.split.block.size.outputs):
+                bounds, smallest = row.bounds(peak := row.peak(), False)
+                state = select(any_lane(smallest < bounds), _DOUBTFUL, _SOUND)
+                row.state[0] = select(any_lane(~(peak < LARGEST)), _SPOILT, state)
 
 
 @outlined
-def _examine(
-    review: GradientReview, sums: View, block: Block, at: Any, bounds: Any, are_many: Any
-) -> None:
-    """Draw terms for the taps below their `bounds`, until one has too little to show.
+def _settle(task: _Task, totals: Pointer) -> None:
+    _zero_taps_without_terms(task)
+    for row in task.rows_in(_DOUBTFUL):
+        _examine(row)
+    _sum_again(task, totals)
 
-    If such a tap has terms, and many are small, then a huge value has swamped it. That value will
-    have met the other inputs too, where the signs may be fewer, so a vector of them is marked.
+
+def _zero_taps_without_terms(task: _Task) -> None:
+    """Only if draws find no term for some tiny tap is the support worth a pass."""
+    direct, is_wanted = task.review.direct, Var(False)
+    for row in task.rows_in(_DOUBTFUL):
+        with when(~is_wanted.value):
+            for tap, lane in row.below(row.peak() * task.tiny, False):
+                with when(~is_wanted.value):
+                    is_wanted.value = _draw(row, tap, lane, 0.0) == 0.0
+    direct.begin()
+    direct.assume_terms()
+    with when(is_wanted.value):
+        for brick in loop(task.split.first, task.split.end):
+            for start, sizes in task.strips(brick):
+                add_support(direct, start, sizes, task.split.block)
+        for row in task.rows_in(_DOUBTFUL):
+            tiny = row.peak() * task.tiny
+            for tap, size in row.sizes(False):
+                is_noise = (size < tiny) & ~direct.has_term(row.input, tap, row.output)
+                row.sums(tap).store(0, select(is_noise, splat(0.0), row.sums(tap).load(0)))
+
+
+def _examine(row: _Row) -> None:
+    """Draw terms for a doubtful row's doubted taps, until one spoils it."""
+    task, peaks, drawn = row.task, row.peak(), Var(0)
+    most = _SPOILING / sqrt(convert(task.positions, "float"))
+    for tap, lane in row.below(row.bounds(peaks, True)[0], True):
+        peak = peaks[lane]
+        is_tiny = abs(row.sums(tap)[lane]) < peak * task.tiny
+        with when((row.state[0] == _DOUBTFUL) & (is_tiny | (drawn.value < _MOST_DRAWN_TAPS))):
+            drawn.value += 1
+            magnitudes = _draw(row, tap, lane, peak / most)
+            with when(~(magnitudes >= peak / most) & (is_tiny | (magnitudes != 0.0))):
+                row.state[0] = _SPOILT
+            with when((magnitudes > 0.0) & (magnitudes < peak / most / _SPREADING)):
+                first = row.input - row.input % vector_lanes()
+                end = minimum(first + vector_lanes(), task.split.block.size.inputs)
+                for input in loop(first, end):
+                    row._replace(input=input).state[0] = _SPOILT
+
+
+def _draw(row: _Row, tap: int, lane: int, enough: Any) -> Any:
+    """Estimate the sum of the magnitudes of a tap's terms in the split, as far as `enough`.
+
+    It gives up after a few draws that are all zero, and else takes up to four times as many.
     """
-    (input, output), lanes = at, vector_lanes()
-    peaks, mark = _peak(review, input, output), review.mark(input, output)
-    for lane in loop(minimum(block.size.outputs - output, lanes)):
-        for tap in loop(review.direct.taps):
-            size = abs(sums.at((0, tap, input, output + lane)).memory[0])
-            with when((mark[0] == 0) & (size < bounds[lane])):
-                channels = block.source[0] + input, block.result[0] + output + lane
-                shown = _draw(review, tap, *channels, peaks[lane] * _PROOF)
-                with when(~(shown >= peaks[lane] * _PROOF)):
-                    mark[0] = 1
-                    with when(are_many[lane] & (shown > 0.0)):
-                        first = input - input % lanes
-                        for other in loop(first, minimum(first + lanes, block.size.inputs)):
-                            review.mark(other, output)[0] = 1
-
-
-def _draw(review: GradientReview, tap: int, input: int, output: int, enough: Any) -> Any:
-    """The sum of the magnitudes of some of a tap's terms."""
-    terms, random, shown, drawn = review.terms, Random(), Var(0.0), Var(0)
+    terms, (block, bricks, first, end, _) = row.task.review.terms, row.task.split
+    input, output = block.source[0] + row.input, block.result[0] + row.output + lane
+    few = minimum(24 + row.task.positions // 64, 256)
+    scale = convert(row.task.positions, "float") / convert(4 * few, "float")
+    random, magnitudes, drawn = Random(), Var(0.0), Var(0)
     index = tuple(unravel(tap, terms.taps[1:]))
-    with repeat_while(lambda: (shown.value < enough) & (drawn.value < review.draws)):
-        position = terms.draw(random)
-        shown.value += abs(terms.x_at(position, index, input) * terms.dy_at(position, output))
+
+    def goes_on() -> Any:
+        is_empty = magnitudes.value == 0.0
+        is_lacking = is_empty | (magnitudes.value < enough)
+        return is_lacking & (drawn.value < select(is_empty, few, 4 * few))
+
+    with repeat_while(goes_on):
+        origin = bricks.origin(first + random.below(end - first))
+        position = [start + random.below(n) for start, n in zip(origin, bricks.shape, strict=True)]
+        is_there: Any = True
+        for place, size in zip(position, terms.positions, strict=True):
+            is_there &= place < size
+        with when(is_there):
+            term = terms.x_at(position, index, input) * terms.dy_at(position, output)
+            magnitudes.value += abs(term) * scale
         drawn.value += 1
-    return shown.value
+    return magnitudes.value
 
 
-@outlined
-def _sum_marked(review: GradientReview, sums: View, split: Split, totals: Pointer) -> None:
-    """A brick's strips are added in float32, and the bricks in float64."""
-    block, taps, count = split.block, review.direct.taps, Var(0)
-    for input in loop(block.size.inputs):
-        marks = Var(0)
-        for output in _outputs(block):
-            marks.value += review.mark(input, output)[0]
-        with when(marks.value > 0):
-            for tap in loop(taps + 1):  # The product may take one more row.
-                row = review.direct.product.left.rows[input * taps + tap]
-                review.rows[count.value * taps + tap] = row
-            review.marked_inputs[count.value] = input
-            count.value += 1
-    with when(count.value > 0):
-        direct = review.direct.with_rows(review.rows)
+def _sum_again(task: _Task, totals: Pointer) -> None:
+    """Replace the spoilt rows. A brick's strips are added in float32, and the bricks in float64."""
+    direct, split, is_wanted = task.review.direct, task.split, Var(False)
+    direct.choose_none()
+    for row in task.rows_in(_SPOILT):
+        direct.choose(row.input, row.output)
+        is_wanted.value = True
+    with when(is_wanted.value):
+        size = split.block.size.inputs * direct.sums.strides[0]
+        fill_zeros(direct.sums.memory, size)
         for brick in loop(split.first, split.end):
-            origin = split.bricks.origin(brick)
-            along = zip(origin, split.bricks.shape, review.terms.positions, strict=True)
-            ends = tuple(minimum(start + side, size) for start, side, size in along)
             direct.begin()
-            for start, sizes in direct.strips(origin, ends):
-                add_strip(direct, start, sizes, block, count.value)
-            size = count.value * direct.sums.strides[0]
-            carry(direct.sums.memory, totals, size, brick == split.first)
-        for number, tap in grid(count.value, taps):
-            input = review.marked_inputs[number]
-            old, new = direct.sums.at((number, tap)).memory, sums.at((0, tap, input)).memory
-            for output in _outputs(block):
-                with when(review.mark(input, output)[0] > 0):
-                    new.store(output, old.load(output))
+            for start, sizes in task.strips(brick):
+                add_chosen(direct, start, sizes, split.block)
+            with when(split.end - split.first > 1):
+                carry(direct.sums.memory, totals, size, brick == split.first)
+        for row in task.rows_in(_SPOILT):
+            for tap in loop(direct.taps):
+                row.sums(tap).store(0, direct.sums.at((row.input, tap, row.output)).memory.load(0))

@@ -2,6 +2,7 @@
 
 At the points such a filter would leave the caches. So the activations are stored there instead, and
 each block of the filter is transformed where it is used, and never written out.
+An array's *ladder* is the three passes, one for each axis, that take it to the points or back.
 """
 
 import functools
@@ -76,11 +77,11 @@ class Store(Kernel):
             windows.clear()
         levels.clear_unless_filled(count)
         channels = group * stored.channels + first, count
-        levels.load(origin, channels, windows and functools.partial(note, windows))
+        levels.load(origin, channels, functools.partial(note, windows) if windows else None)
         transform(self.points, [levels.ladder.keeping(start)])
         if self.outliers:
             tiles = self.outliers.list_for(group, brick, first)
-            find(self.outliers.windows, origin, tiles)
+            find(self.outliers, group, origin, tiles)
             for point in loop(math.prod(self.points)):
                 leave_out(tiles, start + point * stored.point_stride, levels.pitch)
 
@@ -131,9 +132,10 @@ class StoredForward:
         _, inputs, outputs = part.size
         product = self.product._replace(left=self.product.left._replace(depth=inputs))
         filter = self.filter.with_run(inputs * self.staging.panel)
+        wished = self.wishes.ahead()
         for point, (w,) in sweep(self.points, [filter]):
             x = source.start(part.first.groups, chunk, work.brick) + point * source.point_stride
-            ahead = self.wishes.ahead().share(point, math.prod(self.points))
+            ahead = wished.share(point, math.prod(self.points))
             ahead = ahead.then(x + source.point_stride, source.brick_stride)
             multiply(
                 product.on(x, w, self._sums + point * self.point_stride, outputs), chunk == 0, ahead
@@ -164,7 +166,7 @@ class StoredFilterGradient:
     dw: Filter
     wishes: Wishlist
 
-    def begin(self) -> None:
+    def begin(self, block: Block) -> None:
         self.review.begin()
 
     def add(self, work: Work, following: Shape, fresh: bool) -> None:
@@ -178,10 +180,11 @@ class StoredFilterGradient:
         self.wishes.clear()
         for lines, _, sizes in self.dw.boxes(block, sums.memory, sums.strides):
             wish_for(self.wishes, lines, sizes)
+        wished = self.wishes.ahead()
         for point, (dw,) in sweep(self.points, [], [self.gradient.ladder], self.review.gauge):
             x = self.x.start(group, input // self.x.chunk) + point * self.x.point_stride
             dy = self.dy.start(group, output // self.dy.chunk) + point * self.dy.point_stride
-            ahead = self.wishes.ahead().share(point, math.prod(self.points))
+            ahead = wished.share(point, math.prod(self.points))
             ahead = ahead.then(dy + self.dy.point_stride, self.dy.point_stride)
             multiply(self.product.on(x, dy, dw, self.dy.chunk), True, ahead)
 

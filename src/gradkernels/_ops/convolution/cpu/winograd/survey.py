@@ -10,8 +10,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gradkernels._cpu.indexing import dot, grid, unravel
-from gradkernels._cpu.jit import Pointer, Var, minimum, when
+from gradkernels._core.dtypes import DType
+from gradkernels._cpu.indexing import dense_strides, dot, grid, unravel
+from gradkernels._cpu.jit import Pointer, Var, loop, minimum, when
 from gradkernels._cpu.jit.control import repeat_while
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Step
@@ -85,18 +86,27 @@ def filter_survey(geometry: Geometry, memory: Memory, objection: Pointer) -> Ste
 class SurveyTerms(Kernel):
     """A task is a group. It draws terms x · dy of the filter gradient, a window at a time.
 
-    They must be ordinary. A survey that runs out of draws objects, so bad luck costs time and never
-    accuracy.
+    They must be ordinary, and for each tap one must not be zero. A survey that runs out of draws
+    objects, so bad luck costs time and never accuracy.
     """
 
     terms: Terms
     channels: PerChannelAxis
     draws: int
+    is_wanted: Pointer
+    """Scratch: 1 for each tap that has shown only zeros."""
     objection: Pointer
 
     def run(self, task: int) -> None:
         terms, evidence, random, drawn = self.terms, _Evidence(), Random(), Var(0)
-        with repeat_while(lambda: evidence.is_lacking & (drawn.value < self.draws)):
+        wanted = Var(math.prod(terms.taps))
+        for index in loop(wanted.value):
+            self.is_wanted[index] = 1
+
+        def is_unsettled() -> Any:
+            return evidence.is_lacking | (wanted.value > 0)
+
+        with repeat_while(lambda: is_unsettled() & (drawn.value < self.draws)):
             position = terms.draw(random)
             input, output = (task * count + random.below(count) for count in self.channels[1:])
             dy = terms.dy_at(position, output)
@@ -105,8 +115,11 @@ class SurveyTerms(Kernel):
                     x = terms.x_at(position, tap, input)
                     with when(x != 0.0):
                         evidence.see(x, dy)
+                        is_wanted = self.is_wanted + dot(tap, dense_strides(terms.taps))
+                        wanted.value -= is_wanted[0]
+                        is_wanted[0] = 0
             drawn.value += 1
-        with when(evidence.is_lacking):
+        with when(is_unsettled()):
             self.objection[0] = 1
 
 
@@ -114,6 +127,7 @@ def terms_survey(geometry: Geometry, memory: Memory, objection: Pointer) -> Step
     """The step before a filter gradient."""
     draws = math.prod(geometry.positions) // _POSITIONS_PER_DRAW
     draws = min(max(draws, _FEWEST_DRAWS), _MOST_DRAWS)
-    kernel = SurveyTerms(Terms.of(geometry, memory), geometry.channels, draws, objection)
+    is_wanted = memory.scratch(geometry.taps, DType.INT64)
+    kernel = SurveyTerms(Terms.of(geometry, memory), geometry.channels, draws, is_wanted, objection)
     groups = geometry.channels.groups
     return Step(kernel, groups, groups * geometry.taps * _CYCLES_PER_TASK)

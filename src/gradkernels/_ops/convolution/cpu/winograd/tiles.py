@@ -36,6 +36,9 @@ _MOST_AMPLIFICATION = 15
 """Of all axes together. A direct sum is off by 3e-7, so this uses under half of the 1e-5 that is
 allowed. It admits 8 × 7 points, or 7 × 6 × 6."""
 
+LARGEST = 1e30
+"""A larger magnitude could overflow in a transform."""
+
 _MOST_PHASES = 64
 
 _CANDIDATES = 5
@@ -116,7 +119,7 @@ def gains(tile: Tile, role: Role) -> NumpyArray:
 
 @functools.cache
 def point_weights(tile: Tile, role: Role) -> NumpyArray:
-    """For each point, the most with which it enters any result or tap, relative to that's gain."""
+    """For each point, the most with which it enters any result or tap, over the gain of that."""
     return np.asarray((abs(np.array(matrix(tile, role), float)) / gains(tile, role)).max(1))
 
 

@@ -14,11 +14,22 @@ from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import target
 from gradkernels._cpu.finite import larger
-from gradkernels._cpu.indexing import blocks, dense_strides, dot, fill_zeros, unravel
-from gradkernels._cpu.jit import Pointer, Var, loop, minimum, outlined, select, splat, vector_lanes
+from gradkernels._cpu.indexing import covering_vectors, dense_strides, dot, fill_zeros, unravel
+from gradkernels._cpu.jit import (
+    Pointer,
+    Var,
+    loop,
+    minimum,
+    outlined,
+    select,
+    splat,
+    vector_lanes,
+    when,
+)
 from gradkernels._cpu.lanes import totals
 from gradkernels._cpu.program import Memory, table
 from gradkernels._cpu.view import WIDTH
+from gradkernels._ops.convolution.cpu.geometry import Geometry
 from gradkernels._ops.convolution.cpu.patches import Patch
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
 from gradkernels._ops.convolution.cpu.winograd.tiles import Role, gains
@@ -30,9 +41,12 @@ class TileAxis(NamedTuple):
     tiles: int
     results: int
     taps: int
+    """Of a window. With a stride, a last position of which only some phases count is left out."""
+    span: int
+    """The windows that cover a tile: one for each result, and one more for such a position."""
     dilation: int
     inverse_gains: Pointer
-    """For each result of a tile, 1 / how much it amplifies rounding errors."""
+    """For each result of a tile, 1 / how much it amplifies rounding errors; then NaN."""
 
     def first(self, tile: int) -> int:
         """The place of a tile's first result in the brick."""
@@ -45,8 +59,8 @@ class TileAxis(NamedTuple):
             yield from loop(start, start + self.dilation)
 
     def places(self, first: int, end: int) -> Iterator[tuple[int, Any]]:
-        """A run-time loop over a tile's results and their inverse gains: NaN from `end` on."""
-        for result in loop(self.results):
+        """A run-time loop over a tile's windows and their inverse gains: NaN if not a result's."""
+        for result in loop(self.span):
             place = first + result * self.dilation
             yield place, select(place < end, self.inverse_gains[result], math.nan)
 
@@ -72,15 +86,24 @@ class Windows:
     """Scratch for both, for each column of a row of tiles."""
 
     @staticmethod
-    def of(memory: Memory, source: LevelSizes, positions: Shape) -> "Windows":
+    def of(memory: Memory, source: LevelSizes, geometry: Geometry) -> "Windows":
         axes, lanes = [], target.current().lanes
-        for count, (tile, dilation, *_) in zip(source.tiles[1:], source.tilings, strict=True):
-            inverses = table(1 / gains(tile, Role.RESULT), DType.FLOAT32)
-            axes.append(TileAxis(count, *tile, dilation, inverses))
-        magnitudes = memory.scratch(math.prod(source.sides) + lanes)
-        extremes = (memory.scratch(math.prod(source.tiles)) for _ in range(2))
-        columns = memory.scratch(2 * (source.sides[WIDTH] + lanes))
-        return Windows(magnitudes, tuple(source.sides), tuple(axes), positions, *extremes, columns)
+        for count, tiling, axis in zip(
+            source.tiles[1:], source.tilings, geometry.axes, strict=True
+        ):
+            (tile, dilation, *_), taps = tiling, max(len(axis.shifts) // tiling.stride, 1)
+            inverses = table([*1 / gains(tile, Role.RESULT), math.nan], DType.FLOAT32)
+            span = tile.points - taps + 1
+            axes.append(TileAxis(count, tile.results, taps, span, dilation, inverses))
+        return Windows(
+            memory.scratch(math.prod(source.sides) + lanes),
+            tuple(source.sides),
+            tuple(axes),
+            geometry.positions,
+            memory.scratch(math.prod(source.tiles)),
+            memory.scratch(math.prod(source.tiles)),
+            memory.scratch(2 * (source.sides[WIDTH] + lanes)),
+        )
 
     @property
     def size(self) -> int:
@@ -107,6 +130,18 @@ class Windows:
         sample, *index = unravel(tile, [axis.tiles for axis in self.axes])
         return sample, *map(TileAxis.first, self.axes, index)
 
+    def results(self, origin: Shape, tile: int) -> Iterator[tuple[Shape, Any]]:
+        """A run-time loop over the place of each result that a tile has, and what it allows."""
+        (depth, height, width), ends = self.axes, self.ends(origin)
+        sample, first_plane, first_row, first_column = self.corner(tile)
+        for plane, of_plane in depth.places(first_plane, ends[1]):
+            for row, of_row in height.places(first_row, ends[2]):
+                for column, of_column in width.places(first_column, ends[WIDTH]):
+                    with when((sample < ends[0]) & (of_plane * of_row * of_column > 0.0)):
+                        place = sample, plane, row, column
+                        magnitude = self.magnitudes[self.offset(place)]
+                        yield place, magnitude * (of_plane * of_row) * of_column
+
     def ends(self, origin: Shape) -> Shape:
         """Where the positions end, seen from `origin`."""
         return tuple(size - start for size, start in zip(self.positions, origin, strict=True))
@@ -117,20 +152,17 @@ def note(windows: Windows, corner: Shape, slab: Patch) -> None:
     """Take in a slab of the source that starts at `corner` of the brick."""
     (_, depth, height, width), lanes = slab.lengths, vector_lanes()
     size, pitch = height * width, slab.storage.strides[WIDTH]
-    count = minimum(size, lanes)
-    offsets = [minimum(i, count - 1) * pitch for i in range(lanes)]
     for plane in loop(depth):
-        magnitudes = windows.magnitudes + (
-            windows.offset(corner) + windows.offset((0, plane, 0, 0))
-        )
-        for start in loop(0, size, lanes):
-            first = minimum(start, size - count)
-            run = slab.packed + (plane * slab.storage.strides[1] + first * pitch)
-            peaks = [Var(abs(run.load(offset))) for offset in offsets]
-            for channel in loop(lanes, pitch, lanes):
-                for peak, offset in zip(peaks, offsets, strict=True):
-                    peak.value = larger(peak.value, abs(run.load(offset + channel)))
-            found = totals([peak.value for peak in peaks], larger)
+        magnitudes = windows.magnitudes + windows.offset((corner[0], plane, corner[2], 0))
+        for first, count in covering_vectors(size):
+            run, peaks = slab.packed + (plane * slab.storage.strides[1] + first * pitch), []
+            for lane in range(lanes):
+                position = run + (lane if count is None else minimum(lane, count - 1)) * pitch
+                peak = Var(abs(position.load(0)))
+                for channel in loop(lanes, pitch, lanes):
+                    peak.value = larger(peak.value, abs(position.load(channel)))
+                peaks.append(peak.value)
+            found = totals(peaks, larger)
             magnitudes.store(first, larger(magnitudes.load(first, count), found), count)
 
 
@@ -145,7 +177,9 @@ def measure(windows: Windows, origin: Shape) -> None:
         is_there = select(sample < ends[0], 1.0, math.nan)
         for first_plane in depth.firsts():
             for first_row in height.firsts():
-                for column, _ in blocks(width.tiles * width.results, vector_lanes()):
+                for column in loop(
+                    0, windows.sides[WIDTH] - (width.taps - 1) * width.dilation, vector_lanes()
+                ):
                     high, low = Var(splat(0.0)), Var(splat(math.inf))
                     for plane, of_plane in depth.places(first_plane, ends[1]):
                         for row, of_row in height.places(first_row, ends[2]):
@@ -172,8 +206,8 @@ def _slide(windows: Windows) -> None:
     magnitudes.store(size, splat(0.0))
     for axis, stride in zip(windows.axes, dense_strides(windows.sides)[1:], strict=True):
         distance = axis.dilation * stride
-        end = select(axis.taps > 1, size - (axis.taps - 1) * distance, 0)
-        for first in loop(0, end, vector_lanes()):
+        size -= (axis.taps - 1) * distance
+        for first in loop(0, select(axis.taps > 1, size, 0), vector_lanes()):
             peak = Var(magnitudes.load(first))
             for tap in loop(1, axis.taps):
                 peak.value = larger(peak.value, magnitudes.load(first + tap * distance))
