@@ -231,13 +231,13 @@ def test_windows_of_zeros_give_zero(direction):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_a_nan_reaches_its_own_results_after_winograd_objects(activation):
+def test_a_nan_reaches_only_its_own_results_under_winograd(activation):
     case = fused(LARGE, activation, modes=MODES, x=with_value((0, 3, 11, 20, 25), np.nan))
     assert case.explain().implementation == "winograd"
     assert_accurate(*case.run_guarded(), by_pytorch(LARGE, case))
 
 
-def test_a_nan_in_a_gradient_is_folded_after_winograd_objects():
+def test_a_nan_in_a_gradient_is_folded_under_winograd():
     case = padded(Conv.input_gradient, LARGE, MODES, out_backprop=with_value((0,) * 5, np.nan))
     assert_accurate(*case.run_guarded(), by_pytorch(LARGE, case))
 

@@ -7,9 +7,6 @@ from tests.support.checks import assert_accurate, check, summary
 from tests.support.data import activation_axes, with_value
 from tests.support.layers import Conv
 
-WINOGRAD_REACH = 7
-"""No tile that meets the accuracy rule spans more than eight inputs along an axis."""
-
 LAYERS = {
     "dense": Conv((2, 10, 5, 12, 22), 18, pads=(1,) * 6),
     "grouped": Conv((2, 6, 5, 12, 22), 9, pads=(1,) * 6, groups=3),
@@ -29,20 +26,20 @@ def channels_first(array, layout):
 
 
 def check_spread(case, layout, allowed_for):
-    """Non-finite where the reference is; accurate outside `allowed_for(that, implementation)`."""
+    """Non-finite where the reference is; accurate outside `allowed_for(that)`."""
     expected = channels_first(*case.reference(), layout)
     reached = ~np.isfinite(expected)
     assert reached.any()
     for planned in case.plans():
         result = channels_first(*planned.run_guarded(), layout)
         assert not np.isfinite(result[reached]).any(), summary(planned)
-        spared = ~allowed_for(reached, planned.explain().implementation)
+        spared = ~allowed_for(reached)
         assert_accurate(result[spared], expected[spared], context=summary(planned))
 
 
 @pytest.mark.parametrize("name", ["x", "out_backprop"])
 def test_the_filter_gradient_keeps_it_to_its_channel_pairs(layer, value, name, layout):
-    def own_pairs(reached, _):
+    def own_pairs(reached):
         return np.broadcast_to(reached.any(axis=(2, 3, 4), keepdims=True), reached.shape)
 
     fill = with_value((1, CHANNEL, 2, 3, 5), value)
@@ -64,23 +61,15 @@ def test_the_filter_gradient_sees_it_in_a_corner(layer, value, name, corner, lay
 
 @pytest.mark.parametrize("position", [(2, 3, 5), (0, 0, 0), (-1, -1, -1)], ids=str)
 @pytest.mark.parametrize("direction", [Conv.forward, Conv.input_gradient])
-def test_activations_keep_it_to_its_windows_or_tiles(layer, value, direction, position, layout):
-    def own_tiles(reached, implementation):
-        if implementation != "winograd":
-            return reached
-        allowed = np.zeros_like(reached)
-        centre = np.mod(position, reached.shape[2:])
-        near = [slice(max(i - WINOGRAD_REACH, 0), i + WINOGRAD_REACH + 1) for i in centre]
-        allowed[..., *near] = reached.any(axis=(2, 3, 4), keepdims=True)
-        return allowed | reached
-
+def test_activations_keep_it_to_its_windows(layer, value, direction, position, layout):
     fill = with_value((1, CHANNEL, *position), value)
-    check_spread(direction(layer, layout=layout, x=fill, out_backprop=fill), layout, own_tiles)
+    case = direction(layer, layout=layout, x=fill, out_backprop=fill)
+    check_spread(case, layout, lambda reached: reached)
 
 
 @pytest.mark.parametrize("direction", [Conv.forward, Conv.input_gradient])
 def test_a_weight_keeps_it_to_its_channel(layer, value, direction, layout):
-    def own_channel(reached, _):
+    def own_channel(reached):
         return np.broadcast_to(reached.any(axis=(0, 2, 3, 4), keepdims=True), reached.shape)
 
     fill = with_value((CHANNEL, 0, 1, 1, 1), value)

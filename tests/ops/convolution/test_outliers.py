@@ -189,8 +189,8 @@ def test_a_result_is_accurate_whatever_lies_outside_its_window(layer, direction,
 
 def layer_for(chosen, inputs):
     """A few tiles along each axis that has them."""
-    counts = {1: 60, 2: 6, 3: 3}[sum(tile.taps > 1 for tile in chosen)]
-    sizes = [tile.points * counts if tile.taps > 1 else 2 for tile in chosen]
+    counts = {1: 60, 2: 6, 3: 2}[sum(tile.taps > 1 for tile in chosen)]
+    sizes = [(tile.results * counts + tile.taps - 1) if tile.taps > 1 else 2 for tile in chosen]
     return Conv((2, inputs, *sizes), 16, tuple(tile.taps for tile in chosen))
 
 

@@ -241,7 +241,8 @@ class WinogradFilterGradientDesign(WinogradDesign, FilterGradientDesign):
         (whole, largest), (groups, count, _) = self.blocks, self.blocks.counts
         may_share = groups * count * self._all_tiles <= _MOST_SHARED_TILES
         for _, step in super()._smaller_blocks():
-            inputs = step.inputs if count == 1 else math.gcd(step.inputs, largest.inputs)
+            parts = range(step.inputs, 0, -self.vector)
+            inputs = next(n for n in parts if count == 1 or largest.inputs % n == 0)
             yield Blocks(whole, step._replace(inputs=inputs if may_share else largest.inputs))
 
     def _sums(self, step: PerChannelAxis) -> int:

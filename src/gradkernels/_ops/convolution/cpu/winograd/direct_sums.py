@@ -230,8 +230,18 @@ def _add(direct: DirectSums, product: Product, sizes: Shape) -> None:
 
 
 @outlined
+def add_all(direct: DirectSums, start: Shape, sizes: Shape, block: Block) -> None:
+    """Add a strip's terms to all of a block's sums, in the order of the positions."""
+    _pack_strip(direct, start, sizes, block)
+    left = direct.product.left._replace(row_count=block.size.inputs * direct.taps)
+    columns = ceil_div(block.size.outputs, vector_lanes())
+    _add(direct, direct.product._replace(left=left, columns=columns), sizes)
+    direct.is_fresh[0] = 0
+
+
+@outlined
 def add_chosen(direct: DirectSums, start: Shape, sizes: Shape, block: Block) -> None:
-    """Add a strip's terms to the sums that were chosen, in the order of the positions."""
+    """`add_all` for the sums that were chosen: the same bits, at half the speed for each."""
     _pack_strip(direct, start, sizes, block)
     _, left, right, result, *_ = direct.product
     for output in loop(0, block.size.outputs, vector_lanes()):
@@ -269,12 +279,7 @@ def add_tiles(direct: DirectSums, windows: Windows, tiles: Pointer, work: Work) 
         along = zip(windows.ends(start), direct.dy.steps, lengths, strict=True)
         sizes = tuple(minimum(ceil_div(maximum(n, 0), step), most) for n, step, most in along)
         with when(math.prod(sizes) > 0):
-            _pack_strip(direct, start, sizes, work.block)
-            _, inputs, outputs = work.block.size
-            left = direct.product.left._replace(row_count=inputs * direct.taps)
-            columns = ceil_div(outputs, vector_lanes())
-            _add(direct, direct.product._replace(left=left, columns=columns), sizes)
-            direct.is_fresh[0] = 0
+            add_all(direct, start, sizes, work.block)
 
 
 @outlined

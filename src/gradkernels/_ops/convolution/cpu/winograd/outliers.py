@@ -1,20 +1,24 @@
-"""The tiles of a filter gradient in which x has an outlier, and which are summed directly.
+"""The tiles of a filter gradient that have an outlier, and which are summed directly.
 
 Winograd multiplies all of a tile's x with all of its dy, and what is no term cancels only up to
 rounding. So a fill value would leave its rounding error in the sums, even where dy masks it. An
-*outlier* is a value far above the largest in some window of its tile, or one that could overflow.
+*outlier* is an x far above the largest in some window of its tile, or one that could overflow, or a
+large dy over a window of zeros.
 
 It is looked for among a *set* of inputs: those of the design's largest block. A block that is cut
 smaller for more threads must find the same tiles, so it takes them from an earlier step.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from gradkernels._core.arguments import Shape
+from gradkernels._cpu.finite import larger
 from gradkernels._cpu.indexing import blocks, ceil_div, fill_zeros, unravel
-from gradkernels._cpu.jit import Pointer, Var, loop, minimum, outlined, select, when
+from gradkernels._cpu.jit import Pointer, Var, branch, loop, minimum, outlined, select, when
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.view import CHANNEL, View
 from gradkernels._ops.convolution.cpu.tasks import Bricks
@@ -22,10 +26,14 @@ from gradkernels._ops.convolution.cpu.winograd.levels import Levels
 from gradkernels._ops.convolution.cpu.winograd.tiles import LARGEST
 from gradkernels._ops.convolution.cpu.winograd.windows import Windows, measure, note
 
-_BESIDE_ZEROS, _ANYWHERE = 150.0, 1500.0
+_BESIDE_ZEROS, _ANYWHERE = 100.0, 1500.0
 """What makes an outlier: a tile's largest magnitude over a window's, times that result's gain. With
-the roughest tiles, a fill value of 15 among standard normal ones reaches the first, and doubles the
-error. But so do 5% of a video decoder's tiles, so it counts only where dy has a zero."""
+the roughest tiles, a fill value of 10 among standard normal ones reaches the first, and doubles the
+error. But so do many of a video decoder's tiles, so it counts only where it meets a zero of dy."""
+
+_OVER_ZEROS = 3.0
+"""A dy over a window of zeros is an outlier if it is so many times the largest over other windows.
+Ordinary ones seldom are, so the edge of a zero background stays with Winograd."""
 
 
 @dataclass(frozen=True)
@@ -61,18 +69,36 @@ def find(outliers: Outliers, group: int, origin: Shape, tiles: Pointer) -> None:
     windows, count = outliers.windows, Var(0)
     measure(windows, origin)
     for tile in loop(windows.tiles):
-        largest, allowed = windows.largest[tile], windows.allowed[tile]
-        with when(~(largest <= minimum(allowed * _BESIDE_ZEROS, LARGEST))):
-            counts = Var(~(largest <= minimum(allowed * _ANYWHERE, LARGEST)))
-            for place, _ in windows.results(origin, tile):
-                position = [start + offset for start, offset in zip(origin, place, strict=True)]
-                dy = outliers.dy.at((*position, group * outliers.outputs))
-                for output in loop(select(counts.value, 0, outliers.outputs)):
-                    counts.value |= dy.memory[output * dy.strides[CHANNEL]] == 0.0
-            with when(counts.value):
+        most = minimum(windows.allowed[tile] * _BESIDE_ZEROS, LARGEST)
+        with when(~(windows.largest[tile] <= most)):
+            with when(_has_outlier(outliers, group, origin, tile)):
                 count.value += 1
                 tiles[count.value] = tile
     tiles[0] = count.value
+
+
+def _has_outlier(outliers: Outliers, group: int, origin: Shape, tile: int) -> Any:
+    """Look at each window of a tile that may have one, and at dy where that decides."""
+    windows, largest = outliers.windows, outliers.windows.largest[tile]
+    least, is_met, meets_zero = Var(math.inf), Var(False), Var(False)
+    dy_over_zeros, dy_elsewhere = Var(0.0), Var(0.0)
+    for place, allowed in windows.results(origin, tile):
+        magnitude = windows.magnitudes[windows.offset(place)]
+        least.value = minimum(least.value, select(magnitude == 0.0, math.inf, allowed))
+        is_met.value |= magnitude == largest
+        with when((magnitude == largest) | (windows.allowed[tile] == 0.0)):
+            position = [start + offset for start, offset in zip(origin, place, strict=True)]
+            dy, high = outliers.dy.at((*position, group * outliers.outputs)), Var(0.0)
+            for output in loop(outliers.outputs):
+                size = abs(dy.memory[output * dy.strides[CHANNEL]])
+                meets_zero.value |= (size == 0.0) & (magnitude == largest)
+                high.value = larger(high.value, size)
+            for is_zero in branch(magnitude == 0.0):
+                own = dy_over_zeros if is_zero else dy_elsewhere
+                own.value = larger(own.value, high.value)
+    ratio = select(meets_zero.value | ~is_met.value, _BESIDE_ZEROS, _ANYWHERE)
+    is_in_x = ~(largest <= minimum(least.value * ratio, LARGEST))
+    return is_in_x | (dy_over_zeros.value > dy_elsewhere.value * _OVER_ZEROS)
 
 
 def listed(tiles: Pointer) -> Iterator[int]:

@@ -28,6 +28,7 @@ from gradkernels._cpu.jit import (
     Pointer,
     Var,
     Vector,
+    branch,
     convert,
     loop,
     maximum,
@@ -49,6 +50,7 @@ from gradkernels._ops.convolution.cpu.geometry import Geometry
 from gradkernels._ops.convolution.cpu.kernels import Split, carry
 from gradkernels._ops.convolution.cpu.winograd.direct_sums import (
     DirectSums,
+    add_all,
     add_chosen,
     add_support,
 )
@@ -305,18 +307,20 @@ def _draw(row: _Row, tap: int, lane: int, enough: Any) -> Any:
 
 def _sum_again(task: _Task, totals: Pointer) -> None:
     """Replace the spoilt rows. A brick's strips are added in float32, and the bricks in float64."""
-    direct, split, is_wanted = task.review.direct, task.split, Var(False)
+    direct, split, spoilt = task.review.direct, task.split, Var(0)
     direct.choose_none()
     for row in task.rows_in(_SPOILT):
         direct.choose(row.input, row.output)
-        is_wanted.value = True
-    with when(is_wanted.value):
+        spoilt.value += 1
+    with when(spoilt.value > 0):
+        rows = split.block.size.inputs * ceil_div(split.block.size.outputs, vector_lanes())
         size = split.block.size.inputs * direct.sums.strides[0]
         fill_zeros(direct.sums.memory, size)
         for brick in loop(split.first, split.end):
             direct.begin()
             for start, sizes in task.strips(brick):
-                add_chosen(direct, start, sizes, split.block)
+                for are_most in branch(2 * spoilt.value > rows):
+                    (add_all if are_most else add_chosen)(direct, start, sizes, split.block)
             with when(split.end - split.first > 1):
                 carry(direct.sums.memory, totals, size, brick == split.first)
         for row in task.rows_in(_SPOILT):
