@@ -239,11 +239,12 @@ class WinogradFilterGradientDesign(WinogradDesign, FilterGradientDesign):
     def _smaller_blocks(self) -> Iterator[Blocks]:
         """Each lies within a largest block, among whose inputs outliers are looked for."""
         (whole, largest), (groups, count, _) = self.blocks, self.blocks.counts
-        may_share = groups * count * self._all_tiles <= _MOST_SHARED_TILES
-        for _, step in super()._smaller_blocks():
-            parts = range(step.inputs, 0, -self.vector)
-            inputs = next(n for n in parts if count == 1 or largest.inputs % n == 0)
-            yield Blocks(whole, step._replace(inputs=inputs if may_share else largest.inputs))
+        if groups * count * self._all_tiles <= _MOST_SHARED_TILES:
+            for _, step in super()._smaller_blocks():
+                parts = range(step.inputs, 0, -self.vector)
+                inputs = next(n for n in parts if count == 1 or largest.inputs % n == 0)
+                yield Blocks(whole, step._replace(inputs=inputs))
+        yield from self.blocks.ever_smaller(self.block_multiples._replace(inputs=largest.inputs))
 
     def _sums(self, step: PerChannelAxis) -> int:
         return math.prod(self.points) * self.phases * step.inputs * step.outputs
