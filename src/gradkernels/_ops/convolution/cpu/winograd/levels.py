@@ -11,7 +11,14 @@ from typing import Any, TypeAlias
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import target
 from gradkernels._cpu.ahead import Wishlist
-from gradkernels._cpu.indexing import even_step, fill_zeros, odd_lines, overlapping, round_up
+from gradkernels._cpu.indexing import (
+    blocks,
+    even_step,
+    fill_zeros,
+    odd_lines,
+    overlapping,
+    round_up,
+)
 from gradkernels._cpu.jit import Pointer, loop, select, when
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import WIDTH
@@ -30,7 +37,10 @@ from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases
 from gradkernels._ops.convolution.cpu.winograd.transforms import Pass, Steps, from_points, to_points
 
 SlabAction: TypeAlias = Callable[[Shape, Patch], None]
-"""Takes a slab's corner in the brick, and the slab."""
+"""Takes a slab's corner in the brick, and the slab. A row may run on into the next."""
+
+_INSPECTED = 32
+"""Positions of each plane in a piece of a slab: with 64 channels, about a first-level cache."""
 
 
 @dataclass(frozen=True)
@@ -78,13 +88,24 @@ class Levels:
     def load(
         self, origin: Shape, channels: tuple[int, int], inspect: SlabAction | None = None
     ) -> None:
-        """Fill level 0 from the tensor's `channels`: the first, and how many."""
+        """Fill level 0 from the tensor's `channels`: the first, and how many.
+
+        `inspect` gets each slab in pieces, just before their pass: then both share its fetching.
+        """
+        along = self.ladder.levels[0].along
         for corner, start, slab, points in self._slabs(origin):
             pack(slab, start, *channels)
-            if inspect:
-                inspect(corner, slab)
-            with when(self.is_flat == 0):
-                to_points(self.ladder.levels[0].along, slab.packed, points)
+            _, depth, height, width = slab.lengths
+            piece = select(self.pitch > 64, _INSPECTED // 2, _INSPECTED)
+            piece = select(bool(inspect) & (self.is_flat == 0), piece, height * width)
+            for first, count in blocks(height * width, piece):
+                offset = first * self.pitch
+                if inspect:
+                    part = replace(slab, packed=slab.packed + offset, lengths=(1, depth, 1, count))
+                    inspect((*corner[:WIDTH], first), part)
+                with when(self.is_flat == 0):
+                    run = along._replace(run=count * self.pitch)
+                    to_points(run, slab.packed + offset, points + offset)
 
     def store(self, origin: Shape, channels: tuple[int, int], finish: SlabAction) -> None:
         """Write level 0 to the tensor."""

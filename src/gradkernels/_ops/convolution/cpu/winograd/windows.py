@@ -153,7 +153,7 @@ def note(windows: Windows, corner: Shape, slab: Patch) -> None:
     (_, depth, height, width), lanes = slab.lengths, vector_lanes()
     size, pitch = height * width, slab.storage.strides[WIDTH]
     for plane in loop(depth):
-        magnitudes = windows.magnitudes + windows.offset((corner[0], plane, corner[2], 0))
+        magnitudes = windows.magnitudes + windows.offset((corner[0], plane, *corner[2:]))
         for first, count in covering_vectors(size):
             run, peaks = slab.packed + (plane * slab.storage.strides[1] + first * pitch), []
             for lane in range(lanes):
