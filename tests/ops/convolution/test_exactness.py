@@ -92,6 +92,7 @@ def test_a_window_of_zeros_gives_zero_or_the_bias(direction, seed):
     is_blank = (case.but(bias=None) if "bias" in case.arguments else case).reference()[0] == 0
     assert 0.5 < is_blank.mean() < 1
     assert_equal_values(result[is_blank], expected[is_blank], summary(case))
+    assert not np.signbit(result[expected == 0].astype(np.float32)).any()
     assert_accurate(result, expected)
 
 

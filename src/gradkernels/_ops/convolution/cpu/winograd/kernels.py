@@ -75,12 +75,6 @@ class Result:
 
     levels: Levels
     repair: Repair
-    objection: Pointer | None
-
-    @property
-    def is_wanted(self) -> bool:
-        """After an objection the call starts anew, so the remaining tasks have nothing to do."""
-        return self.objection[0] == 0 if self.objection else True
 
     def store(self, work: Work, norms: Norms, bias: Pointer | None) -> None:
         """Write level 0, once the `repair` has seen all of the source and of the points."""
@@ -104,11 +98,6 @@ class WinogradForward:
     wishes: Wishlist
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
-        with when(self.result.is_wanted):
-            self._multiply(work, following)
-            self.result.store(work, self.weights.norms_of(work.block), bias)
-
-    def _multiply(self, work: Work, following: Work) -> None:
         source, result, weights, block = self.source, self.result.levels, self.weights, work.block
         repair = self.result.repair
         repair.clear()
@@ -123,6 +112,7 @@ class WinogradForward:
             ahead = wished.share(point, math.prod(self.points))
             ahead = ahead.then(w + weights.point_stride, block.size.inputs * block.size.outputs)
             multiply(self.product.on(x, w, y, block.size.outputs), True, ahead)
+        self.result.store(work, weights.norms_of(block), bias)
 
 
 @dataclass(frozen=True)

@@ -61,14 +61,11 @@ _COLLECTED = 512
 """Sums of each point that go back to the taps together."""
 
 
-def _surveyed(
-    design: WinogradDesign, memory: Memory, survey: Callable[..., Step]
-) -> tuple[list[Step], Pointer | None]:
-    """The step that looks at the operands, and the word with which it objects; unless forced."""
+def _surveyed(design: WinogradDesign, memory: Memory, survey: Callable[..., Step]) -> list[Step]:
+    """The step that sends whole numbers and the like to a direct kernel; none if forced."""
     if memory.setting.forced:
-        return [], None
-    objection = memory.objection(Caution.DIRECT)
-    return [survey(design.geometry, memory, objection)], objection
+        return []
+    return [survey(design.geometry, memory, memory.objection(Caution.DIRECT))]
 
 
 def _wishes(memory: Memory, *both: LevelSizes) -> Wishlist:
@@ -90,19 +87,18 @@ def _result(
     design: WinogradDesign,
     memory: Memory,
     sizes: tuple[LevelSizes, LevelSizes],
-    objection: Pointer | None,
     point_stride: int | None = None,
 ) -> Result:
     levels = sizes[1].allocate(memory, point_stride)
     repair = Repair.of(memory, design.geometry, *sizes, levels.slab, design.panel)
-    return Result(levels, repair, objection)
+    return Result(levels, repair)
 
 
 def forward(design: WinogradForwardDesign, setting: Setting) -> Program:
     """Plan the filter's transform, and a product at each point of each brick."""
     geometry, panel, memory = design.geometry, design.panel, Memory(setting)
     cut, (groups, inputs, outputs) = design.cut_for(setting.threads), geometry.channels
-    steps, objection = _surveyed(design, memory, filter_survey)
+    steps = _surveyed(design, memory, filter_survey)
     group_stride = math.prod(design.points) * design.point_stride
     packed = memory.shared(groups * group_stride)
     staging = Staging.of(geometry, memory, staged_inputs(geometry, panel), panel)
@@ -116,7 +112,7 @@ def forward(design: WinogradForwardDesign, setting: Setting) -> Program:
     steps.append(packing_step(geometry, staging, transform, staging.inputs, design.filter_cycles))
 
     x, y = design.levels(cut.brick, inputs, min(cut.blocks.step.outputs, outputs))
-    source, result = x.allocate(memory), _result(design, memory, (x, y), objection)
+    source, result = x.allocate(memory), _result(design, memory, (x, y))
     product = _forward_product(design, x, panel, Panels(packed, panel, y.pitch, design.vector))
     parts = source, result, design.points, product, weights, _wishes(memory, x, y)
     return forward_program(design, cut, memory, steps, WinogradForward(*parts))
@@ -146,10 +142,10 @@ def stored_forward(design: StoredForwardDesign, setting: Setting) -> Program:
     """Plan the source's transform, and for each panel a filter's transform and its products."""
     geometry, cut, memory = design.geometry, design.cut_for(setting.threads), Memory(setting)
     (groups, inputs, _), panel = geometry.channels, cut.blocks.step.outputs
-    steps, objection = _surveyed(design, memory, filter_survey)
+    steps = _surveyed(design, memory, filter_survey)
     x, y = design.levels(cut.brick, design.chunk, panel)
     point_stride, chunks = odd_lines(y.point_sizes[-1]), ceil_div(inputs, design.chunk)
-    result = _result(design, memory, (x, y), objection, point_stride)
+    result = _result(design, memory, (x, y), point_stride)
     magnitudes = memory.shared(groups * cut.bricks.total * chunks * result.repair.windows.size)
     source, step = _store(design, memory, x, cut.bricks, result.repair.windows.at(magnitudes))
     staging = Staging.of(geometry, memory, design.chunk, panel)
@@ -231,7 +227,7 @@ def _review(
 def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> Program:
     """Plan sums at each point over the tiles of all bricks."""
     memory, cut = Memory(setting), design.cut_for(setting.threads)
-    steps, _ = _surveyed(design, memory, terms_survey)
+    steps = _surveyed(design, memory, terms_survey)
     x, dy = design.levels(cut.brick, *cut.blocks.step[1:])
     size, tiles = x.phases * x.channels * dy.pitch, math.prod(x.tiles)
     point_stride = odd_lines(size)
@@ -264,7 +260,7 @@ def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> P
 def stored_filter_gradient(design: StoredFilterGradientDesign, setting: Setting) -> Program:
     """Plan both activations' transforms, and for each block one product at each point."""
     geometry, memory, cut = design.geometry, Memory(setting), design.cut_for(setting.threads)
-    steps, _ = _surveyed(design, memory, terms_survey)
+    steps = _surveyed(design, memory, terms_survey)
     sizes = design.levels(cut.brick, *cut.blocks.step[1:])
     outliers = _outliers(design, memory, sizes[0], cut.bricks, False)
     x, x_step = _store(design, memory, sizes[0], cut.bricks, outliers=outliers)

@@ -121,9 +121,9 @@ class _Doubt(NamedTuple):
 
     tile: Any
     row: Any
-    """Among the rows of all the brick's samples."""
+    """In the brick."""
     offset: Any
-    """In a slab that would start at the sample's first row."""
+    """In the result's patch, if that started at the sample's first row."""
 
 
 _DOUBT = len(_Doubt._fields)
@@ -324,7 +324,7 @@ def _tile_patch(repair: Repair, origin: Shape, tile: int) -> tuple[Patch, Shape]
 
 @outlined
 def finish(repair: Repair, corner: Shape, slab: Patch, outputs: int, bias: Pointer | None) -> None:
-    """In a slab of the result, replace what has too much noise, and add the bias."""
+    """In some packed rows of the result, replace what has too much noise, and add the bias."""
     (sample, _, first_row, _), (_, depth, height, width) = corner, slab.lengths
     for number in loop(repair.first_doubts[sample], repair.first_doubts[sample + 1]):
         tile, row, offset = (repair.doubts[number * _DOUBT + i] for i in range(_DOUBT))

@@ -104,14 +104,13 @@ class StoredForward:
     wishes: Wishlist
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
-        with when(self.result.is_wanted):
-            for chunk in loop(self.source.chunks):
-                self._add(work, following, chunk)
-            self.result.repair.clear()
-            ladder = self.result.levels.ladder.keeping(self._sums)
-            transform(self.points, [], [ladder], self.result.repair.gauge)
-            self._gather_magnitudes(work)
-            self.result.store(work, self.norms, bias)
+        for chunk in loop(self.source.chunks):
+            self._add(work, following, chunk)
+        self.result.repair.clear()
+        ladder = self.result.levels.ladder.keeping(self._sums)
+        transform(self.points, [], [ladder], self.result.repair.gauge)
+        self._gather_magnitudes(work)
+        self.result.store(work, self.norms, bias)
 
     @property
     def _sums(self) -> Pointer:

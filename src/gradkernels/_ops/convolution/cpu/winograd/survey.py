@@ -25,7 +25,7 @@ _GRAIN = 2.0**-8
 
 _FEWEST_DRAWS, _MOST_DRAWS = 64, 4096
 _POSITIONS_PER_DRAW = 16
-"""So the draws cost little even where they all fail, as on whole numbers."""
+"""Sparser operands go to the direct kernel at once, since many of their taps have no term."""
 
 _CYCLES_PER_TASK = 200
 

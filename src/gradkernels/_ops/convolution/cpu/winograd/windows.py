@@ -2,7 +2,8 @@
 
 A direct sum's rounding error follows the largest magnitude in its *window*, over all channels.
 Winograd's follows that of the whole *tile*. The checks in `repair.py` and `outliers.py` compare
-the two. Here NaN is the largest magnitude of all.
+the two. A result's *gain* is how much its place in the tile amplifies rounding errors, and a *slab*
+is some packed rows of the source. Here NaN is the largest magnitude of all.
 """
 
 import math
@@ -88,10 +89,9 @@ class Windows:
     @staticmethod
     def of(memory: Memory, source: LevelSizes, geometry: Geometry) -> "Windows":
         axes, lanes = [], target.current().lanes
-        for count, tiling, axis in zip(
-            source.tiles[1:], source.tilings, geometry.axes, strict=True
-        ):
-            (tile, dilation, *_), taps = tiling, max(len(axis.shifts) // tiling.stride, 1)
+        along = zip(source.tiles[1:], source.tilings, geometry.axes, strict=True)
+        for count, (tile, dilation, stride, *_), axis in along:
+            taps = max(len(axis.shifts) // stride, 1)
             inverses = table([*1 / gains(tile, Role.RESULT), math.nan], DType.FLOAT32)
             span = tile.points - taps + 1
             axes.append(TileAxis(count, tile.results, taps, span, dilation, inverses))
@@ -131,7 +131,7 @@ class Windows:
         return sample, *map(TileAxis.first, self.axes, index)
 
     def results(self, origin: Shape, tile: int) -> Iterator[tuple[Shape, Any]]:
-        """A run-time loop over the place of each result that a tile has, and what it allows."""
+        """A run-time loop over the place of each result that a tile has, and its window / its gain."""
         (depth, height, width), ends = self.axes, self.ends(origin)
         sample, first_plane, first_row, first_column = self.corner(tile)
         for plane, of_plane in depth.places(first_plane, ends[1]):
@@ -172,20 +172,17 @@ def measure(windows: Windows, origin: Shape) -> None:
     _slide(windows)
     (depth, height, width), ends = windows.axes, windows.ends(origin)
     highs, lows = windows.columns, windows.columns + (windows.sides[WIDTH] + vector_lanes())
-    tile = Var(0)
+    columns, tile = windows.sides[WIDTH] - (width.taps - 1) * width.dilation, Var(0)
     for sample in loop(windows.sides[0]):
         is_there = select(sample < ends[0], 1.0, math.nan)
         for first_plane in depth.firsts():
             for first_row in height.firsts():
-                for column in loop(
-                    0, windows.sides[WIDTH] - (width.taps - 1) * width.dilation, vector_lanes()
-                ):
+                for column in loop(0, columns, vector_lanes()):
                     high, low = Var(splat(0.0)), Var(splat(math.inf))
                     for plane, of_plane in depth.places(first_plane, ends[1]):
                         for row, of_row in height.places(first_row, ends[2]):
-                            value = windows.magnitudes.load(
-                                windows.offset((sample, plane, row, column))
-                            )
+                            place = windows.offset((sample, plane, row, column))
+                            value = windows.magnitudes.load(place)
                             high.value = larger(high.value, value)
                             low.value = minimum(low.value, value * (is_there * of_plane * of_row))
                     highs.store(column, high.value)
