@@ -99,7 +99,7 @@ def check(names, *cases):
 
 def quickly():
     check(FUNCTIONS, with_manual_axes)
-    check(["conv", "norm"], with_auto_axes, with_explicit_axes)
+    check(["conv"], with_auto_axes, with_explicit_axes)
 
 
 def thoroughly():

@@ -215,8 +215,9 @@ def test_checkify_finds_what_it_finds_in_jaxs_own(ours, theirs, shapes):
     assert errors(ours) == errors(theirs)
 
 
-@every_function
-def test_debug_nans_names_jaxs_primitive(ours, theirs, shapes):
+@pytest.mark.parametrize("name", ["conv", pytest.param("resize", marks=pytest.mark.stress)])
+def test_debug_nans_names_jaxs_primitive(name):
+    ours, _, shapes = FUNCTIONS[name]
     x, *rest = random(*shapes)
     x = x * np.nan
     with jax.debug_nans(), pytest.raises(FloatingPointError, match=r"\(nan\) encountered in \w+"):

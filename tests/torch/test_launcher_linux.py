@@ -126,7 +126,17 @@ def test_ignored_and_blocked_signals_stay_so(launcher):
 
 
 @both_ways
-@pytest.mark.parametrize("locale", [{}, {"LANG": "C"}, {"LC_CTYPE": "C"}, {"LC_ALL": "C"}], ids=str)
+@pytest.mark.parametrize(
+    "locale",
+    [
+        {},
+        *(
+            pytest.param({it: "C"}, marks=pytest.mark.stress)
+            for it in ("LANG", "LC_CTYPE", "LC_ALL")
+        ),
+    ],
+    ids=str,
+)
 def test_the_environment_gains_only_our_variables(launcher, locale):
     given = {it: os.environ[it] for it in ("PATH", "PYTHONPATH") if it in os.environ}
     given |= locale | {"ODD": "a=\udcff\n"}
