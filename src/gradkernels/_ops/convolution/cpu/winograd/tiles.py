@@ -36,6 +36,9 @@ _MOST_AMPLIFICATION = 15
 """Of all axes together. A direct sum is off by 3e-7, so this uses under half of the 1e-5 that is
 allowed. It admits 8 × 7 points, or 7 × 6 × 6."""
 
+LARGEST = 1e30
+"""A larger magnitude could overflow in a transform."""
+
 _MOST_PHASES = 64
 
 _CANDIDATES = 5
@@ -101,6 +104,28 @@ def amplification(tile: Tile) -> float:
     """How much larger the terms at the points are than those of a direct sum, and so its errors."""
     norms = [[sum(w * w for w in row) for row in matrix(tile, role)] for role in Role]
     return math.sqrt(sum(map(math.prod, zip(*norms, strict=True))) / (tile.results * tile.taps))
+
+
+@functools.cache
+def gains(tile: Tile, role: Role) -> NumpyArray:
+    """`amplification` for each of a tile's results, or for each tap of a filter gradient.
+
+    The two ends have the most: for F(6, 3), three times as much as the middle.
+    """
+    squares = {each: np.array(matrix(tile, each), float) ** 2 for each in Role}
+    other = squares[Role.FILTER if role is Role.RESULT else Role.RESULT]
+    return np.asarray(np.sqrt(squares[Role.SOURCE].sum(1) * other.mean(1) @ squares[role]))
+
+
+@functools.cache
+def point_weights(tile: Tile, role: Role) -> NumpyArray:
+    """For each point, the most with which it enters any result or tap, over the gain of that."""
+    return np.asarray((abs(np.array(matrix(tile, role), float)) / gains(tile, role)).max(1))
+
+
+def rounding(additions: int) -> float:
+    """The typical error of a sum at the points, relative to it. The transforms count as 10."""
+    return math.sqrt(additions + 10) * 2.0**-24
 
 
 class Tiling(NamedTuple):
