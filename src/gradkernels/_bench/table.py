@@ -1,32 +1,20 @@
-"""Results as text."""
+"""The benchmark's results as text: a row for each race, and a summary at the end."""
 
 from collections.abc import Sequence
 
-from rich.console import Console
-from rich.table import Table
-
 from gradkernels._bench.peers import RUNTIMES
 from gradkernels._bench.results import LayerResult, Result, StepResult, Summary
+from gradkernels._core.statement import table
 
-_Row = list[tuple[str, str]]
-"""Each cell, with its column's heading."""
-
-_WORDS = "", "type", "layout", "kernel", "suite", "direction", "over"
+_WORDS = {"", "type", "layout", "kernel", "suite", "direction", "over"}
 """The headings of the columns that hold no numbers."""
 
 _WIDTHS = {"": 18, "layout": 6, "our peak": 10}
-"""Of columns, by default 9. Rows are printed one at a time, so their cells cannot set these."""
+"""Column widths other than 9. Rows are printed one at a time, so their cells cannot set these."""
 
 
-def _drawn(rows: Sequence[_Row], headed: bool) -> str:
-    table = Table(box=None, pad_edge=False, show_header=headed)
-    for name, _ in rows[0]:
-        width = max(_WIDTHS.get(name, 9), len(name))
-        table.add_column(name, justify="left" if name in _WORDS else "right", min_width=width)
-    for row in rows:
-        table.add_row(*(text for _, text in row))
-    lines = Console(width=1000, markup=False).render_lines(table, pad=False)
-    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
+def _lines(headings: Sequence[str], *rows: Sequence[str]) -> list[str]:
+    return table([headings, *rows], dict.fromkeys(headings, 9) | _WIDTHS, set(headings) - _WORDS)
 
 
 def _milliseconds(seconds: float) -> str:
@@ -37,7 +25,8 @@ def _bytes(size: int) -> str:
     return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{-(-size // 2**10)} KiB"
 
 
-def _row(result: Result, peers: Sequence[str]) -> _Row:
+def _row(result: Result, peers: Sequence[str]) -> list[tuple[str, str]]:
+    """A result's cells, each after its column's heading."""
     row = [("", result.name), ("type", result.dtype), ("layout", result.layout)]
     row.append(("ours ms", _milliseconds(result.seconds)))
     for peer in peers:
@@ -62,14 +51,12 @@ def line(result: Result, peers: Sequence[str], is_first: bool) -> str:
     """A result's row. The first of its suite and direction comes with a title and headings."""
     whole = "forward and backward" if result.direction == "step" else result.direction
     subject = result.function if isinstance(result, LayerResult) else whole
-    title = f"\n{result.suite}: {subject}\n" if is_first else ""
-    return title + _drawn([_row(result, peers)], headed=is_first)
+    headings, cells = _lines(*zip(*_row(result, peers), strict=True))
+    return f"\n{result.suite}: {subject}\n{headings}\n{cells}" if is_first else cells
 
 
 def summary(summaries: Sequence[Summary]) -> str:
-    """Each suite's geometric mean and worst speed-up."""
+    """The table of each suite's geometric mean and worst speed-up."""
     headings = "suite", "direction", "over", "geometric mean", "worst", ""
-    cells = [
-        (*s[:3], f"{s.geometric_mean:.2f}x", f"{s.worst:.2f}x", s.worst_case) for s in summaries
-    ]
-    return f"\nspeed-ups\n{_drawn([list(zip(headings, row, strict=True)) for row in cells], True)}"
+    rows = [(*s[:3], f"{s.geometric_mean:.2f}x", f"{s.worst:.2f}x", s[-1]) for s in summaries]
+    return "\n".join(["", "speed-ups", *_lines(headings, *rows)])

@@ -8,6 +8,7 @@ from gradkernels._bench.usage import installed
 from gradkernels._core.dispatch import TRITON_ADVICE
 from gradkernels._core.errors import UnavailableError
 from gradkernels._core.optional import device_module
+from gradkernels._core.statement import table
 from gradkernels._cpu import target, threads
 from gradkernels._cpu.jit import cache
 
@@ -64,5 +65,5 @@ def run(given: argparse.Namespace) -> int:
         "cache folder": _cache(),
         "versions": ", ".join(f"{name} {version}" for name, version in versions().items()),
     }
-    print(*(f"{label:14}{text}" for label, text in lines.items()), sep="\n")
+    print(*table(list(lines.items())), sep="\n")
     return 0
