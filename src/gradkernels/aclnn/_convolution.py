@@ -7,20 +7,13 @@ plain convolution, and its weight gradient is the plain one's with the activatio
 from typing import Any
 
 from gradkernels._core import hifloat8, signature
-from gradkernels._core.arguments import Integers, Shape, flag, integers, listed
+from gradkernels._core.arguments import Integers, Shape, flag, integer, integers, listed
 from gradkernels._core.arrays import Array, encodable_operand, operand
 from gradkernels._core.errors import invalid, renaming
 from gradkernels._core.plan import Caution
 from gradkernels._ops.convolution import any_rank, bias, windows
 from gradkernels._ops.convolution.problem import data_formats
-from gradkernels.aclnn._executor import (
-    Executor,
-    Part,
-    cube_math_caution,
-    first_phase,
-    part,
-    second_phase,
-)
+from gradkernels.aclnn._executor import Executor, Part, first_phase, parts_of, second_phase
 
 _NAMES = {
     "filter": "weight",
@@ -36,9 +29,9 @@ _TRANSPOSED_NAMES = _NAMES | {"x": "gradOutput", "out_backprop": "input"}
 _OUTPUTS = "gradInput", "gradWeight", "gradBias"
 
 
-def _viewed(array: Array, index: tuple[Any, ...]) -> Array:
-    encoded = type(array) is hifloat8.Array
-    return hifloat8.Array(array._bits[index]) if encoded else array[index]
+def caution_of(cubeMathType: Any) -> Caution:
+    """Which algorithms a `cubeMathType` allows: 0 only direct sums, 1 to 4 Winograd's too."""
+    return Caution.NONE if integer("cubeMathType", cubeMathType, 0, 4) else Caution.DIRECT
 
 
 def _check_rank(name: str, array: Array, rank: int) -> None:
@@ -52,7 +45,8 @@ def _covered(grad_output: Array, size: Shape, covered: Shape) -> Array:
     if tuple(grad_output.shape[2:]) != size:
         allowed = f"have the spatial sizes of the transposed convolution, {size}"
         raise invalid("gradOutput", tuple(grad_output.shape), allowed)
-    return _viewed(grad_output, (..., *map(slice, covered)))
+    index, is_encoded = (..., *map(slice, covered)), type(grad_output) is hifloat8.Array
+    return hifloat8.Array(grad_output._bits[index]) if is_encoded else grad_output[index]
 
 
 def _parts(
@@ -66,13 +60,13 @@ def _parts(
     output_padding: Integers,
     groups: int,
     outputs: tuple[Array | None, ...],
-    caution: Caution,
 ) -> list[Part]:
+    """The library's calls that fill `outputs`: gradInput, gradWeight and gradBias, or None."""
     rank = len(shape := encodable_operand("input", input).form.shape)
     if not 3 <= rank <= 5:
         raise invalid("input", shape, "have 3 to 5 axes")
-    x, w, dy, (dx, dw, _) = input, weight, grad_output, outputs
-    for name, array in ("input", x), ("weight", w), ("gradOutput", dy):
+    x, w, dy, (dx, dw, db) = input, weight, grad_output, outputs
+    for name, array in ("weight", w), ("gradOutput", dy):
         _check_rank(name, array, rank)
     for name, output in zip(_OUTPUTS, (dx, dw), strict=False):
         if output is not None:
@@ -91,19 +85,20 @@ def _parts(
 
     # The weight gradient meets all three shapes, so it checks them whatever is asked for.
     to_weight = any_rank._convolution_backprop_filter, *filter_inputs
-    weight_part = part(names | {"out": "gradWeight"}, *to_weight, *attributes, out=dw)
-    with renaming(weight_part.names):
-        signature.check_shapes(weight_part.call.problem, *weight_part.call.forms())
-    parts = [] if dw is None else [weight_part]
+    (of_weight,) = parts_of(names | {"out": "gradWeight"}, *to_weight, *attributes, out=dw)
+    with renaming(of_weight.names):
+        signature.check_shapes(of_weight.call.problem, *of_weight.call.forms())
+    parts = [] if dw is None else [of_weight]
     if dx is not None:
-        parts.append(part(names | {"out": "gradInput"}, *to_input, *attributes, out=dx))
-    if outputs[2] is not None:
+        parts += parts_of(names | {"out": "gradInput"}, *to_input, *attributes, out=dx)
+    if db is not None:
         bias_names = {"dy": "gradOutput", "out": "gradBias"}
-        parts.append(part(bias_names, bias._channel_sum, grad_output, out=outputs[2]))
-    return [each._replace(caution=caution) for each in parts]
+        parts += parts_of(bias_names, bias._channel_sum, grad_output, out=db)
+    return parts
 
 
 def _asked_for(mask: Any, outputs: tuple[Array | None, ...]) -> tuple[Array | None, ...]:
+    """The outputs that `outputMask` selects, and None in place of the others."""
     items = listed(mask)
     if not isinstance(items, (tuple, list)) or len(items) != 3:
         raise invalid("outputMask", mask, "be a list of 3 booleans")
@@ -165,11 +160,11 @@ def aclnnConvolutionBackwardGetWorkspaceSize(
         >>> dx.tolist(), db.tolist()
         ([[[1.0, 2.0, 2.0, 1.0]]], [2.0])
     """
-    caution = cube_math_caution(cubeMathType)
+    caution = caution_of(cubeMathType)
     outputs = _asked_for(outputMask, (gradInput, gradWeight, gradBias))
     attributes = stride, padding, dilation, flag("transposed", transposed), outputPadding, groups
-    arguments = gradOutput, input, weight, *attributes, outputs, caution
-    planned = first_phase("ConvolutionBackward", _parts, *arguments)
+    arguments = gradOutput, input, weight, *attributes, outputs
+    planned = first_phase("ConvolutionBackward", _parts, *arguments, caution=caution)
     if outputs[2] is not None and biasSizes is not None:
         channels = gradOutput.shape[1]
         if integers("biasSizes", biasSizes, (0, 1), 0) not in ((), (channels,)):

@@ -1,6 +1,7 @@
 """What the two phases of every call share: planning, and running in the caller's workspace."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -18,40 +19,39 @@ from gradkernels._core.plan import Caution
 
 
 class Part(NamedTuple):
-    """One of the library's calls, and aclnn's names for the arguments that it names otherwise."""
+    """A library call that an aclnn call makes, and a map from its arguments' names to aclnn's."""
 
     call: Call[Any]
     names: dict[str, str]
-    caution: Caution = Caution.NONE
 
 
 class _Placed(NamedTuple):
+    """An array under its aclnn name, at its present address."""
+
     name: str
     operand: Operand
     address: int
     written: bool
 
 
-def part(names: dict[str, str], function: Callable[..., Any], *args: Any, **kw: Any) -> Part:
-    """The call `function(*args, **kw)` of an operator."""
+def parts_of(names: dict[str, str], function: Any, *args: Any, **kw: Any) -> list[Part]:
+    """The operator's call `function(*args, **kw)`, checked but not run, as a list of one part."""
     with renaming(names):
-        return Part(describer(function)(*args, **kw), names)
+        return [Part(describer(function)(*args, **kw), names)]
 
 
 class Executor:
     """A checked and planned call. It keeps the caller's arrays, and reads them whenever it runs.
 
-    `describe(*arguments)` gives the parts, which run in turn and so share one workspace.
+    `describe()` gives the library's calls, which run in turn and so share one workspace.
     """
 
-    def __init__(self, name: str, describe: Callable[..., Sequence[Part]], *arguments: Any) -> None:
-        self._name = name
-        self._describe = describe
-        self._arguments = [_frozen(argument) for argument in arguments]
-        parts = describe(*arguments)
+    def __init__(self, name: str, describe: Callable[[], Sequence[Part]], caution: Caution) -> None:
+        self._name, self._describe = name, describe
+        parts = describe()
         self._planned_for = _signatures(parts)
         self._bindings = []
-        for call, names, caution in parts:
+        for call, names in parts:
             with renaming(names):
                 self._bindings.append(call.bind(caution))
                 for index, missing in enumerate(self._bindings[-1].allocators):
@@ -69,7 +69,7 @@ class Executor:
     def _run(self, workspace: Array | None, size: int, stream: Any) -> None:
         if integer("workspaceSize", size, 0, 2**63 - 1) < self.workspace_size:
             raise invalid("workspaceSize", size, f"be at least {self.workspace_size}")
-        parts = self._describe(*self._arguments)
+        parts = self._describe()
         if _signatures(parts) != self._planned_for:
             raise InvalidArgumentError(
                 "executor must find its arrays with the shapes, strides and types it was planned "
@@ -79,13 +79,13 @@ class Executor:
         device = arrays[0].operand.form.device if arrays else None
         memory = _workspace_address(workspace, size, device, arrays)
         with _on_stream(stream, device):
-            for (call, *_), binding, slots in zip(parts, self._bindings, addresses, strict=True):
+            for (call, _), binding, slots in zip(parts, self._bindings, addresses, strict=True):
                 binding.run_in(slots, memory + -memory % CACHE_LINE)
                 call.mark_written()
 
 
 def _frozen(argument: Any) -> Any:
-    """Attributes keep their values of the first phase, whatever becomes of the caller's lists."""
+    """An argument that keeps its first phase's value, even if the caller then changes its list."""
     if isinstance(argument, list):
         return tuple(argument)
     if isinstance(argument, np.ndarray) and argument.dtype.kind in "ib" and argument.size <= 8:
@@ -94,14 +94,15 @@ def _frozen(argument: Any) -> Any:
 
 
 def _signatures(parts: Sequence[Part]) -> list[object]:
-    return [(call.problem, call.forms()) for call, *_ in parts]
+    """All that the plans depend on: the problems, and the arrays' shapes, strides and types."""
+    return [(call.problem, call.forms()) for call, _ in parts]
 
 
 def _place(parts: Sequence[Part]) -> tuple[list[list[int]], list[_Placed]]:
     """Each part's addresses, and every array. Refuses an output that overlaps any part's array."""
     addresses = []
     arrays: list[_Placed] = []
-    for call, names, _ in parts:
+    for call, names in parts:
         with renaming(names):
             addresses.append(call.addresses())
         labels = [port.name for port in call.problem.inputs]
@@ -129,6 +130,7 @@ def _check_apart(array: _Placed, others: Sequence[_Placed]) -> None:
 def _workspace_address(
     workspace: Array | None, size: int, device: str | None, arrays: Sequence[_Placed]
 ) -> int:
+    """The address of the caller's workspace, after checking it against the call's arrays."""
     if workspace is None and size == 0:
         return 0
     if isinstance(workspace, np.ndarray):
@@ -165,10 +167,11 @@ def _on_stream(stream: Any, device: str | None) -> contextlib.AbstractContextMan
 
 
 def first_phase(
-    name: str, describe: Callable[..., Sequence[Part]], *arguments: Any
+    name: str, describe: Any, *args: Any, caution: Caution = Caution.NONE, **kw: Any
 ) -> tuple[int, Executor]:
-    """What `aclnn<name>GetWorkspaceSize` returns."""
-    executor = Executor(name, describe, *arguments)
+    """What `aclnn<name>GetWorkspaceSize` returns, for the parts `describe(*args, **kw)`."""
+    kept = {key: _frozen(value) for key, value in kw.items()}
+    executor = Executor(name, functools.partial(describe, *map(_frozen, args), **kept), caution)
     return executor.workspace_size, executor
 
 
@@ -210,8 +213,3 @@ def second_phase(name: str) -> SecondPhase:
     run.__name__ = run.__qualname__ = f"aclnn{name}"
     run.__doc__ = _SECOND_PHASE.format(name=name)
     return run
-
-
-def cube_math_caution(value: Any) -> Caution:
-    """A `cubeMathType` of 0 asks for full precision, and so for direct sums. Others permit less."""
-    return Caution.NONE if integer("cubeMathType", value, 0, 4) else Caution.DIRECT

@@ -1,11 +1,9 @@
 """The two-phase GroupNorm+Swish and its gradient."""
 
-from typing import Any
-
 from gradkernels._core.arguments import flag
 from gradkernels._core.arrays import Array
 from gradkernels._ops.normalisation.group_norm_swish import group_norm_swish, group_norm_swish_grad
-from gradkernels.aclnn._executor import Executor, Part, first_phase, part, second_phase
+from gradkernels.aclnn._executor import Executor, first_phase, parts_of, second_phase
 
 _NAMES = {
     "num_groups": "numGroups",
@@ -15,14 +13,6 @@ _NAMES = {
 }
 _FORWARD_NAMES = _NAMES | {"out[0]": "y", "out[1]": "mean", "out[2]": "rstd"}
 _GRADIENT_NAMES = _NAMES | {"out[0]": "dx", "out[1]": "dgamma", "out[2]": "dbeta"}
-
-
-def _forward(outputs: tuple[Array, ...], activate: bool, *inputs: Any) -> list[Part]:
-    return [part(_FORWARD_NAMES, group_norm_swish, *inputs, activate=activate, out=outputs)]
-
-
-def _gradient(outputs: tuple[Array, ...], *inputs: Any) -> list[Part]:
-    return [part(_GRADIENT_NAMES, group_norm_swish_grad, *inputs, out=outputs)]
 
 
 def aclnnGroupNormSwishGetWorkspaceSize(
@@ -58,7 +48,8 @@ def aclnnGroupNormSwishGetWorkspaceSize(
         [[2.0, 20.0]]
     """
     inputs = x, gamma, beta, numGroups, dataFormat, eps, swishScale
-    return first_phase("GroupNormSwish", _forward, (y, mean, rstd), activateSwish, *inputs)
+    call = parts_of, _FORWARD_NAMES, group_norm_swish, *inputs
+    return first_phase("GroupNormSwish", *call, activate=activateSwish, out=(y, mean, rstd))
 
 
 def aclnnGroupNormSwishGradGetWorkspaceSize(
@@ -99,7 +90,8 @@ def aclnnGroupNormSwishGradGetWorkspaceSize(
     required = flag("dgammaIsRequire", dgammaIsRequire), flag("dbetaIsRequire", dbetaIsRequire)
     outputs = dx, dgamma if required[0] else None, dbeta if required[1] else None
     inputs = dy, mean, rstd, x, gamma, beta, numGroups, dataFormat, swishScale, *required
-    return first_phase("GroupNormSwishGrad", _gradient, outputs, *inputs)
+    call = parts_of, _GRADIENT_NAMES, group_norm_swish_grad, *inputs
+    return first_phase("GroupNormSwishGrad", *call, out=outputs)
 
 
 aclnnGroupNormSwish = second_phase("GroupNormSwish")

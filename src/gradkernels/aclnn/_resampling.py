@@ -1,20 +1,12 @@
 """The two-phase gradients of average pooling and bicubic resizing."""
 
-from typing import Any
-
 from gradkernels._core.arguments import Integers, integers
 from gradkernels._core.arrays import Array
 from gradkernels._core.errors import invalid
 from gradkernels._ops.resampling.bicubic import resize_bicubic_grad
 from gradkernels._ops.resampling.pooling import avg_pool2d_grad, avg_pool3d_grad
-from gradkernels.aclnn._executor import (
-    Executor,
-    Part,
-    cube_math_caution,
-    first_phase,
-    part,
-    second_phase,
-)
+from gradkernels.aclnn._convolution import caution_of
+from gradkernels.aclnn._executor import Executor, first_phase, parts_of, second_phase
 
 _POOLING_NAMES = {
     "grad_output": "gradOutput",
@@ -34,10 +26,6 @@ _RESIZING_NAMES = {
     "scales[1]": "scalesW",
     "out": "gradInput",
 }
-
-
-def _pooling(function: Any, grad_input: Array, *inputs: Any) -> list[Part]:
-    return [part(_POOLING_NAMES, function, *inputs, out=grad_input)]
 
 
 def aclnnAvgPool3dBackwardGetWorkspaceSize(
@@ -71,8 +59,8 @@ def aclnnAvgPool3dBackwardGetWorkspaceSize(
         0.125
     """
     window = kernelSize, stride, padding, ceilMode, countIncludePad, divisorOverride
-    arguments = avg_pool3d_grad, gradInput, gradOutput, self, *window
-    return first_phase("AvgPool3dBackward", _pooling, *arguments)
+    call = parts_of, _POOLING_NAMES, avg_pool3d_grad, gradOutput, self, *window
+    return first_phase("AvgPool3dBackward", *call, out=gradInput)
 
 
 def aclnnAvgPool2dBackwardGetWorkspaceSize(
@@ -106,18 +94,10 @@ def aclnnAvgPool2dBackwardGetWorkspaceSize(
         >>> dx.item(0)
         0.25
     """
-    cube_math_caution(cubeMathType)
+    caution_of(cubeMathType)  # Only checked.
     window = kernelSize, stride, padding, ceilMode, countIncludePad, divisorOverride
-    arguments = avg_pool2d_grad, gradInput, gradOutput, self, *window
-    return first_phase("AvgPool2dBackward", _pooling, *arguments)
-
-
-def _resizing(grad_input: Array, output_size: Integers, *inputs: Any) -> list[Part]:
-    resizing = part(_RESIZING_NAMES, resize_bicubic_grad, *inputs, out=grad_input)
-    size = resizing.call.problem.inputs[0].spatial
-    if integers("outputSize", output_size, (2,), 1) != size:
-        raise invalid("outputSize", output_size, f"be gradOutput's height and width, {size}")
-    return [resizing]
+    call = parts_of, _POOLING_NAMES, avg_pool2d_grad, gradOutput, self, *window
+    return first_phase("AvgPool2dBackward", *call, out=gradInput)
 
 
 def aclnnUpsampleBicubic2dBackwardGetWorkspaceSize(
@@ -147,8 +127,12 @@ def aclnnUpsampleBicubic2dBackwardGetWorkspaceSize(
         >>> dx.item()
         4.0
     """
-    arguments = gradInput, outputSize, gradOutput, inputSize, alignCorners, (scalesH, scalesW)
-    return first_phase("UpsampleBicubic2dBackward", _resizing, *arguments)
+    inputs = gradOutput, inputSize, alignCorners, (scalesH, scalesW)
+    call = parts_of, _RESIZING_NAMES, resize_bicubic_grad, *inputs
+    planned = first_phase("UpsampleBicubic2dBackward", *call, out=gradInput)
+    if integers("outputSize", outputSize, (2,), 1) != (size := tuple(gradOutput.shape[-2:])):
+        raise invalid("outputSize", outputSize, f"be gradOutput's height and width, {size}")
+    return planned
 
 
 aclnnAvgPool3dBackward = second_phase("AvgPool3dBackward")
