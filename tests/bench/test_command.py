@@ -9,7 +9,7 @@ import torch
 
 import gradkernels as gk
 from gradkernels._bench import chart, peers
-from gradkernels._bench.device import Cpu
+from gradkernels._bench.device import Device
 from gradkernels._bench.results import StepResult
 
 POOL = "bench avg-pool x=2,3,4,6,8 kernel=2 --dtypes float32"
@@ -109,8 +109,8 @@ def test_a_failing_peer_is_left_out_with_its_reason(command, monkeypatch):
 
 @pytest.mark.parametrize("factor", [1.001, np.nan])
 def test_a_wrong_result_fails_the_run(command, monkeypatch, tmp_path, factor):
-    right = Cpu.expected
-    monkeypatch.setattr(Cpu, "expected", lambda *arguments: factor * right(*arguments))
+    right = Device.expected
+    monkeypatch.setattr(Device, "expected", lambda *arguments: factor * right(*arguments))
     status, out, _ = command(f"{POOL} --json", tmp_path / "report.json")
     assert (status, out.count("WRONG")) == (1, 2)
     assert "NaN" not in (tmp_path / "report.json").read_text()

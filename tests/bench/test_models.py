@@ -27,7 +27,7 @@ def test_a_step_is_checked_timed_and_weighed(command, monkeypatch, tmp_path):
         return model(x)
 
     small = Network((2, *SAMPLE), small_model, predict, is_inner=False)
-    monkeypatch.setitem(NETWORK_SUITES["models"].networks, "small", small)
+    monkeypatch.setitem(NETWORK_SUITES["models"].entries, "small", small)
     status, out, _ = command("bench models --layer small --json", tmp_path / "report.json")
     results = json.loads((tmp_path / "report.json").read_text())["results"]
     assert status == 0
@@ -50,7 +50,7 @@ def test_a_step_is_checked_timed_and_weighed(command, monkeypatch, tmp_path):
 
 def test_compiled_inference_races_a_runtime(command, monkeypatch, tmp_path):
     small = Network((1, *SAMPLE), lambda: small_model()[:3], is_inner=False)
-    monkeypatch.setitem(NETWORK_SUITES["inference"].networks, "small", small)
+    monkeypatch.setitem(NETWORK_SUITES["inference"].entries, "small", small)
     words = (
         "bench inference --layer small --route compile --dtypes float32 --peers eager,onnxruntime"
     )
@@ -71,16 +71,16 @@ def test_a_runtime_is_refused_outside_inference(command):
     assert (status, "only in the suite inference" in error) == (2, True)
 
 
-@pytest.mark.parametrize("name", NETWORK_SUITES["inference"].networks)
+@pytest.mark.parametrize("name", NETWORK_SUITES["inference"].entries)
 def test_each_network_takes_its_input(name):
-    network = NETWORK_SUITES["inference"].networks[name]
+    network = NETWORK_SUITES["inference"].entries[name]
     with torch.device("meta"):
         assert len(network.predict(network.build().eval(), torch.empty(network.x))) == 1
 
 
-@pytest.mark.parametrize("name", NETWORK_SUITES["models"].networks)
+@pytest.mark.parametrize("name", NETWORK_SUITES["models"].entries)
 def test_each_model_takes_its_input(name):
-    network = NETWORK_SUITES["models"].networks[name]
+    network = NETWORK_SUITES["models"].entries[name]
     for package in network.packages:
         pytest.importorskip(package)
     with torch.device("meta"):
@@ -88,9 +88,9 @@ def test_each_model_takes_its_input(name):
     assert (len(y), *y.shape[2:]) == (2, *network.x[2:])
 
 
-@pytest.mark.parametrize("name", NETWORK_SUITES["awkward"].networks)
+@pytest.mark.parametrize("name", NETWORK_SUITES["awkward"].entries)
 def test_each_awkward_layer_takes_its_inputs(name):
-    network = NETWORK_SUITES["awkward"].networks[name]
+    network = NETWORK_SUITES["awkward"].entries[name]
     first, second = itertools.islice(network.steps(), 2)
     assert len(set(first + second)) == network.shapes_per_step * (1 if network.recur else 2)
     with torch.device("meta"):

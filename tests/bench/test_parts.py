@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from gradkernels._bench import limits, timing
-from gradkernels._bench.cases import Selection
-from gradkernels._bench.layers import DIRECTIONS, text
+from gradkernels._bench.layers import text
 from gradkernels._bench.suites import SUITES
+from gradkernels._cli.command import _parser
+from gradkernels._cli.selection import selected
 
 ENTRIES = [entry for suite in SUITES.values() for entry in suite.entries]
 
@@ -15,7 +16,7 @@ ENTRIES = [entry for suite in SUITES.values() for entry in suite.entries]
 def test_a_named_layer_is_valid_at_both_sizes(entry):
     cropped, full = entry.sized(full=False), entry.sized(full=True)
     assert np.prod(full.y) >= np.prod(cropped.y) > 0
-    assert all(relative.y for relative in cropped.relatives())
+    assert all(variant.y for variant in cropped.variants())
 
 
 def test_the_listing_can_be_typed_back(command, monkeypatch):
@@ -28,7 +29,8 @@ def test_the_listing_can_be_typed_back(command, monkeypatch):
 
 def test_the_large_layer_runs_only_when_named():
     def suites(*words):
-        return {case.suite for case in Selection(words, "", (), (), DIRECTIONS).cases()}
+        given = _parser().parse_args(["bench", *words])
+        return {case.suite for case in selected(given, quick=False, full_size=False)}
 
     assert suites() == SUITES.keys() - {"conv-large"}
     assert suites("conv-large") == {"conv-large"}

@@ -8,7 +8,7 @@ import torch
 
 from gradkernels._bench import peers
 from gradkernels._bench.cases import Case, arranged
-from gradkernels._bench.device import Cpu, main_result
+from gradkernels._bench.device import Device, main_result
 from gradkernels._bench.layers import GRAD, text
 from gradkernels._core.dtypes import DType
 
@@ -26,6 +26,10 @@ LAYERS = [
     "bicubic x=2,3,9,7 size=5,12 antialias=true",
     NORMALISATION,
     "group-norm x=2,6,5 groups=3 activate=false",
+    "norm x=2,6,5 kind=layer",
+    "norm x=2,6,5,4 kind=layer activation=gelu",
+    "norm x=2,6,5,4 kind=running activation=prelu",
+    "max-pool x=2,3,6,7 kernel=3 stride=2 padding=1",
 ]
 NOT_IN_JAX = ["bicubic x=2,3,9,7 size=5,12 align_corners=true"]
 
@@ -35,7 +39,7 @@ def check(peer, words, layout, directions=None):
     for direction in directions or layer.directions:
         case = Case("", "", layer, direction, DType.FLOAT32)
         arrays = case.random()
-        expected = Cpu().expected(case, arrays)
+        expected = Device().expected(case, arrays)
         ways = list(peers.PEERS[peer].ways(case, arranged(arrays, last), last, DType.FLOAT32))
         assert ways
         for way in ways:

@@ -1,6 +1,5 @@
 """The benchmark on a GPU or an NPU."""
 
-import importlib
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -8,17 +7,17 @@ from typing import Any
 
 import torch
 
-from gradkernels._bench import peers, tensors, timing
+from gradkernels._bench import peers, timing
 from gradkernels._bench.cases import Case
-from gradkernels._bench.device import Cpu, Device
-from gradkernels._bench.layers import GRAD, Arrays, Conv
+from gradkernels._bench.device import Device
+from gradkernels._bench.layers import GRAD, Arrays, Conv, Layer
 from gradkernels._bench.usage import UsageError, installed
 from gradkernels._core.arrays import Array, NumpyArray
 from gradkernels._core.dispatch import TRITON_ADVICE
 from gradkernels._core.dtypes import DType
 
 _MATRIX_SIDE = 8192
-"""A product of this size fills the matrix units of the largest cards."""
+"""Rows and columns of the product that measures the peak: enough to fill the largest cards."""
 
 
 class Accelerator(Device):
@@ -28,15 +27,8 @@ class Accelerator(Device):
     An NPU has no float64, so its layers keep the sizes that the CPU's reference is quick on.
     """
 
-    def __init__(self, kind: str, tf32: bool) -> None:
-        if kind == "npu" and installed("torch_npu"):
-            importlib.import_module("torch_npu")
-        self._module: Any = getattr(torch, kind, None)
-        if not (self._module and self._module.is_available()):
-            card = "a GPU" if kind == "cuda" else "an NPU"
-            raise UsageError(
-                f"--device {kind} needs {card}, but torch {torch.__version__} finds none"
-            )
+    def __init__(self, kind: str, module: Any, tf32: bool) -> None:
+        """`kind` is "cuda" or "npu", and `module` is `torch.cuda` or `torch.npu`."""
         if not installed("triton"):
             raise UsageError(f"--device {kind} needs Triton. {TRITON_ADVICE}")
         torch.backends.cudnn.benchmark = True
@@ -44,32 +36,32 @@ class Accelerator(Device):
         self.full_size = kind == "cuda"
         self.peers = ("eager", "compile", "deterministic") if kind == "cuda" else ("eager",)
         self.default_peers, self._device = self.peers, torch.device(kind)
+        self._module = module
         self._peaks: dict[DType, float] = {}
 
     def describe(self) -> str:
         return f"{self._module.get_device_name()}{', with TF32' if self.tf32 else ''}"
 
-    def runs(self, case: Case) -> bool:
+    def runs(self, case: Case[Layer]) -> bool:
         """Whether the case has a kernel here. Of a convolution, only the filter gradient has."""
-        is_pytorchs = isinstance(case.layer, Conv) and case.direction != GRAD
-        return case.layer.has_gpu_kernel and not is_pytorchs
+        is_pytorchs = isinstance(case.subject, Conv) and case.direction != GRAD
+        return case.subject.has_gpu_kernel and not is_pytorchs
 
     def place(self, array: NumpyArray) -> Array:
-        return tensors.tensor(array).to(self._device)
+        return peers.tensor(array).to(self._device)
 
     def fetch(self, array: Array) -> NumpyArray:
-        fetched: NumpyArray = array.cpu().double().numpy()
-        return fetched
+        return super().fetch(array.cpu().double().numpy())
 
-    def expected(self, case: Case, arrays: Arrays) -> NumpyArray:
+    def expected(self, case: Case[Layer], arrays: Arrays) -> NumpyArray:
         if not self.full_size:
-            return Cpu().expected(case, arrays)
+            return super().expected(case, arrays)
         placed = {name: self.place(array) for name, array in arrays.items()}
         (in_float64,) = peers.eager(case, placed, False, DType.FLOAT64)
         return self.fetch(in_float64())
 
     def timer(self, call: Callable[[], object]) -> timing.Timer:
-        """The calls are queued back to back, as in training, with an event between each two."""
+        """A timer that queues the calls back to back, as in training, with events between them."""
 
         def time(count: int) -> list[float]:
             events: list[Any] = [self._module.Event(enable_timing=True) for _ in range(count + 1)]

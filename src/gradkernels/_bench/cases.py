@@ -1,19 +1,13 @@
-"""What to run: the user's choices, and the calls that they come to."""
+"""What the benchmark runs: suites, and the cases that a command line selects from them."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from gradkernels import hifloat8
-from gradkernels._bench.jax_suites import JAX_SUITES
-from gradkernels._bench.layers import Arrays, Layer, text
-from gradkernels._bench.layers.base import Invocation
-from gradkernels._bench.networks import NETWORK_SUITES
-from gradkernels._bench.suites import SUITES, Named
-from gradkernels._bench.usage import UsageError
+from gradkernels._bench.layers.base import Arrays, Invocation, Layer
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import KERNEL_TYPES, DType
@@ -21,26 +15,63 @@ from gradkernels._core.dtypes import KERNEL_TYPES, DType
 T = TypeVar("T")
 
 LAYOUTS = "first", "last"
+"""Where the channels may lie in memory."""
 DTYPES = {dtype.label: dtype for dtype in (*KERNEL_TYPES, DType.HIFLOAT8)}
 
 
+class Named(NamedTuple):
+    """A layer of a real model, cropped for a CPU, and its input's shape at full size."""
+
+    name: str
+    layer: Layer
+    full_x: Shape
+
+    def sized(self, full: bool) -> Layer:
+        """The layer at full size, or as cropped."""
+        return replace(self.layer, x=self.full_x) if full else self.layer
+
+
+class Suite(NamedTuple):
+    """Subjects whose speed-ups are averaged together. The first stands for all in a quick run."""
+
+    summary: str
+    entries: Sequence[Named] | dict[str, Any]
+    """Layers; or, by name, PyTorch's networks or JAX's functions."""
+    by_default: bool = True
+    """Whether it runs when the command line names no suite."""
+    direction: str | None = None
+    """The pass to time, "step" or "forward". None for layers, where the command line chooses."""
+    dtypes: Sequence[DType] = KERNEL_TYPES
+    """The types to run when the command line names none."""
+
+    def subjects(self, full_size: bool = False) -> dict[str, Any]:
+        """Each layer, network or function by its name."""
+        if isinstance(self.entries, dict):
+            return self.entries
+        return {entry.name: entry.sized(full_size) for entry in self.entries}
+
+
 @dataclass(frozen=True)
-class Case:
-    """One layer in one direction and type. Its layouts share their data."""
+class Case(Generic[T]):
+    """A layer, network or function in one direction and type. Its layouts share their data."""
 
     suite: str
     name: str
-    layer: Layer
+    subject: T
     direction: str
     dtype: DType
+
+    def labels(self, layout: str) -> tuple[str, str, str, str, str]:
+        """The first fields of the case's `Result` in a layout."""
+        return self.suite, self.direction, self.name, self.dtype.label, layout
 
     @property
     def stored(self) -> DType:
         """The type that holds the data. Every HiFloat8 value is exact in bfloat16."""
         return DType.BFLOAT16 if self.dtype is DType.HIFLOAT8 else self.dtype
 
-    def random(self) -> Arrays:
-        """Seeded normal data that is exact in the case's type, channels first."""
+    def random(self: "Case[Layer]") -> Arrays:
+        """A layer's arrays, channels first: seeded normal data that is exact in the case's type."""
         generator = np.random.default_rng(0)
 
         def draw(shape: Shape) -> NumpyArray:
@@ -49,13 +80,13 @@ class Case:
                 values = hifloat8.decode(hifloat8.encode(values))
             return values.astype(self.stored.numpy, copy=False)
 
-        return self.layer.arrays(draw)
+        return self.subject.arrays(draw)
 
-    def ours(self, arrays: Arrays, last: bool) -> Invocation:
-        """Our call, on arrays whose axes are in the layout's order."""
+    def ours(self: "Case[Layer]", arrays: Arrays, last: bool) -> Invocation:
+        """Our call of a layer, on arrays whose axes are in the layout's order."""
         if self.dtype is DType.HIFLOAT8:
             arrays = arrays | {name: hifloat8.encode(arrays[name]) for name in ("x", "dy")}
-        return self.layer.ours(self.direction, arrays, last)
+        return self.subject.ours(self.direction, arrays, last)
 
 
 def arranged(arrays: Arrays, last: bool) -> Arrays:
@@ -63,51 +94,3 @@ def arranged(arrays: Arrays, last: bool) -> Arrays:
     if not last:
         return arrays
     return {name: np.moveaxis(a, 1, -1).copy() if a.ndim > 2 else a for name, a in arrays.items()}
-
-
-class Selection(NamedTuple):
-    """The part of a command line that chooses layers."""
-
-    words: Sequence[str]
-    """Names of suites, none for the default ones; or one layer, written out."""
-    match: str
-    dtypes: Sequence[str]
-    """Empty for the default ones."""
-    layouts: Sequence[str]
-    directions: Sequence[str]
-    quick: bool = False
-
-    @property
-    def is_own_layer(self) -> bool:
-        first = next(iter(self.words), "")
-        return any("=" in word for word in self.words) or first in text.KINDS.keys() - SUITES
-
-    def types(self, default: Sequence[DType]) -> Sequence[DType]:
-        """The types to run."""
-        return [DTYPES[name] for name in self.dtypes] or (default[:1] if self.quick else default)
-
-    def among(self, named: dict[str, T]) -> dict[str, T]:
-        """The members of a suite to run."""
-        chosen = [item for item in named.items() if self.match.lower() in item[0].lower()]
-        return dict(chosen[:1] if self.quick else chosen)
-
-    def cases(self, full_size: bool = False) -> Iterator[Case]:
-        """Every combination that the library supports, grouped by suite and direction."""
-        for suite, entries in self._suites().items():
-            chosen = self.among({entry.name: entry.sized(full_size) for entry in entries})
-            for direction, (name, layer), dtype in itertools.product(
-                self.directions, chosen.items(), self.types(KERNEL_TYPES)
-            ):
-                takes_type = dtype is not DType.HIFLOAT8 or layer.takes_hifloat8(direction)
-                if direction in layer.directions and takes_type:
-                    yield Case(suite, name, layer, direction, dtype)
-
-    def _suites(self) -> dict[str, Sequence[Named]]:
-        if self.is_own_layer:
-            layer = text.parse(self.words)
-            return {"custom": [Named(layer.operator, layer, layer.x)]}
-        names = self.words or [name for name, suite in SUITES.items() if suite.by_default]
-        for name in names:
-            if name not in (known := [*SUITES, *NETWORK_SUITES, *JAX_SUITES]):
-                raise UsageError(f"there is no suite {name!r}; choose from {', '.join(known)}")
-        return {name: SUITES[name].entries for name in names if name in SUITES}

@@ -13,17 +13,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from gradkernels._bench.cases import DTYPES
 from gradkernels._bench.peers import PEERS
 from gradkernels._bench.results import LayerResult, Result, StepResult, grouped
 
-_COLOURS = {
-    "float32": "#0072b2",
-    "bfloat16": "#e69f00",
-    "float16": "#009e73",
-    "hifloat8": "#cc79a7",
-}
-"""Okabe and Ito's, which colour-blind readers can tell apart."""
-_PEER_COLOURS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
+_PALETTE = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
+"""Okabe and Ito's colours, which colour-blind readers can tell apart: for types, or for peers."""
 _INK, _FAINT_INK, _RULE = "#1f2328", "#656d76", "#e4e7eb"
 _DIRECTIONS = {"grad": "gradient", "input-grad": "input gradient", "step": "training step"}
 
@@ -35,6 +30,7 @@ class _Measure(NamedTuple):
 
     title: str
     of: Callable[[Result], float | None]
+    """A result's value on the axis, if it has one."""
     label: Callable[[float], str]
 
 
@@ -49,26 +45,20 @@ def _share(result: Result) -> float | None:
 def _measure(results: Sequence[Result]) -> _Measure:
     peers = list(dict.fromkeys(PEERS[p].title for result in results for p in result.peer_seconds))
     if not peers:
-        return _Measure("Share of the hardware's limit", _share, lambda value: f"{value:.0%}")
+        return _Measure("Share of the hardware's limit", _share, "{:.0%}".format)
     rival = f"the fastest of {', '.join(peers)}" if len(peers) > 1 else peers[0]
     return _Measure(f"Speed-up over {rival}", _speedup, lambda value: f"{float(f'{value:.3g}'):g}×")
 
 
 def _dot(dtype: str, layout: str) -> dict[str, Any]:
-    colour = _COLOURS.get(dtype, _FAINT_INK)
+    """The style of a result's dot: coloured by type, and hollow for channels-last."""
+    colour = dict(zip(DTYPES, _PALETTE, strict=False)).get(dtype, _FAINT_INK)
     fill = colour if layout == "first" else "white"
-    return {
-        "marker": "o",
-        "markersize": 5.5,
-        "linestyle": "",
-        "color": colour,
-        "mfc": fill,
-        "mew": 1.3,
-    }
+    return {"marker": "o", "ms": 5.5, "ls": "", "color": colour, "mfc": fill, "mew": 1.3}
 
 
 def _frame(axes: Axes, title: str, names: Sequence[str], figures: str) -> None:
-    """A panel's heading, its striped rows, and the line at 1."""
+    """Draw a panel's heading, its striped rows, and the line at 1."""
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.set_yticks(range(len(names)), names)
     axes.tick_params(length=0, labelsize=9, labelcolor=_INK)
@@ -80,9 +70,8 @@ def _frame(axes: Axes, title: str, names: Sequence[str], figures: str) -> None:
     axes.annotate(figures, (0, 1), (0, 5), "axes fraction", "offset points", size=9, c=_FAINT_INK)
 
 
-def _dots(
-    axes: Axes, title: str, points: Sequence[tuple[Result, float]], measure: _Measure
-) -> None:
+def _dots(axes: Axes, title: str, points: list[tuple[Result, float]], measure: _Measure) -> None:
+    """Draw a panel of layers, with a dot for each type and layout."""
     names = list(dict.fromkeys(result.name for result, _ in points))
     dtypes = list(dict.fromkeys(result.dtype for result, _ in points))
     for result, value in points:
@@ -104,7 +93,7 @@ def _dots(
 
 
 def _bars(axes: Axes, title: str, results: Sequence[Result], colours: dict[str, str]) -> None:
-    """A bar for each peer, with its figure."""
+    """Draw a panel of models, with a labelled bar for each peer."""
     peers = list(dict.fromkeys(peer for result in results for peer in result.peer_seconds))
     height, means = min(0.84 / len(peers), 0.6), []
     for index, peer in enumerate(peers):
@@ -119,13 +108,7 @@ def _bars(axes: Axes, title: str, results: Sequence[Result], colours: dict[str, 
     _frame(axes, title, [result.name for result in results], f"geometric mean {', '.join(means)}")
 
 
-def _has_one_row_each(results: Sequence[Result]) -> bool:
-    """Whether these are models, in one type and layout, and each met a peer."""
-    are_models = all(isinstance(result, StepResult) and result.peer_seconds for result in results)
-    return are_models and len({(result.dtype, result.layout) for result in results}) == 1
-
-
-def _sheet(title: str, subtitle: str, panels: int, inches: float) -> tuple[Figure, list[Axes]]:
+def _figure(title: str, subtitle: str, panels: int, inches: float) -> tuple[Figure, list[Axes]]:
     """A figure with its heading, and empty panels that are so many `inches` high."""
     columns = min(max(panels, 1), 2 if panels == 4 else 3)
     rows = max(math.ceil(panels / columns), 1)
@@ -139,19 +122,19 @@ def _sheet(title: str, subtitle: str, panels: int, inches: float) -> tuple[Figur
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
 
 
-def _models(results: Sequence[Result], subtitle: str) -> tuple[Figure, list[Artist]]:
+def _model_chart(results: Sequence[Result], subtitle: str) -> tuple[Figure, list[Artist]]:
     panels = grouped(results)
     peers = dict.fromkeys(peer for result in results for peer in result.peer_seconds)
-    colours = dict(zip(peers, _PEER_COLOURS, strict=False))
+    colours = dict(zip(peers, _PALETTE, strict=False))
     inches = max(map(len, panels.values())) * max(_ROW_INCHES, len(peers) * _BAR_INCHES)
     subtitle += f", {results[0].dtype}, channels {results[0].layout}"
-    figure, places = _sheet("Speed-up of whole networks", subtitle, len(panels), inches)
+    figure, places = _figure("Speed-up of whole networks", subtitle, len(panels), inches)
     for axes, ((suite, _), group) in zip(places, panels.items(), strict=True):
         _bars(axes, suite, group, colours)
     return figure, [Patch(color=colours[p], label=f"over {PEERS[p].title}") for p in peers]
 
 
-def _layers(results: Sequence[Result], subtitle: str) -> tuple[Figure, list[Artist]]:
+def _layer_chart(results: Sequence[Result], subtitle: str) -> tuple[Figure, list[Artist]]:
     measure = _measure(results)
     panels = {
         f"{suite}: {_DIRECTIONS.get(direction, direction)}": points
@@ -159,7 +142,7 @@ def _layers(results: Sequence[Result], subtitle: str) -> tuple[Figure, list[Arti
         if (points := [(result, value) for result in group if (value := measure.of(result))])
     }
     layers = max((len({r.name for r, _ in points}) for points in panels.values()), default=1)
-    figure, places = _sheet(measure.title, subtitle, len(panels), layers * _ROW_INCHES)
+    figure, places = _figure(measure.title, subtitle, len(panels), layers * _ROW_INCHES)
     for axes, (title, points) in zip(places, panels.items(), strict=True):
         _dots(axes, title, points, measure)
     keys = {result.dtype: _dot(result.dtype, "first") for result in results}
@@ -169,7 +152,9 @@ def _layers(results: Sequence[Result], subtitle: str) -> tuple[Figure, list[Arti
 
 def draw(results: Sequence[Result], hardware: str, path: Path) -> None:
     """Write the chart, in the format that `path`'s suffix names."""
-    make = _models if _has_one_row_each(results) else _layers
+    are_models = all(isinstance(result, StepResult) and result.peer_seconds for result in results)
+    has_one_row_each = len({(result.dtype, result.layout) for result in results}) == 1
+    make = _model_chart if are_models and has_one_row_each else _layer_chart
     figure, keys = make(results, f"gradkernels on {hardware}")
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     figure.savefig(path)

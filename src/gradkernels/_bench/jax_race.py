@@ -1,7 +1,7 @@
 """Racing `gradkernels.jax` against the functions of JAX and Flax that it stands in for."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,13 +12,15 @@ from jax import numpy as jnp
 
 import gradkernels.jax as ours
 from gradkernels._bench import timing
+from gradkernels._bench.cases import Case
+from gradkernels._bench.device import Conditions
 from gradkernels._bench.jax_suites import Job
 from gradkernels._bench.results import Result, relative_error
 from gradkernels._core.arrays import Array, NumpyArray
 from gradkernels._core.dtypes import DType
 
 _TOLERANCES = {DType.FLOAT32: 1e-3, DType.FLOAT16: 0.1, DType.BFLOAT16: 0.3}
-"""The standard is JAX's own result in the same type, so these catch only a wrong one."""
+"""Relative errors allowed against JAX's result in the same type. They catch only a wrong one."""
 
 
 def _group_norm(x: Array, groups: int, scale: Array, bias: Array) -> Array:
@@ -33,10 +35,11 @@ _STOCK = SimpleNamespace(
     group_norm=_group_norm,
     group_norm_swish=lambda *given: jax.nn.swish(_group_norm(*given)),
 )
+"""The functions of JAX and Flax, under the names that `gradkernels.jax` has."""
 
 
 def _unet(library: Any, dtype: Any) -> Any:
-    """Three levels of two convolutions, each with GroupNorm and Swish."""
+    """A Flax U-Net: three levels of two convolutions, each with GroupNorm and Swish."""
     conv = functools.partial(
         linen.Conv, conv_general_dilated=library.conv_general_dilated, param_dtype=dtype
     )
@@ -69,7 +72,7 @@ def _unet(library: Any, dtype: Any) -> Any:
 
 
 def _step(job: Job, library: Any, dtype: Any) -> Callable[[], Any]:
-    """The result, and the gradients of half its square."""
+    """A jitted call that gives a job's result y, and the gradients of ‖y‖² / (2·√size)."""
     random = np.random.default_rng(0)
     arrays = [jnp.asarray(random.standard_normal(it), dtype) for it in job.shapes]
     function: Callable[..., Any]
@@ -92,13 +95,14 @@ def _joined(arrays: list[Array]) -> NumpyArray:
     return np.concatenate([np.asarray(it, np.float64).ravel() for it in arrays])
 
 
-def run(suite: str, name: str, job: Job, dtype: DType) -> Result:
-    """Check and time one job."""
+def race(case: Case[Job], conditions: Conditions) -> Iterator[Result]:
+    """Check a job against JAX's own functions, and time both."""
+    job, dtype = case.subject, case.dtype
+    conditions.progress.begin(f"{case.name}, {dtype}")
     with jax.default_device(jax.devices("cpu")[0]):
         steps = {"ours": _step(job, ours, dtype.numpy), "jax": _step(job, _STOCK, dtype.numpy)}
         (y, *gradients), (stock_y, *stock_gradients) = (step() for step in steps.values())
         seconds = timing.interleaved({who: timing.wall_clock(it) for who, it in steps.items()})
     pairs = ([y], [stock_y]), (gradients, stock_gradients)
     error = float(np.max([relative_error(*map(_joined, pair)) for pair in pairs]))
-    own = seconds.pop("ours")
-    return Result(suite, "step", name, dtype.label, "last", own, seconds, error, _TOLERANCES[dtype])
+    yield Result(*case.labels("last"), seconds.pop("ours"), seconds, error, _TOLERANCES[dtype])

@@ -1,4 +1,4 @@
-"""Two kernels that do nothing but meet the CPU's limits, on the operators' own threads."""
+"""Kernels that measure the CPU's peak arithmetic and copy rates, on the operators' own threads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,16 +19,17 @@ from gradkernels._cpu.program import Memory, Program, Step
 
 _STEPS = 1 << 16
 _TASKS_PER_THREAD = 32
-"""Together about 10 ms: long enough to hide waking the threads."""
+"""Tasks of `_STEPS` multiply-adds a chain. In all about 10 ms, to hide waking the threads."""
 
 _COPY_ELEMENTS = 1 << 14
+"""Elements that one task copies."""
 
 
 @dataclass(frozen=True)
 class MultiplyAdds(Kernel):
     """Independent chains of s = s·factor + factor, which never leave the registers."""
 
-    sums: Pointer
+    sums: Pointer  # (tasks, chains, lanes)
     factor: float
     steps: int
     chains: Const[int]
@@ -45,7 +46,7 @@ class MultiplyAdds(Kernel):
 
 @dataclass(frozen=True)
 class Copy(Kernel):
-    """sink = source, for a whole number of vectors."""
+    """sink[i] = source[i] for i below `count`, which is a whole number of vectors."""
 
     source: Pointer
     sink: Pointer

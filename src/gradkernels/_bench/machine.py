@@ -8,18 +8,8 @@ from pathlib import Path
 import gradkernels
 from gradkernels._cpu import target
 
-_PACKAGES = (
-    "numpy",
-    "ml_dtypes",
-    "llvmlite",
-    "torch",
-    "triton",
-    "jax",
-    "monai",
-    "diffusers",
-    "openvino",
-    "onnxruntime",
-)
+_REQUIRED = "numpy", "ml_dtypes", "llvmlite"
+_OPTIONAL = "torch", "triton", "jax", "monai", "diffusers", "openvino", "onnxruntime"
 
 
 def cpu_name() -> str:
@@ -33,16 +23,10 @@ def cpu_name() -> str:
     return f"{name} ({target.current().cpu})"
 
 
-def threads() -> str:
-    """The thread count, in words."""
-    count = gradkernels.get_num_threads()
-    return f"{count} thread{'s' * (count > 1)}"
-
-
 def versions() -> dict[str, str]:
-    """Ours, Python's, and those of the installed packages that bear on speed."""
+    """The versions of gradkernels, Python, and the installed packages that bear on speed."""
     found = {"gradkernels": gradkernels.__version__, "python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in _REQUIRED + _OPTIONAL:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found

@@ -1,4 +1,4 @@
-"""Racing a model's training step or its inference: stock against ours, by either route."""
+"""Racing a model's training step or its inference: with the kernels, and without them."""
 
 import contextlib
 import copy
@@ -6,31 +6,30 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 import gradkernels.torch as ours
 from gradkernels._bench import peers, runtimes, timing
-from gradkernels._bench.networks import NETWORK_SUITES, Network
-from gradkernels._bench.operators import Race
+from gradkernels._bench.cases import Case
+from gradkernels._bench.device import Conditions
+from gradkernels._bench.networks import Network
 from gradkernels._bench.results import StepResult, relative_error
 from gradkernels._core import workspace
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 from gradkernels.torch import _pool
 
-PEERS = "eager", "compile"
-
 _TOLERANCES = {DType.FLOAT32: 1e-2, DType.FLOAT16: 0.1, DType.BFLOAT16: 0.3}
-"""Rounding flips ReLUs and grows through the layers, so these catch only a wrong gradient."""
+"""Relative errors allowed: wide, since rounding flips ReLUs and grows through the layers."""
 
 _OUTPUT_TOLERANCE = 1e-4
-"""For inference in float32."""
+"""The relative error allowed in float32 inference."""
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-"""By rank. `Module.to` takes a single format, and so refuses a model with 2D and 3D layers."""
+"""The format for each rank. `Module.to` takes one, and refuses a model with 2D and 3D layers."""
 
 
 def _in_layout(tensor: torch.Tensor, layout: str) -> torch.Tensor:
@@ -60,7 +59,7 @@ class _Step:
     dtype: DType
     layout: str = "first"
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    """Entered outside the timed region, as a training script does once."""
+    """What to enter around the steps. It is not timed, since a script enters it only once."""
 
     @functools.cached_property
     def _inputs(self) -> Iterator[list[torch.Tensor]]:
@@ -85,6 +84,7 @@ class _Step:
         return y
 
     def time(self, count: int) -> list[float]:
+        """The seconds of each of `count` steps."""
         with self.context():
             steps = (functools.partial(self._run, next(self._inputs)) for _ in range(count))
             return [timing.wall_clock(step)(1)[0] for step in steps]
@@ -113,75 +113,60 @@ class _Step:
         return int(max(itertools.accumulate(changes))) + workspace.borrow(0)[0].nbytes
 
 
-class ModelRace:
-    """One network, in any type and layout. `route` says how ours gets the kernels."""
+@functools.lru_cache(maxsize=1)
+def _built(network: Network, trains: bool) -> tuple[_Whole, NumpyArray]:
+    """A seeded model, and the results of its step in float64. A network's types share them."""
+    torch.manual_seed(0)
+    model = _Whole(network).train(trains)
+    for parameter in model.parameters():
+        if not parameter.any():  # A layer of zeros would hide every gradient before it.
+            torch.nn.init.normal_(parameter, std=0.02)
+    return model, _Step(network, trains, copy.deepcopy(model).double(), DType.FLOAT64).results()
 
-    def __init__(self, suite: str, name: str, network: Network, route: str) -> None:
-        self._suite, self._name, self._network, self._route = suite, name, network, route
-        self._trains = NETWORK_SUITES[suite].trains
-        torch.manual_seed(0)
-        self._model = _Whole(network).train(self._trains)
-        for parameter in self._model.parameters():
-            if not parameter.any():  # A layer of zeros would hide every gradient before it.
-                torch.nn.init.normal_(parameter, std=0.02)
 
-    @functools.cached_property
-    def _expected(self) -> NumpyArray:
-        wide = copy.deepcopy(self._model).double()
-        return _Step(self._network, self._trains, wide, DType.FLOAT64).results()
+def _prepared(stock: _Step, who: str, layout: str, route: str) -> _Step:
+    """The step on a copy of the stock model in `layout`, as "ours" or a peer runs it."""
+    model, context = copy.deepcopy(stock.model), stock.context
+    for parameter in model.parameters():
+        parameter.data = _in_layout(parameter.data, layout)
+    if who in peers.RUNTIMES:
+        model = runtimes.converted(who, model, torch.randn(stock.network.x))
+    elif who == "compile":
+        model.compile(dynamic=False)
+    elif who == "ours" and route == "compile":
+        model.compile(backend="gradkernels")
+    elif who == "ours":
+        model, context = ours.fuse(model), ours.enable
+    return replace(stock, model=model, layout=layout, context=context)
 
-    def _step(self, who: str, layout: str, dtype: DType) -> _Step:
-        model: Any = copy.deepcopy(self._model)
-        context: Any = contextlib.nullcontext
-        for parameter in model.parameters():
-            parameter.data = _in_layout(parameter.data, layout)
-        if who in runtimes.RUNTIMES:
-            model = runtimes.converted(who, model, torch.randn(self._network.x))
-        elif who == "compile":
-            model.compile(dynamic=False)
-        elif who == "ours" and self._route == "compile":
-            model.compile(backend="gradkernels")
-        elif who == "ours":
-            model, context = ours.fuse(model), ours.enable
-        return _Step(self._network, self._trains, model, dtype, layout, context)
 
-    def _takes_part(self, peer: str, layout: str, dtype: DType) -> bool:
-        """Whether a peer races here. The runtimes choose their own layout, so they race once."""
-        is_plain = not self._trains and (layout, dtype) == ("first", DType.FLOAT32)
-        return peer in PEERS or (peer in runtimes.RUNTIMES and is_plain)
-
-    def run(self, dtype: DType, race: Race) -> Iterator[StepResult]:
-        """Race all layouts at once, so that ours in one compares fairly with stock in the other."""
-        layouts, rivals, progress = race.layouts, race.peers, race.progress
-        peers.forget_compilations([*rivals, self._route])
-        steps, errors = {}, {}
-        for layout in layouts:
-            progress.begin(f"{self._name}, {dtype}, channels {layout}")
-            steps["ours", layout] = self._step("ours", layout, dtype)
-            errors[layout] = relative_error(steps["ours", layout].results(), self._expected)
-            for peer in (peer for peer in rivals if self._takes_part(peer, layout, dtype)):
-                try:
-                    (step := self._step(peer, layout, dtype)).time(1)
-                except Exception as error:  # An unsupported type or operator, or no C++ compiler.
-                    progress.failed(peer, error)
-                else:
-                    steps[peer, layout] = step
-        medians = timing.interleaved({key: step.time for key, step in steps.items()})
-        for layout in layouts:
-            seconds = {who: medians[who, at] for who, at in steps if at == layout}
-            in_torch = (who for who in seconds if who not in runtimes.RUNTIMES)
-            peaks = {who: steps[who, layout].peak_bytes() for who in in_torch}
-            is_exact = dtype is DType.FLOAT32 and not self._trains
-            yield StepResult(
-                suite=self._suite,
-                direction="step" if self._trains else "forward",
-                name=self._name,
-                dtype=dtype.label,
-                layout=layout,
-                seconds=seconds.pop("ours"),
-                peer_seconds=seconds,
-                error=errors[layout],
-                tolerance=_OUTPUT_TOLERANCE if is_exact else _TOLERANCES[dtype],
-                peak_bytes=peaks.pop("ours"),
-                peer_peak_bytes=peaks,
-            )
+def race(case: Case[Network], conditions: Conditions) -> Iterator[StepResult]:
+    """Check and time a network. All layouts take turns, so that their rows compare fairly."""
+    _, names, layouts, route, progress = conditions
+    trains = case.direction == "step"
+    is_float32_inference = case.dtype is DType.FLOAT32 and not trains
+    tolerance = _OUTPUT_TOLERANCE if is_float32_inference else _TOLERANCES[case.dtype]
+    peers.forget_compilations([*names, route])
+    steps, errors = {}, {}
+    for layout in layouts:
+        progress.begin(f"{case.name}, {case.dtype}, channels {layout}")
+        model, expected = _built(case.subject, trains)
+        stock = _Step(case.subject, trains, model, case.dtype)
+        steps["ours", layout] = _prepared(stock, "ours", layout, route)
+        errors[layout] = relative_error(steps["ours", layout].results(), expected)
+        has_runtimes = is_float32_inference and layout == "first"  # They choose their own layout.
+        able = "eager", "compile", *(peers.RUNTIMES if has_runtimes else ())
+        for peer in filter(able.__contains__, names):
+            try:
+                (step := _prepared(stock, peer, layout, route)).time(1)
+                steps[peer, layout] = step
+            except Exception as error:  # An unsupported type or operator, or no C++ compiler.
+                progress.failed(peer, error)
+    medians = timing.interleaved({key: step.time for key, step in steps.items()})
+    for layout in layouts:
+        seconds = {who: medians[who, at] for who, at in steps if at == layout}
+        peaks = {
+            who: steps[who, layout].peak_bytes() for who in seconds if who not in peers.RUNTIMES
+        }
+        figures = seconds.pop("ours"), seconds, errors[layout], tolerance
+        yield StepResult(*case.labels(layout), *figures, peaks.pop("ours"), peaks)

@@ -1,15 +1,19 @@
-"""Programs that are timed under PyTorch: whole models, and layers that are easy to be slow on.
+"""The suites of PyTorch modules: whole models, and layers that are easy to be slow on.
 
 The models are from MONAI and diffusers, small enough to train on a CPU. Nothing is downloaded.
 """
 
+import importlib
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from gradkernels._bench.cases import Suite
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array
+from gradkernels._core.dtypes import DType
 
 
 class Network(NamedTuple):
@@ -20,8 +24,9 @@ class Network(NamedTuple):
     build: Callable[[], Any]
     predict: Callable[[Any, Array], Array] = lambda net, x: net(x)
     packages: tuple[str, ...] = ()
+    """The packages that `build` imports, besides torch."""
     is_inner: bool = True
-    """It stands for a part of a larger model, so its input has a gradient too."""
+    """Whether it stands for a part of a larger model, so that its input has a gradient too."""
     shortest_side: int | None = None
     """If set, each spatial size varies from this up."""
     shapes_per_step: int = 1
@@ -38,88 +43,48 @@ class Network(NamedTuple):
             yield list(itertools.islice(stream, self.shapes_per_step))
 
 
-class NetworkSuite(NamedTuple):
-    """Networks, by name, whose speed-ups are averaged together."""
+def _imported(module: str, name: str, x: Shape, *arguments: Any, **options: Any) -> Network:
+    """The whole model `module.name(*arguments, **options)`, for an input of shape `x`."""
 
-    summary: str
-    networks: dict[str, Network]
-    trains: bool = True
-
-
-def _diffusion_unet() -> Any:
-    from monai.networks.nets.diffusion_model_unet import DiffusionModelUNet
-
-    return DiffusionModelUNet(
-        spatial_dims=3,
-        in_channels=1,
-        out_channels=1,
-        num_res_blocks=1,
-        channels=(32, 64),
-        attention_levels=(False, False),
-        num_head_channels=64,
-        resblock_updown=True,
-    )
-
-
-def _video_vae() -> Any:
-    import diffusers
-
-    build: Any = diffusers.AutoencoderKLCogVideoX
-    return build(block_out_channels=(32, 32, 64, 64), layers_per_block=1, latent_channels=4)
-
-
-def _segresnet() -> Any:
-    from monai.networks.nets.segresnet import SegResNet
-
-    return SegResNet(init_filters=16, in_channels=4, out_channels=3)
-
-
-def _models(batch: int) -> dict[str, Network]:
-    return {
-        "DiffusionModelUNet": Network(
-            (batch, 1, 32, 32, 16),
-            _diffusion_unet,
-            lambda net, x: net(x, x.new_full([len(x)], 500)),
-            ("monai", "einops"),
-            is_inner=False,
-        ),
-        "CogVideoX VAE": Network(
-            (batch, 3, 9, 64, 64),
-            _video_vae,
-            lambda net, x: net(x).sample,
-            ("diffusers",),
-            is_inner=False,
-        ),
-        "SegResNet": Network(
-            (batch, 4, 48, 48, 32), _segresnet, packages=("monai",), is_inner=False
-        ),
-    }
-
-
-def _monai(name: str, x: Shape, *arguments: Any, **options: Any) -> Network:
     def build() -> Any:
-        from monai.networks import nets
+        return getattr(importlib.import_module(module), name)(*arguments, **options)
 
-        return getattr(nets, name)(*arguments, **options)
+    return Network(x, build, packages=(module.partition(".")[0],), is_inner=False)
 
-    return Network(x, build, packages=("monai",), is_inner=False)
+
+_monai, _diffusers = partial(_imported, "monai.networks.nets"), partial(_imported, "diffusers")
 
 
 def _decoder(name: str, latents: Shape, **options: Any) -> Network:
-    def build() -> Any:
-        import diffusers
+    """The decoder of one of diffusers' autoencoders."""
+    whole = _diffusers(name, latents, **options)
+    return whole._replace(predict=lambda net, x: net.decode(x).sample)
 
-        return getattr(diffusers, name)(**options)
 
-    return Network(latents, build, lambda net, x: net.decode(x).sample, ("diffusers",), False)
+def _models(n: int) -> dict[str, Network]:
+    """Three smaller models, at batch `n`."""
+    levels = {"channels": (32, 64), "attention_levels": (False, False), "num_res_blocks": 1}
+    blocks = levels | {"num_head_channels": 64, "resblock_updown": True}
+    unet = _monai("DiffusionModelUNet", (n, 1, 32, 32, 16), 3, 1, 1, **blocks)
+    video = {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1, "latent_channels": 4}
+    vae = _diffusers("AutoencoderKLCogVideoX", (n, 3, 9, 64, 64), **video)
+    return {
+        "DiffusionModelUNet": unet._replace(
+            predict=lambda net, x: net(x, x.new_full([len(x)], 500)), packages=("monai", "einops")
+        ),
+        "CogVideoX VAE": vae._replace(predict=lambda net, x: net(x).sample),
+        "SegResNet": _monai("SegResNet", (n, 4, 48, 48, 32), 3, 16, 4, 3),
+    }
 
 
 def _networks(n: int) -> dict[str, Network]:
-    """Medical networks, and the decoders of image and video autoencoders."""
+    """Medical networks, and the decoders of image and video autoencoders, at batch `n`."""
     levels = {"kernel_size": [3] * 4, "strides": [1, 2, 2, 2], "upsample_kernel_size": [2] * 3}
+    video = {"block_out_channels": (32, 64, 64, 128), "layers_per_block": 1, "latent_channels": 4}
     blocks = {
         "down_block_types": ["DownEncoderBlock2D"] * 3,
         "up_block_types": ["UpDecoderBlock2D"] * 3,
+        "block_out_channels": (64, 128, 256),
     }
     return {
         "nnU-Net": _monai(
@@ -128,26 +93,14 @@ def _networks(n: int) -> dict[str, Network]:
         "SegResNet": _monai("SegResNet", (n, 4, 48, 64, 48), 3, 16, 4, 3),
         "ResNet-18 3D": _monai("resnet18", (n, 1, 32, 48, 48), n_input_channels=1, num_classes=2),
         "U-Net 2D": _monai("BasicUNet", (n, 1, 160, 160), 2, 1, 4, (32, 64, 128, 256, 512, 32)),
-        "CogVideoX VAE": _decoder(
-            "AutoencoderKLCogVideoX",
-            (n, 4, 3, 8, 8),
-            block_out_channels=(32, 64, 64, 128),
-            layers_per_block=1,
-            latent_channels=4,
-        ),
+        "CogVideoX VAE": _decoder("AutoencoderKLCogVideoX", (n, 4, 3, 8, 8), **video),
         "Wan VAE": _decoder("AutoencoderKLWan", (n, 16, 2, 10, 10), base_dim=32, num_res_blocks=1),
-        "SD VAE": _decoder(
-            "AutoencoderKL",
-            (n, 4, 24, 24),
-            **blocks,
-            block_out_channels=(64, 128, 256),
-            layers_per_block=1,
-        ),
+        "SD VAE": _decoder("AutoencoderKL", (n, 4, 24, 24), **blocks, layers_per_block=1),
     }
 
 
 def _sequence(*layers: tuple[Any, ...]) -> Callable[[], Any]:
-    """Builds an `nn.Sequential`. Each layer is the name of its class, and its arguments."""
+    """A builder of an `nn.Sequential`. Each layer is the name of its class, and its arguments."""
 
     def build() -> Any:
         from torch import nn
@@ -180,10 +133,12 @@ _AWKWARD = {
     "small GroupNorms": Network((2, 64, 16, 16, 17), _sequence(*[("GroupNorm", 8, 64)] * 4)),
 }
 
+_suite = partial(Suite, by_default=False, direction="step", dtypes=(DType.FLOAT32, DType.BFLOAT16))
+
 NETWORK_SUITES = {
-    "training": NetworkSuite("training steps of seven networks at batch 2", _networks(2)),
-    "inference": NetworkSuite("their forwards at batch 1", _networks(1), trains=False),
-    "models": NetworkSuite("training steps of three smaller models at batch 2", _models(2)),
-    "models-batch-1": NetworkSuite("the same at batch 1, where PyTorch is slower", _models(1)),
-    "awkward": NetworkSuite("layers with little work for each plan, table or call", _AWKWARD),
+    "training": _suite("training steps of seven networks at batch 2", _networks(2)),
+    "inference": _suite("their forwards at batch 1", _networks(1), direction="forward"),
+    "models": _suite("training steps of three smaller models at batch 2", _models(2)),
+    "models-batch-1": _suite("the same at batch 1, where PyTorch is slower", _models(1)),
+    "awkward": _suite("layers with little work for each plan, table or call", _AWKWARD),
 }

@@ -1,54 +1,67 @@
-"""The rivals. Each yields ways to compute a case in a given type, compiled and ready to time."""
+"""The peers: other libraries that the benchmark times beside the kernels.
+
+For a single layer, each yields its ways to compute it in a given type. The fastest counts.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 from gradkernels._bench.cases import Case
-from gradkernels._bench.layers import FORWARD, Arrays, Conv
-from gradkernels._core.arrays import Array
+from gradkernels._bench.layers import FORWARD, Arrays, Conv, Layer
+from gradkernels._core.arrays import Array, NumpyArray
 from gradkernels._core.dtypes import DType
 from gradkernels._core.settings import get_num_threads, set_num_threads
 
 Ways: TypeAlias = Iterator[Callable[[], Array]]
 
 
-def eager(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
+def tensor(array: NumpyArray) -> Array:
+    """A tensor on an array's memory. torch does not know NumPy's bfloat16."""
+    import torch
+
+    if array.dtype == DType.BFLOAT16.numpy:
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def eager(case: Case[Layer], arrays: Arrays, last: bool, dtype: DType) -> Ways:
     """PyTorch's own kernels."""
-    yield _in_torch(case.layer.in_torch(), case, arrays, last, dtype)
+    yield from _in_torch(case.subject.in_torch(), case, arrays, last, dtype)
 
 
-def compiled(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
+def compiled(case: Case[Layer], arrays: Arrays, last: bool, dtype: DType) -> Ways:
     """The forward pass under `torch.compile`, or the backward pass that it generates."""
     import torch
 
-    forward = torch.compile(case.layer.in_torch(), dynamic=False, fullgraph=True)
-    yield _after_one_call(_in_torch(forward, case, arrays, last, dtype))
+    forward = torch.compile(case.subject.in_torch(), dynamic=False, fullgraph=True)
+    yield from _in_torch(forward, case, arrays, last, dtype)
 
 
-def _in_torch(
-    forward: Any, case: Case, arrays: Arrays, last: bool, dtype: DType
-) -> Callable[[], Array]:
-    """A forward or its gradient. One of a single step is called without autograd's engine."""
+def _in_torch(forward: Any, case: Case[Layer], arrays: Arrays, last: bool, dtype: DType) -> Ways:
+    """PyTorch's `forward` or its gradient. A gradient of one node bypasses autograd's engine."""
     import torch
 
-    from gradkernels._bench.tensors import as_torch_takes_them
-
-    tensors = as_torch_takes_them(arrays, last, dtype)
+    tensors = {}
+    for name, array in arrays.items():
+        it = array if torch.is_tensor(array) else tensor(array)
+        tensors[name] = (it.movedim(-1, 1) if last and it.ndim > 2 else it).to(dtype.torch)
     if case.direction == FORWARD:
-        return partial(forward, tensors)
-    names = case.layer.differentiated(case.direction)
+        yield partial(forward, tensors)
+        return
+    names = case.subject.differentiated(case.direction)
     leaves = [tensors[name].detach().requires_grad_() for name in names]
     y, dy = forward(tensors | dict(zip(names, leaves, strict=True))), tensors["dy"]
-    step, inputs = y.grad_fn, [it for it, _ in y.grad_fn.next_functions]
-    if not callable(step) or len(leaves) > 1 or any(it and it.next_functions for it in inputs):
-        return lambda: torch.autograd.grad(y, leaves, dy, True)[0]
-    place, run = list(map(bool, inputs)).index(True), torch.no_grad()(step)
-    return partial(run, dy) if len(inputs) == 1 else lambda: run(dy)[place]
+    node, inputs = y.grad_fn, [it for it, _ in y.grad_fn.next_functions]
+    if not callable(node) or len(leaves) > 1 or any(it and it.next_functions for it in inputs):
+        yield lambda: torch.autograd.grad(y, leaves, dy, True)[0]
+    else:
+        place, run = list(map(bool, inputs)).index(True), torch.no_grad()(node)
+        yield partial(run, dy) if len(inputs) == 1 else lambda: run(dy)[place]
 
 
-def deterministic(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
+def deterministic(case: Case[Layer], arrays: Arrays, last: bool, dtype: DType) -> Ways:
     """cuDNN, held to the algorithms that give the same bits on every run, as ours do."""
     from torch.backends import cudnn
 
@@ -59,20 +72,19 @@ def deterministic(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
         finally:
             cudnn.deterministic = before
 
-    if isinstance(case.layer, Conv):
-        for call in eager(case, arrays, last, dtype):
-            yield _after_one_call(partial(restricted, call))
+    if isinstance(case.subject, Conv):
+        yield from (partial(restricted, call) for call in eager(case, arrays, last, dtype))
 
 
-def jitted(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
+def jitted(case: Case[Layer], arrays: Arrays, last: bool, dtype: DType) -> Ways:
     """JAX under `jit`. A gradient either recomputes what it needs, or reads stored residuals."""
     import jax
 
     def ready(function: Callable[..., Array], *arguments: Any) -> Callable[[], Array]:
-        run, wait = jax.jit(function), cast("Any", jax.block_until_ready)
-        return _after_one_call(lambda: wait(run(*arguments)))
+        run = jax.jit(function)
+        return lambda: jax.block_until_ready(run(*arguments))
 
-    layer, cpu = case.layer, jax.devices("cpu")[0]
+    layer, cpu = case.subject, jax.devices("cpu")[0]
     placed = {name: jax.device_put(a.astype(dtype.numpy), cpu) for name, a in arrays.items()}
     if case.direction == FORWARD:
         yield ready(partial(layer.jax_forward, last=last), placed)
@@ -89,22 +101,14 @@ def jitted(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
     yield ready(lambda stored, dy: stored(dy), jax.jit(pullback)(placed), placed["dy"])
 
 
-def _after_one_call(call: Callable[[], Array]) -> Callable[[], Array]:
-    call()
-    return call
-
-
-def _only_whole_models(case: Case, arrays: Arrays, last: bool, dtype: DType) -> Ways:
-    return iter(())
-
-
 class Peer(NamedTuple):
-    """A rival, and what it takes to install it."""
+    """A peer's title in charts, its package, and our extra that installs that."""
 
     title: str
     package: str
     extra: str
-    ways: Callable[[Case, Arrays, bool, DType], Ways]
+    ways: Callable[[Case[Layer], Arrays, bool, DType], Ways] = lambda *_: iter(())
+    """By default none, for a peer that takes only whole models."""
 
 
 PEERS = {
@@ -112,12 +116,12 @@ PEERS = {
     "compile": Peer("torch.compile", "torch", "bench", compiled),
     "jax": Peer("JAX", "jax", "jax", jitted),
     "deterministic": Peer("deterministic cuDNN", "torch", "gpu", deterministic),
-    "openvino": Peer("OpenVINO", "openvino", "runtimes", _only_whole_models),
-    "onnxruntime": Peer("ONNX Runtime", "onnxruntime", "runtimes", _only_whole_models),
+    "openvino": Peer("OpenVINO", "openvino", "runtimes"),
+    "onnxruntime": Peer("ONNX Runtime", "onnxruntime", "runtimes"),
 }
 
 RUNTIMES = "openvino", "onnxruntime"
-"""They race in inference alone, and by default there if they are installed."""
+"""The peers that race only in the suite "inference", and there by default if installed."""
 
 
 def share_threads(names: Sequence[str], threads: int | None) -> None:

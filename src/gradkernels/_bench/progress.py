@@ -7,7 +7,7 @@ import rich.progress
 
 
 class Progress(rich.progress.Progress):
-    """Counts `total` steps within a `with` block."""
+    """A bar that counts `total` steps within a `with` block."""
 
     def __init__(self, total: int) -> None:
         console = rich.console.Console(stderr=True)

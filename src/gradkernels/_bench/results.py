@@ -1,4 +1,4 @@
-"""What the benchmark finds."""
+"""The benchmark's records of time, error and memory, and their summaries."""
 
 import itertools
 import statistics
@@ -13,7 +13,7 @@ from gradkernels._core.arrays import NumpyArray
 
 @dataclass(frozen=True)
 class Result:
-    """One race. The fields are the keys of its JSON."""
+    """Our time and error for one case in one layout, and the peers' times. Fields are JSON keys."""
 
     suite: str
     direction: str
@@ -27,7 +27,7 @@ class Result:
 
     @property
     def is_right(self) -> bool:
-        """False also for an error of NaN."""
+        """Whether the error is within the tolerance. NaN is not."""
         return self.error <= self.tolerance
 
     def speedup(self, peer: str) -> float:
@@ -37,23 +37,24 @@ class Result:
 
 @dataclass(frozen=True)
 class LayerResult(Result):
-    """One call of an operator."""
+    """The result for one call of an operator."""
 
     layer: str
     function: str
     implementation: str
     workspace_bytes: int
     flops: int
-    """Of the direct algorithm; 0 for the operators that only move memory."""
+    """The direct algorithm's operations; 0 for the operators that only move memory."""
     traffic_bytes: int
-    """Each input read once and each result written once."""
+    """Bytes moved if each input is read once and each result written once."""
     copy_seconds: float
     share_of_limit: float
+    """The hardware's least time for that arithmetic or that copy, over our time."""
 
 
 @dataclass(frozen=True)
 class StepResult(Result):
-    """One forward of a model, with its backward pass in training."""
+    """The result for one forward of a model, with its backward pass in training."""
 
     peak_bytes: int
     peer_peak_bytes: dict[str, int]

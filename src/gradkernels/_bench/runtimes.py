@@ -1,4 +1,4 @@
-"""Rivals that take a whole model out of PyTorch, for inference in float32."""
+"""The peers that convert a whole PyTorch model, for inference in float32."""
 
 import importlib
 import warnings
@@ -26,17 +26,14 @@ def _in_onnx_runtime(model: nn.Module, example: Tensor) -> Predictor:
     assert program is not None
     options = runtime.SessionOptions()
     options.intra_op_num_threads = get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # For the next rival.
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Frees the cores.
     graph = program.model_proto.SerializeToString()
     session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
     return lambda x: torch.from_numpy(session.run(None, {name: x.numpy()})[0])
 
 
-RUNTIMES = {"openvino": _in_openvino, "onnxruntime": _in_onnx_runtime}
-
-
 def converted(name: str, model: nn.Module, example: Tensor) -> Predictor:
-    """The model in one of `RUNTIMES`, for inputs of the example's shape."""
+    """The model in "openvino" or "onnxruntime", for inputs of the example's shape."""
     with warnings.catch_warnings(action="ignore"):  # Tracers warn of every branch.
-        return RUNTIMES[name](model, example)
+        return {"openvino": _in_openvino, "onnxruntime": _in_onnx_runtime}[name](model, example)

@@ -1,143 +1,88 @@
-"""Named layers from real models.
+"""The suites of single layers, taken from real models.
 
 Each has the channels and attributes of its model. The first shape is a crop that a small CPU
 measures in seconds; the second is a size that such a model trains at, and is what a GPU runs.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
-from gradkernels._bench.layers import (
-    AdaptivePool,
-    AvgPool,
-    Bicubic,
-    Conv1d,
-    Conv2d,
-    Conv3d,
-    GroupNorm,
-    Layer,
-    MaxPool,
-    Norm,
-    Resize,
-)
+from gradkernels._bench.cases import Named, Suite
+from gradkernels._bench.layers.convolution import Conv, Conv1d, Conv2d, Conv3d
+from gradkernels._bench.layers.norm import GroupNorm, Norm
+from gradkernels._bench.layers.resampling import AdaptivePool, AvgPool, Bicubic, MaxPool, Resize
 from gradkernels._core.arguments import Shape
 
 
-class Named(NamedTuple):
-    """A named layer, and its input's shape at full size."""
-
-    name: str
-    layer: Layer
-    full_x: Shape
-
-    def sized(self, full: bool) -> Layer:
-        """The layer at full size, or as cropped."""
-        return replace(self.layer, x=self.full_x) if full else self.layer
+def _same(x: Shape, out_channels: int, kernel: Shape = (3,), **others: Any) -> Conv:
+    """A convolution of x's rank, padded so that at stride 1 it keeps the spatial sizes."""
+    layer = (Conv1d, Conv2d, Conv3d)[len(x) - 3](x, out_channels, kernel, **others)
+    return replace(layer, padding=tuple(layer.dilation[0] * (taps // 2) for taps in kernel))
 
 
-@dataclass(frozen=True)
-class Suite:
-    """Layers whose speed-ups are averaged together. The first stands for all in a quick run."""
+def _causal(x: Shape, out_channels: int) -> Conv:
+    """A video VAE's 3×3×3 convolution. The model pads time itself, with earlier frames."""
+    return Conv3d(x, out_channels, (3,), padding=(0, 1, 1))
 
-    summary: str
-    entries: tuple[Named, ...]
-    by_default: bool = True
-
-
-def _cube(x: Shape, out_channels: int, padding: Shape = (1,), **others: Any) -> Conv3d:
-    return Conv3d(x, out_channels, (3,), padding=padding, **others)
-
-
-_CAUSAL = 0, 1, 1
-"""Video VAEs pad time themselves, with earlier frames."""
 
 _CONV_3X3X3 = (
-    Named("nnU-Net 64", _cube((2, 64, 24, 24, 24), 64), (2, 64, 64, 64, 64)),
-    Named("nnU-Net 32", _cube((1, 32, 48, 48, 48), 32), (2, 32, 128, 128, 128)),
-    Named("SegResNet 16", _cube((1, 16, 48, 64, 64), 16), (1, 16, 144, 224, 224)),
-    Named("Wan VAE 96", _cube((2, 96, 6, 34, 34), 96, (0,)), (2, 96, 6, 258, 258)),
-    Named("CogVideoX 128", _cube((2, 128, 7, 32, 32), 128, _CAUSAL), (1, 128, 11, 256, 256)),
-    Named("DenseNet 128>32", _cube((2, 128, 24, 24, 24), 32), (16, 128, 24, 24, 24)),
-    Named("diffusion 256", _cube((2, 256, 10, 14, 10), 256), (4, 256, 20, 28, 20)),
+    Named("nnU-Net 64", _same((2, 64, 24, 24, 24), 64), (2, 64, 64, 64, 64)),
+    Named("nnU-Net 32", _same((1, 32, 48, 48, 48), 32), (2, 32, 128, 128, 128)),
+    Named("SegResNet 16", _same((1, 16, 48, 64, 64), 16), (1, 16, 144, 224, 224)),
+    Named("Wan VAE 96", Conv3d((2, 96, 6, 34, 34), 96, (3,)), (2, 96, 6, 258, 258)),
+    Named("CogVideoX 128", _causal((2, 128, 7, 32, 32), 128), (1, 128, 11, 256, 256)),
+    Named("DenseNet 128>32", _same((2, 128, 24, 24, 24), 32), (16, 128, 24, 24, 24)),
+    Named("diffusion 256", _same((2, 256, 10, 14, 10), 256), (4, 256, 20, 28, 20)),
 )
 
 _CONV_GENERAL = (
-    Named("stride 2", _cube((2, 32, 48, 48, 48), 64, stride=(2,)), (2, 32, 128, 128, 128)),
+    Named("stride 2", _same((2, 32, 48, 48, 48), 64, stride=(2,)), (2, 32, 128, 128, 128)),
     Named(
         "R3D stem",
-        Conv3d((2, 3, 8, 112, 112), 64, (3, 7, 7), stride=(1, 2, 2), padding=(1, 3, 3)),
+        _same((2, 3, 8, 112, 112), 64, (3, 7, 7), stride=(1, 2, 2)),
         (24, 3, 16, 112, 112),
     ),
     Named("pointwise", Conv3d((2, 128, 24, 24, 24), 64, (1,)), (2, 128, 64, 64, 64)),
-    Named(
-        "temporal",
-        Conv3d((2, 320, 8, 16, 16), 320, (3, 1, 1), padding=(1, 0, 0)),
-        (2, 320, 16, 64, 64),
-    ),
-    Named(
-        "spatial",
-        Conv3d((2, 64, 8, 56, 56), 64, (1, 3, 3), padding=(0, 1, 1)),
-        (24, 64, 16, 56, 56),
-    ),
-    Named("dilated", _cube((2, 32, 32, 32, 32), 32, (2,), dilation=(2,)), (2, 32, 96, 96, 96)),
+    Named("temporal", _same((2, 320, 8, 16, 16), 320, (3, 1, 1)), (2, 320, 16, 64, 64)),
+    Named("spatial", _same((2, 64, 8, 56, 56), 64, (1, 3, 3)), (24, 64, 16, 56, 56)),
+    Named("dilated", _same((2, 32, 32, 32, 32), 32, dilation=(2,)), (2, 32, 96, 96, 96)),
 )
 
 _CONV_THIN = (
-    Named("X3D depthwise", _cube((2, 54, 8, 56, 56), 54, groups=54), (16, 54, 16, 56, 56)),
-    Named("ResNeXt grouped", _cube((2, 128, 8, 28, 28), 128, groups=32), (32, 128, 8, 28, 28)),
-    Named("1 input channel", _cube((2, 1, 64, 64, 64), 32), (2, 1, 128, 128, 128)),
-    Named("RGB output", _cube((2, 128, 7, 48, 48), 3, _CAUSAL), (1, 128, 11, 256, 256)),
+    Named("X3D depthwise", _same((2, 54, 8, 56, 56), 54, groups=54), (16, 54, 16, 56, 56)),
+    Named("ResNeXt grouped", _same((2, 128, 8, 28, 28), 128, groups=32), (32, 128, 8, 28, 28)),
+    Named("1 input channel", _same((2, 1, 64, 64, 64), 32), (2, 1, 128, 128, 128)),
+    Named("RGB output", _causal((2, 128, 7, 48, 48), 3), (1, 128, 11, 256, 256)),
 )
 
 _CONV_LARGE = (
-    Named("CogVideoX full", _cube((1, 128, 11, 256, 256), 128, _CAUSAL), (1, 128, 11, 480, 720)),
+    Named("CogVideoX full", _causal((1, 128, 11, 256, 256), 128), (1, 128, 11, 480, 720)),
 )
 
-
-def _square(x: Shape, out_channels: int, **others: Any) -> Conv2d:
-    return Conv2d(x, out_channels, (3,), padding=(1,), **others)
-
-
 _CONV_2D = (
-    Named("ResNet 64", _square((8, 64, 56, 56), 64), (256, 64, 56, 56)),
-    Named("ResNet 256", _square((8, 256, 14, 14), 256), (256, 256, 14, 14)),
-    Named("U-Net 64", _square((1, 64, 192, 192), 64), (8, 64, 512, 512)),
-    Named("SD VAE 128", _square((1, 128, 128, 128), 128), (4, 128, 512, 512)),
-    Named("SD UNet 320", _square((2, 320, 32, 32), 320), (32, 320, 64, 64)),
-    Named("SD UNet 1280", _square((2, 1280, 8, 8), 1280), (64, 1280, 8, 8)),
+    Named("ResNet 64", _same((8, 64, 56, 56), 64), (256, 64, 56, 56)),
+    Named("ResNet 256", _same((8, 256, 14, 14), 256), (256, 256, 14, 14)),
+    Named("U-Net 64", _same((1, 64, 192, 192), 64), (8, 64, 512, 512)),
+    Named("SD VAE 128", _same((1, 128, 128, 128), 128), (4, 128, 512, 512)),
+    Named("SD UNet 320", _same((2, 320, 32, 32), 320), (32, 320, 64, 64)),
+    Named("SD UNet 1280", _same((2, 1280, 8, 8), 1280), (64, 1280, 8, 8)),
 )
 
 _CONV_2D_GENERAL = (
-    Named("ResNet stride 2", _square((8, 64, 56, 56), 128, stride=(2,)), (256, 64, 56, 56)),
-    Named("ResNet stem", Conv2d((4, 3, 224, 224), 64, (7,), (2,), (3,)), (256, 3, 224, 224)),
+    Named("ResNet stride 2", _same((8, 64, 56, 56), 128, stride=(2,)), (256, 64, 56, 56)),
+    Named("ResNet stem", _same((4, 3, 224, 224), 64, (7,), stride=(2,)), (256, 3, 224, 224)),
     Named("ResNet pointwise", Conv2d((8, 256, 56, 56), 64, (1,)), (256, 256, 56, 56)),
-    Named(
-        "ConvNeXt depthwise",
-        Conv2d((8, 96, 56, 56), 96, (7,), padding=(3,), groups=96),
-        (128, 96, 56, 56),
-    ),
+    Named("ConvNeXt depthwise", _same((8, 96, 56, 56), 96, (7,), groups=96), (128, 96, 56, 56)),
     Named("ViT patches", Conv2d((4, 3, 224, 224), 768, (16,), (16,)), (256, 3, 224, 224)),
-    Named(
-        "DeepLab dilated",
-        Conv2d((2, 320, 33, 33), 256, (3,), padding=(6,), dilation=(6,)),
-        (16, 320, 33, 33),
-    ),
+    Named("DeepLab dilated", _same((2, 320, 33, 33), 256, dilation=(6,)), (16, 320, 33, 33)),
 )
 
 _CONV_1D = (
-    Named("Whisper mel", Conv1d((2, 80, 3000), 384, (3,), padding=(1,)), (64, 80, 3000)),
-    Named("Whisper stride 2", Conv1d((1, 384, 3000), 384, (3,), (2,), (1,)), (64, 384, 3000)),
-    Named("HiFi-GAN 7", Conv1d((2, 128, 2048), 128, (7,), padding=(3,)), (16, 128, 2048)),
-    Named(
-        "HiFi-GAN dilated",
-        Conv1d((2, 64, 4096), 64, (11,), padding=(25,), dilation=(5,)),
-        (16, 64, 4096),
-    ),
-    Named(
-        "Conformer depthwise",
-        Conv1d((8, 512, 400), 512, (31,), padding=(15,), groups=512),
-        (64, 512, 400),
-    ),
+    Named("Whisper mel", _same((2, 80, 3000), 384), (64, 80, 3000)),
+    Named("Whisper stride 2", _same((1, 384, 3000), 384, stride=(2,)), (64, 384, 3000)),
+    Named("HiFi-GAN 7", _same((2, 128, 2048), 128, (7,)), (16, 128, 2048)),
+    Named("HiFi-GAN dilated", _same((2, 64, 4096), 64, (11,), dilation=(5,)), (16, 64, 4096)),
+    Named("Conformer depthwise", _same((8, 512, 400), 512, (31,), groups=512), (64, 512, 400)),
 )
 
 _AVG_POOL = (

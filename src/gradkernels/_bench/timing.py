@@ -1,4 +1,4 @@
-"""Timing rivals fairly."""
+"""Timing several implementations of one call, so that the machine's noise favours none."""
 
 import ctypes
 import platform
@@ -10,13 +10,12 @@ from typing import TypeAlias, TypeVar
 K = TypeVar("K", bound=Hashable)
 
 Timer: TypeAlias = Callable[[int], list[float]]
-"""Makes a call so many times in a row, and returns the seconds that each took."""
+"""A function that makes a call so many times in a row, and returns the seconds that each took."""
 
-_ROUNDS = 5
-_BURST_SECONDS = 0.01
-_LONGEST_BURST = 20
+_ROUNDS, _BURST_SECONDS, _LONGEST_BURST = 5, 0.01, 20
+"""How many bursts each timer gets, how long one should last, and the most calls in one."""
 _SLOW_SECONDS = 0.3
-"""Cold caches and sleeping threads are lost in a call this long, so it needs no run-up."""
+"""Seconds from which a call needs no warm-up: cold caches and sleeping threads are lost in it."""
 
 
 def wall_clock(call: Callable[[], object]) -> Timer:
@@ -31,7 +30,7 @@ def wall_clock(call: Callable[[], object]) -> Timer:
 
 
 def best(timer: Timer) -> float:
-    """The shortest of a few calls."""
+    """The seconds of the shortest of a few calls."""
     (first,) = timer(1)
     return first if first > _SLOW_SECONDS else min(timer(3))
 
@@ -45,15 +44,15 @@ def fastest(timers: Iterable[Timer]) -> Timer:
 def interleaved(timers: Mapping[K, Timer]) -> dict[K, float]:
     """Each timer's median. They take turns in short bursts, so that drift hits them all alike.
 
-    A burst starts with an uncounted call, which wakes the rival's threads and refills the caches.
+    A burst starts with an uncounted call, which wakes its threads and refills the caches.
     """
     estimates = {key: timer(1)[0] for key, timer in timers.items()}
     samples: dict[K, list[float]] = {key: [] for key in timers}
     for _ in range(_ROUNDS):
         for key, timer in timers.items():
-            run_up = int(estimates[key] < _SLOW_SECONDS)
+            warm_up = int(estimates[key] < _SLOW_SECONDS)
             burst = min(1 + int(_BURST_SECONDS / max(estimates[key], 1e-9)), _LONGEST_BURST)
-            samples[key] += timer(run_up + burst)[run_up:]
+            samples[key] += timer(warm_up + burst)[warm_up:]
     return {key: statistics.median(seconds) for key, seconds in samples.items()}
 
 

@@ -1,8 +1,9 @@
-"""Requests that cannot be met, reported without a traceback."""
+"""Checks of a command line. What they refuse is reported without a traceback."""
 
 import importlib.util
 import os
 from pathlib import Path
+from typing import Any
 
 
 class UsageError(Exception):
@@ -23,8 +24,21 @@ def require(purpose: str, extra: str, *packages: str) -> None:
         )
 
 
+def torch_device(kind: str, extra: str) -> Any:
+    """The module `torch.cpu`, `torch.cuda` or `torch.npu`. Refuses one that finds no device."""
+    require(f"--device {kind}", extra, "torch")
+    import torch
+
+    if kind == "npu" and installed("torch_npu"):
+        importlib.import_module("torch_npu")
+    if not (hasattr(torch, kind) and getattr(torch, kind).is_available()):
+        needs = f"--device {kind} needs {'a GPU' if kind == 'cuda' else 'an NPU'}"
+        raise UsageError(f"{needs}, but torch {torch.__version__} finds no device {kind}")
+    return getattr(torch, kind)
+
+
 def check_writable(flag: str, path: Path | None) -> None:
-    """Refuse a file for results before the work that would fill it."""
+    """Refuse a path for results that cannot be written, before the work that would fill it."""
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise UsageError(f"{flag} must name a file in an existing folder, got {path}")
     if path and not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -1,4 +1,4 @@
-"""`gradkernels cases`."""
+"""`gradkernels cases`: write test cases for another implementation of an operator."""
 
 import argparse
 import itertools
@@ -9,7 +9,7 @@ from typing import Any
 from gradkernels._bench.cases import DTYPES
 from gradkernels._bench.progress import Progress
 from gradkernels._bench.usage import UsageError
-from gradkernels._cli.selection import list_of
+from gradkernels._cli.selection import add_list
 from gradkernels._conformance import files, generating
 from gradkernels._conformance.dice import KINDS, LAYOUTS
 
@@ -42,12 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--count", type=int, default=30, metavar="N", help="default: 30")
     add("--seed", type=int, default=0, metavar="S", help="default: 0")
     for flag, choices in ("--dtypes", DTYPES), ("--layouts", LAYOUTS), ("--kinds", KINDS):
-        add(
-            flag,
-            type=list_of(choices),
-            metavar="LIST",
-            help=f"of {','.join(choices)}; default: all",
-        )
+        add_list(parser, flag, choices, None, "all")
     add("--shape", type=_sizes, metavar="N,C,...", help="of the forward's input, channels first")
     only = "only cases with this attribute, as case.json spells it; may be repeated"
     add("--only", type=_attribute, action="append", default=[], metavar="NAME=VALUE", help=only)

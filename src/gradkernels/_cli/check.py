@@ -1,15 +1,15 @@
-"""`gradkernels check`."""
+"""`gradkernels check`: judge another implementation's results against float64."""
 
 import argparse
 import functools
-import importlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from _gradkernels_hook import VARIABLE
-from gradkernels._bench.usage import UsageError, check_writable, installed, require
+from gradkernels._bench.usage import UsageError, check_writable, require, torch_device
+from gradkernels._cli.selection import DEVICES
 from gradkernels._conformance import checking, files, generating, places, reports
 from gradkernels._conformance.case import GRADIENTS
 from gradkernels._conformance.checking import Answer
@@ -24,31 +24,20 @@ _EXAMPLES = """examples:
 The exit status is 0 if all are right, 1 if any is wrong or unanswered, 2 if one cannot be read."""
 
 _USUAL_COUNT = 30
-"""Of each of the four gradients, for a device without a folder."""
+"""Cases to generate of each of the four gradients, when a device is given without a folder."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, parser.epilog = parser.add_argument, _EXAMPLES
     add("folder", nargs="?", type=Path, metavar="DIR", help="of cases, or of one")
-    add("--device", choices=("cpu", "cuda", "npu"), help="take the results from PyTorch there")
+    add("--device", choices=DEVICES, help="take the results from PyTorch there")
     add("--json", type=Path, metavar="FILE", help="write the verdicts")
     add("--junit", type=Path, metavar="FILE", help="write them as JUnit's XML")
     add("--pictures", type=Path, metavar="DIR", help="draw where each wrong output is wrong")
 
 
-def _check_device(device: str) -> None:
-    os.environ.pop(VARIABLE, None)  # Or our own kernels would answer.
-    require(f"--device {device}", "torch", "torch")
-    import torch
-
-    if device == "npu" and installed("torch_npu"):
-        importlib.import_module("torch_npu")
-    if not (hasattr(torch, device) and getattr(torch, device).is_available()):
-        raise UsageError(f"torch {torch.__version__} finds no device {device}")
-
-
 def _tasks(folder: Path | None, device: str | None) -> Iterator[tuple[str, Callable[[], Answer]]]:
-    """Each case's name, and what gets its answer."""
+    """Each case's name, and a call that reads its results from files or gets them from PyTorch."""
     if folder is None:
         for case in (it for name in GRADIENTS for it in generating.generate(name, _USUAL_COUNT, 0)):
             yield case.name, functools.partial(checking.from_pytorch, case, str(device))
@@ -66,6 +55,7 @@ def _tasks(folder: Path | None, device: str | None) -> Iterator[tuple[str, Calla
 
 
 def _draw(verdict: Verdict, answer: Answer, folder: Path) -> None:
+    """Write a picture of the errors of each wrong output."""
     from gradkernels._conformance import pictures
 
     for name in (fault.output for fault in verdict.faults):
@@ -82,17 +72,13 @@ def _check_usage(given: argparse.Namespace) -> None:
         raise UsageError("name a folder of cases, or a --device")
     check_writable("--json", given.json)
     check_writable("--junit", given.junit)
-    if given.pictures:
-        if not (
-            given.pictures.is_dir()
-            or (given.pictures.parent.is_dir() and not given.pictures.exists())
-        ):
-            raise UsageError(
-                f"--pictures must name a folder, or a new one in one, got {given.pictures}"
-            )
+    if folder := given.pictures:
+        if not (folder.is_dir() or (folder.parent.is_dir() and not folder.exists())):
+            raise UsageError(f"--pictures must name a folder, or a new one in one, got {folder}")
         require("--pictures", "bench", "matplotlib")
     if given.device:
-        _check_device(given.device)
+        os.environ.pop(VARIABLE, None)  # Or our own kernels would answer.
+        torch_device(given.device, "torch")
 
 
 def run(given: argparse.Namespace) -> int:

@@ -11,14 +11,8 @@ from gradkernels._bench.usage import UsageError
 from gradkernels._cli import bench, cases, check, info, run, warmup
 from gradkernels._core.errors import UnavailableError
 
-_COMMANDS = {
-    "run": run,
-    "bench": bench,
-    "cases": cases,
-    "check": check,
-    "info": info,
-    "warmup": warmup,
-}
+_COMMANDS = {it.__name__.rpartition(".")[2]: it for it in (run, bench, cases, check, info, warmup)}
+"""The subcommands' modules. Each is named for its command."""
 _BAD_USAGE, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
 

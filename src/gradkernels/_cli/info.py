@@ -1,4 +1,4 @@
-"""`gradkernels info`."""
+"""`gradkernels info`: what the library finds on this machine."""
 
 import argparse
 
@@ -15,7 +15,7 @@ from gradkernels._cpu.jit import cache
 SUMMARY = "show the CPU, vector width, threads, back ends and cache folder"
 
 _NOTABLE_FEATURES = "avx2", "fma", "f16c", "avx512f", "avx512bf16", "amx-bf16", "neon", "bf16"
-"""Those that change our speed or a peer's."""
+"""The instruction sets that change our speed, or that of a library we are compared with."""
 
 
 def _cache() -> str:
@@ -26,6 +26,7 @@ def _cache() -> str:
 
 
 def _card(device: str) -> str:
+    """A GPU's or an NPU's name, or why the kernels cannot run on it."""
     from gradkernels._gpu import chips
 
     try:

@@ -26,7 +26,7 @@ def initial_environment() -> dict[str, str]:
 
 
 def become(command: list[str], environment: dict[str, str]) -> NoReturn:
-    """Replace this process by the command. Windows cannot, so there it is a child."""
+    """Replace this process by the command. Windows cannot, so there the command is a child."""
     if sys.platform == "win32":
         end_like(run_on_windows(command, environment))
     for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores them from its start.
@@ -34,18 +34,18 @@ def become(command: list[str], environment: dict[str, str]) -> NoReturn:
     os.environ.clear()
     os.environ.update(environment)
     words = (ctypes.c_char_p * (len(command) + 1))(*map(os.fsencode, command))
-    ctypes.CDLL(None, use_errno=True).execvp(words[0], words)  # Python's needs a script's `#!`.
+    ctypes.CDLL(None, use_errno=True).execvp(words[0], words)  # Unlike Python's, needs no `#!`.
     raise NotStartedError(code := ctypes.get_errno(), os.strerror(code))
 
 
 def end_like(status: int) -> NoReturn:
     """Exit with a child's status, or die of the signal whose number is `-status`."""
     if sys.platform == "win32":
-        sys.exit(ctypes.c_int32(status).value)  # It takes a crash's code only with a sign.
+        sys.exit(ctypes.c_int32(status).value)  # Python takes a crash's code only if signed.
     if status < 0:
         import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the child's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would replace the child's.
         raise_by_default(-status)
     sys.exit(status if status >= 0 else 128 - status)  # A container's first process cannot die.
 
@@ -68,7 +68,7 @@ if sys.platform == "win32":
         program = shutil.which(command[0]) or command[0]  # Windows looks beside Python first.
         if not program:
             raise NotStartedError(errno.ENOENT, "")
-        if program.lower().endswith((".bat", ".cmd")):  # Its shell would act on & and %.
+        if program.lower().endswith((".bat", ".cmd")):  # cmd.exe would act on & and %.
             raise NotStartedError(
                 errno.ENOEXEC, "a batch file needs a shell: put `cmd /c` before it"
             )

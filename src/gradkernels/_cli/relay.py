@@ -32,6 +32,7 @@ class _Inbox:
         self._numbers: list[int] = []
 
     def has(self, number: int) -> bool:
+        """Whether this signal has arrived and is still queued."""
         if select.select([self._pipe], [], [], 0)[0]:
             self._numbers += os.read(self._pipe, 1 << 16)
         return number in self._numbers

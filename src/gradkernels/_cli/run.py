@@ -1,4 +1,4 @@
-"""`gradkernels run`: the launcher and its report."""
+"""`gradkernels run`, the launcher: start a command with the kernels enabled under its PyTorch."""
 
 import argparse
 import contextlib
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _report(folder: Path) -> str:
+    """The report on the calls and times that the command's processes have left in `folder`."""
     processes = ledger.collected(folder)
     if not processes:
         return f"gradkernels: no process computed with the PyTorch in {sys.prefix}"

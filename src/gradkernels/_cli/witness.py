@@ -1,8 +1,8 @@
-"""A process that does for the command what the launcher cannot. `relay.py` runs it as a script.
+"""A helper process that tells the launcher which signals went to their whole process group.
 
-Its arguments are the ids of the launcher and the command. It is in their process group, with every
-signal blocked. For each signal's number on stdin, it answers whether it got that signal too. It
-also passes on the two signals that the launcher cannot catch: SIGKILL, and on Linux SIGSTOP.
+`relay.py` runs it as a script, with the ids of the launcher and the command, in their group and
+with every signal blocked. For each signal's number on stdin, it answers whether it got that signal
+too. It also passes on the signals that the launcher cannot catch: SIGKILL, and on Linux SIGSTOP.
 """
 
 import contextlib
@@ -14,11 +14,12 @@ import sys
 import time
 
 STOPPING = 0
-"""In place of a signal's number: the command has stopped, and the launcher is about to."""
+"""The message on stdin that the command has stopped, and that the launcher is about to."""
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+"""Seconds between looks at whether the launcher is stopped."""
 _GRACE_SECONDS = 0.01
-"""For a sender that signals the processes one by one, as systemd does, to reach this one."""
+"""Seconds to wait for a sender that signals the processes one by one, as systemd does."""
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -44,7 +45,7 @@ def _serve(launcher: int, command: int) -> None:
     """Answer until the launcher is gone, and let neither process stay stopped alone."""
     question = b""
     while True:
-        if select.select([0], [], [], _LOOK_SECONDS)[0]:
+        if select.select([0], [], [], _POLL_SECONDS)[0]:
             if not (question := os.read(0, 1)):
                 return
             os.write(1, bytes([question[0] != STOPPING and _got(question[0])]))

@@ -1,4 +1,4 @@
-"""What the benchmark knows about a layer, whatever its operator."""
+"""What the benchmark knows about any layer. Throughout, `last` means channels-last memory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,8 +13,9 @@ from gradkernels._core.arrays import Array, NumpyArray
 from gradkernels._core.call import Call
 from gradkernels._core.operator import describer
 
-GRAD, FORWARD, INPUT_GRAD = DIRECTIONS = "grad", "forward", "input-grad"
-"""`grad` is the operator that the library is named for: of a convolution, the filter's gradient."""
+DIRECTIONS = "grad", "forward", "input-grad"
+"""The passes to time. A convolution's "grad" is its filter's, and only it has an "input-grad"."""
+GRAD, FORWARD, _ = DIRECTIONS
 
 Arrays: TypeAlias = dict[str, Array]
 Invocation: TypeAlias = partial[Any]
@@ -26,6 +27,7 @@ class Layer(ABC):
     """An operator's sizes and attributes. The fields are what a user types after its name."""
 
     operator: ClassVar[str]
+    """The kind's name on the command line."""
     ranks: ClassVar[range]
     """The numbers of axes that `x` may have."""
     directions: ClassVar[tuple[str, ...]] = GRAD, FORWARD
@@ -41,7 +43,7 @@ class Layer(ABC):
 
     @property
     def problem(self) -> Any:
-        """That of the forward pass, channels first. Raises if the library would refuse the layer."""
+        """The forward pass's problem, channels first. Raises if the library refuses the layer."""
         blanks = {name: np.broadcast_to(np.float32(0), s) for name, s in self.operands.items()}
         return described(self.ours(FORWARD, blanks, last=False)).problem
 
@@ -51,7 +53,7 @@ class Layer(ABC):
         return tuple(self.problem.results[0].shape)
 
     def arrays(self, fill: Callable[[Shape], NumpyArray]) -> Arrays:
-        """All that any direction reads, channels first."""
+        """The arrays that any direction reads, channels first, made by `fill` from their shapes."""
         return {name: fill(shape) for name, shape in (self.operands | {"dy": self.y}).items()}
 
     def differentiated(self, direction: str) -> tuple[str, ...]:
@@ -62,8 +64,8 @@ class Layer(ABC):
         """Whether `x` and `dy` may be HiFloat8."""
         return False
 
-    def relatives(self) -> list["Layer"]:
-        """Layers that models have beside this one, and that run other kernels."""
+    def variants(self) -> list["Layer"]:
+        """Similar layers that need other kernels, which `gradkernels warmup` compiles too."""
         return []
 
     def data_format(self, last: bool) -> str:
@@ -74,6 +76,11 @@ class Layer(ABC):
     def per_axis(self, values: Shape) -> Shape:
         """`values` for each spatial axis, where one stands for all."""
         return values * (len(self.x) - 2) if len(values) == 1 else values
+
+    def all_axes(self, values: tuple[Any, ...], other: Any, last: bool) -> tuple[Any, ...]:
+        """Spatial `values`, and `other` for the batch and the channels, in the layout's order."""
+        spatial = self.per_axis(values)
+        return (other, *spatial, other) if last else (other, other, *spatial)
 
     @abstractmethod
     def ours(self, direction: str, arrays: Arrays, last: bool) -> Invocation:
@@ -93,8 +100,3 @@ class Layer(ABC):
 def described(invocation: Invocation) -> Call[Any]:
     """The validated problem and arrays of a call, which is not run."""
     return describer(invocation.func)(*invocation.args, **invocation.keywords)
-
-
-def with_batch_and_channel(spatial: tuple[Any, ...], other: Any, last: bool) -> tuple[Any, ...]:
-    """Values for all axes in the layout's order, with `other` for the batch and the channels."""
-    return (other, *spatial, other) if last else (other, other, *spatial)

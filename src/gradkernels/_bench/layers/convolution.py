@@ -6,15 +6,7 @@ from functools import partial
 from typing import ClassVar
 
 import gradkernels as gk
-from gradkernels._bench.layers.base import (
-    DIRECTIONS,
-    FORWARD,
-    GRAD,
-    Arrays,
-    Invocation,
-    Layer,
-    with_batch_and_channel,
-)
+from gradkernels._bench.layers.base import DIRECTIONS, FORWARD, GRAD, Arrays, Invocation, Layer
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array
 from gradkernels._ops.convolution import any_rank
@@ -27,7 +19,7 @@ class Conv(Layer):
 
     directions = DIRECTIONS
     functions: ClassVar[tuple[Callable[..., Array], ...]]
-    """Ours, for each of the directions."""
+    """Our function for each of the `DIRECTIONS`."""
 
     out_channels: int
     kernel: Shape
@@ -43,28 +35,23 @@ class Conv(Layer):
         bias = {"bias": (self.out_channels,)} if self.bias else {}
         return {"x": self.x, "filter": filter, **bias}
 
-    @property
-    def _steps(self) -> tuple[Shape, Shape, Shape]:
-        return self.per_axis(self.stride), self.per_axis(self.padding), self.per_axis(self.dilation)
-
     def differentiated(self, direction: str) -> tuple[str, ...]:
         return ("filter",) if direction == GRAD else ("x",)
 
     def takes_hifloat8(self, direction: str) -> bool:
         return direction == GRAD and self.groups == 1
 
-    def relatives(self) -> list[Layer]:
+    def variants(self) -> list[Layer]:
         return [replace(self, bias=not self.bias)]
 
     def data_format(self, last: bool) -> str:
         return data_formats(len(self.x) - 2)[not last]
 
     def ours(self, direction: str, arrays: Arrays, last: bool) -> Invocation:
-        stride, padding, dilation = self._steps
         geometry = (
-            with_batch_and_channel(stride, 1, last),
-            tuple(pad for pad in padding for _ in ("before", "after")),
-            with_batch_and_channel(dilation, 1, last),
+            self.all_axes(self.stride, 1, last),
+            tuple(pad for pad in self.per_axis(self.padding) for _ in ("before", "after")),
+            self.all_axes(self.dilation, 1, last),
             self.groups,
             self.data_format(last),
         )
@@ -79,26 +66,21 @@ class Conv(Layer):
     def jax_forward(self, arrays: Arrays, last: bool) -> Array:
         from jax import lax
 
-        stride, padding, dilation = self._steps
-        axes = self.data_format(last)
+        axes, spatial_after = self.data_format(last), 0 if last else len(self.x) - 2
         y = lax.conv_general_dilated(
             arrays["x"],
             arrays["filter"],
-            stride,
-            [(pad, pad) for pad in padding],
-            rhs_dilation=dilation,
+            self.per_axis(self.stride),
+            [(pad, pad) for pad in self.per_axis(self.padding)],
+            rhs_dilation=self.per_axis(self.dilation),
             dimension_numbers=(axes, axes.replace("N", "O").replace("C", "I"), axes),
             feature_group_count=self.groups,
         )
-        if self.bias:
-            return y + (
-                arrays["bias"] if last else arrays["bias"].reshape(-1, *self.per_axis((1,)))
-            )
-        return y
+        return y + arrays["bias"].reshape(-1, *[1] * spatial_after) if self.bias else y
 
 
 class Conv1d(Conv):
-    """Its operators are those that `gradkernels.torch.conv1d` runs."""
+    """A 1D convolution, by the private operators that `gradkernels.torch.conv1d` runs."""
 
     operator = "conv1d"
     ranks = range(3, 4)

@@ -1,5 +1,6 @@
-"""Any normalisation followed by any activation."""
+"""Layers that normalise, and then activate."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,8 +20,72 @@ from gradkernels._ops.normalisation.reference import AXES
 _EPS = 1e-5
 
 
+class _Normalisation(Layer):
+    """What the layers of `gradkernels.norm` and `gradkernels.group_norm_swish` share."""
+
+    @property
+    def operands(self) -> dict[str, Shape]:
+        return {"x": self.x, "gamma": self.x[1:2], "beta": self.x[1:2]}
+
+    def arrays(self, fill: Callable[[Shape], NumpyArray]) -> Arrays:
+        """The arrays, with the forward's statistics. Those are flat, so no layout moves them."""
+        arrays = super().arrays(fill)
+        if self.problem.statistics.is_given:
+            return arrays | {"running_variance": np.exp(arrays["running_variance"])}
+        _, mean, rstd, *_ = self.ours(FORWARD, arrays, last=False)()
+        return arrays | {"rstd": rstd.ravel()} | ({} if mean is None else {"mean": mean.ravel()})
+
+    def _statistics(self, arrays: Arrays) -> tuple[Array, Array]:
+        """The mean and rstd in the shapes that the gradient takes, or None where it takes none."""
+        mean, rstd = (it and arrays[it.name].reshape(it.shape) for it in self.problem.results[1:3])
+        return mean, rstd
+
+    def jax_forward(self, arrays: Arrays, last: bool) -> Array:
+        """The norm on four axes: n for samples, g for groups, c for channels, p for positions."""
+        from jax import lax
+
+        problem, order = self.problem, "npgc" if last else "ngcp"
+        sizes = problem.batch, problem.groups, problem.channels // problem.groups, problem.positions
+        shape = tuple(sizes["ngcp".index(axis)] for axis in order)
+        axes = tuple(order.index("ngcp"[axis]) for axis in AXES[problem.statistics.over])
+
+        def by_channel(name: str) -> Array:
+            return arrays[name].reshape(shape[2:] if last else (*shape[1:3], 1))
+
+        x = arrays["x"].reshape(shape)
+        if problem.statistics.is_given:
+            centred, variance = x - by_channel("running_mean"), by_channel("running_variance")
+        else:
+            centred = x - x.mean(axes, keepdims=True) if problem.statistics.is_centred else x
+            variance = (centred * centred).mean(axes, keepdims=True)
+        z = centred * lax.rsqrt(variance + _EPS) * by_channel("gamma") + by_channel("beta")
+        slope = by_channel("slopes") if "slopes" in arrays else problem.activation.slope
+        return problem.activation.function.value(ON_ARRAYS, z, slope).reshape(arrays["x"].shape)
+
+
 @dataclass(frozen=True)
-class Norm(Layer):
+class GroupNorm(_Normalisation):
+    """As `torch.nn.GroupNorm`, then `SiLU` if `activate`."""
+
+    operator = "group-norm"
+    ranks = range(2, 9)
+
+    groups: int
+    activate: bool = True
+
+    def variants(self) -> list[Layer]:
+        return [replace(self, activate=not self.activate)]
+
+    def ours(self, direction: str, arrays: Arrays, last: bool) -> Invocation:
+        shared = arrays["x"], arrays["gamma"], arrays["beta"], self.groups, self.data_format(last)
+        if direction == FORWARD:
+            return partial(gk.group_norm_swish, *shared, _EPS, activate=self.activate)
+        saved = arrays["dy"], *self._statistics(arrays)
+        return partial(gk.group_norm_swish_grad, *saved, *shared, activate=self.activate)
+
+
+@dataclass(frozen=True)
+class Norm(_Normalisation):
     """As `gradkernels.norm`. The kind "running" is batch norm in evaluation."""
 
     operator = "norm"
@@ -33,29 +98,17 @@ class Norm(Layer):
 
     @property
     def operands(self) -> dict[str, Shape]:
-        names = "gamma", "beta", *["slopes"] * (self.activation == "prelu")
-        names += ("running_mean", "running_variance") * (self.kind == "running")
-        return {"x": self.x} | dict.fromkeys(names, self.x[1:2])
+        names = ["slopes"] * (self.activation == "prelu")
+        names += ["running_mean", "running_variance"] * (self.kind == "running")
+        return super().operands | dict.fromkeys(names, self.x[1:2])
 
     def differentiated(self, direction: str) -> tuple[str, ...]:
         return tuple(name for name in self.operands if not name.startswith("running"))
 
-    def arrays(self, fill: Callable[[Shape], NumpyArray]) -> Arrays:
-        arrays = super().arrays(fill)
-        if self.kind == "running":
-            return arrays | {"running_variance": np.exp(arrays["running_variance"])}
-        _, *statistics, _ = self.ours(FORWARD, arrays, last=False)()
-        given = zip(
-            ("mean", "rstd"), statistics, strict=True
-        )  # Flat, so that no layout moves them.
-        return arrays | {name: it.ravel() for name, it in given if it is not None}
-
-    def relatives(self) -> list[Layer]:
+    def variants(self) -> list[Layer]:
         kinds: Any = [self.kind, "running"] if self.kind == "batch" else [self.kind]
-        both = [
-            replace(self, kind=k, activation=a) for k in kinds for a in ("none", self.activation)
-        ]
-        return [layer for layer in both if layer != self]
+        pairs = itertools.product(kinds, ("none", self.activation))
+        return [it for k, a in pairs if (it := replace(self, kind=k, activation=a)) != self]
 
     def ours(self, direction: str, arrays: Arrays, last: bool) -> Invocation:
         options: dict[str, Any] = {name: arrays[name] for name in self.operands} | {
@@ -66,13 +119,10 @@ class Norm(Layer):
         }
         if direction == FORWARD:
             return partial(gk.norm, **options)
-        mean, rstd = (
-            port and arrays[port.name].reshape(port.shape) for port in self.problem.results[1:3]
-        )
-        return partial(gk.norm_grad, arrays["dy"], mean, rstd, **options)
+        return partial(gk.norm_grad, arrays["dy"], *self._statistics(arrays), **options)
 
     def in_torch(self) -> Callable[[Arrays], Array]:
-        """Instance norm's problem is a group norm's, but PyTorch has another kernel for it."""
+        """PyTorch's forward. It has a kernel for instance norm, which to us is a group norm."""
         from torch.nn import functional
 
         from gradkernels.torch._ops.activation import stock
@@ -84,24 +134,3 @@ class Norm(Layer):
             activation._replace(slope=it.get("slopes", activation.slope)),
             functional.instance_norm(it["x"], weight=it["gamma"], bias=it["beta"], eps=_EPS),
         )
-
-    def jax_forward(self, arrays: Arrays, last: bool) -> Array:
-        from jax import lax
-
-        problem, order = self.problem, "npgc" if last else "ngcp"
-        sizes = problem.batch, problem.groups, problem.channels // problem.groups, problem.positions
-        shape = tuple(sizes["ngcp".index(axis)] for axis in order)
-        axes = tuple(order.index("ngcp"[axis]) for axis in AXES[problem.statistics.over])
-
-        def by_channel(name: str) -> Array:
-            return arrays[name].reshape(shape[2:] if last else (*shape[1:3], 1))
-
-        x = arrays["x"].reshape(shape)
-        if self.kind == "running":
-            centred, variance = x - by_channel("running_mean"), by_channel("running_variance")
-        else:
-            centred = x - x.mean(axes, keepdims=True) if problem.statistics.is_centred else x
-            variance = (centred * centred).mean(axes, keepdims=True)
-        z = centred * lax.rsqrt(variance + _EPS) * by_channel("gamma") + by_channel("beta")
-        slope = by_channel("slopes") if "slopes" in arrays else problem.activation.slope
-        return problem.activation.function.value(ON_ARRAYS, z, slope).reshape(arrays["x"].shape)

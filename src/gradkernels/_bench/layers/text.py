@@ -5,30 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, get_args, get_origin
 
-from gradkernels._bench.layers import (
-    AdaptivePool,
-    AvgPool,
-    Bicubic,
-    Conv1d,
-    Conv2d,
-    Conv3d,
-    GroupNorm,
-    Layer,
-    MaxPool,
-    Norm,
-    Resize,
-)
+from gradkernels._bench.layers import KINDS, Layer
 from gradkernels._bench.usage import UsageError
 from gradkernels._core import workspace
 
-_RESAMPLINGS = AvgPool, AdaptivePool, MaxPool, Bicubic, Resize
-
-KINDS: dict[str, type[Layer]] = {
-    kind.operator: kind for kind in (Conv3d, Conv2d, Conv1d, *_RESAMPLINGS, GroupNorm, Norm)
-}
-
 _BYTES_PER_ELEMENT = 24
-"""Of x and y, roughly: our arrays, a peer's, and the float64 reference's."""
+"""Bytes for each element of x or y, roughly: in our arrays, a peer's and the float64 result."""
 
 
 def synopsis(kind: type[Layer]) -> str:
@@ -60,9 +42,7 @@ def parse(words: Sequence[str]) -> Layer:
         if key not in fields or key in values:
             raise UsageError(f"unexpected {setting!r}; the form is: {synopsis(kind)}")
         values[key] = _value(fields[key], text)
-    if missing := [
-        key for key, field in fields.items() if _is_required(field) and key not in values
-    ]:
+    if missing := [key for key in fields if _is_required(fields[key]) and key not in values]:
         raise UsageError(f"missing {', '.join(missing)}; the form is: {synopsis(kind)}")
     layer = kind(**values)
     _check(layer, values)
@@ -74,6 +54,7 @@ def _is_required(field: dataclasses.Field[Any]) -> bool:
 
 
 def _value(field: dataclasses.Field[Any], text: str) -> Any:
+    """The value of a layer's field, from the text after its `=`."""
     if field.type is bool:
         if text.lower() not in ("true", "false"):
             raise UsageError(f"{field.name} must be true or false, got {text!r}")
@@ -91,6 +72,7 @@ def _value(field: dataclasses.Field[Any], text: str) -> Any:
 
 
 def _check(layer: Layer, values: dict[str, Any]) -> None:
+    """Refuse a layer whose numbers do not go together, or whose arrays exceed the memory."""
     rank, ranks = len(layer.x), layer.ranks
     if rank not in ranks:
         allowed = f"{ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else ranks[0]
