@@ -139,6 +139,10 @@ _NORM = (
     Named("ResNet batch", Norm((16, 64, 56, 56), "batch", "relu"), (256, 64, 56, 56)),
     Named("ResNet evaluation", Norm((8, 256, 28, 28), "running", "relu"), (256, 256, 28, 28)),
     Named("Wan VAE RMS", Norm((1, 96, 4, 96, 96), "rms", "swish"), (1, 96, 4, 480, 832)),
+    # The transformers keep channels last: 8×197×768 and 8×3136×96.
+    Named("ViT-B layer", Norm((8, 768, 197), "layer"), (256, 768, 197)),
+    Named("Swin layer", Norm((8, 96, 3136), "layer"), (128, 96, 3136)),
+    Named("ConvNeXt layer", Norm((8, 96, 56, 56), "layer"), (128, 96, 56, 56)),
 )
 
 SUITES = {
