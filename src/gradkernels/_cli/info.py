@@ -1,4 +1,4 @@
-"""`gradkernels info`."""
+"""`gradkernels info`: what the library finds on this machine."""
 
 import argparse
 
@@ -8,13 +8,14 @@ from gradkernels._bench.usage import installed
 from gradkernels._core.dispatch import TRITON_ADVICE
 from gradkernels._core.errors import UnavailableError
 from gradkernels._core.optional import device_module
+from gradkernels._core.statement import table
 from gradkernels._cpu import target, threads
 from gradkernels._cpu.jit import cache
 
 SUMMARY = "show the CPU, vector width, threads, back ends and cache folder"
 
 _NOTABLE_FEATURES = "avx2", "fma", "f16c", "avx512f", "avx512bf16", "amx-bf16", "neon", "bf16"
-"""Those that change our speed or a peer's."""
+"""The instruction sets that change our speed, or that of a library we are compared with."""
 
 
 def _cache() -> str:
@@ -25,6 +26,7 @@ def _cache() -> str:
 
 
 def _card(device: str) -> str:
+    """A GPU's or an NPU's name, or why the kernels cannot run on it."""
     from gradkernels._gpu import chips
 
     try:
@@ -64,5 +66,5 @@ def run(given: argparse.Namespace) -> int:
         "cache folder": _cache(),
         "versions": ", ".join(f"{name} {version}" for name, version in versions().items()),
     }
-    print(*(f"{label:14}{text}" for label, text in lines.items()), sep="\n")
+    print(*table(list(lines.items())), sep="\n")
     return 0
