@@ -1,4 +1,4 @@
 """Pooling and resizing, forward and backward.
 
-Averages and resizing are one banded matrix for each axis. Max pooling is none, and has `maxima`.
+Average pooling and resizing are linear: a banded matrix for each axis. Max pooling is in `maxima`.
 """

@@ -1,36 +1,16 @@
 """Adaptive average pooling and its gradient, on one to three axes."""
 
-from typing import Any
-
 from gradkernels._core.arguments import Sizes, integers
 from gradkernels._core.arrays import Array, ArrayOrShape, operand, operand_or_shape
 from gradkernels._core.call import Call
-from gradkernels._core.derivative import Rule, Tape
-from gradkernels._core.operator import declare
-from gradkernels._ops.resampling.back_ends import back_ends
-from gradkernels._ops.resampling.formats import AXES, FORWARD, GRADIENT, Activation
+from gradkernels._ops.resampling.declaring import LinearPair
+from gradkernels._ops.resampling.formats import RANKS, dimensions
 from gradkernels._ops.resampling.problem import AdaptiveAxis
-from gradkernels._ops.resampling.reference import resample
 
-_BACK_ENDS = back_ends("spread", "gather", "direct", gpu=False)
-
-
-def _spread(tape: Tape, dy: Array) -> Any:
-    dy = tape.stored_like("x", dy)
-    return tape.apply(adaptive_avg_pool_grad, grad_output=dy, x=tape.shape("x"))
+_PAIR = LinearPair(("spread", "gather", "direct"), has_gpu=False, example=((5, 7), (3, 4)))
 
 
-def _pooled_again(tape: Tape, ddx: Array) -> Any:
-    pooled = Activation.of("grad_output", tape.shape("grad_output"), tape.attributes["data_format"])
-    return tape.apply(adaptive_avg_pool, x=ddx, size=pooled.spatial)
-
-
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["grad_output"], [], _pooled_again)],
-    example=lambda n: {"grad_output": (n, 6, 3, 4), "x": (n, 6, 5, 7), "data_format": "NCHW"},
-)
+@_PAIR.gradient
 def adaptive_avg_pool_grad(
     grad_output: Array,
     x: ArrayOrShape,
@@ -59,18 +39,13 @@ def adaptive_avg_pool_grad(
         >>> gk.adaptive_avg_pool_grad(np.ones((1, 1, 2), np.float32), (1, 1, 3)).tolist()
         [[[0.5, 1.0, 0.5]]]
     """
-    source, (original, shape) = operand("grad_output", grad_output), operand_or_shape("x", x, AXES)
-    before = Activation.of("x", shape, data_format)
-    axes = map(AdaptiveAxis, before.spatial, before.size_in(source.form.shape, data_format))
-    return Call(before.resampled(GRADIENT, axes), (source, original), out, implementation)
+    source, (original, shape) = operand("grad_output", grad_output), operand_or_shape("x", x, RANKS)
+    before = dimensions("x", shape, data_format)
+    axes = map(AdaptiveAxis, before.spatial, before.result_size(source.form.shape, data_format))
+    return Call(_PAIR.problem(before, axes, backward=True), (source, original), out, implementation)
 
 
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["x"], [], _spread)],
-    example=lambda n: {"x": (n, 6, 5, 7), "size": (3, 4), "data_format": "NCHW"},
-)
+@_PAIR.forward
 def adaptive_avg_pool(
     x: Array,
     size: Sizes,
@@ -100,6 +75,6 @@ def adaptive_avg_pool(
         [[[2.0, 5.0]]]
     """
     source = operand("x", x)
-    before = Activation.of("x", source.form.shape, data_format)
+    before = dimensions("x", source.form.shape, data_format)
     axes = map(AdaptiveAxis, before.spatial, integers("size", size, (len(before.spatial),), 1))
-    return Call(before.resampled(FORWARD, axes), (source,), out, implementation)
+    return Call(_PAIR.problem(before, axes), (source,), out, implementation)

@@ -10,8 +10,9 @@ from gradkernels._core.arrays import NumpyArray
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """result[j] = Σ weights[first[j] + t · weight_step] · source[start[j] + t] over t < count[j].
+    """A banded matrix: each result is a weighted sum over a window of consecutive sources.
 
+    result[j] = Σ weights[first[j] + t · weight_step] · source[start[j] + t] over t < count[j].
     Windows move one way: neither `start` nor `start + count` ever decreases. No weight is padding,
     so a NaN reaches only the results whose window holds it.
     """
@@ -22,7 +23,7 @@ class Band:
     first: NumpyArray
     weights: NumpyArray
     weight_step: int = 1
-    """0 where a window's weights are all alike: then a table never outgrows its axis."""
+    """The distance between a window's weights. It is 0 if they are equal, and then stored once."""
 
     @property
     def size(self) -> int:
@@ -84,11 +85,14 @@ class Division(NamedTuple):
 
     divisors: tuple[NumpyArray, ...]
     of_source: bool
-    """Whether it comes before the bands, or else after them."""
+    """Whether the source is divided, before the bands, or else the result, after them."""
 
 
 class Separable(NamedTuple):
-    """A linear map between dense [outer, depth, height, width, inner] arrays."""
+    """A linear map between dense [outer, depth, height, width, inner] arrays, by three bands.
+
+    Channels-last, `outer` is the batch and `inner` the channels. Else `outer` is both.
+    """
 
     source: str
     result: str

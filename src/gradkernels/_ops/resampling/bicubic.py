@@ -1,80 +1,34 @@
 """Bicubic resizing and its gradient."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from gradkernels._core.arguments import Shape, Sizes, choice, flag, integers
+from gradkernels._core.arguments import Shape, Sizes, choice, integers
 from gradkernels._core.arrays import Array, ArrayOrShape, operand, operand_or_shape
 from gradkernels._core.caching import remembered
 from gradkernels._core.call import Call
-from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.errors import invalid, named
-from gradkernels._core.operator import declare
-from gradkernels._ops.resampling.back_ends import back_ends
-from gradkernels._ops.resampling.problem import Mode, Names, Resampling, SamplingAxis
-from gradkernels._ops.resampling.reference import resample
-from gradkernels._ops.resampling.resizing import checked_scales
+from gradkernels._ops.resampling.declaring import LinearPair
+from gradkernels._ops.resampling.formats import Dimensions, dimensions
+from gradkernels._ops.resampling.problem import Names
+from gradkernels._ops.resampling.resizing import sampling_axes
 
-_FORMATS = ("NCHW", "NHWC")
-_BACK_ENDS = back_ends("matrix", "direct")
-
-_FORWARD = Names("image", "the resized image")
-_GRADIENT = Names(
-    "grads",
-    "the gradient",
-    "original_image",
-    f"with {named('original_image')}'s batch and channels",
-)
-
-
-def _image_size(name: str, shape: Shape, data_format: str) -> Shape:
-    if len(shape) != 4:
-        raise invalid(name, shape, f"have the 4 axes {data_format}")
-    size = shape[1:3] if data_format == "NHWC" else shape[2:]
-    if size[0] == 0 or size[1] == 0:
-        raise invalid(name, shape, "have a height and width of at least 1")
-    return size
+_WHY = f"with {named('original_image')}'s batch and channels"
+_NAMES = Names("image", "the resized image", "grads", "original_image", "the gradient", _WHY)
+_PAIR = LinearPair(("matrix", "direct"), has_gpu=True, example=((5, 7), (8, 11)), names=_NAMES)
 
 
 @remembered
-def _problem(
-    names: Names, shape: Shape, size: Shape, data_format: str, *sampling: Any
-) -> Resampling:
-    """Validate the resizing of an image of `shape` to `size`."""
-    (aligned, scales, antialias), last = sampling, data_format == "NHWC"
-    original = _image_size(names.original or names.source, shape, data_format)
-    axes = tuple(
-        SamplingAxis(before, after, Mode.CUBIC, aligned, None if aligned else scale, antialias)
-        for before, after, scale in zip(original, size, scales, strict=True)
-    )
-    return Resampling(names, shape[:1], shape[3 if last else 1], last, axes)
+def _image(name: str, shape: Shape, data_format: str) -> Dimensions:
+    """Check the shape of argument `name`, which has to be a batch of images."""
+    data_format = choice("data_format", data_format, ("NCHW", "NHWC"))
+    if len(shape) != 4:
+        raise invalid(name, shape, f"have the 4 axes {data_format}")
+    if any(size == 0 for size in (shape[1:3] if data_format == "NHWC" else shape[2:])):
+        raise invalid(name, shape, "have a height and width of at least 1")
+    return dimensions(name, shape, data_format)
 
 
-def _sampling(align_corners: bool, scales: Any, antialias: bool) -> tuple[Any, ...]:
-    pair = checked_scales(scales, 2)
-    return flag("align_corners", align_corners), pair, flag("antialias", antialias)
-
-
-def _resized_again(tape: Tape, ddx: Array) -> Any:
-    size = _image_size("grads", tape.shape("grads"), tape.attributes["data_format"].upper())
-    return tape.apply(resize_bicubic, image=ddx, size=size)
-
-
-def _spread(tape: Tape, dy: Array) -> Any:
-    grads = tape.stored_like("image", dy)
-    return tape.apply(resize_bicubic_grad, grads=grads, original_image=tape.shape("image"))
-
-
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["grads"], [], _resized_again)],
-    example=lambda n: {
-        "grads": (n, 6, 8, 11),
-        "original_image": (n, 6, 5, 7),
-        "data_format": "NCHW",
-    },
-)
+@_PAIR.gradient
 def resize_bicubic_grad(
     grads: Array,
     original_image: ArrayOrShape,
@@ -109,21 +63,15 @@ def resize_bicubic_grad(
         >>> gk.resize_bicubic_grad(np.ones((1, 3, 8, 8), np.float32), (1, 3, 4, 4)).shape
         (1, 3, 4, 4)
     """
-    data_format = choice("data_format", data_format, _FORMATS)
     gradient = operand("grads", grads)
     original, shape = operand_or_shape("original_image", original_image, (4,))
-    size = _image_size("grads", gradient.form.shape, data_format)
-    sampling = _sampling(align_corners, scales, antialias)
-    problem = _problem(_GRADIENT, shape, size, data_format, *sampling)
-    return Call(problem, (gradient, original), out, implementation)
+    size = _image("grads", gradient.form.shape, data_format).spatial
+    x = _image("original_image", shape, data_format)
+    axes = sampling_axes(x.spatial, size, "cubic", align_corners, scales, antialias)
+    return Call(_PAIR.problem(x, axes, backward=True), (gradient, original), out, implementation)
 
 
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["image"], [], _spread)],
-    example=lambda n: {"image": (n, 6, 5, 7), "size": (8, 11), "data_format": "NCHW"},
-)
+@_PAIR.forward
 def resize_bicubic(
     image: Array,
     size: Sizes,
@@ -149,7 +97,6 @@ def resize_bicubic(
         (1, 3, 8, 6)
     """
     source, size = operand("image", image), integers("size", size, (2,), 1)
-    data_format = choice("data_format", data_format, _FORMATS)
-    sampling = _sampling(align_corners, scales, antialias)
-    problem = _problem(_FORWARD, source.form.shape, size, data_format, *sampling)
-    return Call(problem, (source,), out, implementation)
+    x = _image("image", source.form.shape, data_format)
+    axes = sampling_axes(x.spatial, size, "cubic", align_corners, scales, antialias)
+    return Call(_PAIR.problem(x, axes), (source,), out, implementation)

@@ -2,98 +2,59 @@
 
 from typing import Any
 
-from gradkernels._core.arguments import Pair, Shape, Triple, choice, flag, integer, per_axis
+from gradkernels._core.arguments import Pair, Shape, Triple, choice, flag, integer
 from gradkernels._core.arrays import Array, ArrayOrShape, operand, operand_or_shape
 from gradkernels._core.caching import remembered
 from gradkernels._core.call import Call
-from gradkernels._core.derivative import Rule, Tape
-from gradkernels._core.errors import invalid, named
-from gradkernels._core.operator import declare
-from gradkernels._ops.resampling.back_ends import back_ends
-from gradkernels._ops.resampling.formats import FORWARD, Activation
-from gradkernels._ops.resampling.problem import Names, PoolingAxis, Resampling
-from gradkernels._ops.resampling.reference import resample
-from gradkernels._ops.resampling.windows import check_padding, checked_stride, count_windows
+from gradkernels._core.errors import named
+from gradkernels._ops.resampling.declaring import LinearPair
+from gradkernels._ops.resampling.formats import dimensions
+from gradkernels._ops.resampling.problem import Names, PoolingAxis
+from gradkernels._ops.resampling.windows import Window, window_of
 
 _FORMATS = {2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
-_BACK_ENDS = back_ends("spread", "whole", "matrix", "direct")
+_WHY = "that of pooling {} with this {}, stride, padding and {}"
+_NAMES = Names(why=_WHY.format(*map(named, ("x", "kernel_size", "ceil_mode"))))
 
-_POOLED = "that of pooling {} with this {}, stride, padding and {}"
-_GRADIENT = Names(
-    "grad_output", "dx", "x", _POOLED.format(*map(named, ("x", "kernel_size", "ceil_mode")))
-)
+
+def _pair(rank: int) -> LinearPair:
+    example = (5, 7, 9)[-rank:], (2, 4, 5)[-rank:]
+    window = {"kernel_size": (2, 3, 3)[-rank:], "stride": (2,) * rank, "padding": (0, 1, 1)[-rank:]}
+    return LinearPair(("spread", "whole", "matrix", "direct"), True, example, window, _NAMES)
+
+
+_POOLING_2D, _POOLING_3D = _pair(2), _pair(3)
 
 
 @remembered
-def _problem(names: Names, shape: Shape, data_format: str, *window: Any) -> Resampling:
-    """Validate the pooling of an x of `shape`."""
-    kernel, stride, padding, ceil_mode, count_include_pad, divisor = window
-    batch, channels, last, spatial = Activation.of("x", shape, data_format)
-    check_padding(padding, kernel)
-    # A window's divisor is the product of its axes'.
-    divisors = [divisor and 1] * (len(kernel) - 1) + [divisor]
-    axes = tuple(
-        PoolingAxis(size, count_windows(size, k, s, p, ceil_mode), k, s, p, count_include_pad, d)
-        for size, k, s, p, d in zip(spatial, kernel, stride, padding, divisors, strict=True)
-    )
-    if any(axis.output < 1 for axis in axes):
-        allowed = f"leave at least one window in {named('x')}'s {spatial} with padding {padding}"
-        raise invalid("kernel_size", kernel, allowed)
-    return Resampling(names, batch, channels, last, axes)
+def _axes(spatial: Shape, window: Window, counts_padding: bool, divisor: int | None) -> Any:
+    # A window's divisor is the product of its axes', so the last axis alone takes the override.
+    divisors = [divisor and 1] * (len(spatial) - 1) + [divisor]
+    axes = zip(window.along(spatial, names_dilation=False), divisors, strict=True)
+    return tuple(PoolingAxis._make((*sizes[:5], counts_padding, it)) for sizes, it in axes)
 
 
-def _attributes(rank: int, data_format: str, *window: Any) -> tuple[Any, ...]:
-    """`data_format`, then the arguments from `kernel_size` to `divisor_override`."""
-    kernel_size, stride, padding, ceil_mode, count_include_pad, divisor = window
-    kernel = per_axis("kernel_size", kernel_size, rank, 1)
+def _call(
+    pair: LinearPair, arrays: tuple[Any, ...], data_format: str, arguments: Any, *rest: Any
+) -> Call[Array]:
+    """Check a call on (x,), or on (grad_output, x). `rest` is `out` and `implementation`."""
+    kernel_size, stride, padding, ceil_mode, count_include_pad, divisor = arguments
+    rank, backward = len(pair.example[0]), len(arrays) == 2
+    window = window_of(rank, kernel_size, stride, padding, 1, ceil_mode)
     if divisor is not None:
         divisor = integer("divisor_override", divisor, -(2**63), 2**63 - 1) or None
-    return (
-        choice("data_format", data_format, _FORMATS[rank]),
-        kernel,
-        checked_stride(stride, kernel),
-        per_axis("padding", padding, rank, 0),
-        flag("ceil_mode", ceil_mode),
-        flag("count_include_pad", count_include_pad),
-        divisor,
-    )
+    if backward:
+        original, shape = operand_or_shape("x", arrays[1], (rank + 1, rank + 2))
+        inputs: Any = operand("grad_output", arrays[0]), original
+    else:
+        inputs = (operand("x", arrays[0]),)
+        shape = inputs[0].form.shape
+    x = dimensions("x", shape, choice("data_format", data_format, _FORMATS[rank]))
+    axes = _axes(x.spatial, window, flag("count_include_pad", count_include_pad), divisor)
+    return Call(pair.problem(x, axes, backward), inputs, *rest)
 
 
-def _forward(x: Array, attributes: Any, out: Array, implementation: str | None) -> Call[Array]:
-    source = operand("x", x)
-    return Call(_problem(FORWARD, source.form.shape, *attributes), (source,), out, implementation)
-
-
-def _backward(
-    dy: Array, x: Any, attributes: Any, out: Array, implementation: str | None
-) -> Call[Array]:
-    source, rank = operand("grad_output", dy), len(attributes[1])
-    original, shape = operand_or_shape("x", x, (rank + 1, rank + 2))
-    return Call(_problem(_GRADIENT, shape, *attributes), (source, original), out, implementation)
-
-
-def _example(batch: int, rank: int, *names: str) -> dict[str, Any]:
-    x, y = (batch, 6, *(5, 7, 9)[-rank:]), (batch, 6, *(2, 4, 5)[-rank:])
-    window = {"kernel_size": (2, 3, 3)[-rank:], "stride": (2,) * rank, "padding": (0, 1, 1)[-rank:]}
-    return dict(zip(names, (x, y), strict=False)) | window | {"data_format": _FORMATS[rank][0]}
-
-
-def _spread(tape: Tape, dy: Array) -> Any:
-    gradient = avg_pool3d_grad if "D" in tape.attributes["data_format"].upper() else avg_pool2d_grad
-    return tape.apply(gradient, grad_output=tape.stored_like("x", dy), x=tape.shape("x"))
-
-
-def _pooled_again(tape: Tape, ddx: Array) -> Any:
-    pool = avg_pool3d if "D" in tape.attributes["data_format"].upper() else avg_pool2d
-    return tape.apply(pool, x=ddx)
-
-
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["grad_output"], [], _pooled_again)],
-    example=lambda n: _example(n, 3, "x", "grad_output"),
-)
+@_POOLING_3D.gradient
 def avg_pool3d_grad(
     grad_output: Array,
     x: ArrayOrShape,
@@ -136,15 +97,10 @@ def avg_pool3d_grad(
         0.125
     """
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return _backward(grad_output, x, _attributes(3, data_format, *window), out, implementation)
+    return _call(_POOLING_3D, (grad_output, x), data_format, window, out, implementation)
 
 
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["grad_output"], [], _pooled_again)],
-    example=lambda n: _example(n, 2, "x", "grad_output"),
-)
+@_POOLING_2D.gradient
 def avg_pool2d_grad(
     grad_output: Array,
     x: ArrayOrShape,
@@ -173,15 +129,10 @@ def avg_pool2d_grad(
         0.25
     """
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return _backward(grad_output, x, _attributes(2, data_format, *window), out, implementation)
+    return _call(_POOLING_2D, (grad_output, x), data_format, window, out, implementation)
 
 
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["x"], [], _spread)],
-    example=lambda n: _example(n, 3, "x"),
-)
+@_POOLING_3D.forward
 def avg_pool3d(
     x: Array,
     kernel_size: Triple,
@@ -209,15 +160,10 @@ def avg_pool3d(
         (1, 3, 2, 2, 2)
     """
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return _forward(x, _attributes(3, data_format, *window), out, implementation)
+    return _call(_POOLING_3D, (x,), data_format, window, out, implementation)
 
 
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["x"], [], _spread)],
-    example=lambda n: _example(n, 2, "x"),
-)
+@_POOLING_2D.forward
 def avg_pool2d(
     x: Array,
     kernel_size: Pair,
@@ -245,4 +191,4 @@ def avg_pool2d(
         (1, 3, 2, 2)
     """
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return _forward(x, _attributes(2, data_format, *window), out, implementation)
+    return _call(_POOLING_2D, (x,), data_format, window, out, implementation)

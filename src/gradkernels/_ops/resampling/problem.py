@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import cached_property
+from gradkernels._core.errors import named
 from gradkernels._core.problem import Port, Problem
+from gradkernels._ops.resampling.formats import Dimensions
 
 
 class PoolingAxis(NamedTuple):
-    """Windows of equal weights, and a divisor for each."""
+    """An axis of average pooling: each window is summed, and then divided."""
 
     input: int
     output: int
@@ -20,11 +21,11 @@ class PoolingAxis(NamedTuple):
     padding: int
     count_include_pad: bool
     divisor: int | None
-    """If set, that of every window."""
+    """The divisor of every window, or None to count each one's elements."""
 
 
 class AdaptiveAxis(NamedTuple):
-    """Means of the inputs that each of `output` equal parts of the axis touches."""
+    """An axis of adaptive pooling: the mean of the inputs under each of `output` equal parts."""
 
     input: int
     output: int
@@ -46,14 +47,14 @@ class Mode(Enum):
 
 
 class SamplingAxis(NamedTuple):
-    """Evenly spaced samples of a curve through the inputs."""
+    """An axis of resizing: evenly spaced samples of a curve through the inputs."""
 
     input: int
     output: int
     mode: Mode
     align_corners: bool
     scale: float | None
-    """None where the sizes set it."""
+    """Outputs for each input, or None for the ratio of the two sizes."""
     antialias: bool
 
 
@@ -61,52 +62,46 @@ Axis: TypeAlias = PoolingAxis | AdaptiveAxis | SamplingAxis
 
 
 class Names(NamedTuple):
-    """What an operator calls its arrays."""
+    """What an operator and its gradient call their arrays."""
 
-    source: str
-    result: str
-    original: str = ""
-    """A gradient's name for the forward's input, which only lends its shape."""
-    why: str = ""
-    """Where a gradient's source gets its shape from."""
+    x: str = "x"
+    y: str = "y"
+    dy: str = "grad_output"
+    original: str = "x"
+    """The gradient's name for x, which only lends its shape."""
+    dx: str = "dx"
+    why: str = f"with {named('x')}'s batch and channels"
+    """Where dy's shape comes from, for the error that refuses another."""
 
 
 @dataclass(frozen=True)
 class Resampling(Problem):
-    """A forward, or its transpose: the gradient. The axes are the forward's in both."""
+    """An average pooling or a resizing of x, or if `backward` its transpose: the gradient."""
 
     names: Names
-    batch: Shape
-    """Empty where the batch axis is absent."""
-    channels: int
-    channel_axis_last: bool
+    backward: bool
+    x: Dimensions
     axes: tuple[Axis, ...]
-    """All of one kind."""
+    """The forward's spatial axes, all of one kind."""
 
-    @property
-    def backward(self) -> bool:
-        return bool(self.names.original)
-
-    def _port(self, name: str, side: str, **details: Any) -> Port:
-        spatial = [getattr(axis, side) for axis in self.axes]
-        inner = (*spatial, self.channels) if self.channel_axis_last else (self.channels, *spatial)
-        axis = len(self.batch) + (len(spatial) if self.channel_axis_last else 0)
-        return Port(name, (*self.batch, *inner), axis, len(self.batch), **details)
+    def _like_y(self, name: str, why: str = "") -> Port:
+        return self.x.port(name, [axis.output for axis in self.axes], why=why)
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        source, _, original, why = self.names
+        x, names = self.x, self.names
         if not self.backward:
-            return (self._port(source, "input"),)
-        return self._port(source, "output", why=why), self._port(original, "input", read=False)
+            return (x.port(names.x, x.spatial),)
+        return self._like_y(names.dy, names.why), x.port(names.original, x.spatial, read=False)
 
     @cached_property
     def results(self) -> Sequence[Port]:
-        return (self._port(self.names.result, "input" if self.backward else "output"),)
+        x, names = self.x, self.names
+        return (x.port(names.dx, x.spatial) if self.backward else self._like_y(names.y),)
 
 
 @dataclass(frozen=True)
 class CpuResampling(Resampling):
-    """Of an operator that has only the CPU's kernels, which take each array in its own layout."""
+    """The problem of an operator with CPU kernels only, which take each array in its own layout."""
 
     mixes_layouts = True

@@ -24,7 +24,7 @@ from gradkernels._ops.resampling.problem import (
 
 
 class Term(NamedTuple):
-    """An output has `weight` times the sum of some inputs. In the end it is divided."""
+    """A term of an output: `weight` times the sum of `inputs`. `divisor` divides the output."""
 
     output: int
     inputs: slice
@@ -85,7 +85,7 @@ def _cubic_window(u: float, size: int, a: float) -> list[tuple[int, float]]:
 def _antialiased_window(
     mode: Mode, centre: float, width: float, size: int, a: float
 ) -> list[tuple[int, float]]:
-    """Empty if a scale puts the centre so far outside the image that no input has any weight."""
+    """The inputs under a filter of `width`, and their weights. Far outside the image, none."""
     distances = np.abs(np.arange(size) + 0.5 - centre) / width
     held = np.flatnonzero(distances < (2 if mode is Mode.CUBIC else 1)).tolist()
     weights = [_cubic(t, a) if mode is Mode.CUBIC else 1 - t for t in distances[held].tolist()]
@@ -113,7 +113,7 @@ def _interpolating_terms(axis: SamplingAxis, a: float) -> Iterator[Term]:
 
 
 def terms_of(axis: Axis, cubics: tuple[float, float] = (-0.75, -0.5)) -> Iterator[Term]:
-    """`cubics` are the cubic's coefficient without antialiasing, and with it."""
+    """The terms of an axis's outputs. `cubics` has Keys' a without antialiasing, and with it."""
     if isinstance(axis, SamplingAxis):
         return (
             _interpolating_terms(axis, cubics[axis.antialias])

@@ -6,18 +6,15 @@ from typing import Any
 from gradkernels._core.arguments import Shape, Sizes, flag, integers, listed, real
 from gradkernels._core.arrays import Array, ArrayOrShape, operand, operand_or_shape
 from gradkernels._core.call import Call
-from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.errors import invalid
-from gradkernels._core.operator import declare
-from gradkernels._ops.resampling.back_ends import back_ends
-from gradkernels._ops.resampling.formats import AXES, FORWARD, GRADIENT, Activation
+from gradkernels._ops.resampling.declaring import LinearPair
+from gradkernels._ops.resampling.formats import RANKS, dimensions
 from gradkernels._ops.resampling.problem import Mode, SamplingAxis
-from gradkernels._ops.resampling.reference import resample
 
 SMALLEST_SCALE = 2.0**-31
 
 _MODES = {mode.value: mode for mode in Mode}
-_BACK_ENDS = back_ends("spread", "gather", "direct", gpu=False)
+_PAIR = LinearPair(("spread", "gather", "direct"), has_gpu=False, example=((5, 7), (8, 11)))
 
 
 def _scale(name: str, scale: Any) -> float | None:
@@ -29,7 +26,7 @@ def _scale(name: str, scale: Any) -> float | None:
 
 
 def checked_scales(scales: Any, rank: int) -> tuple[float | None, ...]:
-    """A positive number or None for each axis."""
+    """Check the argument `scales`, and give a positive number or None for each axis."""
     items = (None,) * rank if scales is None else listed(scales)
     if not isinstance(items, (tuple, list)) or len(items) != rank:
         wanted = ("one number, for L", "two numbers, for H and W", "three numbers, for D, H and W")
@@ -37,8 +34,8 @@ def checked_scales(scales: Any, rank: int) -> tuple[float | None, ...]:
     return tuple(_scale(f"scales[{axis}]", item) for axis, item in enumerate(items))
 
 
-def _axes(before: Shape, after: Shape, *sampling: Any) -> Iterator[SamplingAxis]:
-    """Validate `mode`, `align_corners`, `scales` and `antialias`."""
+def sampling_axes(before: Shape, after: Shape, *sampling: Any) -> Iterator[SamplingAxis]:
+    """The axes of a resizing. `sampling` is `mode`, `align_corners`, `scales` and `antialias`."""
     name, align_corners, scales, antialias = sampling
     if not isinstance(name, str) or (mode := _MODES.get(name)) is None:
         public = [known for known in _MODES if not known.startswith("_")]
@@ -50,21 +47,7 @@ def _axes(before: Shape, after: Shape, *sampling: Any) -> Iterator[SamplingAxis]
         yield SamplingAxis(size, count, mode, aligned, None if aligned else scale, antialias)
 
 
-def _spread(tape: Tape, dy: Array) -> Any:
-    return tape.apply(resize_grad, grad_output=tape.stored_like("x", dy), x=tape.shape("x"))
-
-
-def _resized_again(tape: Tape, ddx: Array) -> Any:
-    after = Activation.of("grad_output", tape.shape("grad_output"), tape.attributes["data_format"])
-    return tape.apply(resize, x=ddx, size=after.spatial)
-
-
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["grad_output"], [], _resized_again)],
-    example=lambda n: {"grad_output": (n, 6, 8, 11), "x": (n, 6, 5, 7), "data_format": "NCHW"},
-)
+@_PAIR.gradient
 def resize_grad(
     grad_output: Array,
     x: ArrayOrShape,
@@ -94,19 +77,14 @@ def resize_grad(
         >>> gk.resize_grad(dy, (1, 1, 3), "nearest", scales=[2.3]).tolist()
         [[[3.0, 2.0, 1.0]]]
     """
-    source, (original, shape) = operand("grad_output", grad_output), operand_or_shape("x", x, AXES)
-    before = Activation.of("x", shape, data_format)
-    size = before.size_in(source.form.shape, data_format)
-    axes = _axes(before.spatial, size, mode, align_corners, scales, antialias)
-    return Call(before.resampled(GRADIENT, axes), (source, original), out, implementation)
+    source, (original, shape) = operand("grad_output", grad_output), operand_or_shape("x", x, RANKS)
+    before = dimensions("x", shape, data_format)
+    size = before.result_size(source.form.shape, data_format)
+    axes = sampling_axes(before.spatial, size, mode, align_corners, scales, antialias)
+    return Call(_PAIR.problem(before, axes, backward=True), (source, original), out, implementation)
 
 
-@declare(
-    reference=resample,
-    back_ends=_BACK_ENDS,
-    derivative=[Rule(["x"], [], _spread)],
-    example=lambda n: {"x": (n, 6, 5, 7), "size": (8, 11), "data_format": "NCHW"},
-)
+@_PAIR.forward
 def resize(
     x: Array,
     size: Sizes,
@@ -144,7 +122,7 @@ def resize(
         [[[0.0, 1.0, 3.0, 4.0]]]
     """
     source = operand("x", x)
-    before = Activation.of("x", source.form.shape, data_format)
+    before = dimensions("x", source.form.shape, data_format)
     size = integers("size", size, (len(before.spatial),), 1)
-    axes = _axes(before.spatial, size, mode, align_corners, scales, antialias)
-    return Call(before.resampled(FORWARD, axes), (source,), out, implementation)
+    axes = sampling_axes(before.spatial, size, mode, align_corners, scales, antialias)
+    return Call(_PAIR.problem(before, axes), (source,), out, implementation)

@@ -30,10 +30,10 @@ from gradkernels._ops.resampling.problem import (
 )
 
 _LONGEST_JOINED = 4096
-"""Elements of an axis that is made of several. Its tables are that long."""
+"""The most elements of an axis that is joined from several, since its tables are as long."""
 
 _RADIUS = {Mode.LINEAR: 1, Mode.CUBIC: 2}
-"""Of a mode's kernel, in inputs."""
+"""The radius of each mode's filter, in input elements."""
 
 _Pooled: TypeAlias = PoolingAxis | AdaptiveAxis
 
@@ -67,7 +67,7 @@ def _pooling_bands(axes: Sequence[_Pooled], exact: bool) -> tuple[list[Band], li
 
 
 def _evened(axis: _Pooled) -> _Pooled:
-    """Adaptive windows that divide their axis are ordinary ones."""
+    """An adaptive axis as an ordinary pooling axis, if its windows divide it evenly."""
     kernel, rest = divmod(axis.input, axis.output)
     if isinstance(axis, PoolingAxis) or rest:
         return axis
@@ -75,7 +75,7 @@ def _evened(axis: _Pooled) -> _Pooled:
 
 
 def _with_whole_rows_joined(axes: Sequence[_Pooled]) -> Sequence[_Pooled]:
-    """Where a window covers whole rows, those are one run of memory, and so one axis."""
+    """The axes with the last two made one if a window covers whole rows, which are contiguous."""
     if len(axes) == 1:
         return axes
     *outer, rows, columns = axes
@@ -92,7 +92,7 @@ def _with_whole_rows_joined(axes: Sequence[_Pooled]) -> Sequence[_Pooled]:
 
 
 def _cubic(distance: NumpyArray, a: float) -> NumpyArray:
-    """Keys' kernel."""
+    """Keys' cubic convolution kernel, with coefficient `a`."""
     t = np.minimum(np.abs(distance), 2)
     return np.where(t <= 1, ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4))
 
@@ -140,7 +140,7 @@ def _cubic_band(size: int, position: NumpyArray) -> Band:
 
 
 def _antialiasing_band(axis: SamplingAxis, step: float) -> Band:
-    """The kernel is stretched to cover the step, and normalised over the inputs that exist."""
+    """A band whose filter is stretched over the step, and normalised over the inputs that exist."""
     centre, stretch = step * (np.arange(axis.output) + 0.5), max(step, 1.0)
     radius = _RADIUS[axis.mode] * stretch
     start = np.clip(np.floor(centre - radius + 0.5), 0, axis.input).astype(np.int64)
@@ -174,10 +174,10 @@ def separable(problem: Resampling, setting: Setting, table_bytes: int, exact: bo
         table_bytes: The most that a back end's tables take for each element along an axis.
         exact: Pool by plain sums and one division, so that the mean of a mask's ones is exactly 1.
     """
-    source, result, *_ = problem.names
+    source, result = problem.inputs[0].name, problem.results[0].name
     lengths = sum(axis.input + axis.output for axis in problem.axes)
     workspace.check_fits(f"the tables for {named(source)}", table_bytes * lengths)
-    inner = problem.channels if setting.buffers[source].channels_last else 1
+    inner = problem.x.channels if setting.buffers[source].channels_last else 1
     axes: Any = problem.axes
     if isinstance(axes[0], SamplingAxis):
         bands, divisors = list(map(_sampling_band, axes)), list[NumpyArray]()
@@ -190,5 +190,5 @@ def separable(problem: Resampling, setting: Setting, table_bytes: int, exact: bo
     missing = 3 - len(bands)
     bands = [identity(1)] * missing + [b.transposed() if problem.backward else b for b in bands]
     division = Division((*[np.ones(1)] * missing, *divisors), problem.backward)
-    outer = (*problem.batch, 1)[0] * problem.channels // inner
+    outer = (*problem.x.batch, 1)[0] * problem.x.channels // inner
     return Separable(source, result, outer, tuple(bands), inner, division if divisors else None)

@@ -32,8 +32,8 @@ class OneLayout(Memory):
         if self._copy is None:
             return [step]
         problem, smaller = self._problem, self._smaller
-        sizes = math.prod(problem.batch), problem.channels, math.prod(smaller.spatial)
+        sizes = math.prod(problem.x.batch), problem.x.channels, math.prod(smaller.spatial)
         given, copy = (super().array(smaller.name), not self._is_last), (self._copy, self._is_last)
-        if smaller.name == problem.names.source:
+        if smaller is problem.inputs[0]:
             return [transposing_step(given, copy, sizes), step]
         return [step, transposing_step(copy, given, sizes)]

@@ -1,9 +1,8 @@
 """Max pooling and its gradient, on one to three axes."""
 
-from collections.abc import Callable
 from typing import Any
 
-from gradkernels._core.arguments import PerAxis, Shape, choice, flag, per_axis
+from gradkernels._core.arguments import PerAxis, Shape, choice, flag
 from gradkernels._core.arrays import Array, ArrayOrShape, operand, operand_or_shape
 from gradkernels._core.caching import remembered
 from gradkernels._core.call import Call
@@ -11,13 +10,14 @@ from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.errors import invalid, named
 from gradkernels._core.operator import declare
 from gradkernels._core.plan import BackEnds, Implementations
-from gradkernels._ops.resampling.formats import AXES, FORMATS, Activation
+from gradkernels._ops.resampling.formats import FORMATS, RANKS, dimensions
 from gradkernels._ops.resampling.maxima import reference
 from gradkernels._ops.resampling.maxima.problem import Axis, Gradient, Lookup, Maxima, Windows
-from gradkernels._ops.resampling.windows import check_padding, checked_stride, count_windows
+from gradkernels._ops.resampling.windows import Window
+from gradkernels._ops.resampling.windows import window_of as window_of
 
 CHANNELS_FIRST = {1: "NCL", 2: "NCHW", 3: "NCDHW"}
-"""By the number of spatial axes."""
+"""The channels-first `data_format` for each number of spatial axes."""
 
 
 def _back_ends(kind: type[Windows]) -> BackEnds:
@@ -29,41 +29,14 @@ def _back_ends(kind: type[Windows]) -> BackEnds:
     return BackEnds(on_cpu)
 
 
-def window_of(
-    rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
-) -> tuple[Shape, Shape, Shape, Shape, bool]:
-    """Check the arguments that describe the window, and give one integer for each axis."""
-    kernel = per_axis("kernel_size", kernel_size, rank, 1)
-    return (
-        kernel,
-        checked_stride(stride, kernel),
-        per_axis("padding", padding, rank, 0),
-        per_axis("dilation", dilation, rank, 1),
-        flag("ceil_mode", ceil_mode),
-    )
-
-
-def _axis(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil: bool) -> Axis:
-    windows = count_windows(size, (kernel - 1) * dilation + 1, stride, padding, ceil)
-    return Axis(size, windows, kernel, stride, padding, dilation)
-
-
 @remembered
-def _checked(
-    kind: Callable[..., Windows], shape: Shape, data_format: str, window: Any, *more: Any
-) -> Windows:
-    kernel, stride, padding, dilation, ceil_mode = window
-    batch, channels, last, spatial = Activation.of("x", shape, data_format)
-    check_padding(padding, kernel)
-    axes = tuple(map(_axis, spatial, kernel, stride, padding, dilation, [ceil_mode] * len(kernel)))
-    if any(axis.output < 1 for axis in axes):
-        among = f"{named('x')}'s {spatial} with padding {padding} and dilation {dilation}"
-        raise invalid("kernel_size", kernel, f"leave at least one window in {among}")
-    return kind(batch, channels, last, axes, *more)
+def _checked(kind: Any, shape: Shape, data_format: str, window: Window, *more: Any) -> Any:
+    x = dimensions("x", shape, data_format)
+    return kind(x, tuple(map(Axis._make, window.along(x.spatial, names_dilation=True))), *more)
 
 
 def _problem(kind: type[Windows], shape: Shape, data_format: Any, window: Any, *more: Any) -> Any:
-    """For an x of `shape`. `window` has the arguments from `kernel_size` to `ceil_mode`."""
+    """The problem for an x of `shape`. `window` has the arguments `kernel_size` to `ceil_mode`."""
     if data_format is not None:
         data_format = choice("data_format", data_format, FORMATS)
     elif (data_format := CHANNELS_FIRST.get(len(shape) - 2)) is None:
@@ -172,7 +145,7 @@ def max_pool_grad(
     out: Array | None = None,
     implementation: str | None = None,
 ) -> Call[Array]:
-    """The gradient of `max_pool` with respect to x, which describes the other arguments.
+    """The gradient of `max_pool` with respect to x. `max_pool` describes the other arguments.
 
     Args:
         grad_output: The gradient of the maxima, with their shape.
@@ -194,7 +167,7 @@ def max_pool_grad(
         [[[0.0, 3.0, 4.0, 0.0]]]
     """
     sources = operand("grad_output", grad_output), operand("indices", indices, holds_indices=True)
-    original, shape = operand_or_shape("x", x, AXES)
+    original, shape = operand_or_shape("x", x, RANKS)
     window = kernel_size, stride, padding, dilation, ceil_mode
     problem = _problem(Gradient, shape, data_format, window)
     return Call(problem, (*sources, original), out, implementation)

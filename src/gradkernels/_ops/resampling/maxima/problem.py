@@ -7,12 +7,12 @@ order, whatever the layout.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import cached_property
 from gradkernels._core.errors import IndexOutOfRangeError, named
 from gradkernels._core.problem import Port, Problem
+from gradkernels._ops.resampling.formats import Dimensions
 
 NO_CELL = -1
 """The index of a window whose taps all miss x. No gradient passes through it."""
@@ -23,7 +23,7 @@ _POOLED = "that of pooling {} with this {}, stride, padding, dilation and {}".fo
 
 
 class Axis(NamedTuple):
-    """Window j has a tap at j · stride - padding + i · dilation, for each i below `kernel`."""
+    """An axis of max pooling. Tap i of window j lies at j · stride - padding + i · dilation."""
 
     input: int
     output: int
@@ -34,7 +34,7 @@ class Axis(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """From a window's first tap to its last."""
+        """The distance from a window's first tap to its last."""
         return (self.kernel - 1) * self.dilation
 
     @property
@@ -45,17 +45,14 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows(Problem):
-    """What the three problems share."""
+    """The base of max pooling's problems: x, and the windows along each of its spatial axes."""
 
-    batch: Shape
-    """Empty where the batch axis is absent."""
-    channels: int
-    channel_axis_last: bool
+    x: Dimensions
     axes: tuple[Axis, ...]
 
     @property
     def cells(self) -> int:
-        return math.prod(axis.input for axis in self.axes)
+        return math.prod(self.x.spatial)
 
     def out_of_range(self) -> IndexOutOfRangeError:
         """The error for an index that is neither a cell's nor `NO_CELL`."""
@@ -64,30 +61,25 @@ class Windows(Problem):
             f"{named('x')}, or {NO_CELL} for none; but at least one is not"
         )
 
-    def _port(self, name: str, spatial: list[int], **details: Any) -> Port:
-        inner = (*spatial, self.channels) if self.channel_axis_last else (self.channels, *spatial)
-        axis = len(self.batch) + (len(spatial) if self.channel_axis_last else 0)
-        return Port(name, (*self.batch, *inner), axis, len(self.batch), **details)
-
     def _of_cells(self, name: str, read: bool = True) -> Port:
-        return self._port(name, [axis.input for axis in self.axes], read=read)
+        return self.x.port(name, self.x.spatial, read=read)
 
     def _of_windows(self, name: str) -> Port:
         sizes = [axis.output for axis in self.axes]
-        return self._port(name, sizes, why=_POOLED, holds_indices=name == "indices")
+        return self.x.port(name, sizes, why=_POOLED, holds_indices=name == "indices")
 
 
 @dataclass(frozen=True)
 class Maxima(Windows):
-    """The forward."""
+    """The forward: each window's maximum and, if asked, its index."""
 
     return_indices: bool
 
     @property
     def comparisons(self) -> int:
-        """At most: one for each tap of each window."""
+        """An upper bound on the comparisons: one for each tap of each window."""
         taps = math.prod(axis.output * axis.kernel for axis in self.axes)
-        return math.prod(self.batch) * self.channels * taps
+        return math.prod(self.x.batch) * self.x.channels * taps
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
@@ -100,7 +92,7 @@ class Maxima(Windows):
 
 @dataclass(frozen=True)
 class Gradient(Windows):
-    """Each window's gradient is added to the cell that its index names."""
+    """The gradient: each window's dy is added to the cell that its index names."""
 
     @cached_property
     def inputs(self) -> Sequence[Port]:

@@ -16,7 +16,7 @@ from gradkernels._ops.resampling.maxima.problem import (
 
 
 def _taps(axis: Axis) -> NumpyArray:
-    """Row i has each window's i-th cell, leaving out the padding; -1 where it has fewer."""
+    """A table whose row i has each window's i-th cell, padding left out; -1 where it has fewer."""
     windows = []
     for j in range(axis.output):
         start = j * axis.stride - axis.padding
@@ -27,7 +27,7 @@ def _taps(axis: Axis) -> NumpyArray:
 
 
 def maxima(problem: Maxima, x: NumpyArray) -> tuple[NumpyArray, ...]:
-    """In row-major order, a cell takes the lead if it is the first, or greater, or NaN."""
+    """Each window's maximum. In row-major order, a cell replaces it if first, greater or NaN."""
     shape = *x.shape[:2], *(axis.output for axis in problem.axes)
     y, indices = np.full(shape, -np.inf), np.full(shape, NO_CELL)
     for tap in itertools.product(*map(_taps, problem.axes)):
@@ -46,14 +46,14 @@ def _named_cells(
     if ((indices < NO_CELL) | (indices >= problem.cells)).any():
         raise problem.out_of_range()
     names_one = indices != NO_CELL
-    spatial = np.unravel_index(indices[names_one], [axis.input for axis in problem.axes])
+    spatial = np.unravel_index(indices[names_one], problem.x.spatial)
     return names_one, (*np.nonzero(names_one)[:2], *spatial)
 
 
 def gradient(problem: Gradient, dy: NumpyArray, indices: NumpyArray) -> tuple[NumpyArray]:
     """dx[n, c, i] is the sum of dy[n, c, j] over the windows j whose index is i."""
     windows, cells = _named_cells(problem, indices)
-    dx = np.zeros((*dy.shape[:2], *(axis.input for axis in problem.axes)))
+    dx = np.zeros((*dy.shape[:2], *problem.x.spatial))
     np.add.at(dx, cells, dy[windows])
     return (dx,)
 

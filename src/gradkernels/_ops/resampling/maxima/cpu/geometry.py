@@ -28,11 +28,11 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def laid_out(problem: Windows, channels_last: bool) -> "Geometry":
-        channels = problem.channels if channels_last else 1
+        channels = problem.x.channels if channels_last else 1
         axes = list(problem.axes)
         while len(axes) > 1 and (joined := _joined(*axes[-2:])):
             axes[-2:] = [joined]
-        planes = math.prod(problem.batch) * problem.channels // channels
+        planes = math.prod(problem.x.batch) * problem.x.channels // channels
         depth, height, width = [_ABSENT] * (3 - len(axes)) + axes
         return Geometry(planes, depth, height, width, channels)
 
