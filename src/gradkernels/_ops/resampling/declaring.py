@@ -35,13 +35,15 @@ class LinearPair:
     def forward(self, check: Callable[P, Call[Array]]) -> Callable[P, Array]:
         """The decorator that declares the operator."""
         x, size = self.names.x, {} if self.window else {"size": self.example[1]}
-        self._forward = self._declare(check, Rule([x], [], self._backwards), [x], size)
+        rule = Rule([x], [], self._backwards)
+        self._forward: Callable[..., Array] = self._declare(check, rule, [x], size)
         return self._forward
 
     def gradient(self, check: Callable[P, Call[Array]]) -> Callable[P, Array]:
         """The decorator that declares its gradient."""
         arrays = [self.names.original, self.names.dy]
-        self._gradient = self._declare(check, Rule(arrays[1:], [], self._forwards), arrays, {})
+        rule = Rule([self.names.dy], [], self._forwards)
+        self._gradient: Callable[..., Array] = self._declare(check, rule, arrays, {})
         return self._gradient
 
     def problem(self, x: Dimensions, axes: Iterable[Axis], backward: bool = False) -> Resampling:

@@ -123,9 +123,8 @@ def _linear_band(size: int, position: NumpyArray) -> Band:
     """Two taps for each sample, and one from the last input on."""
     floor, fraction = np.divmod(np.clip(position, 0, size - 1), 1)
     start, weights = floor.astype(np.int64), np.stack([1 - fraction, fraction], axis=1)
-    return Band(
-        size, start, np.minimum(size - start, 2), 2 * np.arange(len(start)), weights.ravel()
-    )
+    count = np.minimum(size - start, 2)
+    return Band(size, start, count, 2 * np.arange(len(start)), weights.ravel())
 
 
 def _cubic_band(size: int, position: NumpyArray) -> Band:

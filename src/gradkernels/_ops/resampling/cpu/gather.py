@@ -1,6 +1,6 @@
 """A separable map with few taps, in one pass: each result is summed in registers and stored.
 
-That repeats some products which `SeparableTiles` shares, but it keeps memory busy all the time.
+That repeats some products which a pass along each axis would share, but it keeps memory busy.
 """
 
 import math
@@ -9,65 +9,67 @@ from dataclasses import dataclass
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import ceil_div, even_step, unravel
-from gradkernels._cpu.jit import Pointer, Var, cases, loop, maximum, minimum, on_stack, outlined
+from gradkernels._cpu.indexing import even_step
+from gradkernels._cpu.jit import Pointer, Var, cases, loop, on_stack, outlined
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Step
 from gradkernels._ops.resampling.bands import Separable
 from gradkernels._ops.resampling.cpu.division import DivisorTables
 from gradkernels._ops.resampling.cpu.passes import BandTables, store_fetching
 from gradkernels._ops.resampling.cpu.rows import NarrowRow, SourceRows, WideRow
+from gradkernels._ops.resampling.cpu.tasks import Row, RowTasks
 
 _MOST_TAPS = 64
-"""Rows under a row, and taps along the width. Such sums stay accurate in float32."""
+"""The most source rows under a row, and taps along the width, that float32 sums accurately."""
 
 _UNROLLED_ROWS = 1, 2, 4
-"""Those of nearest and linear resizing, and of pooling by 2."""
+"""The numbers of source rows that are unrolled: nearest and linear resizing's, and pooling by 2."""
 
 _TASK_ELEMENTS = 1 << 15
 _TASK_TABLE_BYTES = 64 << 10
-"""A task uses them again for each row. Smaller pieces of rows would hinder the prefetcher."""
+"""The most tables that a task reuses for each row. Shorter pieces would hinder the prefetcher."""
 
 _ROW_CYCLES = 26
 _MOST_CYCLES = 12
-"""For each vector that is read or written: about what a pass along each axis takes."""
+"""Cycles for each vector read or written, beyond which a pass along each axis is faster."""
 
 _SLOWER = "a pass along each axis is faster"
 
 
 @dataclass(frozen=True)
 class Gather(Kernel):
-    """A task is a range of parts in a range of the result's rows. `rows.py` has the sums' order."""
+    """Sums each result over the source rows under it, in order, and then along the width."""
 
     source: Pointer
     result: Pointer
     source_sizes: tuple[int, ...]
-    sizes: tuple[int, ...]
-    """The depth, the height and the length of a row."""
+    """The source's depth, height and row length."""
+    length: int
     depth: BandTables
     height: BandTables
     row: WideRow | NarrowRow
     divisors: DivisorTables | None
     shrinks: bool
     """Whether the source is the larger array, and so is worth fetching ahead."""
-    extent: tuple[int, int]
-    tile: tuple[int, int]
-    """Rows and parts, in all and in a task."""
+    cut: RowTasks
+    """The tasks, whose columns are the parts of `row`."""
 
+    @outlined
     def run(self, task: int) -> None:
-        corner = unravel(task, [ceil_div(self.extent[1], self.tile[1])])
-        rows, parts = (
-            (index * step, minimum((index + 1) * step, size))
-            for index, step, size in zip(corner, self.tile, self.extent, strict=True)
-        )
-        _gather_rows(self, rows, parts)
+        offsets, weights = (on_stack(_MOST_TAPS, dtype) for dtype in (DType.INT64, DType.FLOAT32))
+        listed = SourceRows(self.source, offsets, weights, 0, self.shrinks)
+        for row in self.cut.rows_of(task):
+            under = self._rows_under(row, listed)
+            for size in cases(under.size, (*_UNROLLED_ROWS, 0)):  # The last stands for all others.
+                for part in loop(row.start, row.stop):
+                    self._write(under._replace(size=size or under.size), part, row)
 
-    def rows_under(self, outer: int, d: int, h: int, listed: SourceRows) -> SourceRows:
-        """Fill the tables of `listed`, plane by plane."""
-        depth, height, size = self.depth, self.height, Var(0)
+    def _rows_under(self, row: Row, listed: SourceRows) -> SourceRows:
+        """Fill the tables of `listed` with the source rows under a row of the result."""
+        depth, height, d, h, size = self.depth, self.height, row.depth, row.height, Var(0)
         planes, rows, length = self.source_sizes
         for i in loop(depth.count[d]):
-            top = (outer * planes + depth.start[d] + i) * rows + height.start[h]
+            top = (row.plane * planes + depth.start[d] + i) * rows + height.start[h]
             weight = depth.weights[depth.first[d] + i * depth.weight_step]
             for j in loop(height.count[h]):
                 listed.offsets[size.value] = (top + j) * length
@@ -76,31 +78,17 @@ class Gather(Kernel):
                 size.value += 1
         return listed._replace(size=size.value)
 
-    def write(self, rows: SourceRows, part: int, d: int, h: int, result: Pointer) -> None:
-        for offset, value, count, column in self.row.part(part, rows):
+    def _write(self, under: SourceRows, part: int, row: Row) -> None:
+        result = self.result + row.number * self.length
+        for offset, value, count, column in self.row.part(part, under):
             if tables := self.divisors:
                 along = tables.width.load(offset, count) if column is None else tables.width[column]
-                value /= along * (tables.depth[d] * tables.height[h])
+                value /= along * (tables.depth[row.depth] * tables.height[row.height])
             store_fetching(result + offset, value, count)
 
 
-@outlined
-def _gather_rows(kernel: Gather, rows: tuple[int, int], parts: tuple[int, int]) -> None:
-    (depth, height, length), (first, end) = kernel.sizes, rows
-    offsets, weights = (on_stack(_MOST_TAPS, dtype) for dtype in (DType.INT64, DType.FLOAT32))
-    listed = SourceRows(kernel.source, offsets, weights, 0, kernel.shrinks)
-    for plane in loop(first // height, ceil_div(end, height)):
-        (outer, d), top = unravel(plane, [depth]), plane * height
-        for h in loop(maximum(first - top, 0), minimum(end - top, height)):
-            under = kernel.rows_under(outer, d, h, listed)
-            for size in cases(under.size, (*_UNROLLED_ROWS, 0)):  # The last stands for all others.
-                for part in loop(*parts):
-                    result = kernel.result + (top + h) * length
-                    kernel.write(under._replace(size=size or under.size), part, d, h, result)
-
-
 def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
-    """Decline where a pass along each axis would be faster. The threads have no say in that."""
+    """Plan `Gather`, unless a pass along each axis is faster. The threads have no say in that."""
     (depth, height, width), inner, division = mapping.bands, mapping.inner, mapping.division
     lanes, may_decline = target.current().lanes, not memory.setting.forced
     if division and division.of_source:
@@ -121,20 +109,19 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
         raise DeclinedError(_SLOWER)
     task_parts = max(_TASK_ELEMENTS * rows * parts.number // (read + written), 1)
     across = even_step(parts.number, min(task_parts, _TASK_TABLE_BYTES // parts.table_bytes))
-    task_rows = even_step(rows, task_parts // across)
+    sizes = mapping.outer, depth.size, height.size, parts.number
+    cut = RowTasks(sizes, even_step(rows, task_parts // across), across)
     kernel = Gather(
         memory.array(mapping.source),
         memory.written_once(mapping.result, written, inner if inner >= lanes else length),
         source_sizes,
-        (depth.size, height.size, length),
+        length,
         BandTables.of(depth, from_memory=False),
         BandTables.of(height, from_memory=False),
         row,
-        DivisorTables.of(division, inner) if division else None,
+        DivisorTables.of(mapping),
         read > written,
-        (rows, parts.number),
-        (task_rows, across),
+        cut,
     )
-    tasks = ceil_div(rows, task_rows) * ceil_div(parts.number, across)
-    tiling = f"{tasks} tasks of {task_rows} rows of {across * length // parts.number}"
-    return tiling, Step(kernel, tasks, max(cycles, (read + written) / 4))
+    tiling = f"{cut.tasks} tasks of {cut.rows} rows of {across * length // parts.number}"
+    return tiling, Step(kernel, cut.tasks, max(cycles, (read + written) / 4))

@@ -32,15 +32,15 @@ ROW_VECTORS = 4
 """Vectors that share one load of a weight, and whose sums hide the multiply-add's latency."""
 
 _BYTES_AHEAD = 8192
-"""Windows come back to rows they have seen, which hides the new ones from the prefetcher.
+"""The prefetch distance for the source, whose overlapping windows confuse the processor's own.
 
-They are fetched into the second-level cache, which can await more lines at once than the first."""
+Lines go to the second-level cache, which can await more of them at once than the first."""
 
 _BYTES_AHEAD_OF_STORES = 4096
-"""A store has to wait for its line, and few can wait at once."""
+"""The prefetch distance for the result: a store waits for its line, and few can wait at once."""
 
 _LONGEST_SHORT_SUM = 128
-"""Longer windows are added up in float64."""
+"""The most taps that are added up in float32. Longer windows take float64."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,8 @@ class BandTables:
         is_long = bool(band.count.max() > _LONGEST_SHORT_SUM)
         advance = min(ceil_div(band.source_size, band.size), int(band.count.max()))
         weights = table(band.weights, DType.FLOAT32)
-        return BandTables(
-            *indices, weights, band.weight_step, is_long, advance if from_memory else 0
-        )
+        fetched_rows = advance if from_memory else 0
+        return BandTables(*indices, weights, band.weight_step, is_long, fetched_rows)
 
 
 class Windows(NamedTuple):
@@ -91,7 +90,7 @@ def store_fetching(result: Pointer, value: Vector, count: int | None) -> None:
 def combine_rows(
     windows: Windows, source: Pointer, source_step: int, result: Pointer, result_step: int, run: int
 ) -> None:
-    """Each result is a row of `run` elements: a weighted sum of source rows, in order."""
+    """result[j] = Σ weight · source[tap] over window j's taps, in order. Rows are `run` long."""
     taps, lanes = windows.taps, vector_lanes()
     origin, _ = windows.sources()
     rows_ahead = _BYTES_AHEAD // source.dtype.size // maximum(run, 1)
@@ -129,7 +128,7 @@ def combine_rows(
 
 
 def along_rows(windows: Windows, axis: int, source: View, result: View, sizes: Shape) -> None:
-    """Vectorise over the axes after `axis`, as far as they are contiguous in both boxes."""
+    """Apply a band along `axis`, with vectors along as many later axes as are contiguous."""
     run, repeats = sizes[INNER], list(sizes)
     repeats[axis] = repeats[INNER] = 1
     joined = True

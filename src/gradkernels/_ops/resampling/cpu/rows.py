@@ -34,10 +34,10 @@ from gradkernels._ops.resampling.bands import Band
 from gradkernels._ops.resampling.cpu.passes import ROW_VECTORS, BandTables
 
 _MOST_ENTRIES = 1 << 17
-"""Of a narrow row's tables. Building them takes about 100 bytes for each."""
+"""The most entries in a `NarrowRow`'s tables. Building them takes about 100 bytes for each."""
 
 _BYTES_AHEAD = 16 << 10
-"""Far enough to reach the next rows of a small plane; they wait in the second-level cache."""
+"""The prefetch distance, into the second-level cache. It reaches the next rows of a small plane."""
 
 
 class SourceRows(NamedTuple):
@@ -78,7 +78,7 @@ class Parts(NamedTuple):
     number: int
     cycles: float
     cycles_per_row: float
-    """Further ones, for each of the source's rows."""
+    """The further cycles of a part for each source row under it."""
     table_bytes: int
 
 
@@ -88,7 +88,7 @@ def _vectors_together(length: int, lanes: int) -> int:
 
 @dataclass(frozen=True)
 class WideRow:
-    """With at least a vector of channels, lanes run along those. A part is a position."""
+    """A row with at least a vector of channels, along which the lanes run. A part is a position."""
 
     width: BandTables
     inner: int
@@ -145,7 +145,7 @@ def _check_size(entries: int) -> None:
 
 @dataclass(frozen=True)
 class NarrowRow:
-    """With fewer, lanes run along the row, and a tap is a permutation of a vector of the source.
+    """A row with fewer channels than lanes: these run along it, and a tap is a permuted vector.
 
     The taps of a vector are sorted by the vector of the source that holds them: their span.
     A part is `vectors` vectors. The last of a row overlaps the one before, and fills up its part.
@@ -156,7 +156,7 @@ class NarrowRow:
     spans: int
     taps: int
     windows: Pointer
-    """[part, span, vector]."""
+    """[part, span, vector]: where each vector of the source starts."""
     picks: Pointer
     weights: Pointer
     """[part, span, tap, vector, lane]. A lane that lacks the tap picks -1."""

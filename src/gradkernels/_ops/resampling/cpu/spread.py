@@ -16,36 +16,28 @@ from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import ceil_div, covering_vectors, even_step, fill_zeros, unravel
-from gradkernels._cpu.jit import (
-    Pointer,
-    branch,
-    loop,
-    maximum,
-    minimum,
-    outlined,
-    select,
-    vector_lanes,
-)
+from gradkernels._cpu.indexing import covering_vectors, fill_zeros
+from gradkernels._cpu.jit import Pointer, branch, loop, minimum, outlined, select, vector_lanes
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.lanes import permute
 from gradkernels._cpu.program import Memory, Step, table
 from gradkernels._ops.resampling.bands import Separable
+from gradkernels._ops.resampling.cpu.tasks import RowTasks
 
 _TASK_ELEMENTS = 1 << 14
 
 _LONG_RUN_VECTORS = 3
-"""Results that fill so many vectors with one value are better written without permutations."""
+"""The fewest vectors filled with one value that are better written without permutations."""
 
 _LONGEST_JOINED_ROW = 2048
-"""Its tables, 8 bytes for each element, stay in the first-level cache."""
+"""The most elements of a row joined from several axes: its tables fit the first-level cache."""
 
 _Weigh: TypeAlias = Callable[[Any, Any], Any]
-_WEIGH: dict[bool | None, _Weigh] = {
-    True: operator.truediv,
-    False: operator.mul,
-    None: lambda value, _: value,
-}
+
+
+def _unweighted(value: Any, _: Any) -> Any:
+    """The `_Weigh` of a map that only copies, and so keeps every bit."""
+    return value
 
 
 class _Picks(NamedTuple):
@@ -57,7 +49,7 @@ class _Picks(NamedTuple):
 
     @staticmethod
     def of(mapping: Separable, axis: int) -> "_Picks":
-        """If the map has a division, the weights are its divisors."""
+        """The picks along one of a map's axes. If it has a division, the weights are divisors."""
         band, division = mapping.bands[axis], mapping.division
         used = band.count > 0
         if division is None:
@@ -95,18 +87,12 @@ class PickTables(NamedTuple):
 
 @dataclass(frozen=True)
 class CopiedRow:
-    """With at least a vector of channels, a position's channels are scaled and copied."""
+    """A row with at least a vector of channels: each position's are scaled and copied."""
 
     source_length: int
     length: int
     width: PickTables
     inner: int
-
-    @staticmethod
-    def of(width: _Picks, inner: int) -> "CopiedRow":
-        return CopiedRow(
-            width.source_size * inner, len(width.source) * inner, PickTables.of(width), inner
-        )
 
     def write(self, source: Pointer, scale: float, weigh: _Weigh, result: Pointer) -> None:
         for column in loop(self.width.size):
@@ -123,7 +109,7 @@ class CopiedRow:
 
 @dataclass(frozen=True)
 class PermutedRow:
-    """With fewer, each vector of the row is a permutation of one vector of the source's."""
+    """A row with fewer channels than lanes: each vector is a permuted vector of the source."""
 
     source_length: int
     length: int
@@ -136,7 +122,7 @@ class PermutedRow:
 
     @staticmethod
     def of(row: _Picks, lanes: int) -> "PermutedRow | None":
-        """None if some vector of the row would read more than a vector of the source."""
+        """The tables for a row; None if one of its vectors reads more than a source vector."""
         length = len(row.source)
         starts = np.maximum(np.minimum(np.arange(0, length, lanes), length - lanes), 0)
         elements = np.minimum(starts[:, None] + np.arange(lanes), length - 1)
@@ -146,11 +132,8 @@ class PermutedRow:
         picks = np.where(sources < 0, -1, sources - window[:, None])
         if picks.max() >= lanes:
             return None
-        tables = (
-            table(window),
-            table(picks, DType.INT32),
-            table(row.weight[elements], DType.FLOAT32),
-        )
+        weights = table(row.weight[elements], DType.FLOAT32)
+        tables = table(window), table(picks, DType.INT32), weights
         return PermutedRow(row.source_size, length, *tables, min(length, row.source_size) < lanes)
 
     def write(self, source: Pointer, scale: float, weigh: _Weigh, result: Pointer) -> None:
@@ -169,36 +152,26 @@ class PermutedRow:
 
 @dataclass(frozen=True)
 class Spread(Kernel):
-    """A task is a range of the result's rows."""
+    """result = weigh(source, the product of the three axes' weights), or 0, row after row."""
 
     source: Pointer
     result: Pointer
     depth: PickTables
     height: PickTables
     row: CopiedRow | PermutedRow
-    rows: int
-    task_rows: int
-    divides: bool | None
-    """None if it only copies, and so keeps every bit."""
+    cut: RowTasks
+    weigh: _Weigh
 
+    @outlined
     def run(self, task: int) -> None:
-        first = task * self.task_rows
-        _spread_rows(self, first, minimum(first + self.task_rows, self.rows))
-
-
-@outlined
-def _spread_rows(kernel: Spread, first: int, end: int) -> None:
-    depth, height, row = kernel.depth, kernel.height, kernel.row
-    weigh = _WEIGH[kernel.divides]
-    for plane in loop(first // height.size, ceil_div(end, height.size)):
-        (outer, d), top = unravel(plane, [depth.size]), plane * height.size
-        source_top = (outer * depth.source_size + depth.source[d]) * height.source_size
-        for h in loop(maximum(first - top, 0), minimum(end - top, height.size)):
-            result = kernel.result + (top + h) * row.length
+        depth, height, row = self.depth, self.height, self.row
+        for number, outer, d, h, _, _ in self.cut.rows_of(task):
+            result = self.result + number * row.length
             for is_used in branch((depth.source[d] | height.source[h]) >= 0):
                 if is_used:
-                    source = kernel.source + (source_top + height.source[h]) * row.source_length
-                    row.write(source, depth.weight[d] * height.weight[h], weigh, result)
+                    top = (outer * depth.source_size + depth.source[d]) * height.source_size
+                    source = self.source + (top + height.source[h]) * row.source_length
+                    row.write(source, depth.weight[d] * height.weight[h], self.weigh, result)
                 else:
                     fill_zeros(result, row.length)
 
@@ -219,7 +192,7 @@ def _longest_row(axes: list[_Picks], lanes: int) -> tuple[PermutedRow, int]:
 
 
 def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
-    """Decline unless every result has at most one source."""
+    """Plan `Spread`, if every result has at most one source."""
     if any(band.count.max() > 1 for band in mapping.bands):
         raise DeclinedError("some results have several sources")
     lanes = target.current().lanes
@@ -237,7 +210,8 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     in_pairs = copies and is_half and inner % 2 == 0 and inner >= 2 * lanes
     row: CopiedRow | PermutedRow
     if inner >= lanes:
-        row, run = CopiedRow.of(width, inner >> in_pairs), inner
+        words, run = inner >> in_pairs, inner
+        row = CopiedRow(along.source_size * words, along.size * words, PickTables.of(width), words)
     else:
         # Several small volumes make a row too, as in global pooling.
         volumes = math.gcd(mapping.outer, 1 << (_LONGEST_JOINED_ROW // 2 // volume).bit_length())
@@ -246,13 +220,13 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
         depth, height = (axes[axis] if axis < left else _unchanged(1) for axis in (1, 2))
         run = row.length
     rows = (elements >> in_pairs) // row.length
-    task_rows = even_step(rows, _TASK_ELEMENTS // row.length)
+    slices, lines = len(depth.source), len(height.source)
+    sizes = rows // (slices * lines), slices, lines, 1
+    cut = RowTasks.of(sizes, max(_TASK_ELEMENTS // row.length, 1))
     result = memory.written_once(mapping.result, elements, run)
     if in_pairs:
         source, result = (Pointer(DType.FLOAT32, it.address, it.streams) for it in (source, result))
-    tables = PickTables.of(depth), PickTables.of(height)
-    divides = None if copies else bool(division)
-    kernel = Spread(source, result, *tables, row, rows, task_rows, divides)
-    tasks = ceil_div(rows, task_rows)
-    tiling = f"{tasks} tasks of {task_rows} rows of {row.length}"
-    return tiling, Step(kernel, tasks, elements / 2)
+    weigh = _unweighted if copies else operator.truediv if division else operator.mul
+    kernel = Spread(source, result, PickTables.of(depth), PickTables.of(height), row, cut, weigh)
+    tiling = f"{cut.tasks} tasks of {cut.rows} rows of {row.length}"
+    return tiling, Step(kernel, cut.tasks, elements / 2)

@@ -1,4 +1,4 @@
-"""The GPU implementations of resampling."""
+"""The GPU implementations of average pooling and bicubic resizing."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from gradkernels._ops.resampling.problem import Resampling
 from gradkernels._ops.resampling.weights import separable
 
 _TABLE_BYTES = 1024
-"""For each element along an axis, an upper bound on the tables and on what building them takes."""
+"""The most bytes that the tables, and building them, take for each element along an axis."""
 
 _TILE = 4096
 """Elements of a tile for 8 warps: 16 a thread, so that two sums and four rows fit in registers."""
@@ -38,19 +38,19 @@ _SPREAD_TILE = 2048
 """Results of one store for 4 warps: two vectors of halves a thread."""
 
 _LEAST_STEPS = 4
-"""Of a split of a whole volume. Over these it spreads the cost of reducing its tile."""
+"""The fewest steps of a program of global pooling, over which it spreads its final reduction."""
 
 _LARGEST_SPREAD = 64
-"""Elements of a window, up to 4×4×4."""
+"""The most elements of a window that `spread` takes: 4×4×4."""
 
 _MOST_UNROLLED = 4
-"""Source rows that are loaded before the first is used."""
+"""The most source rows that are loaded before the first is used."""
 
 _LONGEST_SPAN = 1024
-"""A tile's chunks run one after another, so more would leave too few programs."""
+"""The most source columns of a tile. Its chunks run in turn, so more leave too few programs."""
 
 _MOST_BLOCK_BYTES = 4 << 20
-"""The dense blocks have to stay in the L2 cache beside the data."""
+"""The most bytes of the band's dense blocks, which have to stay in the L2 cache beside the data."""
 
 
 def _taps(band: Band) -> int:
@@ -77,8 +77,8 @@ def _vectors(mapping: Separable, columns: Columns, memory: TritonMemory) -> tupl
 def _is_ragged(mapping: Separable, columns: Columns, memory: TritonMemory) -> bool:
     """Whether it resizes rows that are not whole vectors.
 
-    Each choice costs a compilation, and images come in all sizes. So these, which are slower
-    anyway, get next to none.
+    Each variant costs a compilation, and images come in all sizes. So such rows, which are slower
+    anyway, share a few variants.
     """
     widest = (vector(memory.array(name).dtype) for name in (mapping.source, mapping.result))
     is_narrow = _vectors(mapping, columns, memory) != tuple(widest)
@@ -88,8 +88,8 @@ def _is_ragged(mapping: Separable, columns: Columns, memory: TritonMemory) -> bo
 def _arguments(mapping: Separable, columns: Columns, memory: TritonMemory) -> dict[str, Any]:
     """What `apply_bands` takes, apart from its tile and the dense blocks."""
     source, result = memory.array(mapping.source), memory.array(mapping.result)
-    windows, channels_last = tables.windows(columns), columns.inner > 1
-    index = index_type(memory.most_elements, windows.entries.size, len(windows.weights))
+    entries, weights, weight_step = tables.windows(columns)
+    index = index_type(memory.most_elements, entries.size, len(weights))
     source_vector, result_vector = _vectors(mapping, columns, memory)
     if is_ragged := _is_ragged(mapping, columns, memory):
         source_vector = source_vector if source_vector == vector(source.dtype) else 1
@@ -102,12 +102,12 @@ def _arguments(mapping: Separable, columns: Columns, memory: TritonMemory) -> di
     return {
         "source_ptr": source,
         "result_ptr": result,
-        "windows_ptr": Table(windows.entries, DType.INT32 if index is tl.int32 else DType.INT64),
-        "weights_ptr": Table(windows.weights if len(windows.weights) else [0], DType.FLOAT32),
+        "windows_ptr": Table(entries, DType.INT32 if index is tl.int32 else DType.INT64),
+        "weights_ptr": Table(weights if len(weights) else [0], DType.FLOAT32),
         "rows": columns.rows,
         "inner": columns.inner,
         "interleaved": columns.interleaved,
-        "entries": windows.entries.shape[1],
+        "entries": entries.shape[1],
         "source_depth": columns.depth.source_size,
         "source_height": columns.height.source_size,
         "source_columns": columns.width.source_size,
@@ -117,10 +117,10 @@ def _arguments(mapping: Separable, columns: Columns, memory: TritonMemory) -> di
         "depth_loops": _taps(columns.depth),
         "height_loops": height_loops,
         "width_loops": _taps(columns.width),
-        "CHANNELS_LAST": channels_last,
+        "CHANNELS_LAST": columns.inner > 1,
         "SOURCE_VECTOR": source_vector,
         "RESULT_VECTOR": result_vector,
-        "WEIGHT_STEP": windows.weight_step,
+        "WEIGHT_STEP": weight_step,
         "UNROLL": unrolled,
         "LONG": _has_long_sums(columns),
         "INDEX": index,
@@ -140,12 +140,12 @@ def _program(
 
 
 def _tile_channels(inner: int) -> int:
-    """Up to a cache line of halves."""
+    """The channels of a tile: up to a cache line of a half type."""
     return fitting(inner, 64, 8) if inner > 1 else 1
 
 
 def _direct(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
-    """Every result gathers its own taps."""
+    """The plan in which every result gathers its own taps."""
     columns = tables.in_columns(mapping)
     # Compensated sums take half a tile on half the threads, which keeps each one's vector whole.
     share = 2 if _has_long_sums(columns) else 1
@@ -170,7 +170,7 @@ def _direct(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
 
 
 def _matrix(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
-    """The width pass runs on the matrix units, so a column's taps cost no loads of their own."""
+    """The plan with the width pass on the matrix units, where taps cost no loads of their own."""
     columns = tables.in_columns(mapping)
     band = columns.width
     if _has_long_sums(columns):
@@ -185,7 +185,7 @@ def _matrix(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
     alignment = 1 if columns.inner > 1 else arguments["SOURCE_VECTOR"]
 
     def cost(block: int) -> int:
-        """In source columns: the chunks loaded, and what the tiles' results take to write."""
+        """The columns that tiles of this width load and store in a row."""
         chunks = -(-np.diff(tables.spans(columns, block, alignment)) // _CHUNK)
         return int(chunks.sum()) * _CHUNK + len(chunks) * block
 
@@ -211,20 +211,18 @@ def _matrix(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
 
 
 def _whole(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
-    """One window covers everything, so the threads of a program share its sum."""
+    """The plan for global pooling, in which the threads of a program share the one window's sum."""
     bands, inner = mapping.bands, mapping.inner
-    if any(
-        b.size > 1 or b.count[0] < b.source_size or b.weight_step * b.count[0] > 1 for b in bands
-    ):
+    is_partial = any(b.size > 1 or b.count[0] < b.source_size for b in bands)
+    if is_partial or any(b.weight_step * b.count[0] > 1 for b in bands):
         raise DeclinedError("the window is not the whole input")
     source, positions = memory.array(mapping.source), math.prod(b.source_size for b in bands)
     lanes, weight, launches = mapping.outer * inner, _common_weight(bands), list[TritonLaunch]()
     while positions > 1 or not launches:
         arguments = _summing(source, lanes, positions, inner, memory, spreads=not launches)
         positions = ceiling(positions, arguments["split_positions"])
-        source = (
-            memory.scratch(lanes * positions) if positions > 1 else memory.array(mapping.result)
-        )
+        is_last = positions == 1
+        source = memory.array(mapping.result) if is_last else memory.scratch(lanes * positions)
         arguments |= {"result_ptr": source, "weight": 1.0 if launches else weight}
         programs = ceiling(lanes, arguments["LANES"]) * positions
         launches.append(TritonLaunch(kernels.average_whole, programs, arguments))
@@ -260,7 +258,7 @@ def _summing(
 
 
 def _spread(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
-    """Windows tile the result, so each source element is read once and needs no tables."""
+    """The plan for windows that tile the result: each source is read once, with no tables."""
     bands, inner = mapping.bands, mapping.inner
     window = [band.size // band.source_size for band in bands]
     for band, taps in zip(bands, window, strict=True):

@@ -1,4 +1,4 @@
-"""Bands in the forms that the kernels read."""
+"""A separable map's bands, as the tables that the Triton kernels read."""
 
 import functools
 import math
@@ -11,10 +11,10 @@ from gradkernels._gpu.tiles import ceiling
 from gradkernels._ops.resampling.bands import Band, Separable, enumerate_taps, identity
 
 FEW_CHANNELS = 8
-"""Below this, a pixel's channels do not fill a 32-byte sector in any type."""
+"""The number of channels below which a pixel fills no 32-byte sector, in any type."""
 
 _MERGED_POSITIONS = 4096
-"""Larger volumes have rows that are long enough as they are."""
+"""The most positions of a volume that is made one row. Larger ones have long enough rows."""
 
 
 class Columns(NamedTuple):
@@ -24,13 +24,13 @@ class Columns(NamedTuple):
     depth: Band
     height: Band
     width: Band
-    """Over columns: the taps of a window lie `interleaved` apart."""
+    """The band over a row's columns, in which the taps of a window lie `interleaved` apart."""
     interleaved: int
     inner: int
 
     @property
     def rows(self) -> int:
-        """Of the result."""
+        """The number of rows in the result."""
         return self.outer * self.depth.size * self.height.size
 
 
@@ -42,14 +42,13 @@ def in_columns(mapping: Separable) -> Columns:
     channels = mapping.inner
     start = (width.start[:, None] * channels + np.arange(channels)).ravel()
     count, first = np.repeat(width.count, channels), np.repeat(width.first, channels)
-    spread = Band(
-        width.source_size * channels, start, count, first, width.weights, width.weight_step
-    )
-    return Columns(mapping.outer, depth, height, spread, channels, 1)
+    size = width.source_size * channels
+    joined = Band(size, start, count, first, width.weights, width.weight_step)
+    return Columns(mapping.outer, depth, height, joined, channels, 1)
 
 
 def _merge_broadcast(bands: tuple[Band, ...]) -> tuple[Band, ...]:
-    """Global pooling's gradient spreads one value over a small volume: make that volume one row."""
+    """The bands with a small volume as one row, if it has one source: global pooling's gradient."""
     size = math.prod(band.size for band in bands)
     if size > _MERGED_POSITIONS or any(b.source_size > 1 or not b.count.all() for b in bands):
         return bands
@@ -58,17 +57,11 @@ def _merge_broadcast(bands: tuple[Band, ...]) -> tuple[Band, ...]:
     return identity(1), identity(1), Band(1, 0 * ones, ones, np.arange(size), weights)
 
 
-class GatherTables(NamedTuple):
-    """The three bands end to end: columns, heights, depths."""
+def windows(columns: Columns) -> tuple[NumpyArray, NumpyArray, int]:
+    """The bands of width, height and depth end to end: their windows, weights and weight step.
 
-    entries: NumpyArray
-    """Rows of starts, counts and first weights, padded to whole vectors."""
-    weights: NumpyArray
-    weight_step: int
-
-
-def windows(columns: Columns) -> GatherTables:
-    """What a gather reads."""
+    The windows are three rows, of starts, counts and first weights, padded to whole vectors.
+    """
     bands = columns.width, columns.height, columns.depth
     offsets = np.cumsum([0, *(len(band.weights) for band in bands)])
     entries = np.hstack(
@@ -76,7 +69,7 @@ def windows(columns: Columns) -> GatherTables:
     )
     (weight_step,) = {band.weight_step for band in bands if band.count.max() > 1} or {1}
     padded = np.pad(entries, [(0, 0), (0, -entries.shape[1] % 4)])
-    return GatherTables(padded, np.concatenate([band.weights for band in bands]), weight_step)
+    return padded, np.concatenate([band.weights for band in bands]), weight_step
 
 
 def spans(columns: Columns, block: int, vector: int) -> NumpyArray:

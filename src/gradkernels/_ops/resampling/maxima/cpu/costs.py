@@ -1,4 +1,4 @@
-"""Rough cycles on one thread, which choose between the kernels. They were timed on Zen 4."""
+"""Max pooling's cost model: rough cycles on one thread, as timed on Zen 4, for each kernel."""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +10,18 @@ from gradkernels._ops.resampling.maxima.cpu.scatter import Tile
 from gradkernels._ops.resampling.maxima.problem import Axis
 
 LONGEST_STRIDE = 8
-"""Along channels-first rows. Beyond it, sorting whole vectors into phases no longer pays."""
+"""The longest stride along channels-first rows at which shuffling whole vectors still pays."""
 
 _MOST_HELD = 27
-"""Pairs of vectors that `Spread` may hold, which bounds the size of its code."""
+"""The most vectors of indices and dy that `Spread` holds. It bounds the size of its code."""
 
 _LONGEST_TABLE = 1 << 20
 _LONGEST_REACH = 256
-"""Of `SpreadAlongRows`: its table of columns, and what it may copy to the stack."""
+"""The limits of `SpreadAlongRows`: entries in its table, and elements copied to the stack."""
 
 _FIRST_CACHE_FLOATS = 8192
 _LAST_CACHE_BYTES = 16 << 20
-"""From this size on, clearing dx and adding to it are two trips to memory."""
+"""The size of dx from which clearing it and adding to it are two trips to memory."""
 
 
 def _taps(axes: Sequence[Axis]) -> int:
@@ -35,12 +35,12 @@ def is_mostly_padding(axis: Axis) -> bool:
 
 
 def along_channels(shape: Geometry) -> float:
-    """Of the forward, for a window in all its channels."""
+    """The cycles of `MaxAlongChannels` for one window in all its channels."""
     return 15 + 4 * ceil_div(shape.channels, narrowest_lanes(shape.channels)) * _taps(shape.axes)
 
 
 def along_rows(shape: Geometry) -> float:
-    """Of the forward, for a window."""
+    """The cycles of `MaxAlongRows` for one window."""
     width, lanes = shape.width, narrowest_lanes(shape.width.output)
     tap = 4 + width.stride if width.stride <= LONGEST_STRIDE else 3 * lanes
     vector = 15 + _taps(shape.axes[:2]) * width.kernel * tap
@@ -48,20 +48,20 @@ def along_rows(shape: Geometry) -> float:
 
 
 def along_taps(shape: Geometry) -> float:
-    """Of the forward, for a window."""
+    """The cycles of `MaxAlongTaps` for one window."""
     vectors = ceil_div(_taps([shape.width]), target.current().lanes)
     return 40 + 7 * _taps(shape.axes[:2]) * vectors
 
 
 def spread_lanes(shape: Geometry) -> int:
-    """Whole vectors must cover the channels, or a winner would be counted twice."""
+    """The lanes of `Spread`. They divide the channels, or a winner would be counted twice."""
     if shape.channels > 1:
         return math.gcd(shape.channels, target.current().lanes)
     return narrowest_lanes(ceil_div(shape.width.input, shape.width.stride))
 
 
 def spread(shape: Geometry) -> float:
-    """Of the whole gradient; infinite if `Spread` cannot compute it."""
+    """The cycles of the whole gradient by `Spread`; infinite if that cannot compute it."""
     depth, height, width = shape.axes
     lanes, is_last = spread_lanes(shape), shape.channels > 1
     held = depth.overlap * height.overlap * (width.overlap if is_last else width.kernel)
@@ -89,17 +89,17 @@ def _visits(axis: Axis, step: int) -> float:
 
 
 def scatter(shape: Geometry, tile: Tile | None = None) -> float:
-    """Of the whole gradient. Without a tile, the least that it can be."""
+    """The cycles of the whole gradient by `Scatter`. Without a tile, the least for any tile."""
     cell, visits = 0.9 if 4 * shape.elements >= _LAST_CACHE_BYTES else 0.45, 1.0
     if tile is not None:
         cell += 0.2 * (math.prod(tile) > _FIRST_CACHE_FLOATS)
         visits = math.prod(map(_visits, shape.axes, tile[1:4]))
-    cycles = cell * shape.elements + 4 * visits * shape.planes * shape.windows * shape.channels
+    cycles = cell * shape.elements + 4 * visits * shape.results
     return cycles * (1.5 if tile and tile.channels < shape.channels else 1)
 
 
 def rival(shape: Geometry, element_bytes: int) -> float:
-    """Of a gradient that clears all of dx and then adds to it in its own type, as PyTorch's."""
-    size, terms = shape.elements * element_bytes, shape.planes * shape.windows * shape.channels
+    """The cycles of PyTorch's gradient, which clears all of dx and adds to it in its own type."""
+    size, terms = shape.elements * element_bytes, shape.results
     byte, term = 0.45 if size >= _LAST_CACHE_BYTES else 0.06, 4.5 if element_bytes == 4 else 8
     return byte * size + term * terms

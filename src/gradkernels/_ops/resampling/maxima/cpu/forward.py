@@ -1,10 +1,11 @@
-"""The forward's kernels, which differ in what a vector's lanes run along.
+"""Max pooling's forward kernels, which differ in what a vector's lanes run along.
 
 Each gives y[j] = x[i] and indices[j] = i for the cell i that wins window j, by the rules of
-`Leaders`. x is read in place and every result is written once. Nothing is rounded or summed.
+`RunningMax`. x is read in place and every result is written once. Nothing is rounded or summed.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from gradkernels._core.dtypes import DType
 from gradkernels._cpu.jit import (
     Const,
     Pointer,
+    Var,
     Vector,
     branch,
     convert,
@@ -21,15 +23,59 @@ from gradkernels._cpu.jit import (
     maximum,
     minimum,
     on_stack,
+    select,
     shuffle,
+    splat,
     vector_lanes,
     when,
 )
 from gradkernels._cpu.jit.values import constant
 from gradkernels._cpu.kernel import Kernel
-from gradkernels._ops.resampling.maxima.cpu.fetching import fetch_cells
-from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, Row, RowTasks, cells_under
-from gradkernels._ops.resampling.maxima.cpu.leaders import Leaders
+from gradkernels._cpu.lanes import any_lane, split
+from gradkernels._ops.resampling.cpu.tasks import Row, RowTasks
+from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, cells_under, fetch_cells
+from gradkernels._ops.resampling.maxima.problem import NO_CELL
+
+
+class RunningMax:
+    """Each lane's greatest cell so far, and its index. Cells must enter from last to first.
+
+    A cell replaces the maximum unless that is greater or NaN. So the first of equals wins, and the
+    last NaN; and since any cell replaces the -inf that a lane starts with, a window of -inf needs
+    no care. Without an `index_type`, a cell costs a comparison and a masked maximum.
+    """
+
+    def __init__(self, lanes: int, index_type: str | None) -> None:
+        self.values = Var(splat(-math.inf, lanes))
+        self.indices = Var(splat(convert(NO_CELL, index_type), lanes)) if index_type else None
+
+    def enter(self, values: Vector, indices: Any, exists: Any = True) -> None:
+        """Compare a cell in each lane. `indices` may be a scalar. `exists` is false in padding."""
+        best = self.values.value
+        is_open = (best == best) & exists
+        if self.indices is None:
+            self.values.value = select(is_open, maximum(values, best), best)
+        else:
+            leads, held = is_open & ~(best > values), self.indices.value
+            self.values.value = select(leads, values, best)
+            self.indices.value = select(leads, convert(indices, held.type.element), held)
+
+    def winner(self) -> Any:
+        """The index of the maximum over all lanes, of which at least one must have had a cell."""
+        assert self.indices is not None
+        values, indices = self.values.value, self.indices.value
+        highest = 2 ** (indices.type.bits - 1) - 1
+        ties = (values == _fold(maximum, values)) & (indices != NO_CELL)
+        index = Var(_fold(minimum, select(ties, indices, highest)))
+        with when(any_lane(values != values)):
+            index.value = _fold(maximum, select(values != values, indices, NO_CELL))
+        return convert(index.value, "i64")
+
+
+def _fold(better: Callable[[Vector, Vector], Vector], vector: Vector) -> Any:
+    while vector.lanes > 1:
+        vector = better(*split(vector, vector.lanes // 2))
+    return vector[0]
 
 
 @dataclass(frozen=True)
@@ -43,18 +89,18 @@ class Forward(Kernel):
     cut: RowTasks
     index_type: str
 
-    def _leaders(self, lanes: int) -> Leaders:
-        return Leaders(lanes, self.index_type if self.indices else None)
+    def _running_max(self, lanes: int) -> RunningMax:
+        return RunningMax(lanes, self.index_type if self.indices else None)
 
-    def _store(self, offset: int, leaders: Leaders, count: int | None) -> None:
-        self.y.store(offset, leaders.values.value, count)
-        if self.indices and leaders.indices:
-            self.indices.store(offset, leaders.indices.value, count)
+    def _store(self, offset: int, best: RunningMax, count: int | None) -> None:
+        self.y.store(offset, best.values.value, count)
+        if self.indices and best.indices:
+            self.indices.store(offset, best.indices.value, count)
 
 
 @dataclass(frozen=True)
 class MaxAlongChannels(Forward):
-    """For channels-last memory: a lane is a channel, and `vectors` of them go side by side."""
+    """The forward in channels-last memory: a lane is a channel, `vectors` vectors at a time."""
 
     lanes: Const[int]
     vectors: Const[int]
@@ -70,15 +116,15 @@ class MaxAlongChannels(Forward):
                 columns = cells_under(shape.width, window)
                 result = (row.number * shape.width.output + window) * channels
                 for offsets in self._blocks():
-                    contests = [(offset, self._leaders(self.lanes)) for offset in offsets]
+                    maxima = [(offset, self._running_max(self.lanes)) for offset in offsets]
                     for first in shape.rows_under(row.depth, row.height):
                         for column in loop_down(*columns):
                             cell = plane + (first + column) * channels
-                            for offset, leaders in contests:
+                            for offset, best in maxima:
                                 fetch_cells(cell, offset, self.lanes)
-                                leaders.enter(cell.load(offset, count, self.lanes), first + column)
-                    for offset, leaders in contests:
-                        self._store(result + offset, leaders, count)
+                                best.enter(cell.load(offset, count, self.lanes), first + column)
+                    for offset, best in maxima:
+                        self._store(result + offset, best, count)
 
     def _blocks(self) -> Iterator[list[int]]:
         """The first channel of each vector."""
@@ -92,17 +138,17 @@ class MaxAlongChannels(Forward):
 
 @dataclass(frozen=True)
 class MaxAlongRows(Forward):
-    """For channels-first memory: a lane is a window of the row.
+    """The forward in channels-first memory: a lane is a window of the row.
 
     A tap's cells are picked out of whole vectors. These run on into the neighbouring rows, and a
-    mask keeps such lanes out of the contest. Only at x's two ends are cells fetched one by one.
+    mask keeps such lanes from being compared. Only at x's two ends are cells fetched one by one.
     """
 
     lanes: Const[int]
     stride: Const[int | None]
-    """Along the width; None where it is too long for whole vectors."""
+    """The stride along the width; None where it is too long for whole vectors."""
     taps: Const[int | None]
-    """Along the width, if they are few and adjacent. They then share their loads."""
+    """The taps along the width, if they are few and adjacent. They then share their loads."""
 
     def run(self, task: int) -> None:
         shape, width, lanes = self.geometry, self.geometry.width, self.lanes
@@ -111,24 +157,24 @@ class MaxAlongRows(Forward):
             origin = row.plane * shape.cells
             lowest, highest = (origin + first for first in self._outermost_rows(row))
             for window in loop(row.start, row.stop, lanes):
-                leaders, column = self._leaders(lanes), window * width.stride - width.padding
+                best, column = self._running_max(lanes), window * width.stride - width.padding
                 end = highest + column + width.reach + lanes * width.stride
                 is_inside = (lowest + column >= 0) & (end <= size) if self.stride else False
                 for whole_vectors in branch(is_inside):
-                    self._contest(leaders, row, column, whole_vectors)
+                    self._enter_cells(best, row, column, whole_vectors)
                 for is_full in branch(window + lanes <= row.stop):
                     count = None if is_full else row.stop - window
-                    self._store(row.number * width.output + window, leaders, count)
+                    self._store(row.number * width.output + window, best, count)
 
     def _outermost_rows(self, row: Row) -> tuple[int, int]:
-        """Bounds on `rows_under`."""
+        """Bounds on the first cells of the rows of x that lie under a row of windows."""
         _, depth, height, width, _ = self.geometry
         back, front, _ = cells_under(depth, row.depth)
         bottom, top, _ = cells_under(height, row.height)
         first, last = front * height.input + top, back * height.input + bottom
         return first * width.input, last * width.input
 
-    def _contest(self, leaders: Leaders, row: Row, column: int, whole_vectors: bool) -> None:
+    def _enter_cells(self, best: RunningMax, row: Row, column: int, whole_vectors: bool) -> None:
         """Enter the cells of the windows that start at `column` and after."""
         shape, width = self.geometry, self.geometry.width
 
@@ -142,7 +188,7 @@ class MaxAlongRows(Forward):
             for tap, values in self._taps(self.x + origin, column, whole_vectors):
                 columns = starts + narrowed(tap)
                 exists = in_range(columns, narrowed(width.input))
-                leaders.enter(values, columns + narrowed(first), exists)
+                best.enter(values, columns + narrowed(first), exists)
 
     def _taps(self, row: Pointer, column: int, whole_vectors: bool) -> Iterator[tuple[int, Vector]]:
         """From the last tap to the first: its place in a window, and its cells."""
@@ -174,7 +220,7 @@ class MaxAlongRows(Forward):
 
 @dataclass(frozen=True)
 class MaxAlongTaps(Forward):
-    """For wide windows in channels-first memory: a lane is a tap. No window may be empty."""
+    """The forward for wide channels-first windows, none of them empty: a lane is a tap."""
 
     def run(self, task: int) -> None:
         shape, lanes = self.geometry, vector_lanes()
@@ -182,7 +228,7 @@ class MaxAlongTaps(Forward):
         for row in self.cut.rows_of(task):
             plane = self.x + row.plane * shape.cells
             for window in loop(row.start, row.stop):
-                leaders = Leaders(lanes, self.index_type)
+                best = RunningMax(lanes, self.index_type)
                 last, lowest, _ = cells_under(shape.width, window)
                 rest = (last + 1 - lowest) % lanes
                 for first in shape.rows_under(row.depth, row.height):
@@ -190,10 +236,10 @@ class MaxAlongTaps(Forward):
                     with when(rest > 0):
                         cells = places + convert(tail, self.index_type)
                         exists = places < convert(rest, self.index_type)
-                        leaders.enter(plane.load(tail, rest), cells, exists)
+                        best.enter(plane.load(tail, rest), cells, exists)
                     for cell in loop_down(tail - lanes, first + lowest, lanes):
-                        leaders.enter(plane.load(cell), places + convert(cell, self.index_type))
-                result, winner = row.number * shape.width.output + window, leaders.winner()
+                        best.enter(plane.load(cell), places + convert(cell, self.index_type))
+                result, winner = row.number * shape.width.output + window, best.winner()
                 self.y[result] = plane[winner]
                 if self.indices:
                     self.indices[result] = winner

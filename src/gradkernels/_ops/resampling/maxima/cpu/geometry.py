@@ -1,13 +1,17 @@
-"""Max pooling as the kernels see it: planes of three axes, and how windows and cells meet."""
+"""Max pooling as the kernels see it: planes of three axes, and how windows meet x's cells.
+
+A cell is a position of x. A plane is one sample, or in channels-first memory one channel of it.
+"""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._core.plan import Setting
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import ceil_div, even_step, unravel
-from gradkernels._cpu.jit import Var, loop, loop_down, maximum, minimum, select, when
+from gradkernels._cpu.indexing import ceil_div
+from gradkernels._cpu.jit import Pointer, Var, loop_down, maximum, minimum, when
 from gradkernels._ops.resampling.maxima.problem import Axis, Windows
 
 _ABSENT = Axis(input=1, output=1, kernel=1, stride=1, padding=0, dilation=1)
@@ -42,18 +46,23 @@ class Geometry(NamedTuple):
 
     @property
     def cells(self) -> int:
-        """Of a plane."""
+        """The number of cells in a plane."""
         return self.depth.input * self.height.input * self.width.input
 
     @property
     def windows(self) -> int:
-        """Of a plane."""
+        """The number of windows in a plane."""
         return self.depth.output * self.height.output * self.width.output
 
     @property
     def elements(self) -> int:
-        """Of x."""
+        """The number of elements in x."""
         return self.planes * self.cells * self.channels
+
+    @property
+    def results(self) -> int:
+        """The number of elements in y."""
+        return self.planes * self.windows * self.channels
 
     @property
     def overlaps(self) -> tuple[int, ...]:
@@ -75,7 +84,7 @@ class Geometry(NamedTuple):
 
 
 def _joined(rows: Axis, width: Axis) -> Axis | None:
-    """Where each window covers whole rows, those are one run of cells, and so one axis."""
+    """Two axes as one, if each window covers whole rows, which are one run of cells."""
     size = width.input
     if (width.kernel, width.padding, width.output, width.reach) != (size, 0, 1, size - 1):
         return None
@@ -87,7 +96,7 @@ def _joined(rows: Axis, width: Axis) -> Axis | None:
 
 
 def cells_under(axis: Axis, window: int) -> tuple[int, int, int]:
-    """For `loop_down`: the taps of a window that meet cells."""
+    """The cells of a window, padding left out, as `loop_down` takes them: last, lowest, step."""
     start = window * axis.stride - axis.padding
     last = Var(start + axis.reach)
     with when(last.value >= axis.input):
@@ -103,54 +112,28 @@ def windows_over(axis: Axis, start: int, stop: int) -> tuple[int, int]:
 
 
 def narrowest_lanes(length: int) -> int:
-    """For vectors along a run of this length."""
+    """The lanes of the narrowest vector, of 4 or more, that suits a run of this length."""
     return min(max(1 << (length - 1).bit_length(), 4), target.current().lanes)
 
 
-class Row(NamedTuple):
-    """Columns `start` to `stop` of a result's row, which is the `number`-th of all."""
+_CELLS_AHEAD = 1024
+_WINDOWS_AHEAD = 256
+"""The prefetch distances in x and in dy: the elements that a core reads while memory answers.
 
-    number: int
-    plane: int
-    depth: int
-    height: int
-    start: int
-    stop: int
+The kernels read several rows at once, and so outrun the processor's own prefetcher."""
 
 
-class RowTasks(NamedTuple):
-    """Cuts a result into tasks, each of which has some whole rows, or a part of one."""
+def _fetch(array: Pointer, offset: int, count: int, level: int) -> None:
+    for element in range(0, count, CACHE_LINE // array.dtype.size):
+        array.prefetch(offset + element, level)
 
-    sizes: tuple[int, int, int, int]
-    """Planes, depth, height and width."""
-    rows: int
-    columns: int
 
-    @staticmethod
-    def of(sizes: tuple[int, int, int, int], positions: int, multiple: int = 1) -> "RowTasks":
-        """With about so many `positions` in each. A row is cut at a `multiple` of columns."""
-        rows = even_step(math.prod(sizes[:3]), positions // sizes[3])
-        return RowTasks(sizes, rows, even_step(sizes[3], positions, multiple))
+def fetch_cells(x: Pointer, offset: int, count: int) -> None:
+    """Prefetch x for a loop that reads `count` elements at each `offset`."""
+    _fetch(x, offset + _CELLS_AHEAD, count, level=2)
 
-    @property
-    def tasks(self) -> int:
-        rows, columns = math.prod(self.sizes[:3]), self.sizes[3]
-        return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
-    def __str__(self) -> str:
-        return f"{self.tasks} tasks of {self.rows}×{min(self.columns, self.sizes[3])} positions"
-
-    def rows_of(self, task: int) -> Iterator[Row]:
-        """Coordinates are counted on, since dividing would cost as much as a short row."""
-        planes, depths, heights, width = self.sizes
-        block, part = unravel(task, [ceil_div(width, self.columns)])
-        first, start = block * self.rows, part * self.columns
-        plane, depth, height = map(Var, unravel(first, [depths, heights]))
-        stop = minimum(start + self.columns, width)
-        for number in loop(first, minimum(first + self.rows, planes * depths * heights)):
-            yield Row(number, plane.value, depth.value, height.value, start, stop)
-            height.value += 1
-            with when(height.value == heights):
-                is_last = depth.value + 1 == depths
-                plane.value += select(is_last, 1, 0)
-                depth.value, height.value = select(is_last, 0, depth.value + 1), 0
+def fetch_windows(dy: Pointer, indices: Pointer, offset: int, count: int) -> None:
+    """Prefetch dy and the indices for a loop that reads `count` of each at each `offset`."""
+    for array in dy, indices:
+        _fetch(array, offset + _WINDOWS_AHEAD, count, level=1)

@@ -14,49 +14,46 @@ from gradkernels._cpu.indexing import ceil_div, even_step, round_up
 from gradkernels._cpu.jit import Pointer
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Program, Step, table
+from gradkernels._ops.resampling.cpu.tasks import RowTasks
 from gradkernels._ops.resampling.maxima.cpu import costs, forward, spread
-from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, RowTasks, narrowest_lanes
-from gradkernels._ops.resampling.maxima.cpu.lookup import LookUp
-from gradkernels._ops.resampling.maxima.cpu.scatter import Scatter, Tile
+from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, narrowest_lanes
+from gradkernels._ops.resampling.maxima.cpu.scatter import LookUp, Scatter, Tile
 from gradkernels._ops.resampling.maxima.problem import Axis, Gradient, Lookup, Maxima, Windows
 
 _TASK_CYCLES = 20_000
-"""Long beside the taking of a task, and short beside a call that is worth a second thread."""
+"""The cycles of a task: long beside taking one, short beside a call worth a second thread."""
 
 _MOST_UNROLLED = 3
-"""Taps of a row. Each number is a kernel of its own, and networks seldom have more."""
+"""The most taps of a row that are unrolled. Each number is a kernel, and few networks have more."""
 
 _MOST_VECTORS = 4
-"""Of channels side by side: enough to hide a comparison's latency and the loops' own cost."""
+"""The most vectors of channels at a time: enough to hide a comparison's latency and the loops."""
 
 _LONGEST_FLOAT32_SUM = 256
 
 _UNTRUSTED_TILE = 1 << 20
-"""Floats. Every such tile goes through all the windows of its plane, so they should be few."""
+"""The floats in a tile where indices may point anywhere. Each visits all its plane's windows."""
 
 
 def _cut(shape: Geometry, cycles: float, multiple: int = 1, width: int | None = None) -> RowTasks:
-    """Rows of windows, or of `width` other positions, which take so many cycles each."""
+    """Tasks over rows of windows, or of `width` other positions, that take `cycles` each."""
     sizes = shape.planes, shape.depth.output, shape.height.output, width or shape.width.output
     return RowTasks.of(sizes, int(_TASK_CYCLES / cycles), multiple)
 
 
 def _forward(
-    kind: Callable[..., Kernel],
-    setting: Setting,
-    shape: Geometry,
-    cycles: float,
-    multiple: int,
-    *own: Any,
+    kind: Callable[..., Kernel], setting: Setting, shape: Geometry, cycles: float, *own: Any
 ) -> Program:
-    memory, cut = Memory(setting), _cut(shape, cycles, multiple)
-    windows = shape.planes * shape.windows
-    count = windows * shape.channels
+    """The plan for a forward kernel that takes `cycles` for a window, and has `own` fields."""
+    lanes = narrowest_lanes(shape.width.output) if kind is forward.MaxAlongRows else 1
+    memory, cut, count = Memory(setting), _cut(shape, cycles, lanes), shape.results
     run = shape.channels if kind is forward.MaxAlongChannels else shape.width.output
     y = memory.written_once("y", count, run)
     indices = memory.written_once("indices", count, run) if "indices" in setting.buffers else None
     kernel = kind(memory.array("x"), y, indices, shape, cut, shape.index_type, *own)
-    return Program(str(cut), memory, [Step(kernel, cut.tasks, windows * cycles)])
+    return Program(
+        str(cut), memory, [Step(kernel, cut.tasks, shape.planes * shape.windows * cycles)]
+    )
 
 
 def _wide(problem: Maxima, setting: Setting) -> Program:
@@ -67,7 +64,7 @@ def _wide(problem: Maxima, setting: Setting) -> Program:
         raise DeclinedError("the windows are dilated")
     if (cycles := costs.along_taps(shape)) > costs.along_rows(shape) and not setting.forced:
         raise DeclinedError("the windows are narrow")
-    return _forward(forward.MaxAlongTaps, setting, shape, cycles, 1)
+    return _forward(forward.MaxAlongTaps, setting, shape, cycles)
 
 
 def _direct(problem: Maxima, setting: Setting) -> Program:
@@ -77,16 +74,16 @@ def _direct(problem: Maxima, setting: Setting) -> Program:
         lanes, cycles = narrowest_lanes(shape.channels), costs.along_channels(shape)
         vectors = even_step(ceil_div(shape.channels, lanes), _MOST_VECTORS)
         own = lanes, vectors, shape.channels < lanes
-        return _forward(forward.MaxAlongChannels, setting, shape, cycles, 1, *own)
+        return _forward(forward.MaxAlongChannels, setting, shape, cycles, *own)
     width, lanes, cycles = shape.width, narrowest_lanes(shape.width.output), costs.along_rows(shape)
     stride = width.stride if width.stride <= costs.LONGEST_STRIDE else None
     unrolls = stride and width.dilation == 1 and width.kernel <= _MOST_UNROLLED
     taps = width.kernel if unrolls else None
-    return _forward(forward.MaxAlongRows, setting, shape, cycles, lanes, lanes, stride, taps)
+    return _forward(forward.MaxAlongRows, setting, shape, cycles, lanes, stride, taps)
 
 
 def _columns(width: Axis, lanes: int) -> Pointer:
-    """The table of `SpreadAlongRows`."""
+    """The table `SpreadAlongRows.columns`: [vector of strides, tap, lane]."""
     shifts, phases = np.array(spread.taps_of(*width[2:])).T[:, :, None]
     steps = np.arange(round_up(ceil_div(width.input, width.stride), lanes)).reshape(-1, 1, lanes)
     windows, columns = steps - shifts, steps * width.stride + phases
@@ -138,7 +135,7 @@ class _Checked(Program):
 
 
 def _tiles(shape: Geometry, floats: int) -> Iterator[Tile]:
-    """The largest of at most so many floats: with all channels, and with a few cache lines."""
+    """The largest tiles of at most so many floats: with all channels, and with 64 or 16."""
     sizes = shape.planes, *(axis.input for axis in shape.axes)
     strides = 1, *(axis.stride for axis in shape.axes)
     for channels in sorted({min(shape.channels, most) for most in (floats, 64, 16)}):
@@ -149,7 +146,7 @@ def _tiles(shape: Geometry, floats: int) -> Iterator[Tile]:
 
 
 def _best_tile(shape: Geometry, budgets: Sequence[int], threads: int) -> Tile:
-    """A cell's terms come in the same order in any tile, so the thread count may have a say."""
+    """The fastest tile. None changes the order of a cell's terms, so threads may have a say."""
 
     def time(tile: Tile) -> float:
         tasks = math.prod(tile.counts(shape))

@@ -1,4 +1,4 @@
-"""The gradient for any windows and either layout: each window adds to its cell."""
+"""Max pooling's gradient as a scatter, for any windows, and its transpose, a look-up."""
 
 import math
 import operator
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradkernels._core.dtypes import DType
-from gradkernels._cpu.indexing import ceil_div, covering_vectors, dot, fill_zeros, unravel, vectors
+from gradkernels._cpu.indexing import ceil_div, covering_vectors, fill_zeros, unravel, vectors
 from gradkernels._cpu.jit import (
     Pointer,
     Var,
@@ -24,13 +24,13 @@ from gradkernels._cpu.jit.memory import first_lanes
 from gradkernels._cpu.jit.values import constant
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.lanes import any_lane
-from gradkernels._ops.resampling.maxima.cpu.fetching import fetch_windows
-from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, windows_over
+from gradkernels._ops.resampling.cpu.tasks import RowTasks
+from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, fetch_windows, windows_over
 from gradkernels._ops.resampling.maxima.problem import NO_CELL
 
 
 class Tile(NamedTuple):
-    """Its cells are consecutive: the axes before the one that it cuts are 1, and the rest whole."""
+    """The sizes of a tile of dx. Its cells are consecutive: it cuts only one spatial axis."""
 
     planes: int
     depth: int
@@ -55,7 +55,7 @@ class _Part(NamedTuple):
     cells: int
     channels: int
     is_first: bool
-    """It counts the windows that have no cell."""
+    """Whether it starts the plane, and so counts the windows that have no cell."""
 
     def add(self, place: int, term: float) -> None:
         self.sums[place] += convert(term, "double") if self.sums.dtype is DType.FLOAT64 else term
@@ -82,16 +82,14 @@ class Scatter(Kernel):
     tile: Tile
     along_channels: bool
     trusts_windows: bool
-    """If not, each tile goes through all the windows of its plane."""
+    """Whether indices are taken to lie in their windows. If not, a tile visits all its plane's."""
 
     def run(self, task: int) -> None:
         shape = self.geometry
         corner = list(map(operator.mul, unravel(task, self.tile.counts(shape)[1:]), self.tile))
         sizes = list(map(minimum, self.tile, map(operator.sub, _sizes(shape), corner)))
         planes, cells, channels = sizes[0], math.prod(sizes[1:4]), sizes[4]
-        first_cell = dot(
-            corner[1:4], (shape.height.input * shape.width.input, shape.width.input, 1)
-        )
+        first_cell = (corner[1] * shape.height.input + corner[2]) * shape.width.input + corner[3]
         dx = self.dx + ((corner[0] * shape.cells + first_cell) * shape.channels + corner[4])
         sums = self.sums or dx
         fill_zeros(sums, planes * cells * channels)
@@ -102,16 +100,15 @@ class Scatter(Kernel):
             for axis, start, size in zip(shape.axes, corner[1:], sizes[1:], strict=False)
         ]
         for plane in loop(planes):
-            part = _Part(
-                sums + plane * cells * channels, first_cell, cells, channels, first_cell == 0
-            )
+            own_sums = sums + plane * cells * channels
+            part = _Part(own_sums, first_cell, cells, channels, first_cell == 0)
             for start, stop in self._runs(corner[0] + plane, box):
                 for window in loop(start, stop):
                     if self.along_channels:
                         self._add_channels(part, window * shape.channels + corner[4], added)
                     else:
                         self._add_one(part, window, 0, added)
-        expected = select(task == 0, shape.planes * shape.windows * shape.channels, 0)
+        expected = select(task == 0, shape.results, 0)
         self.missing.add_atomically(0, expected - added.value)
 
         if self.sums:
@@ -156,7 +153,7 @@ class Scatter(Kernel):
     def _add_vector(
         self, part: _Part, start: int, channel: int, count: int | None, added: Var[int]
     ) -> None:
-        """Without a branch for each lane: those whose index lies outside the tile add zero."""
+        """Add a vector of channels with no branch: a lane whose index misses the tile adds zero."""
         assert self.batch is not None
         (places, terms), lanes = self.batch, vector_lanes()
         fetch_windows(self.dy, self.indices, start, lanes)
@@ -176,3 +173,29 @@ class Scatter(Kernel):
             terms.store(0, select(lands, self.dy.load(start, count), 0.0))
             for lane in range(lanes):
                 part.add(places[lane], terms[lane])
+
+
+@dataclass(frozen=True)
+class LookUp(Kernel):
+    """y[j] = x[indices[j]], or 0 for `NO_CELL`, one by one. Any other index sets `objection`."""
+
+    x: Pointer
+    indices: Pointer
+    y: Pointer
+    objection: Pointer
+    geometry: Geometry
+    cut: RowTasks
+
+    def run(self, task: int) -> None:
+        shape, channels = self.geometry, self.geometry.channels
+        for row in self.cut.rows_of(task):
+            plane = self.x + row.plane * shape.cells * channels
+            for window in loop(row.start, row.stop):
+                result = (row.number * shape.width.output + window) * channels
+                for channel in loop(channels):
+                    index = self.indices[result + channel]
+                    exists = in_range(index, shape.cells)
+                    value = plane[select(exists, index, 0) * channels + channel]
+                    self.y[result + channel] = select(exists, value, 0.0)
+                    with when(~exists & (index != NO_CELL)):
+                        self.objection[0] = 1

@@ -1,4 +1,4 @@
-"""The gradient for windows that overlap little: each cell asks the windows near it whether it won.
+"""Max pooling's gradient where windows overlap little: each cell asks the windows near it.
 
 dx[i] = the sum of dy[j] over the windows j with indices[j] = i, in the order of j.
 
@@ -32,13 +32,13 @@ from gradkernels._cpu.jit import (
 )
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.lanes import any_lane, split
-from gradkernels._ops.resampling.maxima.cpu.fetching import fetch_windows
-from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, Row, RowTasks
+from gradkernels._ops.resampling.cpu.tasks import Row, RowTasks
+from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry, fetch_windows
 from gradkernels._ops.resampling.maxima.problem import Axis
 
 
 def taps_of(kernel: int, stride: int, padding: int, dilation: int) -> list[tuple[int, int]]:
-    """From the last tap, (shift, phase): window j has it at (j + shift) · stride + phase."""
+    """Each tap's (shift, phase), last first: window j has it at (j + shift) · stride + phase."""
     return [divmod(tap * dilation - padding, stride) for tap in reversed(range(kernel))]
 
 
@@ -74,14 +74,14 @@ class _Tally:
         self._bits = Var(splat(0, lanes // 2))
 
     def narrowed(self, indices: Vector) -> Vector:
-        """The low 32 bits, which are half the work to compare. `winners` sees to the others."""
+        """The indices' low 32 bits, which are half the work. `winners` checks the other bits."""
         low, high = split(indices, self._lanes // 2)
         self._bits.value |= low | high
         first, second = (half.reinterpret("i32", self._lanes) for half in (low, high))
         return shuffle(first, second, range(0, 2 * self._lanes, 2))
 
     def total(self, windows: Sequence[tuple[Vector, Vector]], cell: int) -> Vector:
-        """Of these indices and dy, the sum of those that name `cell`."""
+        """The sum of dy over those of `windows`, each (indices, dy), whose index is `cell`."""
         sums = splat(0.0, self._lanes)
         for indices, dy in windows:
             wins = indices == convert(cell, "i32")
@@ -91,7 +91,7 @@ class _Tally:
 
     @property
     def winners(self) -> int:
-        """Too few, if an index was negative or large."""
+        """The number of winners found; or -1, if an index was negative or needed over 31 bits."""
         return select(any_lane(self._bits.value >> 31 != 0), -1, self._winners.value)
 
 
@@ -103,7 +103,7 @@ class Spread(Kernel):
     indices: Pointer
     dx: Pointer
     missing: Pointer
-    """It is left at zero only if every window's index was found in a box that it reaches."""
+    """A counter that ends at zero only if each window's index was in a box that it reaches."""
     geometry: Geometry
     cut: RowTasks
     overlaps: Const[tuple[int, ...]]
@@ -111,7 +111,7 @@ class Spread(Kernel):
     lanes: Const[int]
 
     def _rows_of_windows(self, row: Row) -> list[tuple[int, Any]]:
-        """Those that reach these boxes: the first window of each, and whether it exists."""
+        """The rows of windows that reach these boxes: each one's start, and whether it exists."""
         _, _, height, width, _ = self.geometry
         rows = []
         for z, y in itertools.product(*(reversed(range(n)) for n in self.overlaps[:2])):
@@ -130,13 +130,13 @@ class Spread(Kernel):
 
     def _report(self, task: int, tally: _Tally) -> None:
         shape = self.geometry
-        expected = select(task == 0, shape.planes * shape.windows * shape.channels, 0)
+        expected = select(task == 0, shape.results, 0)
         self.missing.add_atomically(0, expected - tally.winners)
 
 
 @dataclass(frozen=True)
 class SpreadAlongChannels(Spread):
-    """For channels-last memory: a lane is a channel, and `vectors` of them go side by side."""
+    """The gradient in channels-last memory: a lane is a channel, `vectors` vectors at a time."""
 
     vectors: Const[int]
 
@@ -168,15 +168,14 @@ class SpreadAlongChannels(Spread):
         windows = []
         for start, exists in near:
             indices = tally.narrowed(self.indices.load(start + channel, lanes=self.lanes))
-            windows.append(
-                (_void(indices, exists), self.dy.load(start + channel, lanes=self.lanes))
-            )
+            dy = self.dy.load(start + channel, lanes=self.lanes)
+            windows.append((_void(indices, exists), dy))
         return windows
 
 
 @dataclass(frozen=True)
 class SpreadAlongRows(Spread):
-    """For channels-first memory: a vector for each phase of the stride, interleaved at the end.
+    """The gradient in channels-first memory: a vector for each phase of the stride, interleaved.
 
     Along the width, `cut` counts strides from the first cell. For each vector of those, `columns`
     has a vector for each tap, of the columns that it meets. Loads run on into the neighbouring

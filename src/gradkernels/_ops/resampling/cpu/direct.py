@@ -1,24 +1,90 @@
-"""The plan for `SeparableTiles`: the order of its passes, their ways, and the tile."""
+"""Any separable map, as a pass along each axis of a cache-sized tile: the kernel and its planner.
+
+The first pass reads the source, the last writes the result, once, and those between stay in two
+scratch buffers. Axes that shrink go first and axes that grow go last, so that the width pass, the
+dearest, meets the least data. Axes are numbered as in [outer, depth, height, width, inner].
+"""
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import ceil_div, dense_strides, round_up
+from gradkernels._cpu.indexing import ceil_div, dense_strides, round_up, unravel
+from gradkernels._cpu.jit import Const, Pointer, minimum
+from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Step, table
 from gradkernels._cpu.view import WIDTH, View
-from gradkernels._ops.resampling.bands import Separable
+from gradkernels._ops.resampling.bands import Division, Separable
+from gradkernels._ops.resampling.cpu import passes
 from gradkernels._ops.resampling.cpu.division import DivisorTables
 from gradkernels._ops.resampling.cpu.passes import INNER, ROW_VECTORS, BandTables
-from gradkernels._ops.resampling.cpu.tiles import SeparableTiles, sequence_of_passes
-from gradkernels._ops.resampling.cpu.width import LongRuns, LongWindows, Turntable
+from gradkernels._ops.resampling.cpu.width import LongRuns, LongWindows, TransposedRows
+
+
+@dataclass(frozen=True)
+class SeparableTiles(Kernel):
+    """Applies the bands in `order`, each with its taps in order. A task is a tile of the result."""
+
+    source: View
+    result: View
+    sizes: Shape
+    """The result's five sizes."""
+    tile: tuple[int, ...]
+    order: Const[tuple[int, ...]]
+    taps: tuple[BandTables, ...]
+    """The band of each axis in `order`."""
+    buffers: tuple[Pointer, Pointer]
+    narrow: TransposedRows | LongWindows | LongRuns | None
+    """The pass along the width, if `inner` is shorter than a vector."""
+    divisors: DivisorTables | None
+
+    def run(self, task: int) -> None:
+        extent = self.sizes
+        counts = [ceil_div(size, step) for size, step in zip(extent, self.tile, strict=True)]
+        corner = [i * step for i, step in zip(unravel(task, counts[1:]), self.tile, strict=True)]
+        tile = [minimum(s, n - c) for s, n, c in zip(self.tile, extent, corner, strict=True)]
+        origin, sizes, windows = list(corner), list(tile), {}
+        axis: int | None
+        for axis, taps in zip(self.order, self.taps, strict=True):
+            windows[axis] = passes.Windows(taps, corner[axis], tile[axis])
+            origin[axis], sizes[axis] = windows[axis].sources()
+        box = self.source.at(origin)
+        sequence = sequence_of_passes(self.order, self.divisors)
+        for number, axis in enumerate(sequence):
+            if axis is not None:
+                sizes[axis] = tile[axis]
+            if number == len(sequence) - 1:
+                following = self.result.at(corner)
+            else:
+                following = View(self.buffers[number % 2], dense_strides(sizes))
+            if axis is None:
+                assert self.divisors is not None
+                start = tuple(corner if number else origin)
+                self.divisors.divide(start, box, following, tuple(sizes))
+            elif axis == WIDTH and self.narrow:
+                self.narrow.along_width(windows[axis], box, following, tuple(sizes))
+            else:
+                passes.along_rows(windows[axis], axis, box, following, tuple(sizes))
+            box = following
+
+
+def sequence_of_passes(
+    order: tuple[int, ...], division: Division | DivisorTables | None
+) -> tuple[int | None, ...]:
+    """The axis of each pass, and None for the division."""
+    if division is None:
+        return order
+    return (None, *order) if division.of_source else (*order, None)
 
 
 def _order(mapping: Separable) -> tuple[int, ...]:
+    """The axes that need a pass: those that shrink, outermost first, and then the others."""
     bands = {axis: band for axis, band in enumerate(mapping.bands, 1) if not band.is_identity}
     shrinking = [axis for axis, band in bands.items() if band.size < band.source_size]
     return (*shrinking, *[axis for axis in reversed(bands) if axis not in shrinking]) or (WIDTH,)
@@ -26,20 +92,18 @@ def _order(mapping: Separable) -> tuple[int, ...]:
 
 class _Tiling(NamedTuple):
     cycles: float
-    """Of all the tasks."""
+    """The estimated cycles of all tasks together."""
     tasks: int
     stages: list[list[int]]
     """The largest box before each pass, and after the last: the tile."""
 
 
-_TASK_CYCLES = 500
-_ROW_CYCLES = 6
-_DIVISION_CYCLES = 4
-"""For a vector."""
-_WINDOW_CYCLES = 20
-"""For each of `LongWindows` or `LongRuns`, besides its vectors."""
-_JUMP_CYCLES = 150
-"""Memory latency, where a tile's part of the source or the result stops being contiguous."""
+# The planner's estimates, in cycles.
+_TASK_CYCLES = 500  # Starting a task.
+_ROW_CYCLES = 6  # Starting a row.
+_DIVISION_CYCLES = 4  # Dividing a vector.
+_WINDOW_CYCLES = 20  # Starting a window of `LongWindows`, or a run of `LongRuns`.
+_JUMP_CYCLES = 150  # Memory's latency, where a tile stops being contiguous.
 
 
 class _Planner:
@@ -59,10 +123,10 @@ class _Planner:
             self.narrow = self._best_narrow_way()
 
     def _best_narrow_way(self) -> type:
-        """Ways differ in the order of their sums, so the whole problem decides and not the tile."""
-        band, ways = self._bands[WIDTH], list[type]([Turntable])
+        """The cheapest width pass. They sum in different orders, so the tile has no say in it."""
+        band, ways = self._bands[WIDTH], list[type]([TransposedRows])
         if self.result[INNER] > 1:
-            return Turntable
+            return TransposedRows
         if band.weight_step == 0:
             ways.append(LongWindows)
         elif band.size > 2 * band.source_size:
@@ -161,43 +225,44 @@ def _contiguous(box: list[int], whole: list[int], first_axis: int) -> int:
     return run
 
 
-def _turntable(memory: Memory, before: list[int], after: list[int], lanes: int) -> Turntable:
+def _transposed_rows(
+    memory: Memory, before: list[int], after: list[int], lanes: int
+) -> TransposedRows:
     rows = round_up(math.prod(after[:WIDTH]), lanes)
     batch = min(rows, ROW_VECTORS * lanes)
     offsets = (memory.scratch(rows, DType.INT64) for _ in range(2))
-    turned = (memory.scratch((box[WIDTH] * box[INNER] + lanes) * batch) for box in (before, after))
-    return Turntable(*offsets, *turned)
+    transposed = (
+        memory.scratch((box[WIDTH] * box[INNER] + lanes) * batch) for box in (before, after)
+    )
+    return TransposedRows(*offsets, *transposed)
 
 
 def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
-    """Each result's sum has the same order in any tile, so the tile may depend on the threads."""
+    """Plan `SeparableTiles`. No tile changes a sum's order, so it may depend on the threads."""
     planner = _Planner(mapping, memory.setting.threads)
     cycles, tasks, stages = planner.best()
     between = [*map(math.prod, stages[1:-1]), 0, 0]
-    narrow: Turntable | LongWindows | LongRuns | None = None
-    if planner.narrow is Turntable:
+    narrow: TransposedRows | LongWindows | LongRuns | None = None
+    if planner.narrow is TransposedRows:
         number = planner.sequence.index(WIDTH)
-        narrow = _turntable(memory, stages[number], stages[number + 1], planner.lanes)
+        narrow = _transposed_rows(memory, stages[number], stages[number + 1], planner.lanes)
     elif planner.narrow is LongWindows:
         narrow = LongWindows()
     elif planner.narrow is LongRuns:
         narrow = LongRuns(table(mapping.bands[-1].repeats()))
-    result = memory.written_once(
-        mapping.result, math.prod(planner.result), planner.run_length(stages[-1])
-    )
+    run = planner.run_length(stages[-1])
+    result = memory.written_once(mapping.result, math.prod(planner.result), run)
+    taps = [BandTables.of(mapping.bands[it - 1], planner.reads_rows(it)) for it in planner.order]
     kernel = SeparableTiles(
         View(memory.array(mapping.source), dense_strides(planner.source)),
         View(result, dense_strides(planner.result)),
         tuple(planner.result),
         tuple(stages[-1]),
         planner.order,
-        tuple(
-            BandTables.of(mapping.bands[axis - 1], planner.reads_rows(axis))
-            for axis in planner.order
-        ),
+        tuple(taps),
         (memory.scratch(max(between[::2])), memory.scratch(max(between[1::2]))),
         narrow,
-        DivisorTables.of(mapping.division, mapping.inner) if mapping.division else None,
+        DivisorTables.of(mapping),
     )
     order = ", ".join("DHW"[axis - 1] for axis in planner.order)
     tiling = f"{tasks} tiles of {' × '.join(map(str, stages[-1]))}, passes along {order}"
