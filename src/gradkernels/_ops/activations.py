@@ -14,6 +14,7 @@ SLOPE = "the slope"
 """In `Function.in_pytorch`, it marks the argument that holds the slope."""
 
 _LARGEST_SLOPE = 2.0**64
+_Spellings = Mapping[str, Mapping[str, Any]]
 
 
 class Primitives(Protocol):
@@ -35,17 +36,17 @@ class Primitives(Protocol):
 
 
 FUNCTIONS: dict[str, type["Function"]] = {}
-"""By the name that users give. Each subclass of `Function` enters itself."""
+"""The activations, by the name that users give. Each subclass of `Function` enters itself."""
 
 
 class Function:
     """The description of an activation. This base is the identity."""
 
     name: ClassVar[str] = "identity"
-    in_pytorch: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    in_pytorch: ClassVar[_Spellings] = {}
     """The functions of `torch.nn.functional` that compute it, each with the arguments for that."""
     default_slope: ClassVar[float | None] = None
-    """None if it has no slope."""
+    """The slope where a call gives none. None if the function has no slope."""
     learns_slopes: ClassVar[bool] = False
     """Whether its slope is a parameter with a value for each channel."""
     is_rectifier: ClassVar[bool] = False
@@ -53,7 +54,7 @@ class Function:
     is_costly: ClassVar[bool] = False
     """Whether keeping its gradient in cache is cheaper than computing that again."""
     kinks: ClassVar[tuple[float, ...]] = ()
-    """Where its derivative jumps."""
+    """The values of z at which its derivative jumps."""
 
     def __init_subclass__(cls) -> None:
         FUNCTIONS[cls.name] = cls
@@ -87,9 +88,7 @@ class LeakyRelu(Function):
     """z where it is positive, else slope · z."""
 
     name, default_slope, is_rectifier, kinks = "leaky_relu", 0.01, True, (0.0,)
-    in_pytorch: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "leaky_relu": {"negative_slope": SLOPE}
-    }
+    in_pytorch: ClassVar[_Spellings] = {"leaky_relu": {"negative_slope": SLOPE}}
 
     @staticmethod
     def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
@@ -211,7 +210,7 @@ class Activation(NamedTuple):
 
     name: str = Function.name
     slope: Any = 1.0
-    """A float. In the PyTorch front end, a PReLU's is its weight."""
+    """The slope, a float. In the PyTorch front end, a PReLU has its weight here."""
 
     @property
     def function(self) -> type[Function]:
@@ -230,7 +229,7 @@ def checked_slope(name: str, slope: Any) -> float:
 
 
 def activation_of(name: Any, slope: Any = None) -> Activation:
-    """Check an operator's `activation` and `slope`. None stands for the identity, or the default."""
+    """Check an operator's `activation` and `slope`. None is the identity, or the default slope."""
     function = Function if name is None else FUNCTIONS[choice("activation", name, FUNCTIONS)]
     if slope is None:
         return Activation(function.name, function.default_slope or 1.0)

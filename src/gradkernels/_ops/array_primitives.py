@@ -1,6 +1,6 @@
 """The activations' primitives on whole arrays, be they NumPy's, PyTorch's or JAX's.
 
-The references use them, and second derivatives are taken from those.
+The reference formulas use them, and second derivatives are taken from those formulas.
 """
 
 import math
@@ -13,13 +13,13 @@ from gradkernels._core.arrays import Array
 from gradkernels._core.optional import is_tensor, loaded_torch
 
 
-def _functions(array: Array) -> Any:
+def _library(array: Array) -> Any:
     return loaded_torch() if is_tensor(array) else array.__array_namespace__()
 
 
 class _OnArrays:
     def where(self, condition: Array, if_true: Array, if_false: Array) -> Array:
-        return _functions(condition).where(condition, if_true, if_false)
+        return _library(condition).where(condition, if_true, if_false)
 
     def fma(self, a: Array, b: Array, c: Array) -> Array:
         return a * b + c
@@ -36,7 +36,7 @@ class _OnArrays:
         return (t.erfc() if is_tensor(z) else sys.modules["jax"].lax.erfc(t)) / 2
 
     def normal_density(self, z: Array) -> Array:
-        return _functions(z).exp(-z * z / 2) / math.sqrt(2 * math.pi)
+        return _library(z).exp(-z * z / 2) / math.sqrt(2 * math.pi)
 
 
 ON_ARRAYS = _OnArrays()

@@ -16,7 +16,7 @@ from gradkernels._core.problem import Port, Problem
 
 @dataclass(frozen=True)
 class Copying(Problem):
-    """x is an activation. y is not, and so has its axes in order."""
+    """A copy of x, in either layout, to y, which has no channel axis and so is in C order."""
 
     shape: Shape
 

@@ -1,4 +1,4 @@
-"""Importing this lets pickles find the operators under the modules that format version 1 names."""
+"""Aliases for the modules under which pickles of format version 1 name the operators."""
 
 import sys
 

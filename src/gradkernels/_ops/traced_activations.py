@@ -16,10 +16,10 @@ _LOGIT = (
 """Φ(z) = sigmoid(z · P(z²)), with P's highest power first. The fit is off by 6e-8 in Φ."""
 
 _FITTED_SQUARE = 36.0
-"""Of z. Beyond it Φ is within 1e-9 of 0 or 1, and P stays as it is there."""
+"""The largest z² that P is fitted for. Beyond it Φ is within 1e-9 of 0 or 1, and P is constant."""
 
 _SATURATED = 120.0
-"""A sigmoid below 2 to the minus this is zero: overflows and subnormals are very slow."""
+"""The largest power of two inside a sigmoid, past which it is 0 or 1: subnormals are very slow."""
 
 
 class OnVectors:
@@ -42,15 +42,13 @@ class OnVectors:
         return self.sigmoid(z, polynomial)
 
     def normal_density(self, z: Vector) -> Vector:
-        """exp(t) = sigmoid(t) / (1 - sigmoid(t)), which cancels nothing where t is negative."""
+        """Φ′(z), by exp(t) = sigmoid(t) / (1 - sigmoid(t)), which cancels nothing for t < 0."""
         sigmoid = self.sigmoid(z * z, -0.5)
         return sigmoid / ((1.0 - sigmoid) * math.sqrt(2 * math.pi))
 
 
-_CHOICES: list[type[Function]] = [
-    Function,
-    *(it for it in FUNCTIONS.values() if not it.learns_slopes),
-]
+_CHOICES: list[Any] = [Function, *(it for it in FUNCTIONS.values() if not it.learns_slopes)]
+"""The functions that an `Activator` chooses among, by their index here."""
 
 
 class Activator(NamedTuple):
@@ -64,7 +62,7 @@ class Activator(NamedTuple):
         return Activator(_CHOICES.index(activation.function), activation.slope)
 
     def chosen(self) -> Iterator["Activator"]:
-        """Trace the body for each function. Only what this yields can be applied."""
+        """Trace a loop's body once for each function. Only the yielded activators can `apply`."""
         for number in cases(self.number, list(range(len(_CHOICES)))):
             yield self._replace(number=number)
 

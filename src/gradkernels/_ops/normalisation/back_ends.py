@@ -10,7 +10,7 @@ def on_cpu() -> Implementations:
 
 
 def on_gpu() -> BackEnd:
-    """For GroupNorm, alone or with Swish."""
+    """The GPU's back end, which has only GroupNorm, alone or with Swish."""
     from gradkernels._ops.normalisation.gpu.plans import BACK_END
 
     return BACK_END

@@ -17,10 +17,9 @@ from gradkernels._ops.normalisation.problem import Statistics
 def _normalisation(
     shape: Shape, num_groups: int, data_format: str | None, swish_scale: float, activate: bool
 ) -> tuple[Shape, int, Statistics, int, Activation]:
-    axis, scale = (
-        problem.channel_axis(shape, data_format),
-        checked_slope("swish_scale", swish_scale),
-    )
+    """Check the arguments of both operators, and give their problems' first fields."""
+    axis = problem.channel_axis(shape, data_format)
+    scale = checked_slope("swish_scale", swish_scale)
     groups = integer("num_groups", num_groups, 1)
     activation = Activation(Swish.name, scale) if flag("activate", activate) else Activation()
     return shape, axis, Statistics("group"), groups, activation
@@ -94,24 +93,18 @@ def group_norm_swish_grad(
         >>> dx.shape, dgamma.shape, dbeta
         ((2, 8, 5, 5), (8,), None)
     """
-    inputs = (
-        operand("dy", dy),
-        operand("mean", mean),
-        operand("rstd", rstd),
-        operand("x", x),
-        optional_operand("gamma", gamma),
-        optional_operand("beta", beta),
-    )
+    required = [*map(operand, ("dy", "mean", "rstd", "x"), (dy, mean, rstd, x))]
+    inputs = *required, optional_operand("gamma", gamma), optional_operand("beta", beta)
+    _, of_mean, of_rstd, shape = (it.form.shape for it in required)
     wanted = (
         flag("dgamma_is_require", dgamma_is_require) and gamma is not None,
         flag("dbeta_is_require", dbeta_is_require) and beta is not None,
     )
     gradient = problem.group_norm_swish_gradient(
-        *_normalisation(inputs[3].form.shape, num_groups, data_format, swish_scale, activate),
+        *_normalisation(shape, num_groups, data_format, swish_scale, activate),
         0.0,  # No eps: it is in rstd.
         wanted,
-        len(inputs[1].form.shape) == 1,
-        len(inputs[2].form.shape) == 1,
+        (len(of_mean) == 1, len(of_rstd) == 1),
     )
     return Call(gradient, inputs, out, implementation)
 

@@ -22,7 +22,7 @@ KINDS = {
     "rms": Statistics("position", is_centred=False),
     "clamped_rms": Statistics("position", is_centred=False, is_clamped=True),
 }
-"""By the argument `kind`. An instance norm is a group norm with a group for each channel."""
+"""The statistics of each `kind`. An instance norm is a group norm whose groups are channels."""
 
 
 def _present(name: str, value: object, is_needed: bool, condition: str) -> None:
@@ -161,16 +161,16 @@ def norm(
         kind: What the statistics are taken over, and so their shape. "group": each sample's group
             of channels, (N, num_groups). "instance": each sample's channel, (N, C). "batch": each
             channel of all samples, (C,). "layer": each position's channels, (N, ...). "rms":
-            likewise, with no mean. "clamped_rms": that, with `eps` as a floor under the mean square.
+            likewise, with no mean. "clamped_rms": "rms", with `eps` as the least mean square.
         data_format: At any rank, "NCL", "NCHW", "NCDHW", "ND" or None put the channels second;
             "NLC", "NHWC" or "NDHWC" put them last.
         eps: rstd is 1 / sqrt(variance + eps).
         activation: None, or a name such as "relu", "prelu" or "swish". The manual lists all.
-        slopes: PReLU's, like gamma.
+        slopes: PReLU's slopes, with gamma's shape and types.
         running_mean: For "batch": like gamma, and used in place of x's own, as in evaluation.
         running_variance: Likewise.
-        slope: LeakyReLU's, 0.01 by default; or s in Swish's z * sigmoid(s * z), 1 by default.
-        num_groups: For "group". It divides C.
+        slope: LeakyReLU's slope, 0.01 by default; or s in Swish's z * sigmoid(s * z), 1 by default.
+        num_groups: The number of groups, for "group". It divides C.
         out: Where to put the four results; None for any to allocate or not returned.
         implementation: Force one by name.
 

@@ -1,9 +1,9 @@
-"""The normalisation problems."""
+"""The problems of a normalisation and of its gradients."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from gradkernels._core.arguments import Shape, choice
 from gradkernels._core.caching import cached_property, remembered
@@ -35,13 +35,16 @@ class Statistics(NamedTuple):
 
 @dataclass(frozen=True)
 class Normalisation(Problem):
-    """What the forward and the gradient share."""
+    """The base of the forward's problem and the gradient's."""
+
+    parameters: ClassVar[tuple[str, ...]] = PARAMETERS
+    """The inputs by channel that the operator has."""
 
     shape: Shape
     channel_axis: int
     statistics: Statistics
     groups: int
-    """As many as channels, unless the statistics are a group's."""
+    """The number of groups. Unless the statistics are a group's, each channel is one."""
     activation: Activation
     eps: float
 
@@ -69,19 +72,19 @@ class Normalisation(Problem):
 
     @property
     def largest_rstd(self) -> float:
-        """What a floor under the mean square allows."""
+        """The largest rstd: finite if eps is a floor under the mean square."""
         is_clamped = self.statistics.is_clamped and self.eps > 0
         return min(float(self.eps**-0.5), _LARGEST_FLOAT32) if is_clamped else math.inf
 
     @property
     def added_eps(self) -> float:
-        """What a kernel adds to the variance. It is passed in float32, and must not round to 0."""
+        """The eps that a kernel adds to the variance, which must not round to 0 in float32."""
         is_added = not self.statistics.is_clamped and self.eps > 0
         return max(self.eps, _SMALLEST_FLOAT32) if is_added else 0.0
 
     @property
     def clamped_from(self) -> float:
-        """An rstd that is at least this, however it was rounded, does not depend on x."""
+        """The rstd from which it counts as clamped, however it was rounded: x then has no say."""
         return self.largest_rstd * (1 - 2**-22)
 
     def has_channels_innermost(self, channels_last: bool) -> bool:
@@ -110,33 +113,38 @@ class Normalisation(Problem):
 
 @dataclass(frozen=True)
 class NormForward(Normalisation):
-    """y, and the statistics that come from x."""
+    """The forward, which gives y and the statistics that it takes from x."""
+
+    returns_variance: ClassVar[bool] = True
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        return self._features("x"), *self._parameters(*PARAMETERS)
+        return self._features("x"), *self._parameters(*self.parameters)
 
     @cached_property
     def results(self) -> Sequence[Port | None]:
-        mean, rstd, variance = map(self._statistic, ("mean", "rstd", "variance"))
-        if self.statistics.is_given:
-            return self._features("y"), None, None, None
-        if self.statistics.over == "position":
-            return self._features("y"), mean if self.statistics.is_centred else None, rstd, None
-        return self._features("y"), mean, rstd, variance
+        over, is_centred, _, is_given = self.statistics
+        has = {"mean": is_centred, "rstd": True}
+        has |= {"variance": over != "position"} if self.returns_variance else {}
+        statistics = [self._statistic(it) if has[it] and not is_given else None for it in has]
+        return self._features("y"), *statistics
 
 
 @dataclass(frozen=True)
 class NormGradient(Normalisation):
-    """dx and the parameters' gradients, from dy and the forward's inputs and statistics."""
+    """The gradient, which gives dx and the parameters' from dy, x and the forward's statistics."""
 
     wanted: tuple[bool, ...]
-    """Whether the gradients of gamma, beta and the slopes are."""
+    """Whether the gradients of gamma, beta and the slopes are wanted."""
+    is_flat: tuple[bool, bool] = False, False
+    """Whether the mean and rstd are each given with one axis."""
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        saved = self._statistic("mean"), self._statistic("rstd"), self._features("x")
-        return self._features("dy"), *saved, *self._parameters(*PARAMETERS)
+        statistics = zip(map(self._statistic, ("mean", "rstd")), self.is_flat, strict=True)
+        saved = [replace(p, shape=(math.prod(p.shape),)) if flat else p for p, flat in statistics]
+        x, parameters = self._features("x"), self._parameters(*self.parameters)
+        return self._features("dy"), *saved, x, *parameters
 
     @cached_property
     def results(self) -> Sequence[Port | None]:
@@ -147,35 +155,16 @@ class NormGradient(Normalisation):
         return self._features("dx"), *parameters
 
 
-@dataclass(frozen=True)
 class GroupNormSwish(NormForward):
     """The forward with CANN's ports: x, gamma and beta give y, mean and rstd."""
 
-    @cached_property
-    def inputs(self) -> Sequence[Port]:
-        return self._features("x"), *self._parameters("gamma", "beta")
-
-    @cached_property
-    def results(self) -> Sequence[Port | None]:
-        return self._features("y"), self._statistic("mean"), self._statistic("rstd")
+    parameters, returns_variance = PARAMETERS[:2], False
 
 
-@dataclass(frozen=True)
 class GroupNormSwishGradient(NormGradient):
-    """The gradient with CANN's ports, where a statistic may be flat."""
+    """The gradient with CANN's ports, which have no slopes and no running statistics."""
 
-    flat_mean: bool
-    flat_rstd: bool
-
-    @cached_property
-    def inputs(self) -> Sequence[Port]:
-        def statistic(name: str, is_flat: bool) -> Port:
-            port = self._statistic(name)
-            return replace(port, shape=(math.prod(port.shape),)) if is_flat else port
-
-        saved = statistic("mean", self.flat_mean), statistic("rstd", self.flat_rstd)
-        parameters = self._parameters("gamma", "beta")
-        return self._features("dy"), *saved, self._features("x"), *parameters
+    parameters = PARAMETERS[:2]
 
 
 forward = remembered(NormForward)
@@ -185,7 +174,7 @@ group_norm_swish_gradient = remembered(GroupNormSwishGradient)
 
 
 def channel_axis(shape: Shape, data_format: Any) -> int:
-    """Check x's rank, and a `data_format`. At any rank, that says only if channels are last."""
+    """x's channel axis, once its rank and `data_format` are checked. Any format fits any rank."""
     is_last = data_format is not None and choice("data_format", data_format, _FORMATS)[-1] == "C"
     if not 2 <= len(shape) <= 8:
         raise invalid("x", shape, "have 2 to 8 axes")

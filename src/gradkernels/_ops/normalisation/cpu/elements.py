@@ -16,7 +16,7 @@ IN_FLIGHT = 4
 """Vectors worked on together: one sigmoid's chain of dependent instructions would idle the core."""
 
 AHEAD = 4096
-"""Bytes. So many instructions wait for a sigmoid that the core cannot hide a late load itself."""
+"""The prefetch distance in bytes. With instructions waiting for sigmoids, a late load stalls."""
 
 
 class Span(NamedTuple):
@@ -27,7 +27,7 @@ class Span(NamedTuple):
     used: int | None
     """The lanes in use, if not all are."""
     ahead: int
-    """Elements from here to some that will be needed soon."""
+    """The prefetch distance, in elements."""
 
     def load(self, memory: Pointer, origin: int = 0) -> Vector:
         return memory.load(self.offset - origin, self.used, self.lanes)
@@ -42,7 +42,7 @@ class Span(NamedTuple):
                 memory.prefetch(self.offset + self.ahead + lane)
 
     def masked(self, summands: Sequence[Vector]) -> Sequence[Vector]:
-        """With zeros in the lanes that are not in use."""
+        """`summands` with zeros in the lanes that are not in use."""
         if self.used is None:
             return summands
         return [select(first_lanes(self.used, self.lanes), summand, 0.0) for summand in summands]
@@ -77,7 +77,7 @@ class FixedActivator(NamedTuple):
 
     activation: Activation
     slopes: Pointer | None
-    """A PReLU's, one for each channel."""
+    """A PReLU's slopes, one for each channel."""
     unit: float
     """A power of two that keeps `scaled` from overflowing, whatever a Swish's slope."""
 

@@ -1,6 +1,6 @@
 """The sets of channels that share statistics, as a kernel meets them.
 
-Code that is written for `Groups` works on scalars for a `Wide` group, and on vectors for `Singles`.
+Code written for `Groups` works on scalars for `OneGroup`, and on vectors for `ChannelGroups`.
 """
 
 from collections.abc import Iterator
@@ -26,11 +26,11 @@ class Channels(NamedTuple):
         memory.store(self.first, value, self.used)
 
 
-class Wide(NamedTuple):
+class OneGroup(NamedTuple):
     """One group of several channels."""
 
     number: int
-    """Its place among the statistics."""
+    """The group's index in the arrays of statistics."""
     first_element: int
     first_channel: int
     end_channel: int
@@ -45,8 +45,8 @@ class Wide(NamedTuple):
     def store(self, statistic: Pointer, value: Any) -> None:
         statistic[self.number] = value
 
-    def leading(self, x: Pointer) -> Any:
-        """The group's first element."""
+    def pivot(self, x: Pointer) -> Any:
+        """The group's first element, about which its moments are taken."""
         return x[self.first_element]
 
     def total(self, by_channel: Vector) -> Any:
@@ -54,14 +54,14 @@ class Wide(NamedTuple):
         return lanes.total(by_channel)
 
 
-class Singles(NamedTuple):
-    """A vector's worth of groups that have one channel each. The methods are those of `Wide`."""
+class ChannelGroups(NamedTuple):
+    """A vector's worth of groups that have one channel each, with `OneGroup`'s methods."""
 
     number: int
     first_element: int
     own: Channels
     pitch: int
-    """From one group's first element to the next one's."""
+    """The distance from one group's first element to the next one's."""
 
     def channels(self) -> Iterator[Channels]:
         yield self.own
@@ -72,7 +72,7 @@ class Singles(NamedTuple):
     def store(self, statistic: Pointer, value: Any) -> None:
         statistic.store(self.number, value, self.own.used)
 
-    def leading(self, x: Pointer) -> Any:
+    def pivot(self, x: Pointer) -> Any:
         gathered = on_stack(vector_lanes(), DType.FLOAT32)
         for lane in loop(vector_lanes() if self.own.used is None else self.own.used):
             gathered[lane] = x[self.first_element + lane * self.pitch]
@@ -82,4 +82,4 @@ class Singles(NamedTuple):
         return by_channel
 
 
-Groups: TypeAlias = Wide | Singles
+Groups: TypeAlias = OneGroup | ChannelGroups

@@ -1,9 +1,12 @@
-"""The two schedules of group, instance and batch norm."""
+"""The kernels of group, instance and batch norm: two passes, in cache or streamed in pieces.
+
+A pool is the samples that share statistics: one sample, or for batch norm all of them.
+"""
 
 from dataclasses import dataclass, replace
 
 from gradkernels._cpu.indexing import ceil_div, unravel
-from gradkernels._cpu.jit import Pointer, loop, minimum, outlined
+from gradkernels._cpu.jit import Pointer, loop, minimum
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.partials import add_rows
 from gradkernels._ops.normalisation.cpu.passes import GradientPasses, Kept, Passes, Sums, shifted
@@ -12,7 +15,7 @@ from gradkernels._ops.normalisation.cpu.sweeps import Region, Sweep
 
 @dataclass(frozen=True)
 class NormKernel(Kernel):
-    """What the kernels of both schedules have."""
+    """The base of these kernels. A task has at most `channel_step` channels."""
 
     passes: Passes
     sweep: Sweep
@@ -39,16 +42,6 @@ class NormKernel(Kernel):
         return first, minimum(first + self.channel_step, self.sweep.extent.channels)
 
 
-@outlined
-def _first_pass(sweep: Sweep, passes: Passes, region: Region, sums: Sums) -> None:
-    sweep.add_up(passes, region, sums)
-
-
-@outlined
-def _second_pass(sweep: Sweep, passes: Passes, region: Region) -> None:
-    sweep.write(passes, region)
-
-
 @dataclass(frozen=True)
 class Resident(NormKernel):
     """Both passes over whole groups while they are in cache, for a block of pools in turn."""
@@ -66,14 +59,14 @@ class Resident(NormKernel):
                 origin = sweep.element(pool, 0, region.first_channel, 0)
                 passes = replace(passes, kept=Kept(self.kept, origin))
             sums = shifted(self.sums, -region.first_channel)
-            _first_pass(sweep, passes, region, sums)
+            sweep.add_up(passes, region, sums)
             self._reduce(pool, channels, sums, block, fresh=pool == first_pool)
-            _second_pass(sweep, passes, region)
+            sweep.write(passes, region)
 
 
 @dataclass(frozen=True)
 class Streaming(NormKernel):
-    """A stage for groups that are cut into pieces. `sums` has a row for each pool and piece."""
+    """The base of the passes over groups cut into pieces. `sums` is [pool, piece, channel]."""
 
     sample_step: int
     position_step: int
@@ -83,9 +76,8 @@ class Streaming(NormKernel):
         _, samples, channels, positions, _ = self.sweep.extent
         sample_blocks = ceil_div(samples, self.sample_step)
         stretches = self.pieces // sample_blocks
-        pool, block, channel_block, stretch = unravel(
-            task, [sample_blocks, self._channel_blocks, stretches]
-        )
+        counts = sample_blocks, self._channel_blocks, stretches
+        pool, block, channel_block, stretch = unravel(task, counts)
         sample, position = block * self.sample_step, stretch * self.position_step
         region = Region(
             pool,
@@ -102,7 +94,7 @@ class AddUpPieces(Streaming):
     """The first pass over one piece."""
 
     def run(self, task: int) -> None:
-        _first_pass(self.sweep, self.passes, *self._piece(task))
+        self.sweep.add_up(self.passes, *self._piece(task))
 
 
 @dataclass(frozen=True)
@@ -128,4 +120,4 @@ class WritePieces(Streaming):
 
     def run(self, task: int) -> None:
         region, _ = self._piece(task)
-        _second_pass(self.sweep, self.passes, region)
+        self.sweep.write(self.passes, region)

@@ -8,13 +8,13 @@ from gradkernels._ops.normalisation.cpu.elements import FixedActivator
 from gradkernels._ops.normalisation.problem import Normalisation
 
 MOST_PARTIAL_SUMS = 128
-"""For each channel: pieces of a pool, and blocks of pools or of positions."""
+"""The most partial sums that a channel has, which bounds the workspace and the last step's work."""
 
 
 def inputs(
     problem: Normalisation, memory: Memory
 ) -> tuple[Pointer, Pointer | None, Pointer | None, FixedActivator]:
-    """x, gamma, beta and the activation."""
+    """The first fields of every normalisation kernel: x, gamma, beta and the activation."""
     gamma, beta, slopes = map(memory.optional_array, ("gamma", "beta", "slopes"))
     return memory.array("x"), gamma, beta, FixedActivator.of(problem.activation, slopes)
 

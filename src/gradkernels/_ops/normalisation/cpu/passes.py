@@ -17,7 +17,7 @@ from gradkernels._ops.normalisation.cpu.elements import FixedActivator, Span
 from gradkernels._ops.normalisation.cpu.groups import Channels, Groups
 
 MOST_COEFFICIENTS = 7
-"""Of a channel in either pass: the second of a PReLU's gradient has so many."""
+"""The most coefficients of a channel in either pass: a PReLU's gradient has so many."""
 
 Sums: TypeAlias = tuple[Pointer, ...]
 """For each summand, a float64 array that is indexed by channel."""
@@ -56,10 +56,10 @@ class Running(NamedTuple):
 
 @dataclass(frozen=True)
 class Passes(ABC):
-    """What the forward and the gradient both have."""
+    """The base of the forward's and the gradient's arithmetic."""
 
     sum_type: ClassVar[DType]
-    """Of the summands, and of the short sums that are then added up in float64."""
+    """The type of the summands, and of the short sums that are then added up in float64."""
 
     x: Pointer
     gamma: Pointer | None
@@ -67,7 +67,7 @@ class Passes(ABC):
     activation: FixedActivator
     statistics: Saved | Running
     terms: tuple[Pointer, Pointer]
-    """In float64, for each group, from `reduce` to the second pass."""
+    """Two float64 values for each group, which `reduce` leaves for the second pass."""
     group_elements: int
 
     @property
@@ -85,11 +85,11 @@ class Passes(ABC):
 
     @abstractmethod
     def summands(self, at: Span, coefficients: Sequence[Vector]) -> Sequence[Vector]:
-        """The first pass."""
+        """The first pass on one span: what it adds to its channels' sums."""
 
     @abstractmethod
     def reduce(self, groups: Groups, sums: Sums) -> None:
-        """From the sums of a group's channels to its terms."""
+        """Turn the sums of a group's channels into its terms."""
 
     @abstractmethod
     def second_coefficients(self, groups: Groups, channels: Channels) -> Sequence[Any]:
@@ -97,7 +97,7 @@ class Passes(ABC):
 
     @abstractmethod
     def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
-        """The second pass."""
+        """The second pass on one span: store its result."""
 
     def _slopes(self, channels: Channels) -> list[Vector]:
         return [channels.load(self.activation.slopes)] if self.activation.slopes else []
@@ -106,7 +106,7 @@ class Passes(ABC):
         return splat(1.0)
 
     def _averages(self, groups: Groups, sums: Sums) -> list[Any]:
-        """Of the first two summands over a group, each times its channel's `_weight`."""
+        """The averages of the first two summands over a group, weighted by `_weight`."""
         totals = [Var(convert(splat(0.0), "double")) for _ in range(2)]
         for channels in groups.channels():
             weight = convert(self._weight(groups, channels), "double")
@@ -134,7 +134,7 @@ class ForwardPasses(Passes):
         return 2 if isinstance(self.statistics, Saved) else 0
 
     def first_coefficients(self, groups: Groups, channels: Channels) -> Sequence[Any]:
-        return (groups.leading(self.x),)
+        return (groups.pivot(self.x),)
 
     def summands(self, at: Span, coefficients: Sequence[Vector]) -> Sequence[Vector]:
         at.prefetch(self.x)
@@ -144,7 +144,7 @@ class ForwardPasses(Passes):
     def reduce(self, groups: Groups, sums: Sums) -> None:
         assert isinstance(self.statistics, Saved)
         shift, square = self._averages(groups, sums)
-        mean = convert(groups.leading(self.x), "double") + shift
+        mean = convert(groups.pivot(self.x), "double") + shift
         variance = maximum(square - shift * shift, 0.0)
         for results in self.statistics, self.terms:
             for result, value in zip(results, (mean, _rstd(variance, self.eps)), strict=True):
@@ -203,7 +203,7 @@ class GradientPasses(Passes):
         return channels.load(self.gamma, 1.0) * rstd
 
     def _for_g(self, groups: Groups, channels: Channels) -> list[Vector]:
-        """The line that takes x - mean straight to what the activation needs, and the slopes."""
+        """The scale and shift from x - mean to the activation's argument, and any slopes."""
         if self.activation.function is Function:
             return []
         line = self._weight(groups, channels), channels.load(self.beta)

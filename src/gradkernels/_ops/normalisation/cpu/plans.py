@@ -3,6 +3,7 @@
 Groups that fit in cache are "resident": a task makes both passes over them, and the gradient keeps
 its sigmoids in between. Larger ones stream through every thread twice, and the sigmoids are
 recomputed. Every cut depends on the problem alone, so sums do not depend on the thread count.
+A pool is the samples that share statistics: one sample, or for batch norm all of them.
 """
 
 import math
@@ -29,15 +30,15 @@ from gradkernels._ops.normalisation.cpu.sweeps import Extent
 from gradkernels._ops.normalisation.problem import Normalisation, NormForward
 
 _TASK_ELEMENTS = 1 << 14
-"""With x, dy, g and dx, a quarter of a megabyte: it stays in the second-level cache."""
+"""The elements of a task. x, dy, g and dx then take 256 KiB, and stay in the L2 cache."""
 
 _ALWAYS_RESIDENT = 1 << 17
 _LARGEST_RESIDENT = 1 << 19
-"""Elements. Between the two, groups are resident if there are enough to share among threads."""
+"""The elements of a resident group. Above the first limit, there must be `_ENOUGH_TASKS` groups."""
 _ENOUGH_TASKS = 32
 
 _SHORTEST_RUN = 512
-"""Elements that a task takes from each sample of a batch, so that it uses whole cache lines."""
+"""The fewest elements that a task takes from each sample, so that it uses whole cache lines."""
 
 _CYCLES_PER_ELEMENT = 2
 
@@ -76,9 +77,8 @@ class _Planner:
         if isinstance(problem, NormForward):
             results = memory.written_once("y", self._size, run), memory.optional_array("variance")
             return ForwardPasses(*shared, *results, problem.added_eps)
-        return GradientPasses(
-            *shared, memory.array("dy"), memory.written_once("dx", self._size, run)
-        )
+        dx = memory.written_once("dx", self._size, run)
+        return GradientPasses(*shared, memory.array("dy"), dx)
 
     def _sweep(self, passes: Passes, channels: int, samples: int) -> sweeps.Sweep:
         """The sweep over regions of at most so many channels and samples."""
@@ -95,7 +95,7 @@ class _Planner:
         return sweeps.ChannelsFirst(*shared)
 
     def _channel_step(self, elements: int, multiple: int) -> int:
-        """For regions of about so many elements, were they to have all samples and positions."""
+        """The channels of a region of about so many elements, with all samples and positions."""
         _, samples, channels, positions, _ = self.extent
         least = ceil_div(_SHORTEST_RUN, positions) if samples > 1 else 1
         return even_step(channels, max(elements // (samples * positions), least), multiple)
@@ -108,11 +108,7 @@ class _Planner:
         pool_step = max(_TASK_ELEMENTS // elements, ceil_div(pools, MOST_PARTIAL_SUMS))
         pool_blocks = ceil_div(pools, pool_step)
         partial, finish = parameters.gradient_steps(self.problem, memory, pool_blocks)
-        keeps = (
-            isinstance(passes, GradientPasses)
-            and passes.activation.function.is_costly
-            and samples == 1
-        )
+        is_costly = isinstance(passes, GradientPasses) and passes.activation.function.is_costly
         kernel = kernels.Resident(
             passes,
             self._sweep(passes, channel_step, samples),
@@ -120,14 +116,12 @@ class _Planner:
             partial,
             channel_step,
             pool_step,
-            memory.scratch(elements) if keeps else None,
+            memory.scratch(elements) if is_costly and samples == 1 else None,
         )
         tasks = pool_blocks * ceil_div(channels, channel_step)
-        tiling = (
-            f"resident: {tasks} tasks of {pool_step * samples} samples × {channel_step} channels"
-        )
+        tiling = f"{tasks} tasks of {pool_step * samples} samples × {channel_step} channels"
         step = Step(kernel, tasks, _CYCLES_PER_ELEMENT * self._size)
-        return Program(tiling, memory, [step, *finish])
+        return Program(f"resident: {tiling}", memory, [step, *finish])
 
     def streaming(self) -> Program:
         memory, passes, elements = self.memory, self._passes(), 4 * _TASK_ELEMENTS
@@ -163,9 +157,8 @@ def plan(problem: Normalisation, setting: Setting) -> Program:
     last = problem.has_channels_innermost(setting.buffers["x"].channels_last)
     if problem.statistics.over == "position":
         return by_position.plan(problem, memory, last)
-    pools, samples = (
-        (problem.batch, 1) if problem.statistics.over == "group" else (1, problem.batch)
-    )
+    pools = problem.batch if problem.statistics.over == "group" else 1
+    samples = problem.batch // pools
     if last:
         samples, positions = 1, samples * positions
     extent = Extent(pools, samples, channels, positions, channels // problem.groups)

@@ -1,4 +1,4 @@
-"""The two passes over a region of the activations, in each layout.
+"""The walk of group, instance and batch norm's two passes over a region of x, in each layout.
 
 Both read memory in order. They first write the coefficients into a table by channel:
 channels-first broadcasts an entry along a channel, channels-last walks the table beside the data.
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gradkernels._cpu.indexing import blocks, ceil_div, vectors
+from gradkernels._cpu.indexing import blocks, ceil_div, fill_zeros, vectors
 from gradkernels._cpu.jit import (
     Pointer,
     Var,
@@ -19,22 +19,21 @@ from gradkernels._cpu.jit import (
     loop,
     maximum,
     minimum,
-    on_stack,
+    outlined,
     select,
     splat,
     vector_lanes,
 )
-from gradkernels._cpu.jit.conversions import STORED_AS
-from gradkernels._cpu.lanes import fold, totals
 from gradkernels._ops.normalisation.cpu.elements import IN_FLIGHT, Span, spans
-from gradkernels._ops.normalisation.cpu.groups import Channels, Groups, Singles, Wide
-from gradkernels._ops.normalisation.cpu.passes import Passes, Sums
+from gradkernels._ops.normalisation.cpu.groups import ChannelGroups, Channels, Groups, OneGroup
+from gradkernels._ops.normalisation.cpu.passes import Passes, Sums, shifted
+from gradkernels._ops.normalisation.cpu.tiles import Operands, Tile
 
 _SHORT_SUM = 64
-"""Additions into one lane before it is added to a float64 sum."""
+"""The most additions into one lane before it is added to a float64 sum."""
 
 _LONGEST_PERIOD = 2048
-"""Keeps the tables of channels-last in the first-level cache."""
+"""The most elements in a channels-last line, so that its tables fit the first-level cache."""
 
 
 class Extent(NamedTuple):
@@ -42,7 +41,7 @@ class Extent(NamedTuple):
 
     pools: int
     samples: int
-    """In each pool."""
+    """The samples in each pool."""
     channels: int
     positions: int
     group_channels: int
@@ -65,7 +64,7 @@ class Sweep(ABC):
     """The walk through a tensor, with scratch for the coefficients: a row of `pitch` for each."""
 
     extent: Extent
-    has_singles: bool
+    has_channel_groups: bool
     """Whether each channel is a group."""
     ahead: int
     table: Pointer
@@ -81,20 +80,22 @@ class Sweep(ABC):
 
     @abstractmethod
     def write(self, passes: Passes, region: Region) -> None:
-        """The second pass."""
+        """The second pass: write the region's results."""
 
     def groups(self, pool: int, first_channel: int, end_channel: int) -> Iterator[Groups]:
         """A run-time loop over a pool's groups, each cut down to the range of channels."""
         channels, size = self.extent.channels, self.extent.group_channels
-        if self.has_singles:
+        if self.has_channel_groups:
             for first, count in vectors(end_channel, first_channel):
                 start, pitch = self.element(pool, 0, first, 0), self.element(0, 0, 1, 0)
-                yield Singles(pool * channels + first, start, Channels(first, count), pitch)
+                yield ChannelGroups(pool * channels + first, start, Channels(first, count), pitch)
             return
         for index in loop(first_channel // size, ceil_div(end_channel, size)):
             first = index * size
             reach = maximum(first, first_channel), minimum(first + size, end_channel)
-            yield Wide(pool * (channels // size) + index, self.element(pool, 0, first, 0), *reach)
+            yield OneGroup(
+                pool * (channels // size) + index, self.element(pool, 0, first, 0), *reach
+            )
 
     def _tabulate(
         self, coefficients: Callable[[Groups, Channels], Sequence[Any]], region: Region
@@ -117,57 +118,37 @@ class ChannelsFirst(Sweep):
         _, samples, channels, positions, _ = self.extent
         return ((pool * samples + sample) * channels + channel) * positions + position
 
-    def _line(
-        self, region: Region, rows: list[Pointer], sample: int, index: int, first: int, size: int
-    ) -> Iterator[tuple[Span, list[Vector]]]:
-        """Each span of `size` positions of one of a region's channels, and its coefficients."""
-        channel, position = region.first_channel + index, region.first_position + first
-        start = self.element(region.pool, sample, channel, position)
-        scalars = [row[index] for row in rows]
-        for at, _ in spans(start, size, self.ahead):
-            yield at, [splat(scalar, at.lanes) for scalar in scalars]
+    def _tiles(self, region: Region, rows: list[Pointer]) -> Iterator[Tile]:
+        """A run-time loop over the region's samples, each as a tile with its coefficients."""
+        pool, first_sample, end_sample, channel, end_channel, position, end_position = region
+        sizes = end_position - position, end_channel - channel
+        for sample in loop(first_sample, end_sample):
+            start = self.element(pool, sample, channel, position)
+            yield Tile(False, start, self.extent.positions, self.ahead, *sizes, (), tuple(rows))
 
+    @outlined
     def add_up(self, passes: Passes, region: Region, sums: Sums) -> None:
-        rows = self._tabulate(passes.first_coefficients, region)
-        lanes, length = vector_lanes(), region.end_position - region.first_position
-        zeros = convert(splat(0.0), STORED_AS[passes.sum_type])
-        stacks = [on_stack(lanes * lanes, passes.sum_type) for _ in sums]
-        for sample in loop(region.first_sample, region.end_sample):
-            for offset, count in blocks(region.end_channel - region.first_channel, lanes):
-                channels = Channels(region.first_channel + offset, count)
-                for first, size in blocks(length, _SHORT_SUM * IN_FLIGHT * lanes):
-                    for index in loop(count):
-                        short_sums = [Var(zeros) for _ in sums]
-                        for at, known in self._line(
-                            region, rows, sample, offset + index, first, size
-                        ):
-                            summands = at.masked(passes.summands(at, known))
-                            for short, summand in zip(short_sums, summands, strict=True):
-                                short.value += fold(summand, lanes)
-                        for stack, short in zip(stacks, short_sums, strict=True):
-                            stack.store(index * lanes, short.value)
-                    # Lanes add up apart from the sigmoids: both chains of instructions stay short.
-                    has_begun = (first > 0) | (sample > region.first_sample)
-                    for stack, long in zip(stacks, sums, strict=True):
-                        lines = [stack.load(minimum(i, count - 1) * lanes) for i in range(lanes)]
-                        before = select(has_begun, channels.load(long), 0.0)
-                        channels.store(long, before + convert(totals(lines), "double"))
+        def summands(here: Operands) -> tuple[Sequence[Vector], Sequence[Vector]]:
+            return [], passes.summands(here.at, here.of_channel)
 
+        own, lanes = shifted(sums, region.first_channel), vector_lanes()
+        for channel_sums in own:
+            fill_zeros(channel_sums, region.end_channel - region.first_channel)
+        for tile in self._tiles(region, self._tabulate(passes.first_coefficients, region)):
+            tile.add_up(summands, passes.sum_type, [], own, (lanes, _SHORT_SUM * IN_FLIGHT * lanes))
+
+    @outlined
     def write(self, passes: Passes, region: Region) -> None:
-        rows = self._tabulate(passes.second_coefficients, region)
-        length = region.end_position - region.first_position
-        for sample in loop(region.first_sample, region.end_sample):
-            for index in loop(region.end_channel - region.first_channel):
-                for at, coefficients in self._line(region, rows, sample, index, 0, length):
-                    passes.write(at, coefficients)
+        for tile in self._tiles(region, self._tabulate(passes.second_coefficients, region)):
+            for here in tile.operands():
+                passes.write(here.at, here.of_channel)
 
 
 def period(channels: int, lanes: int) -> int:
-    """Whole positions that fill whole vectors, or failing that, enough to dwarf the last one."""
-    exact = math.lcm(channels, IN_FLIGHT * lanes)
-    return (
-        exact if exact <= _LONGEST_PERIOD else max(_LONGEST_PERIOD // 2 // channels, 1) * channels
-    )
+    """The length of a channels-last line: whole positions in whole vectors, or else many."""
+    if (exact := math.lcm(channels, IN_FLIGHT * lanes)) <= _LONGEST_PERIOD:
+        return exact
+    return max(_LONGEST_PERIOD // 2 // channels, 1) * channels
 
 
 @dataclass(frozen=True)
@@ -202,6 +183,7 @@ class ChannelsLast(Sweep):
         size = (region.end_position - region.first_position) * self.extent.channels
         return self.element(region.pool, 0, 0, region.first_position), size
 
+    @outlined
     def add_up(self, passes: Passes, region: Region, sums: Sums) -> None:
         rows = self._repeated(self._tabulate(passes.first_coefficients, region))
         short_sums = [self.short_sums + index * self.pitch for index in range(len(sums))]
@@ -221,6 +203,7 @@ class ChannelsLast(Sweep):
                         running.value += convert(short.load(place), "double")
                     long.store(channel, running.value, count)
 
+    @outlined
     def write(self, passes: Passes, region: Region) -> None:
         rows = self._repeated(self._tabulate(passes.second_coefficients, region))
         for at, _, coefficients in self._walk(*self._range(region), rows):

@@ -1,6 +1,6 @@
 """Walking a block of positions with all their channels, whichever of the two is contiguous.
 
-In memory such a block is a matrix, a *sheet*. Channels-first its rows are channels, and
+Such a block, a tile, is a matrix in memory. Channels-first its rows are channels, and
 channels-last they are positions. What belongs to a row is broadcast, and added up in registers;
 what belongs to a column is loaded beside the data, and added up in a short array.
 """
@@ -27,26 +27,26 @@ from gradkernels._ops.normalisation.cpu.elements import Span, spans
 
 T = TypeVar("T")
 
-_PATCH_ROWS, _PATCH_COLUMNS = 32, 1024
-"""What is added up in short sums, which then go into float64 ones."""
+_PATCH = 32, 1024
+"""The rows and columns that are added up in short sums, before those go into float64 ones."""
 
 
-class Cell(NamedTuple):
-    """A span of a sheet, and the values that go with it."""
+class Operands(NamedTuple):
+    """A span of a tile, and the values of its positions and channels."""
 
     at: Span
     place: int
-    """Its offset, were the sheet contiguous."""
+    """The span's offset, were the tile contiguous."""
     of_position: list[Vector]
     of_channel: list[Vector]
 
 
-Summands: TypeAlias = Callable[[Cell], tuple[Sequence[Vector], Sequence[Vector]]]
-"""What to add to the sums of a cell's positions, and to those of its channels."""
+Summands: TypeAlias = Callable[[Operands], tuple[Sequence[Vector], Sequence[Vector]]]
+"""What to add to the sums of a span's positions, and to those of its channels."""
 
 
-class Sheet(NamedTuple):
-    """Where a sheet lies, and the arrays to read beside it, indexed from its corner."""
+class Tile(NamedTuple):
+    """Where a tile lies, and the arrays to read beside it, indexed from its corner."""
 
     channels_last: bool
     start: int
@@ -58,12 +58,12 @@ class Sheet(NamedTuple):
     by_channel: tuple[Pointer, ...] = ()
 
     def _oriented(self, for_positions: T, for_channels: T) -> tuple[T, T]:
-        """The two as the rows' and the columns', or back."""
+        """A pair for (positions, channels) as one for (rows, columns), or the other way round."""
         pair = for_positions, for_channels
         return pair if self.channels_last else pair[::-1]
 
-    def _row(self, row: int, first: int, size: int) -> Iterator[tuple[Cell, int]]:
-        """Each cell of `size` columns from `first`, and its distance from that."""
+    def _row(self, row: int, first: int, size: int) -> Iterator[tuple[Operands, int]]:
+        """Each span of a row's `size` columns from `first`, and its distance from `first`."""
         by_row, by_column = self._oriented(self.by_position, self.by_channel)
         _, columns = self._oriented(self.positions, self.channels)
         scalars = [it[row] for it in by_row]
@@ -71,14 +71,14 @@ class Sheet(NamedTuple):
             of_row = [splat(scalar, at.lanes) for scalar in scalars]
             of_column = [it.load(first + place, at.used, at.lanes) for it in by_column]
             values = self._oriented(of_row, of_column)
-            yield Cell(at, row * columns + first + place, *values), place
+            yield Operands(at, row * columns + first + place, *values), place
 
-    def cells(self) -> Iterator[Cell]:
-        """A run-time loop over the sheet, in the order of memory."""
+    def operands(self) -> Iterator[Operands]:
+        """A run-time loop over the tile, in the order of memory."""
         rows, columns = self._oriented(self.positions, self.channels)
         for row in loop(rows):
-            for cell, _ in self._row(row, 0, columns):
-                yield cell
+            for here, _ in self._row(row, 0, columns):
+                yield here
 
     def add_up(
         self,
@@ -86,26 +86,27 @@ class Sheet(NamedTuple):
         sum_type: DType,
         position_sums: Sequence[Pointer],
         channel_sums: Sequence[Pointer],
+        patch: tuple[int, int] = _PATCH,
     ) -> None:
         """Add to float64 sums for each position and each channel, a patch at a time."""
         lanes, (rows, columns) = vector_lanes(), self._oriented(self.positions, self.channels)
         row_sums, column_sums = self._oriented(position_sums, channel_sums)
         zeros = convert(splat(0.0), STORED_AS[sum_type])
-        stacks = [on_stack(_PATCH_ROWS * lanes, sum_type) for _ in row_sums]
-        strips = [on_stack(_PATCH_COLUMNS, sum_type) for _ in column_sums]
-        for top, height in blocks(rows, _PATCH_ROWS):
-            for left, width in blocks(columns, _PATCH_COLUMNS):
+        stacks = [on_stack(patch[0] * lanes, sum_type) for _ in row_sums]
+        strips = [on_stack(patch[1], sum_type) for _ in column_sums]
+        for top, height in blocks(rows, patch[0]):
+            for left, width in blocks(columns, patch[1]):
                 for place in loop(0, width, lanes):
                     for strip in strips:
                         strip.store(place, zeros)
                 for index in loop(height):
                     running = [Var(zeros) for _ in stacks]
-                    for cell, place in self._row(top + index, left, width):
-                        of_row, of_column = self._oriented(*summands(cell))
-                        for short, summand in zip(running, cell.at.masked(of_row), strict=True):
+                    for here, place in self._row(top + index, left, width):
+                        of_row, of_column = self._oriented(*summands(here))
+                        for short, summand in zip(running, here.at.masked(of_row), strict=True):
                             short.value += fold(summand, lanes)
                         for strip, summand in zip(strips, of_column, strict=True):
-                            strip.store(place, strip.load(place, lanes=cell.at.lanes) + summand)
+                            strip.store(place, strip.load(place, lanes=here.at.lanes) + summand)
                     for stack, short in zip(stacks, running, strict=True):
                         stack.store(index * lanes, short.value)
                 for stack, long in zip(stacks, row_sums, strict=True):

@@ -12,16 +12,16 @@ from gradkernels._gpu.program import TritonMemory, TritonProgram, index_type
 from gradkernels._gpu.staging import Triton
 from gradkernels._gpu.tiles import PROCESSORS, SHORT_SUM, ceiling, covering, fitting, vector
 from gradkernels._ops.activations import Function, Swish
-from gradkernels._ops.normalisation.gpu import forward, gradient
+from gradkernels._ops.normalisation.gpu import kernels
 from gradkernels._ops.normalisation.problem import Normalisation, NormForward, NormGradient
 
 _WARPS = 8
 
 _REGISTERS = 128
-"""For each thread, so that two programs share a multiprocessor."""
+"""The most registers of a thread, so that two programs share a multiprocessor."""
 
 _TILE_BYTES = 8192
-"""Two 16-byte loads of each array a thread: two programs keep a multiprocessor's memory busy."""
+"""The bytes of x in a tile, two loads a thread: two programs keep a multiprocessor busy."""
 
 _RUN_BYTES = 128
 """A cache line: the run of channels-last memory that a tile takes from one position."""
@@ -29,16 +29,16 @@ _RUN_BYTES = 128
 _SECTOR_BYTES = 32
 
 _FUSED_BYTES = 96 << 10
-"""Of x for each fused program. With dy, two programs a multiprocessor fill the 50 MB L2 cache."""
+"""The most bytes of x for a fused program. With dy, two a multiprocessor fill a 50 MB L2 cache."""
 
 _LAUNCH_BYTES = 1 << 20
 """An x up to this size takes less time than the two launches that fusing saves."""
 
 _PROGRAMS = 8 * PROCESSORS
-"""Enough waves of split programs that the last, partly filled one costs little."""
+"""The number of split programs: enough waves that the last, partly filled one costs little."""
 
 _LEAST_STEPS = 4
-"""Steps over which a split program spreads the cost of reducing its tile."""
+"""The fewest steps over which a split program spreads the cost of reducing its tile."""
 
 
 class _Schedule(NamedTuple):
@@ -138,7 +138,7 @@ def _parameter_gradients(
         "PARTIALS": 128,
         "INDEX": index_type(memory.most_elements),
     }
-    launch = TritonLaunch(gradient.sum_parameters, ceiling(problem.channels, channels), arguments)
+    launch = TritonLaunch(kernels.sum_parameters, ceiling(problem.channels, channels), arguments)
     return [launch] if any(results.values()) else []
 
 
@@ -152,7 +152,7 @@ def _plan(problem: NormForward | NormGradient, setting: Setting) -> Plan:
     rows = problem.batch * ceiling(problem.positions, schedule.share_positions)
     is_forward = isinstance(problem, NormForward)
     sum_type = DType.FLOAT64 if is_forward and memory.chip.has_float64 else DType.FLOAT32
-    terms = forward.TERMS if is_forward else gradient.TERMS
+    terms = kernels.FORWARD_TERMS if is_forward else kernels.GRADIENT_TERMS
     partials = memory.scratch(rows * 2 * problem.channels, sum_type)
     ports = (*problem.inputs, *problem.results[: 3 if is_forward else 1])
     arguments: dict[str, Any] = {f"{p.name}_ptr": memory.optional_array(p.name) for p in ports if p}
@@ -175,9 +175,9 @@ def _plan(problem: NormForward | NormGradient, setting: Setting) -> Plan:
         launches = []
         for rough in (False,) if memory.chip.has_float64 else (True, False):
             own = arguments | {"eps": problem.added_eps, "ROUGH": rough}
-            launches += _phases(forward.normalise, problem, schedule, own, writes=not rough)
+            launches += _phases(kernels.normalise, problem, schedule, own, writes=not rough)
     else:
-        launches = _phases(gradient.differentiate, problem, schedule, arguments)
+        launches = _phases(kernels.differentiate, problem, schedule, arguments)
         launches += _parameter_gradients(problem, memory, partials, rows)
     tiling = (
         f"{schedule.programs(problem)} {'fused' if schedule.fused else 'split'} programs of "
