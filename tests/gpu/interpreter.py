@@ -1,16 +1,20 @@
 """Triton's interpreter, made to agree with a GPU where it does not."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 
 import numpy as np
 import pytest
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from gradkernels._core import dispatch
+from gradkernels._gpu import chips, queue
+from gradkernels._gpu.tables import Table
 from tests.support.data import BFLOAT16, FLOAT32
 
 _Builder = interpreter.InterpreterBuilder
@@ -69,6 +73,27 @@ def _call(function, *arguments, **keywords):
     return _interpreted(function.fn).rewrite()(*arguments, **keywords)
 
 
+def _host_tensor(address, size, dtype):
+    """A pointer argument for the interpreter, which takes real tensors only."""
+    return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype.torch)
+
+
+def _chip_of(device, original=chips.of):
+    """The interpreter runs an H100's plans on the CPU."""
+    return chips.H100 if device == "cpu" else original(device)
+
+
+def _table_address(table, device, original=Table.address):
+    return table.bytes.ctypes.data if device == "cpu" else original(table, device)
+
+
+def _run_queue(launches, addresses, original=queue.Queue.run):
+    """The CPU has no streams and no current device."""
+    if launches._device != "cpu":
+        return original(launches, addresses)
+    return launches._by_triton(addresses, torch.backends.cudnn.conv.fp32_precision == "tf32")
+
+
 @contextlib.contextmanager
 def interpreting():
     """Send CPU tensors to the Triton kernels, and interpret those as TRITON_INTERPRET=1 does.
@@ -78,6 +103,10 @@ def interpreting():
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "TRITON_DEVICES", {"cpu", *dispatch.TRITON_DEVICES})
+        patch.setattr(chips, "of", _chip_of)
+        patch.setattr(Table, "address", _table_address)
+        patch.setattr(queue, "RawPointer", _host_tensor)
+        patch.setattr(queue.Queue, "run", _run_queue)
         patch.setattr(JITFunction, "run", _launch)
         patch.setattr(JITFunction, "__call__", _call)
         patch.setattr(_Builder, "cast_impl", _cast)

@@ -99,7 +99,7 @@ def reaching_the_kernels():
         launched.append((programs, torch.npu.current_stream(), keywords["multibuffer"]))
         return launch(kernel, programs, keywords)
 
-    queue._launched, queue.RawPointer = noting, queue.host_tensor
+    queue._launched = noting
     with interpreter.interpreting():
         for make in TINY.values():
             results = placed(case := make()).run()
@@ -152,7 +152,7 @@ def repeating_launches():
                 binding.run_in(addresses, 1 << 20)
             assert by_triton.called != is_repeat
             found, _ = seen.copy(), seen.clear()
-            binding.plan._queue._by_triton([*addresses, 1 << 20], True, queue.RawPointer)
+            binding.plan._queue._by_triton([*addresses, 1 << 20], True)
             assert found == seen != []
         del prepared
 

@@ -64,7 +64,7 @@ def cuda(monkeypatch):
     for module in (chips, tables, optional):
         monkeypatch.setattr(module, "loaded_torch", lambda: fake)
     monkeypatch.setattr(tables, "_captured", set())
-    monkeypatch.setattr(chips, "_of_gpu", chips._of_gpu.__wrapped__)
+    monkeypatch.setattr(chips, "of", chips.of.__wrapped__)
     state.version = fake.version
     return state
 

@@ -7,8 +7,8 @@ from gradkernels._core.errors import UnavailableError
 from gradkernels._core.optional import device_module, loaded_torch
 
 _PLAIN_BYTES, _STRIDED_BYTES = 192, 768
-"""Of a buffer, for each element of a tile: all its values, 64-bit offsets and masks. Sized so that
-every kernel passes Ascend's compiler."""
+"""The bytes of an NPU's buffer that each element of a tile takes: values, offsets and masks. Sized
+so that every kernel passes Ascend's compiler."""
 
 
 class Chip(NamedTuple):
@@ -20,9 +20,9 @@ class Chip(NamedTuple):
     """Hopper's matrix units read shared memory themselves. Other chips' operands take registers."""
     has_float64: bool = True
     most_programs: int = 2**31 - 1
-    """In one launch."""
+    """The most programs in one launch."""
     buffer_bytes: int | None = None
-    """What all of a program's tiles share. On a GPU they live in registers instead."""
+    """The size of an NPU's buffer, which holds a program's tiles. A GPU has them in registers."""
 
     def tile(self, elements: int, is_strided: bool = False) -> int:
         """A tile of so many elements on a GPU, cut down to what a buffer holds.
@@ -42,17 +42,13 @@ ASCEND_910B = Chip("npu", has_float64=False, most_programs=65_535, buffer_bytes=
 _CDNA = "gfx90a", "gfx94", "gfx95"
 
 
+@functools.cache
 def of(device: str) -> Chip:
-    """The chip behind torch's `device`. The interpreter runs an H100's plans.
+    """The chip behind torch's `device`.
 
     Raises:
         UnavailableError: The kernels were not made for this chip.
     """
-    return H100 if device == "cpu" else _of_gpu(device)
-
-
-@functools.cache
-def _of_gpu(device: str) -> Chip:
     if device.startswith("npu"):
         return ASCEND_910B
     properties = device_module(device).get_device_properties(device)

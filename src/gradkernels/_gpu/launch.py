@@ -14,9 +14,9 @@ class Extent(NamedTuple):
 
     dtype: DType
     size: int
-    """In bytes."""
+    """The array's size in bytes."""
     slot: int | None
-    """None for the workspace."""
+    """The array's index among the call's addresses; None for the workspace."""
     offset: int = 0
 
 
@@ -31,23 +31,22 @@ class TritonLaunch:
     stages: int = 1
     """The depth of the software pipeline that feeds `tl.dot`."""
     registers: int | None = None
-    """For each thread. Left to itself, ptxas may spill a few to fit in one more program."""
+    """The most registers of a thread. Left alone, ptxas may spill some to fit one more program."""
     takes_tf32: bool = False
-    """Whether its float32 products may be as rough as PyTorch's convolutions are allowed to be."""
+    """Whether its float32 products use plain TF32 where PyTorch allows that for convolutions."""
 
     def keywords(
         self, chip: Chip, pointer: Callable[[Extent | Table], Any], allows_tf32: bool = False
     ) -> dict[str, Any]:
-        """The arguments and compiler options for a chip, starting with its first program."""
+        """The arguments and compiler options on a chip. `pointer` makes each pointer argument."""
         keywords = {
             name: pointer(value) if isinstance(value, (Extent, Table)) else value
             for name, value in self.arguments.items()
         }
         keywords["first_program"] = 0 if self.programs > chip.most_programs else None
         if "TF32" in self.kernel.arg_names:
-            keywords["TF32"] = (chip.vendor == "cuda") * (
-                1 if allows_tf32 and self.takes_tf32 else 3
-            )
+            products = 1 if allows_tf32 and self.takes_tf32 else 3
+            keywords["TF32"] = products if chip.vendor == "cuda" else 0
         if self.registers and chip.vendor == "cuda":
             keywords["maxnreg"] = self.registers
         if chip.vendor == "npu":

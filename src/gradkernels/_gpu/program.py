@@ -66,7 +66,7 @@ class TritonProgram:
     fallback: None = None
 
     def on_copies(self, copies: Mapping[int, Extent], offset: int) -> "TritonProgram":
-        """With parts of the workspace for some slots, and its own scratch from `offset` on."""
+        """This plan on `copies` of some slots' arrays, with its own scratch moved to `offset`."""
 
         def moved(argument: Any) -> Any:
             if not isinstance(argument, Extent):

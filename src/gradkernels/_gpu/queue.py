@@ -1,11 +1,10 @@
 """Putting a plan's launches on a device's stream, in as little of the host's time as can be.
 
-Triton's own way works out anew on each launch which compilation fifty arguments select. Within a
+On each launch, Triton works out anew which compiled variant some fifty arguments select. Within a
 plan only the addresses change, so that is done once for each pattern of their alignments.
 """
 
-import ctypes
-import functools
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +16,10 @@ from gradkernels._gpu.launch import Extent, TritonLaunch
 from gradkernels._gpu.tables import Table, is_capturing
 
 _ALIGNMENT = 16
-"""Triton compiles for pointers that are a multiple of this, or for any."""
+"""The alignment in bytes for which Triton compiles a separate variant of a kernel."""
 
 _WORKSPACE = -1
-"""Its place among the addresses."""
+"""The workspace's index among the addresses."""
 
 
 class RawPointer:
@@ -37,12 +36,6 @@ class RawPointer:
     def ptr_range(self) -> int:
         """Bytes within reach: below 2 GiB, AMD's back end uses the cheaper buffer instructions."""
         return self._size
-
-
-def host_tensor(address: int, size: int, dtype: DType) -> Any:
-    """The interpreter takes real tensors only."""
-    memory = (ctypes.c_char * size).from_address(address)
-    return loaded_torch().frombuffer(memory, dtype=dtype.torch)
 
 
 def _slot(place: Extent) -> int:
@@ -80,63 +73,45 @@ class Queue:
     def __init__(self, device: str, launches: Sequence[TritonLaunch]) -> None:
         self._device, self._launches, self._chip = device, launches, chips.of(device)
         self._takes_tf32 = any(launch.takes_tf32 for launch in launches)
-        self._has_tables = any(
-            isinstance(a, Table) for it in launches for a in it.arguments.values()
-        )
+        arguments = [it for launch in launches for it in launch.arguments.values()]
+        self._has_tables = any(isinstance(it, Table) for it in arguments)
         self._index = int(device.partition(":")[2] or 0)
         self._repeats: dict[Hashable, list[_Repeat]] = {}
 
     def run(self, addresses: Sequence[int]) -> None:
-        """`addresses` are those of the call's slots, and then the workspace's."""
+        """Queue the launches. `addresses` are those of the call's slots, then the workspace's."""
         tf32 = self._takes_tf32 and loaded_torch().backends.cudnn.conv.fp32_precision == "tf32"
-        if self._device == "cpu":
-            self._by_triton(addresses, tf32, host_tensor)
-            return
         module = device_module(self._device)
-        if module.current_device() != self._index:
-            with module.device(self._device):
-                self._on_current_device(addresses, tf32, module)
-        else:
-            self._on_current_device(addresses, tf32, module)
-
-    def _on_current_device(self, addresses: Sequence[int], tf32: bool, module: Any) -> None:
-        # A table has to learn of each stream and each graph that reads it.
-        reader = self._has_tables and (is_capturing(self._device) or module.current_stream())
-        key = reader, tf32, *[address % _ALIGNMENT == 0 for address in addresses]
-        if repeats := self._repeats.get(key):
-            for repeat in repeats:
-                repeat(addresses)
-            return
-        made = self._by_triton(addresses, tf32, RawPointer)
-        # Ascend's Triton calls compiled kernels in an older way, and the interpreter has none.
+        is_current = module.current_device() == self._index
+        with contextlib.nullcontext() if is_current else module.device(self._device):
+            # A table has to learn of each stream and each graph that reads it.
+            reader = self._has_tables and (is_capturing(self._device) or module.current_stream())
+            key = reader, tf32, *[address % _ALIGNMENT == 0 for address in addresses]
+            if repeats := self._repeats.get(key):
+                for repeat in repeats:
+                    repeat(addresses)
+                return
+            made = self._by_triton(addresses, tf32)
+        # Ascend's Triton calls compiled kernels in an older way, and TRITON_INTERPRET makes none.
         if self._chip.vendor != "npu" and all(compiled for _, compiled, _ in made):
             self._repeats[key] = [_Repeat.of(*it) for it in made]
 
-    def _by_triton(
-        self, addresses: Sequence[int], tf32: bool, wrap: Callable[[int, int, DType], Any]
-    ) -> list[tuple[TritonLaunch, Any, dict[str, Any]]]:
-        """Gives each launch with its compiled kernel and its keywords."""
+    def _by_triton(self, addresses: Sequence[int], tf32: bool) -> list[tuple[Any, ...]]:
+        """Launch through Triton, and give each launch with its compiled kernel and its keywords."""
+
+        def pointer(place: Extent | Table) -> RawPointer:
+            if isinstance(place, Table):
+                return RawPointer(place.address(self._device), len(place.bytes), place.dtype)
+            return RawPointer(addresses[_slot(place)] + place.offset, place.size, place.dtype)
+
         made, most = [], self._chip.most_programs
-        pointer = functools.partial(self._pointer, addresses, wrap)
         for launch in self._launches:
             keywords = launch.keywords(self._chip, pointer, tf32)
             for first in range(0, launch.programs, most):
-                part = {"first_program": first} if first else {}
-                compiled = _launched(
-                    launch.kernel, min(launch.programs - first, most), keywords | part
-                )
+                part = keywords | ({"first_program": first} if first else {})
+                compiled = _launched(launch.kernel, min(launch.programs - first, most), part)
                 made.append((launch, compiled, keywords))
         return made
-
-    def _pointer(
-        self,
-        addresses: Sequence[int],
-        wrap: Callable[[int, int, DType], Any],
-        place: Extent | Table,
-    ) -> Any:
-        if isinstance(place, Table):
-            return wrap(place.address(self._device), len(place.bytes), place.dtype)
-        return wrap(addresses[_slot(place)] + place.offset, place.size, place.dtype)
 
 
 def _launched(kernel: Any, programs: int, keywords: dict[str, Any]) -> Any:
@@ -145,7 +120,6 @@ def _launched(kernel: Any, programs: int, keywords: dict[str, Any]) -> Any:
     except RuntimeError as error:
         if "C compiler" not in str(error):
             raise
+        reason = "Triton needs a C compiler to launch the GPU kernels"
         advice = "install gcc or clang, or name one in the variable CC"
-        raise UnavailableError(
-            "Triton needs a C compiler to launch the GPU kernels", advice
-        ) from error
+        raise UnavailableError(reason, advice) from error

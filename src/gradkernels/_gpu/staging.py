@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""The GPU's back end: a kernel copies the arrays that the others cannot use in place."""
+"""The GPU's back end, which copies oddly strided arrays to and from dense ones around a plan."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from gradkernels._gpu.tables import Table
 from gradkernels._gpu.tiles import ceiling
 
 _BLOCK = 1024
-"""Eight scattered elements in flight for each thread."""
+"""The elements that a program copies: eight in flight for each thread."""
 
 
 @kernel
@@ -89,10 +89,9 @@ class Triton:
         moved = plan.on_copies(copies, plan_offset)
         launches = list(moved.launches)
         for stage in stages:
-            copy = _copy(
-                stage.slot, stage.form, stage.dense, copies[stage.slot], not stage.is_result
-            )
-            launches.insert(len(launches) if stage.is_result else 0, copy)
+            to_dense = not stage.is_result
+            copy = _copy(stage.slot, stage.form, stage.dense, copies[stage.slot], to_dense)
+            launches.insert(0 if to_dense else len(launches), copy)
         return replace(moved, launches=launches)
 
     def zeros(self, results: dict[int, Form], device: str | None) -> Plan:

@@ -40,8 +40,6 @@ class Table:
 
     def address(self, device: str) -> int:
         """Where the work that is queued next on the current stream will find the table."""
-        if device == "cpu":
-            return self.bytes.ctypes.data
         if is_capturing(device):
             if self._copy is None:
                 raise RuntimeError(

@@ -8,10 +8,10 @@ PROCESSORS = 132
 """An H100 SXM's streaming multiprocessors. Other chips get the same number of programs."""
 
 VECTOR_BYTES = 16
-"""The widest access of one thread."""
+"""The bytes of one thread's widest load or store."""
 
 SHORT_SUM = 128
-"""Equal float32 terms, the worst case, add up one by one with an error of 2e-6 at this length."""
+"""The most terms of a plain float32 sum. If all are equal, the worst case, its error is 2e-6."""
 
 
 def ceiling(size: int, step: int) -> int:
