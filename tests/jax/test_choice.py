@@ -24,5 +24,10 @@ def test_real_layers_run_on_the_kernels(job):
     assert runs_kernels(lambda *arrays: job.function(gkj, *arrays), *typed(*job.shapes))
 
 
+@pytest.mark.parametrize(("batch", "by_kernels"), [(2, False), (4, True)])
+def test_layer_norm_takes_the_kernels_from_half_a_million_elements(batch, by_kernels):
+    assert runs_kernels(gkj.layer_norm, *typed((batch, 197, 768))) == by_kernels
+
+
 def test_a_small_call_goes_to_jax():
     assert not runs_kernels(lambda x: gkj.group_norm(x, 2), *typed((2, 8, 8, 4)))

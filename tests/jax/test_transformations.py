@@ -24,6 +24,11 @@ def _norm(x, scale, bias):
     return jax.nn.swish(layer.apply({"params": {"scale": scale, "bias": bias}}, x))
 
 
+def _layer_norm(x, scale, bias):
+    layer = linen.LayerNorm(use_fast_variance=False)
+    return layer.apply({"params": {"scale": scale, "bias": bias}}, x)
+
+
 def _both(ours, theirs, *options):
     return [lambda *arrays, f=f: f(*arrays, *options) for f in (ours, theirs)]
 
@@ -39,6 +44,7 @@ FUNCTIONS = {
     "avg_pool": (*_both(gkj.avg_pool, linen.avg_pool, (2, 3), (1, 2)), [X]),
     "max_pool": (*_both(gkj.max_pool, linen.max_pool, (2, 2), (2, 2)), [X]),
     "norm": (lambda x, *rest: gkj.group_norm_swish(x, 2, *rest), _norm, [X, (4,), (4,)]),
+    "layer_norm": (gkj.layer_norm, _layer_norm, [X, (4,), (4,)]),
 }
 
 

@@ -144,5 +144,5 @@ def test_group_norm_refuses_what_the_operator_does():
     with refuses("num_groups"):
         gkj.group_norm(*random((2, 5, 8)), 3)
     x, scale = random((2, 5, 8), (4,))
-    with refuses("gamma", "shape"):
+    with refuses("scale", "shape"):
         gkj.group_norm(x, 2, scale)

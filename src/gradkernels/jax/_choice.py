@@ -16,7 +16,7 @@ _TYPES = [dtype.numpy for dtype in KERNEL_TYPES]
 
 
 def check_worth(work: float, least: float) -> None:
-    """Decline a call that would not repay the way from XLA through Python."""
+    """Decline a call that is too small to repay the cost of XLA's callback into Python."""
     if work < least:
         raise DeclinedError("it is too small")
 
@@ -46,8 +46,11 @@ def _chosen(ours: Any, own: Any, options: tuple[Any, ...], *arrays: Array | None
 
 
 def either(
-    ours: Callable[..., Array], own: Callable[..., Array], arrays: tuple[Any, ...], *options: Any
-) -> Any:
+    ours: Callable[..., Array],
+    own: Callable[..., jax.Array],
+    arrays: tuple[Any, ...],
+    *options: Any,
+) -> jax.Array:
     """`own(*arrays, *options)`, by the kernels where that is possible and faster.
 
     `ours` gets the result's shape and type before the same arguments, and may decline.
@@ -56,4 +59,5 @@ def either(
         hash(frozen := _frozen(options))
     except TypeError:  # An option is one of JAX's arrays.
         return own(*arrays, *options)
-    return _chosen(ours, own, frozen, *arrays)
+    result: jax.Array = _chosen(ours, own, frozen, *arrays)
+    return result

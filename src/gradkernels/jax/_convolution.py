@@ -15,7 +15,7 @@ from gradkernels.jax._choice import check_worth, either
 from gradkernels.jax._primitives import apply
 
 _LEAST_FLOPS, _LEAST_IN_GROUPS = {1: math.inf, 2: 3e7, 3: 1e6}, 1e5
-"""The least work worth taking, by spatial rank. In 1D without groups, XLA is as fast."""
+"""The fewest FLOPs worth the kernels: by spatial rank, and with groups. Plain 1D gains nothing."""
 
 
 def _flat(pairs: Any) -> tuple[int, ...]:
@@ -94,9 +94,8 @@ def _by_kernels(wanted: Any, lhs: Array, rhs: Array, *options: Any) -> Array:
         cuts = reach[:, None] - pads
         batch, channels, *sizes = np.take(wanted.shape, of_y)
         reached = layout.arranged(batch, channels, sizes + np.minimum(cuts, 0).sum(axis=1))
-        given = _flipped(filter, of_filter, groups) | layout.attributes(
-            spacing, cuts, dilations, groups
-        )
+        given = _flipped(filter, of_filter, groups)
+        given |= layout.attributes(spacing, cuts, dilations, groups)
         y = apply(_convolution_backprop_input, input_size=_flat(reached), out_backprop=x, **given)
         y = layout.padded(y, np.maximum(-cuts, 0))
     else:
@@ -134,5 +133,4 @@ def conv_general_dilated(
     """
     window = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
     rest = feature_group_count, batch_group_count, precision, preferred_element_type, out_sharding
-    result: jax.Array = either(_by_kernels, lax.conv_general_dilated, (lhs, rhs), *window, *rest)
-    return result
+    return either(_by_kernels, lax.conv_general_dilated, (lhs, rhs), *window, *rest)

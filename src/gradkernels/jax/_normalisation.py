@@ -8,22 +8,35 @@ import numpy as np
 from jax import numpy as jnp
 
 import gradkernels
-from gradkernels._core.arguments import integer
+from gradkernels._core.arguments import choice, integer
 from gradkernels._core.arrays import Array, NumpyArray
+from gradkernels._core.errors import invalid, renaming
 from gradkernels._core.operator import describer
 from gradkernels._core.signature import check_shapes
+from gradkernels._ops.activations import FUNCTIONS
 from gradkernels._ops.array_primitives import ON_ARRAYS
 from gradkernels.jax._choice import check_worth, either
 from gradkernels.jax._primitives import apply
 
-_LEAST_ELEMENTS = 250_000
+_LEAST_FOR_GROUPS, _LEAST_FOR_LAYERS = 250_000, 500_000
+"""The fewest elements of x at which the kernels make a value and gradient faster than Flax's."""
 
 
-def _arguments(x: Array, gamma: Any, beta: Any, *options: Any) -> dict[str, Any]:
-    """The arguments for the operator `group_norm_swish`."""
-    names = "num_groups", "eps", "swish_scale", "activate"
-    arrays = {"x": x, "gamma": gamma, "beta": beta}
-    return arrays | dict(zip(names, options, strict=True)) | {"data_format": "NHWC"}
+def _call(arrays: Any, axis: int, attributes: Any) -> tuple[Any, dict[str, Any]]:
+    """The operator and its arguments. A LayerNorm gets x with three axes, and `axis` second."""
+    x, gamma, beta = arrays
+    arguments = dict(attributes, x=x, gamma=gamma, beta=beta)
+    if "num_groups" in arguments:
+        return gradkernels.group_norm_swish, arguments | {"data_format": "NHWC"}
+    if x.ndim == 0:
+        raise invalid("x", x.shape, "have at least 1 axis")
+    axis = integer("axis", axis, -x.ndim, x.ndim - 1) % x.ndim
+    shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    return gradkernels.norm, arguments | {
+        "x": x.reshape(shape),
+        "kind": "layer",
+        "running_mean": None,
+    }
 
 
 def _blank(array: Any) -> NumpyArray:
@@ -31,27 +44,41 @@ def _blank(array: Any) -> NumpyArray:
     return np.broadcast_to(np.float32(0), [n if isinstance(n, int) else 1 for n in np.shape(array)])
 
 
-def _own(x: Array, scale: Any, bias: Any, *options: Any) -> Array:
-    """GroupNorm in JAX's own operations, once the operator has checked the arguments."""
-    groups, epsilon, swish_scale, activate = options
-    known = [0.0 if isinstance(it, jax.Array) else it for it in (epsilon, swish_scale)]
-    given = _arguments(*jax.tree.map(_blank, (x, scale, bias)), groups, *known, activate)
-    call = describer(gradkernels.group_norm_swish)(**given)
-    check_shapes(call.problem, *call.forms())
+def _own(x: Array, scale: Any, bias: Any, axis: int, attributes: Any) -> Array:
+    """The norm in JAX's own operations, once the operator has checked the arguments."""
+    given = dict(attributes)
+    traced = {
+        it: 0.0 for it in ("eps", "swish_scale", "slope") if isinstance(given.get(it), jax.Array)
+    }
+    operator, arguments = _call(jax.tree.map(_blank, (x, scale, bias)), axis, given | traced)
+    with renaming({"gamma": "scale", "beta": "bias", "eps": "epsilon"}):
+        call: Any = describer(operator)(**arguments)
+        check_shapes(call.problem, *call.forms())
+    shape, axes, activation = x.shape, (axis,), call.problem.activation
+    if groups := given.get("num_groups"):
+        shape, axes = (*shape[:-1], groups, shape[-1] // groups), (*range(1, x.ndim - 1), x.ndim)
+    slope = next((given[it] for it in traced if it != "eps"), activation.slope)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        dtype, axes = jnp.result_type(x, float), (*range(1, x.ndim - 1), x.ndim)
-        wide = jnp.asarray(x, jnp.promote_types(dtype, np.float32))
-        grouped = wide.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-        centred = grouped - grouped.mean(axes, keepdims=True)
-        z = centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + epsilon)
-        z = z.reshape(x.shape) * (1 if scale is None else scale) + (0 if bias is None else bias)
-        return (z * jax.nn.sigmoid(swish_scale * z) if activate else z).astype(dtype)
+        dtype, later = jnp.result_type(x, float), range(1, x.ndim - axis % x.ndim)
+        wide = jnp.asarray(x, jnp.promote_types(dtype, np.float32)).reshape(shape)
+        centred = wide - wide.mean(axes, keepdims=True)
+        rstd = jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + given["eps"])
+        z = (centred * rstd).reshape(x.shape)
+        z = z if scale is None else z * jnp.expand_dims(scale, later)
+        z = z if bias is None else z + jnp.expand_dims(bias, later)
+        return activation.function.value(ON_ARRAYS, z, slope).astype(dtype)
 
 
 def _by_kernels(_: Any, x: Array, scale: Any, bias: Any, *options: Any) -> Array:
-    check_worth(x.size, _LEAST_ELEMENTS)
     parameters = jax.tree.map(lambda it: it.astype(np.float32), (scale, bias))
-    return apply(gradkernels.group_norm_swish, **_arguments(x, *parameters, *options))[0]
+    operator, arguments = _call((x, *parameters), *options)
+    check_worth(x.size, _LEAST_FOR_LAYERS if operator is gradkernels.norm else _LEAST_FOR_GROUPS)
+    return apply(operator, **arguments)[0].reshape(x.shape)
+
+
+def _normalised(x: Any, scale: Any, bias: Any, axis: int = -1, **attributes: Any) -> jax.Array:
+    """x, normalised by the operator that takes these `attributes`, or by JAX."""
+    return either(_by_kernels, _own, (x, scale, bias), axis, tuple(attributes.items()))
 
 
 def group_norm(
@@ -73,8 +100,7 @@ def group_norm(
         >>> group_norm(jnp.array([[1.0, 3.0, 9.0, 5.0]]), 2, epsilon=0).round(3).tolist()
         [[-1.0, 1.0, 1.0, -1.0]]
     """
-    result: jax.Array = either(_by_kernels, _own, (x, scale, bias), num_groups, epsilon, 1.0, False)
-    return result
+    return _normalised(x, scale, bias, num_groups=num_groups, eps=epsilon, activate=False)
 
 
 def group_norm_swish(
@@ -95,44 +121,7 @@ def group_norm_swish(
         >>> group_norm_swish(jnp.ones((2, 32, 32, 64)), 8, jnp.ones(64), jnp.zeros(64)).shape
         (2, 32, 32, 64)
     """
-    options = num_groups, epsilon, swish_scale, True
-    result: jax.Array = either(_by_kernels, _own, (x, scale, bias), *options)
-    return result
-
-
-def _layer_arguments(x: Array, gamma: Any, beta: Any, axis: int, *options: Any) -> dict[str, Any]:
-    """The arguments for the operator `norm`, with the axis second of three."""
-    axis = integer("axis", axis, -x.ndim, x.ndim - 1) % x.ndim
-    shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    arrays = {"x": x.reshape(shape), "gamma": gamma, "beta": beta}
-    return (
-        arrays | dict(zip(("eps", "activation", "slope"), options, strict=True)) | {"kind": "layer"}
-    )
-
-
-def _own_layer_norm(
-    x: Array, scale: Any, bias: Any, axis: int, epsilon: Any, *activation: Any
-) -> Array:
-    known = 0.0 if isinstance(epsilon, jax.Array) else epsilon
-    given = _layer_arguments(*jax.tree.map(_blank, (x, scale, bias)), axis, known, *activation)
-    call: Any = describer(gradkernels.norm)(**given)
-    check_shapes(call.problem, *call.forms())
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        dtype, column = jnp.result_type(x, float), (-1, *[1] * (x.ndim - 1 - axis % x.ndim))
-        wide = jnp.asarray(x, jnp.promote_types(dtype, np.float32))
-        centred = wide - wide.mean(axis, keepdims=True)
-        z = centred * jax.lax.rsqrt(jnp.square(centred).mean(axis, keepdims=True) + epsilon)
-        z = z * (1 if scale is None else scale.reshape(column)) + (
-            0 if bias is None else bias.reshape(column)
-        )
-        checked = call.problem.activation
-        return checked.function.value(ON_ARRAYS, z, checked.slope).astype(dtype)
-
-
-def _layer_norm_by_kernels(_: Any, x: Array, scale: Any, bias: Any, *options: Any) -> Array:
-    check_worth(x.size, _LEAST_ELEMENTS)
-    parameters = jax.tree.map(lambda it: it.astype(np.float32), (scale, bias))
-    return apply(gradkernels.norm, **_layer_arguments(x, *parameters, *options))[0].reshape(x.shape)
+    return _normalised(x, scale, bias, num_groups=num_groups, eps=epsilon, swish_scale=swish_scale)
 
 
 def layer_norm(
@@ -158,6 +147,6 @@ def layer_norm(
         >>> layer_norm(jnp.array([[1.0, 7.0]]), epsilon=0, activation="relu").round(3).tolist()
         [[0.0, 1.0]]
     """
-    options = axis, epsilon, activation, slope
-    result: jax.Array = either(_layer_norm_by_kernels, _own_layer_norm, (x, scale, bias), *options)
-    return result
+    if activation is not None:
+        choice("activation", activation, [n for n, it in FUNCTIONS.items() if not it.learns_slopes])
+    return _normalised(x, scale, bias, axis, eps=epsilon, activation=activation, slope=slope)

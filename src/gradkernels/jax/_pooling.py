@@ -1,4 +1,4 @@
-"""Flax's average and max pooling in terms of ours."""
+"""Flax's average and max pooling in terms of the library's operators."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from gradkernels.jax._primitives import FORWARD_RULES, apply
 Padding = str | Sequence[tuple[int, int]]
 
 _LEAST_FOR_AVERAGES, _LEAST_FOR_MAXIMA = 1_000_000, 250_000
-"""The least work worth taking, as cells in all windows together."""
+"""The fewest elements, in all windows together, that are worth the kernels."""
 
 
 def _reduced(
@@ -74,36 +74,28 @@ def _pooled(
     for rounds_up in (False, True) if np.min(pads) >= 0 else ():
         attempt = functools.partial(pool, padding=tuple(it[0] for it in pads), ceil_mode=rounds_up)
         with contextlib.suppress(InvalidArgumentError):
-            if jax.eval_shape(attempt, x).shape[-rank - 1 :] == wanted.shape[-rank - 1 :]:
-                return attempt(x).reshape(wanted.shape)
+            if jax.eval_shape(attempt, x=x).shape[-rank - 1 :] == wanted.shape[-rank - 1 :]:
+                return attempt(x=x).reshape(wanted.shape)
     if fill is None:
         raise DeclinedError("the kernels have no such padding")
     config = [(*pair, 0) for pair in [(0, 0), *pads, (0, 0)]]
-    return pool(lax.pad(x, np.array(fill, x.dtype), config)).reshape(wanted.shape)
+    return pool(x=lax.pad(x, np.array(fill, x.dtype), config)).reshape(wanted.shape)
 
 
 def _average(wanted: Any, x: Array, window: Any, strides: Any, padding: Any, counts: bool) -> Array:
-    def pool(x: Array, **attributes: Any) -> Array:
-        counting = {
-            "count_include_pad": False,
-            "divisor_override": math.prod(window) * bool(counts),
-        }
-        return apply(gradkernels.avg_pool3d, x=x, **attributes, **counting)
-
+    counting = {"count_include_pad": False, "divisor_override": math.prod(window) * bool(counts)}
+    pool = functools.partial(apply, gradkernels.avg_pool3d, **counting)
     is_whole = x.shape[-len(window) - 1 : -1] == window  # XLA makes that a plain sum.
     check_worth(0 if is_whole else wanted.size * math.prod(window), _LEAST_FOR_AVERAGES)
     return _pooled(pool, 0 if counts else None, wanted, x, window, strides, padding)
 
 
 def _maximum(wanted: Any, x: Array, *window: Any) -> Array:
-    def pool(x: Array, **attributes: Any) -> Array:
-        return apply(gradkernels.max_pool, x=x, **attributes)
-
     check_worth(wanted.size * math.prod(window[0]), _LEAST_FOR_MAXIMA)
-    return _pooled(pool, -math.inf, wanted, x, *window)
+    return _pooled(functools.partial(apply, gradkernels.max_pool), -math.inf, wanted, x, *window)
 
 
-def _of_maxima(x: Array, tangent: Array, return_indices: bool = False, **window: Any) -> Any:
+def _max_pool_jvp(x: Array, tangent: Array, return_indices: bool = False, **window: Any) -> Any:
     """Max pooling's forward derivative, which reads the tangent at the maxima's indices."""
     y, indices = apply(gradkernels.max_pool, x=x, return_indices=True, **window)
     dy = apply(_max_pool_lookup, x=tangent, indices=indices, **window)
@@ -111,7 +103,7 @@ def _of_maxima(x: Array, tangent: Array, return_indices: bool = False, **window:
     return ([y, indices], [dy, none]) if return_indices else ([y], [dy])
 
 
-FORWARD_RULES[gradkernels.max_pool] = _of_maxima
+FORWARD_RULES[gradkernels.max_pool] = _max_pool_jvp
 
 
 def avg_pool(
@@ -132,8 +124,7 @@ def avg_pool(
         (2, 8, 8, 8, 32)
     """
     options = window_shape, strides, padding, count_include_pad
-    result: jax.Array = either(_average, _own_average, (inputs,), *options)
-    return result
+    return either(_average, _own_average, (inputs,), *options)
 
 
 def max_pool(
@@ -152,5 +143,4 @@ def max_pool(
         >>> max_pool(jnp.ones((2, 64, 64, 32)), (3, 3), (2, 2), "SAME").shape
         (2, 32, 32, 32)
     """
-    result: jax.Array = either(_maximum, _own_maximum, (inputs,), window_shape, strides, padding)
-    return result
+    return either(_maximum, _own_maximum, (inputs,), window_shape, strides, padding)

@@ -10,6 +10,7 @@ remaining transformations away from them.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,7 +36,7 @@ Each takes the inputs, their tangents and the attributes, and gives the results 
 """
 
 _SHAPES = "x", "input_size"
-"""The attributes that are an activation's shape."""
+"""The names of the attributes that hold an activation's shape, whose batch `vmap` lengthens."""
 
 
 def _varying(array: Array) -> frozenset[Any]:
@@ -93,13 +94,13 @@ class _Tape:
 
     def apply(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         known = {name: it for name, it in self.inputs.items() if not ad.is_undefined_primal(it)}
-        names = Step(function, (), ()).parameters
+        names = inspect.signature(function).parameters
         shared = {name: it for name, it in (self.attributes | known).items() if name in names}
         return apply(function, **shared | arguments)
 
 
 def _gradients(step: Step, tape: _Tape, dy: Array, unknown: Sequence[Any]) -> list[Any]:
-    """The gradients of the inputs, with None for each whose entry in `unknown` is known."""
+    """The gradient of each input that is an undefined primal in `unknown`, and else None."""
     found = {} if type(dy) is ad.Zero else by_rules(step.operator.derivative, tape, dy)
     return [
         found[name].astype(it.aval.dtype) if name in found and tape.needs(name) else None
@@ -176,7 +177,8 @@ def _first_tangent(*operands: Array, step: Step) -> Array:
 
 def _tangent_transpose(dy: Array, *operands: Any, step: Step) -> list[Any]:
     count = len(step.names)
-    inputs, further, tangents = operands[:count], operands[count:-count], operands[-count:]
+    inputs, tangents = operands[:count], operands[-count:]
+    further = step.with_nones(inputs, [None, *operands[count:-count]])[1:]
     tape = _Tape(dict(step.attributes), step.named(inputs), _unknown(step, tangents), further)
     return [None] * (len(operands) - count) + _gradients(step, tape, dy, tangents)
 

@@ -16,10 +16,10 @@ from gradkernels.jax._choice import check_worth, either
 from gradkernels.jax._primitives import apply
 
 _LEAST_ELEMENTS, _LEAST_IF_NEAREST = 300_000, 1_000_000
-"""The least work worth taking, as elements of the input and the result together."""
+"""The fewest elements, of the input and the result together, that are worth the kernels."""
 
 _EXACT_PRODUCT = 1 << 21
-"""While an axis's two sizes multiply to less, float32 finds the nearest input, but for ties."""
+"""The product of an axis's two sizes below which float32 finds the nearest input, but for ties."""
 
 
 def _rounds_alike(size: int, count: int) -> bool:
@@ -52,18 +52,13 @@ def _by_kernels(wanted: Any, image: Array, _: Any, method: Any, antialias: bool,
     before, size = image.shape[start:stop], wanted.shape[start:stop]
     outer, inner = math.prod(image.shape[:start]), math.prod(image.shape[stop:])
     letters = {1: "L", 2: "HW", 3: "DHW"}[len(size)]
-    x, data_format = (
-        (image.reshape(outer, *before, inner), f"N{letters}C")
-        if inner > 1
-        else (image.reshape(1, outer, *before), f"NC{letters}")
-    )
+    data_format = f"N{letters}C" if inner > 1 else f"NC{letters}"
+    x = image.reshape((outer, *before, inner) if inner > 1 else (1, outer, *before))
     mode, smooths = _mode(method, bool(antialias), list(zip(before, size, strict=True)))
-    check_worth(
-        image.size + wanted.size, _LEAST_IF_NEAREST if "nearest" in mode else _LEAST_ELEMENTS
-    )
-    y = apply(
-        gradkernels.resize, x=x, size=size, mode=mode, antialias=smooths, data_format=data_format
-    )
+    least = _LEAST_IF_NEAREST if "nearest" in mode else _LEAST_ELEMENTS
+    check_worth(image.size + wanted.size, least)
+    options = {"mode": mode, "antialias": smooths, "data_format": data_format}
+    y = apply(gradkernels.resize, x=x, size=size, **options)
     return y.reshape(wanted.shape).astype(wanted.dtype)
 
 
@@ -85,5 +80,4 @@ def resize(
         (2, 64, 64, 64)
     """
     options = shape, method, antialias, precision
-    result: jax.Array = either(_by_kernels, jax.image.resize, (image,), *options)
-    return result
+    return either(_by_kernels, jax.image.resize, (image,), *options)

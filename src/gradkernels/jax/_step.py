@@ -3,8 +3,7 @@
 JAX has no int64 by default, so indices travel as pairs of int32 along a further axis.
 """
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,10 +47,6 @@ class Step:
     @property
     def operator(self) -> Operator:
         return OPERATORS[self.function]
-
-    @property
-    def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
 
     def named(self, arrays: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, arrays, strict=True))

@@ -10,7 +10,7 @@ from gradkernels._core.errors import named
 from gradkernels._ops.resampling.declaring import LinearPair
 from gradkernels._ops.resampling.formats import dimensions
 from gradkernels._ops.resampling.problem import Names, PoolingAxis
-from gradkernels._ops.resampling.windows import Window, window_of
+from gradkernels._ops.resampling.windows import window_of
 
 _FORMATS = {2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
 _WHY = "that of pooling {} with this {}, stride, padding and {}"
@@ -27,11 +27,13 @@ _POOLING_2D, _POOLING_3D = _pair(2), _pair(3)
 
 
 @remembered
-def _axes(spatial: Shape, window: Window, counts_padding: bool, divisor: int | None) -> Any:
+def _problem(pair: LinearPair, backward: bool, shape: Shape, data_format: str, *rest: Any) -> Any:
+    (window, counts_padding, divisor), x = rest, dimensions("x", shape, data_format)
     # A window's divisor is the product of its axes', so the last axis alone takes the override.
-    divisors = [divisor and 1] * (len(spatial) - 1) + [divisor]
-    axes = zip(window.along(spatial, names_dilation=False), divisors, strict=True)
-    return tuple(PoolingAxis._make((*sizes[:5], counts_padding, it)) for sizes, it in axes)
+    divisors = [divisor and 1] * (len(x.spatial) - 1) + [divisor]
+    along = zip(window.along(x.spatial, names_dilation=False), divisors, strict=True)
+    axes = [PoolingAxis._make((*sizes[:5], counts_padding, it)) for sizes, it in along]
+    return pair.problem(x, axes, backward)
 
 
 def _call(
@@ -49,9 +51,9 @@ def _call(
     else:
         inputs = (operand("x", arrays[0]),)
         shape = inputs[0].form.shape
-    x = dimensions("x", shape, choice("data_format", data_format, _FORMATS[rank]))
-    axes = _axes(x.spatial, window, flag("count_include_pad", count_include_pad), divisor)
-    return Call(pair.problem(x, axes, backward), inputs, *rest)
+    checked = window, flag("count_include_pad", count_include_pad), divisor
+    data_format = choice("data_format", data_format, _FORMATS[rank])
+    return Call(_problem(pair, backward, shape, data_format, *checked), inputs, *rest)
 
 
 @_POOLING_3D.gradient

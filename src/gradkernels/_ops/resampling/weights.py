@@ -112,13 +112,6 @@ def nearest_inputs(axis: SamplingAxis) -> NumpyArray:
     return np.asarray(np.minimum(position.astype(single).astype(np.int64), axis.input - 1))
 
 
-def _positions(axis: SamplingAxis, step: float) -> NumpyArray:
-    outputs = np.arange(axis.output)
-    if axis.align_corners:
-        return outputs * float(axis.input - 1) / max(axis.output - 1, 1)
-    return step * (outputs + 0.5) - 0.5
-
-
 def _linear_band(size: int, position: NumpyArray) -> Band:
     """Two taps for each sample, and one from the last input on."""
     floor, fraction = np.divmod(np.clip(position, 0, size - 1), 1)
@@ -163,7 +156,10 @@ def _sampling_band(axis: SamplingAxis) -> Band:
     if axis.antialias:
         return _antialiasing_band(axis, step)
     band = _cubic_band if axis.mode is Mode.CUBIC else _linear_band
-    return band(axis.input, _positions(axis, step))
+    outputs = np.arange(axis.output)
+    if axis.align_corners:
+        return band(axis.input, outputs * float(axis.input - 1) / max(axis.output - 1, 1))
+    return band(axis.input, step * (outputs + 0.5) - 0.5)
 
 
 def separable(problem: Resampling, setting: Setting, table_bytes: int, exact: bool) -> Separable:

@@ -29,11 +29,11 @@ class Span(NamedTuple):
     ahead: int
     """The prefetch distance, in elements."""
 
-    def load(self, memory: Pointer, origin: int = 0) -> Vector:
-        return memory.load(self.offset - origin, self.used, self.lanes)
+    def load(self, memory: Pointer) -> Vector:
+        return memory.load(self.offset, self.used, self.lanes)
 
-    def store(self, memory: Pointer, value: Vector, origin: int = 0) -> None:
-        memory.store(self.offset - origin, value, self.used)
+    def store(self, memory: Pointer, value: Vector) -> None:
+        memory.store(self.offset, value, self.used)
 
     def prefetch(self, *memories: Pointer) -> None:
         """Fetch the lines that lie `ahead`."""

@@ -9,7 +9,7 @@ from gradkernels._cpu.indexing import ceil_div, unravel
 from gradkernels._cpu.jit import Pointer, loop, minimum
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.partials import add_rows
-from gradkernels._ops.normalisation.cpu.passes import GradientPasses, Kept, Passes, Sums, shifted
+from gradkernels._ops.normalisation.cpu.passes import GradientPasses, Passes, Sums, shifted
 from gradkernels._ops.normalisation.cpu.sweeps import Region, Sweep
 
 
@@ -57,7 +57,7 @@ class Resident(NormKernel):
             region = Region(pool, 0, extent.samples, *channels, 0, extent.positions)
             if isinstance(passes, GradientPasses) and self.kept:
                 origin = sweep.element(pool, 0, region.first_channel, 0)
-                passes = replace(passes, kept=Kept(self.kept, origin))
+                passes = replace(passes, kept=self.kept + -origin)
             sums = shifted(self.sums, -region.first_channel)
             sweep.add_up(passes, region, sums)
             self._reduce(pool, channels, sums, block, fresh=pool == first_pool)

@@ -168,13 +168,6 @@ class ForwardPasses(Passes):
         at.store(self.y, self.activation.apply(fma(at.load(self.x) - mean, scale, shift), slopes))
 
 
-class Kept(NamedTuple):
-    """Scratch that carries g from the first pass to the second, and the element it starts at."""
-
-    memory: Pointer
-    origin: int
-
-
 @dataclass(frozen=True)
 class GradientPasses(Passes):
     """dx = scale · g - avg(scale · g) - (x - mean) · rstd² · avg(scale · g · (x - mean)).
@@ -188,7 +181,8 @@ class GradientPasses(Passes):
 
     dy: Pointer
     dx: Pointer
-    kept: Kept | None = None
+    kept: Pointer | None = None
+    """Scratch that carries g from the first pass to the second, indexed like x."""
 
     @property
     def sum_count(self) -> int:
@@ -231,7 +225,7 @@ class GradientPasses(Passes):
             at.store(self.dx, coefficients[-1] * g)
         elif self.kept:
             at._replace(ahead=0).prefetch(self.dx)
-            at.store(self.kept.memory, g, self.kept.origin)
+            at.store(self.kept, g)
         return g, g * deviation, *further
 
     def reduce(self, groups: Groups, sums: Sums) -> None:
@@ -251,7 +245,7 @@ class GradientPasses(Passes):
         deviation = at.load(self.x) - mean
         if not self.kept:
             at.prefetch(self.x, self.dy, self.dx)
-        g = at.load(*self.kept) if self.kept else self._g(at, deviation, for_g)[0]
+        g = at.load(self.kept) if self.kept else self._g(at, deviation, for_g)[0]
         # scale · g is rounded like its average, so that a group of one element gives exactly 0.
         at.store(self.dx, fma(deviation, -slope, scale * g - offset))
 

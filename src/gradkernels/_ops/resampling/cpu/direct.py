@@ -20,7 +20,7 @@ from gradkernels._cpu.jit import Const, Pointer, minimum
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Step, table
 from gradkernels._cpu.view import WIDTH, View
-from gradkernels._ops.resampling.bands import Division, Separable
+from gradkernels._ops.resampling.bands import Separable
 from gradkernels._ops.resampling.cpu import passes
 from gradkernels._ops.resampling.cpu.division import DivisorTables
 from gradkernels._ops.resampling.cpu.passes import INNER, ROW_VECTORS, BandTables
@@ -29,16 +29,17 @@ from gradkernels._ops.resampling.cpu.width import LongRuns, LongWindows, Transpo
 
 @dataclass(frozen=True)
 class SeparableTiles(Kernel):
-    """Applies the bands in `order`, each with its taps in order. A task is a tile of the result."""
+    """Applies the bands in turn, each with its taps in order. A task is a tile of the result."""
 
     source: View
     result: View
     sizes: Shape
     """The result's five sizes."""
     tile: tuple[int, ...]
-    order: Const[tuple[int, ...]]
+    sequence: Const[tuple[int | None, ...]]
+    """The axis of each pass, and None for the division."""
     taps: tuple[BandTables, ...]
-    """The band of each axis in `order`."""
+    """The band of each axis in `sequence`."""
     buffers: tuple[Pointer, Pointer]
     narrow: TransposedRows | LongWindows | LongRuns | None
     """The pass along the width, if `inner` is shorter than a vector."""
@@ -50,16 +51,14 @@ class SeparableTiles(Kernel):
         corner = [i * step for i, step in zip(unravel(task, counts[1:]), self.tile, strict=True)]
         tile = [minimum(s, n - c) for s, n, c in zip(self.tile, extent, corner, strict=True)]
         origin, sizes, windows = list(corner), list(tile), {}
-        axis: int | None
-        for axis, taps in zip(self.order, self.taps, strict=True):
-            windows[axis] = passes.Windows(taps, corner[axis], tile[axis])
-            origin[axis], sizes[axis] = windows[axis].sources()
+        for along, taps in zip(filter(None, self.sequence), self.taps, strict=True):
+            windows[along] = passes.Windows(taps, corner[along], tile[along])
+            origin[along], sizes[along] = windows[along].sources()
         box = self.source.at(origin)
-        sequence = sequence_of_passes(self.order, self.divisors)
-        for number, axis in enumerate(sequence):
+        for number, axis in enumerate(self.sequence):
             if axis is not None:
                 sizes[axis] = tile[axis]
-            if number == len(sequence) - 1:
+            if number == len(self.sequence) - 1:
                 following = self.result.at(corner)
             else:
                 following = View(self.buffers[number % 2], dense_strides(sizes))
@@ -72,15 +71,6 @@ class SeparableTiles(Kernel):
             else:
                 passes.along_rows(windows[axis], axis, box, following, tuple(sizes))
             box = following
-
-
-def sequence_of_passes(
-    order: tuple[int, ...], division: Division | DivisorTables | None
-) -> tuple[int | None, ...]:
-    """The axis of each pass, and None for the division."""
-    if division is None:
-        return order
-    return (None, *order) if division.of_source else (*order, None)
 
 
 def _order(mapping: Separable) -> tuple[int, ...]:
@@ -112,7 +102,9 @@ class _Planner:
     def __init__(self, mapping: Separable, threads: int) -> None:
         self.lanes, self.threads = target.current().lanes, threads
         self.order = _order(mapping)
-        self.sequence = sequence_of_passes(self.order, mapping.division)
+        self.sequence: tuple[int | None, ...] = self.order
+        if division := mapping.division:
+            self.sequence = (None, *self.order) if division.of_source else (*self.order, None)
         self.result = [mapping.outer, *(band.size for band in mapping.bands), mapping.inner]
         self.source = [mapping.outer, *(band.source_size for band in mapping.bands), mapping.inner]
         self._bands = dict(enumerate(mapping.bands, 1))
@@ -258,7 +250,7 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
         View(result, dense_strides(planner.result)),
         tuple(planner.result),
         tuple(stages[-1]),
-        planner.order,
+        planner.sequence,
         tuple(taps),
         (memory.scratch(max(between[::2])), memory.scratch(max(between[1::2]))),
         narrow,

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu import target
@@ -41,11 +40,14 @@ def _unweighted(value: Any, _: Any) -> Any:
 
 
 class _Picks(NamedTuple):
-    """Along one axis, each result's source element (-1 for none) and weight."""
+    """Each result's source (-1 for none) and weight along an axis, in arrays or in tables."""
 
     source_size: int
-    source: NumpyArray
-    weight: NumpyArray
+    source: Any
+    weight: Any
+
+    def in_tables(self) -> "_Picks":
+        return _Picks(self.source_size, table(self.source), table(self.weight, DType.FLOAT32))
 
     @staticmethod
     def of(mapping: Separable, axis: int) -> "_Picks":
@@ -71,31 +73,18 @@ def _unchanged(size: int) -> _Picks:
     return _Picks(size, np.arange(size), np.ones(size))
 
 
-class PickTables(NamedTuple):
-    """`_Picks` in a kernel's memory."""
-
-    source_size: int
-    size: int
-    source: Pointer
-    weight: Pointer
-
-    @staticmethod
-    def of(picks: _Picks) -> "PickTables":
-        tables = table(picks.source), table(picks.weight, DType.FLOAT32)
-        return PickTables(picks.source_size, len(picks.source), *tables)
-
-
 @dataclass(frozen=True)
 class CopiedRow:
     """A row with at least a vector of channels: each position's are scaled and copied."""
 
     source_length: int
     length: int
-    width: PickTables
+    columns: int
+    width: _Picks
     inner: int
 
     def write(self, source: Pointer, scale: float, weigh: _Weigh, result: Pointer) -> None:
-        for column in loop(self.width.size):
+        for column in loop(self.columns):
             position, channels = self.width.source[column], result + column * self.inner
             for is_used in branch(position >= 0):
                 if is_used:
@@ -156,8 +145,8 @@ class Spread(Kernel):
 
     source: Pointer
     result: Pointer
-    depth: PickTables
-    height: PickTables
+    depth: _Picks
+    height: _Picks
     row: CopiedRow | PermutedRow
     cut: RowTasks
     weigh: _Weigh
@@ -211,7 +200,8 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     row: CopiedRow | PermutedRow
     if inner >= lanes:
         words, run = inner >> in_pairs, inner
-        row = CopiedRow(along.source_size * words, along.size * words, PickTables.of(width), words)
+        lengths = along.source_size * words, along.size * words
+        row = CopiedRow(*lengths, along.size, width.in_tables(), words)
     else:
         # Several small volumes make a row too, as in global pooling.
         volumes = math.gcd(mapping.outer, 1 << (_LONGEST_JOINED_ROW // 2 // volume).bit_length())
@@ -227,6 +217,6 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     if in_pairs:
         source, result = (Pointer(DType.FLOAT32, it.address, it.streams) for it in (source, result))
     weigh = _unweighted if copies else operator.truediv if division else operator.mul
-    kernel = Spread(source, result, PickTables.of(depth), PickTables.of(height), row, cut, weigh)
+    kernel = Spread(source, result, depth.in_tables(), height.in_tables(), row, cut, weigh)
     tiling = f"{cut.tasks} tasks of {cut.rows} rows of {row.length}"
     return tiling, Step(kernel, cut.tasks, elements / 2)
