@@ -9,7 +9,7 @@ from gradkernels._core.dispatch import TRITON_ADVICE
 from gradkernels._core.errors import UnavailableError
 from gradkernels._core.optional import device_module
 from gradkernels._core.statement import table
-from gradkernels._cpu import target
+from gradkernels._cpu import target, teams
 from gradkernels._cpu.jit import cache
 
 SUMMARY = "show the CPU, vector width, threads, back ends and cache folder"

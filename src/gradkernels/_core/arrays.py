@@ -189,10 +189,14 @@ class Allocator:
         start = -address % CACHE_LINE
         return np.ndarray(shape, self._dtype, block, start, strides), address + start
 
+    def array(self) -> Array:
+        """A new array."""
+        return self()[0]
+
     def maker(self) -> Callable[[], Array]:
         """The cheapest function that gives a new array. For a small tensor it runs no Python."""
         if self.form.device is None or self.bytes >= 2 * _HUGE_PAGE:
-            return lambda: self()[0]
+            return self.array
         device = loaded_torch().device(self.form.device)
         return functools.partial(
             self._empty, self.form.shape, self._steps, dtype=self._dtype, device=device

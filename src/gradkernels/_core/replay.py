@@ -52,7 +52,7 @@ class Route(NamedTuple):
     """For each result, and then perhaps for an arena that holds the arrays between the calls."""
     result_count: int
     """-1 for one array that is not in a tuple."""
-    resume: Callable[[int, bytes], None]
+    resume: Callable[[int, bytes], None] | None
     """Runs a call that has no table, or whose table objected, given its index and the bases."""
     owned: Any
     """The memory that `words` leads to."""
@@ -70,16 +70,17 @@ class _Recorded(NamedTuple):
 class Recorder:
     """Runs the calls of a replayer's function, which must change no array in any other way."""
 
-    def __init__(self, arguments: Sequence[int] = ()) -> None:
+    def __init__(self, arguments: Sequence[int] = (), is_recording: bool = False) -> None:
         self.maker: Callable[[Allocator, bool], Callable[[], Array]] = lambda it, _: it.maker()
         """What allocates a result in a replay; or, if told so, an arena."""
         self.keep: Callable[[Hashable, int], Any] | None = None
         """Gives memory that outlasts the call, as `FilterCache.item` does."""
         self._arguments = len(arguments)
         self._live = {address: index for index, address in enumerate(arguments) if address}
-        """The index of the array at each address. The arguments come first."""
-        self._is_exact = len(self._live) == sum(map(bool, arguments))
-        """Whether every address so far has told which array it is."""
+        """The index of the array at each address. The arguments come first. If two of them have
+        one address, the key says so, and either will do."""
+        self.is_recording = is_recording
+        """Whether a replay could do all that has been done so far."""
         self._made: list[list[int]] = []
         """For each array that a call has made: its bytes, and the first and last calls to use it."""
         self._alive: dict[int, Array] = {}
@@ -92,9 +93,13 @@ class Recorder:
         """In a replay, count the calls that follow as one call under `account`."""
         self._account, self._is_first = account, True
 
-    def hand_over(self, stock: Callable[..., Any], account: ledger.Account | None) -> None:
-        """In a replay, call `stock` instead."""
+    def fall_back(self, stock: Callable[..., Any], account: ledger.Account | None) -> None:
+        """If the calls cannot be replayed, let a replay call `stock` with its arguments instead."""
         self._stock, self._account = stock, account
+
+    def give_up(self) -> None:
+        """Note that the function has done something that a replay could not."""
+        self.is_recording = False
 
     def run(self, call: Call[Any], channels_last: bool, *dtypes: Any) -> Any:
         """Run a call on the CPU, with results of the given layout and torch types."""
@@ -111,6 +116,8 @@ class Recorder:
         """Run a call. Its results are new arrays, unless it changes arguments `is_in_place`."""
         binding, addresses, results = call.prepare()
         binding.run(addresses)
+        if not self.is_recording:
+            return results
         number, made = len(self._calls), () if is_in_place else _listed(results)
         for result, address in zip(made, addresses[len(call.inputs) :], strict=False):
             if result is not None and result.nbytes:
@@ -125,7 +132,7 @@ class Recorder:
             for address, it in zip(addresses, arrays, strict=True)
         ]
         slots = [self._live.get(address) for address in given]
-        self._is_exact &= all(
+        self.is_recording &= all(
             index is not None or not it for index, it in zip(slots, given, strict=True)
         )
         for index in slots:
@@ -141,10 +148,13 @@ class Recorder:
             del self._alive[address], self._live[address]
 
     def route(self, returned: Any) -> Route | None:
-        """The route of the function that gave `returned`; None if it did more than run calls."""
-        if self._stock:
-            words = array("q", [0, 1, 0, 0, ledger.cell(self._account), 1])
-            return Route(words.buffer_info()[0], self._stock, (), 0, lambda *_: None, words)
+        """The route of the function that gave `returned`; None if it has to run every time."""
+        if self.is_recording and self._calls and (route := self._own_route(returned)):
+            return route
+        words = array("q", [0, 1, 0, 0, ledger.cell(self._account), 1])
+        return self._stock and Route(words.buffer_info()[0], self._stock, (), 0, None, words)
+
+    def _own_route(self, returned: Any) -> Route | None:
         results = [
             it if it is None else operand("result", it, "int64" in str(it.dtype))
             for it in _listed(returned)
@@ -158,7 +168,7 @@ class Recorder:
                     return None
                 places[index] = base, 0
             base += 1
-        if not (self._is_exact and self._calls) or base >= MOST_ARRAYS:
+        if base >= MOST_ARRAYS:
             return None
         allocators = [it and self.maker(Allocator(it.form), False) for it in results]
         between = {i: it for i, it in enumerate(self._made, self._arguments) if i not in places}
@@ -244,8 +254,8 @@ Function: TypeAlias = Callable[..., Any]
 """A replayer's function. It takes a `Recorder`, and then the call's arguments."""
 
 
-class Routes(dict[bytes, Route]):
-    """The routes of one replayer, by key."""
+class Routes(dict[bytes, Route | None]):
+    """The routes of one replayer, by key. None stands for a key that has been seen, and has none."""
 
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
@@ -299,19 +309,25 @@ if hasattr(os, "register_at_fork"):  # A child has other threads, and a ledger o
 def _miss(
     routes: Routes, function: Function, key: bytes | None, addresses: bytes, args: Any, kwargs: Any
 ) -> Any:
-    recorder, kwargs = Recorder(array("q", addresses)), kwargs or {}
+    """Run a call that has no route. Only the second with its key makes one: many never recur."""
+    is_recording, kwargs = key in routes, kwargs or {}
+    recorder = Recorder(array("q", addresses), is_recording)
     results = function(recorder, *args, **kwargs)
     if key is None:
         _learn([*args, *kwargs.values()])
         if compile_recall and _method.function == _IN_PYTHON:
             with contextlib.suppress(UnavailableError):
                 _method.function = compile_recall()
-    elif route := recorder.route(results):
+    else:
         _learn(results)
         if len(routes) >= KEPT_CALLS:
             routes.clear()
-        routes[key] = route
+        routes[key] = recorder.route(results) if is_recording else None
     return results
+
+
+CALLED_FROM_NATIVE = _Replayer.__call__, _miss, _resume, workspace.borrow, Allocator.array
+"""The Python functions that a replayer calls. A tracer of Python must be told to keep out."""
 
 
 def replayer(function: Function, *probes: Callable[[], Any]) -> Callable[..., Any]:

@@ -22,7 +22,7 @@ from gradkernels._cpu.jit.foreign import Native, address_in, call, leave, linked
 from gradkernels._cpu.jit.values import Type, emit, traced
 from gradkernels._cpu.runner import walk
 
-_MOST_WORDS = 8 * MOST_ARRAYS
+_MOST_WORDS = 12 * MOST_ARRAYS
 """The longest key. A tensor of five axes takes 14 words."""
 
 _MOST_DEPTH = 4
@@ -192,6 +192,15 @@ def _put_environment(state: Pointer) -> None:
         _put(state, digest.value)
 
 
+def _put_aliases(state: Pointer) -> None:
+    """Describe which of the arrays have one address: for each, the last that has its own."""
+    for index in loop(FIRST_ARRAY, state[_BASE_COUNT]):
+        twin = Var(index)
+        for other in loop(index, state[_BASE_COUNT]):
+            twin.value = select(state[_BASES + other] == state[_BASES + index], other, twin.value)
+        _put(state, twin.value)
+
+
 def _byte(address: Any) -> Any:
     return convert(emit(Type("i8"), f"load i8, {words(address).address}"), "i64", signed=False)
 
@@ -320,10 +329,12 @@ def _recall(replayer: Any, args: Any, kwargs: Any) -> Any:
         with when((answer := python("PyObject_CallNoArgs", _item(probes, index))) == 0):
             leave(0)
         has_key.value &= _describe_new(answer, state)
-    with when(~has_key.value):
+    with when(~has_key.value | (state[_LENGTH] + state[_BASE_COUNT] > _MOST_WORDS)):
         leave(_missed(replayer, _owned(_object(None)), state, args, kwargs))
+    _put_aliases(state)
     key = python("PyBytes_FromStringAndSize", (state + _KEY).integer(), 8 * state[_LENGTH])
-    with when((route := python("PyDict_GetItem", _item(replayer, 0), key)) == 0):
+    route = python("PyDict_GetItem", _item(replayer, 0), key)
+    with when((route == 0) | (route == _object(None))):
         leave(_missed(replayer, key, state, args, kwargs))
     _release(key)
     results, stock = Var(0), _item(_owned(route), _field("stock"))

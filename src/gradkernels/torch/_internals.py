@@ -40,12 +40,11 @@ def constant(function: Callable[[], str]) -> Callable[[], str]:
 
 def probe(name: str) -> Callable[..., Any]:
     """PyTorch's own CPU kernel as a function of a NumPy array, which no override or tracer sees."""
-    kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+    kernel = replaced_kernel(name, "CPU")
 
     def run(array: Any, *arguments: Any) -> Any:
         with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch():
-            keys = _C.DispatchKeySet(_C.DispatchKey.CPU)
-            return kernel.call_boxed(keys, torch.from_numpy(array), *arguments).numpy()
+            return kernel(torch.from_numpy(array), *arguments).numpy()
 
     return run
 
@@ -105,9 +104,19 @@ def is_expanded_weight(value: object) -> bool:
     return type(value).__name__ == "ExpandedWeight"
 
 
-def convolution_state() -> tuple[object, ...]:
-    """What decides besides the arguments how PyTorch would convolve, and so its result's layout."""
-    return _C._get_mkldnn_enabled(), _C.get_num_threads(), _C._is_tracing()
+SETTINGS = _C._get_mkldnn_enabled, _C.get_num_threads, _C._is_tracing
+"""Functions for what decides, besides a call's arguments, its route and its result's layout."""
+
+is_profiling = torch.autograd._profiler_enabled
+
+profiled = _C._profiler._RecordFunctionFast
+"""From a name to a context that is an event in a profile."""
+
+
+def replaced_kernel(name: str, key: str) -> Callable[..., Any]:
+    """The kernel that ATen's overload `name` has now for a device, as a function of its arguments."""
+    kernel = torch.library.get_kernel(f"aten::{name}", key)
+    return functools.partial(kernel.call_boxed, _C.DispatchKeySet(_C._parse_dispatch_key(key)))
 
 
 def in_context(context: Callable[[], AbstractContextManager[Any]], function: F) -> F:

@@ -4,14 +4,16 @@ Fresh memory has to be faulted in, which takes about as long as a normalisation 
 """
 
 import contextlib
+import functools
+import itertools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from gradkernels._core import filter_cache
+from gradkernels._core import filter_cache, replay
 from gradkernels._core.arrays import Allocator
 from gradkernels.torch import _internals
 
@@ -20,6 +22,8 @@ _FEWEST_BYTES = 256 << 10
 
 _MOST_KEPT_BYTES = 1 << 30
 """The most idle memory that a pool keeps from one call to the next."""
+
+_numbers = itertools.count(1)
 
 
 class Pool:
@@ -30,22 +34,25 @@ class Pool:
 
     def __init__(self) -> None:
         self._storages: list[torch.UntypedStorage] = []
-        self._most = 0
+        self._most, self.number = 0, next(_numbers)
         self.filters = filter_cache.FilterCache()
 
-    def allocate(self, allocator: Allocator) -> tuple[Tensor, int]:
-        """A tensor and its address, as from `allocator()`, in idle memory if there is some."""
-        if (size := allocator.bytes) < _FEWEST_BYTES or allocator.form.device != "cpu":
-            return allocator()
-        idle = list(filter(_internals.is_idle, self._storages))
-        for storage in reversed(idle):
-            if storage.nbytes() == size:
-                return allocator.on(storage), storage.data_ptr()
+    def maker(self, allocator: Allocator, may_be_larger: bool) -> Callable[[], Tensor]:
+        """The function that gives a tensor as `allocator` does, in idle memory if there is some."""
+        if allocator.bytes < _FEWEST_BYTES or allocator.form.device != "cpu":
+            return allocator.maker()
+        return functools.partial(_allocate, allocator, may_be_larger)
+
+    def allocate(self, allocator: Allocator, may_be_larger: bool) -> Tensor:
+        idle, size = list(filter(_internals.is_idle, self._storages)), allocator.bytes
+        for storage in sorted(idle[::-1], key=torch.UntypedStorage.nbytes):
+            if storage.nbytes() == size or (may_be_larger and storage.nbytes() > size):
+                return allocator.on(storage)
         self._most = max(self._most, _bytes(self._storages) - _bytes(idle) + size)
         self._shrink(idle, self._most - size)
-        tensor, address = allocator()
+        tensor: Tensor = allocator.array()
         self._storages.append(tensor.untyped_storage())
-        return tensor, address
+        return tensor
 
     def _shrink(self, idle: list[torch.UntypedStorage], most: int) -> None:
         while idle and _bytes(self._storages) > most:
@@ -70,6 +77,18 @@ current = _Current()
 """Where this thread's replayed calls take their results from, if not from the system."""
 
 
+@_internals.untraced
+def _allocate(allocator: Allocator, may_be_larger: bool) -> Tensor:
+    assert current.pool
+    return current.pool.allocate(allocator, may_be_larger)
+
+
+@_internals.untraced
+def current_number() -> int:
+    """A number for this thread's pool that no other pool has had; 0 if it has none."""
+    return current.pool.number if current.pool else 0
+
+
 class Pools:
     """The pools that no thread is using. They live as long as any compiled graph does."""
 
@@ -88,19 +107,19 @@ class Pools:
     def clear(self) -> None:
         """Free all that the pools hold."""
         self._spare.clear()
+        replay.forget_routes()  # They hold the filters.
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Make a spare pool and its cache of filters this thread's current ones."""
+        """Make a spare pool this thread's current one."""
         try:
             pool = self._spare.pop()
         except IndexError:
             pool = Pool()
-        outer = current.pool, filter_cache.current.cache
-        current.pool, filter_cache.current.cache = pool, pool.filters
+        outer, current.pool = current.pool, pool
         try:
             yield
         finally:
-            current.pool, filter_cache.current.cache = outer
+            current.pool = outer
             pool.settle()
             self._spare.append(pool)

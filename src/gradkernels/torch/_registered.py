@@ -13,9 +13,10 @@ from gradkernels._core.arguments import Integers, Pair, PerAxis, Sizes, Triple
 from gradkernels._core.arrays import Array, ArrayOrShape, Form
 from gradkernels._core.call import Call
 from gradkernels._core.operator import OPERATORS, Operator
+from gradkernels._core.replay import Recorder
 from gradkernels._ops import contiguous  # noqa: F401
 from gradkernels._ops.convolution import any_rank  # noqa: F401
-from gradkernels.torch import _autograd, _flops, _internals, _replay, _report
+from gradkernels.torch import _autograd, _flops, _internals, _report, _route
 from gradkernels.torch._ops.spellings import STAND_INS
 
 _TYPES: dict[object, str] = {
@@ -40,8 +41,8 @@ _COUNTED_AS = {
 }
 """The names under which `report` shows private operators, given a call's rank."""
 
-ON_CPU: dict[object, Callable[..., Any]] = {}
-"""Each registered operator's kernel, for a caller that needs neither dispatcher nor autograd."""
+RECORDED: dict[object, Callable[..., Any]] = {}
+"""Each registered operator's kernel as a function of a `Recorder` and its arguments."""
 
 _library: Any = torch.library.Library("gradkernels", "DEF")  # type: ignore[no-untyped-call]
 
@@ -106,28 +107,27 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
         is_short = isinstance(results, Tensor) and has_several_results
         return (results, results.new_empty(0, dtype=torch.int64)) if is_short else results
 
-    def count(results: Any, start: float | None, reason: str | None = None) -> None:
-        name = counted_as.format(results.ndim - 2) if operator.name in _COUNTED_AS else counted_as
-        _report.record(name, reason, start)
+    def counted(call: Call[Any]) -> str:
+        first = next(filter(None, call.problem.results))
+        return counted_as.format(len(first.shape) - 2)
+
+    def recorded(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
+        start, call = ledger.now(), operator.describe(*args, **kwargs)
+        recorder.count_as(ledger.Account(counted(call), ledger.OURS))
+        results = _returned(recorder.run_as_it_is(call))
+        _report.record(counted(call), None, start)
+        return completed(results)
+
+    replayed = _route.replayer(recorded)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if operator.back_ends.gpu:
-            return replayed(*args, **kwargs)
-        call = operator.describe(*args, **kwargs)
-        first = call.inputs[0]
-        borrows = type(call.problem) in STAND_INS and first and not first.array.is_cpu
-        results = borrowed(call) if borrows else _returned(call.run())
-        count(results, None, "no GPU kernel" if borrows else None)
-        return completed(results)
-
-    def replayed(*args: Any, **kwargs: Any) -> Any:
-        def first_time(recorder: _replay.Recorder) -> Any:
-            return _returned(recorder.run_as_it_is(operator.describe(*args, **kwargs)))
-
-        start = ledger.now()
-        results = _replay.repeated((function, *kwargs), (*args, *kwargs.values()), first_time)
-        count(results, start)
-        return completed(results)
+        if not operator.back_ends.gpu:
+            first = (call := operator.describe(*args, **kwargs)).inputs[0]
+            if type(call.problem) in STAND_INS and first and not first.array.is_cpu:
+                results = borrowed(call)
+                _report.record(counted(call), "no GPU kernel")
+                return completed(results)
+        return replayed(*args, **kwargs)
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         return completed(_inferred(operator.describe(*args, **kwargs)))
@@ -136,9 +136,8 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
         return operator.describe(*args, **kwargs).problem.flops
 
     _define(operator.name, _schema(function), kernel, fake)
-    _library.impl(operator.name, _internals.untraced(replayed), "CPU")
-    ON_CPU[getattr(torch.ops.gradkernels, operator.name).default] = replayed
-    replayed.__name__ = operator.name
+    _library.impl(operator.name, replayed, "CPU")
+    RECORDED[getattr(torch.ops.gradkernels, operator.name).default] = recorded
     autograd = _internals.untraced(_autograd.kernel(operator, replayed))
     _library.impl(operator.name, autograd, "Autograd", with_keyset=True)
     if "conv" in operator.name:  # PyTorch counts only matrix products and convolutions.

@@ -24,7 +24,7 @@ def record(operator: str, reason: str | None = None, start: float | None = None)
 
 def clear() -> None:
     """Start counting anew."""
-    ledger.totals.clear()
+    ledger.clear()
 
 
 class Row(NamedTuple):
@@ -79,7 +79,7 @@ def report(*, times: bool = False) -> Report:
         avg_pool2d  PyTorch            1  float64
         avg_pool2d  gradkernels        1
     """
-    totals = dict(ledger.totals)
+    totals = ledger.totals()
     rows = [
         Row(operator, ran_on, total.calls, reason)
         for (operator, ran_on, reason), total in totals.items()

@@ -1,7 +1,7 @@
 """The one decision: whether the kernels run a call or PyTorch does, and the reason for `report`.
 
 It is asked in two places. Above autograd, the library's functions and fused modules ask
-`left_to_pytorch`. Below it, ATen's overrides and compiled graphs go through `attempt`.
+`left_to_pytorch`. Below it, ATen's overrides and compiled graphs go through `attempting`.
 """
 
 from collections.abc import Callable
@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkernels._core import ledger
+from gradkernels._core import ledger, replay
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, UnavailableError, invalid
-from gradkernels.torch import _internals, _replay, _report
+from gradkernels._core.replay import Recorder
+from gradkernels.torch import _internals, _report
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._tensors import KERNEL_TYPES
 
 REFUSED = "arguments that the kernels refuse"
 """The reason for a call that PyTorch may take, or refuse in its own words."""
+
+_NO_MEMORY = "too little memory for the workspace"
 
 
 def unreadable(input: Tensor) -> str | None:
@@ -78,7 +81,7 @@ def left_to_pytorch(
 
 
 def decline_for(reason: str | None) -> None:
-    """Within `attempt`: leave the call to PyTorch, if there is a reason to."""
+    """Within `attempting`: leave the call to PyTorch, if there is a reason to."""
     if reason:
         raise DeclinedError(reason)
 
@@ -96,23 +99,36 @@ def or_reason(function: Callable[..., Any], *arguments: Any) -> Any:
     except UnavailableError as error:
         return error.args[0]
     except MemoryError:
-        return "too little memory for the workspace"
+        return _NO_MEMORY
 
 
-def attempt(name: str, ours: Callable[..., Any], stock: Callable[..., Any], *arguments: Any) -> Any:
-    """Run `ours(recorder, *arguments)`, or `stock` if that declines, and count the call as `name`.
+def attempting(name: str, ours: Any, stock: Callable[..., Any]) -> replay.Function:
+    """The function that runs `ours`, or `stock` if that declines, and counts the call as `name`.
 
-    A call that has been seen before is replayed, without `ours`.
+    `ours` and the function take a `Recorder` before the arguments that `stock` takes.
     """
 
-    def first_time(recorder: _replay.Recorder) -> Any:
-        decline_for(unreadable(arguments[0]))
-        return ours(recorder, *arguments)
+    def attempt(recorder: Recorder, /, *arguments: Any) -> Any:
+        start = ledger.now()
+        recorder.count_as(ledger.Account(name, ledger.OURS))
+        outcome = unreadable(arguments[0]) or or_reason(ours, recorder, *arguments)
+        reason = outcome if type(outcome) is str else None
+        if reason:
+            recorder.give_up()
+        if reason and reason != _NO_MEMORY:
+            recorder.fall_back(stock, ledger.Account(name, ledger.PYTORCHS, reason))
+        try:
+            return stock(*arguments) if reason else outcome
+        finally:
+            _report.record(name, reason, start)
 
-    state, start = (ours, _internals.convolution_state()), ledger.now()
-    outcome = or_reason(_replay.repeated, state, arguments, first_time)
-    reason = outcome if type(outcome) is str else None
-    try:
-        return stock(*arguments) if reason else outcome
-    finally:
-        _report.record(name, reason, start)
+    return attempt
+
+
+def replayer(function: replay.Function, *probes: Callable[[], Any]) -> Callable[..., Any]:
+    """`replay.replayer` for a function that also depends on PyTorch's settings."""
+    return replay.replayer(function, *_internals.SETTINGS, *probes)
+
+
+for _function in replay.CALLED_FROM_NATIVE:
+    _internals.untraced(_function)

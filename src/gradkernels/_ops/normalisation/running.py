@@ -1,57 +1,53 @@
-"""Moving a batch norm's running statistics towards a batch's own, in place."""
+"""Blending a batch's statistics into the running ones, in place."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gradkernels._core.arrays import Array, operand
-from gradkernels._core.caching import cached_property
+from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.call import Call
-from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import BackEnds, Implementations
 from gradkernels._core.problem import Port, Problem
 
 
 @dataclass(frozen=True)
-class Tracking(Problem):
-    """running = running · (1 - momentum) + found · share, for the mean and for the variance."""
+class Blending(Problem):
+    """running = found · share + running · kept, for each channel.
+
+    If `kept` is None, `running` is not read: it becomes `found` · `share` in its own type.
+    """
 
     channels: int
-    momentum: float
-    shares: tuple[float, float]
-    has_results: tuple[bool, bool]
+    share: float
+    kept: float | None
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        shape = (self.channels,)
-        return Port("mean", shape, 0, 0), Port("variance", shape, other_type=DType.FLOAT32)
+        return [Port("found", (self.channels,), channel_axis=0, batch_axes=0)]
 
     @cached_property
-    def results(self) -> Sequence[Port | None]:
-        ports = (Port(f"running_{it.name}", it.shape) for it in self.inputs)
-        return [
-            port if is_given else None
-            for port, is_given in zip(ports, self.has_results, strict=True)
-        ]
+    def results(self) -> Sequence[Port]:
+        return [Port("running", (self.channels,))]
 
 
 def _on_cpu() -> Implementations:
-    from gradkernels._ops.normalisation.cpu.parameters import tracking_plan
+    from gradkernels._ops.normalisation.cpu.parameters import blending_plan
 
-    return {"direct": tracking_plan}
+    return {"direct": blending_plan}
 
 
-def tracking(
-    found: Sequence[Array], running: Sequence[Any], terms: int, momentum: float
+_BACK_ENDS, _blending = BackEnds(_on_cpu), remembered(Blending)
+
+
+def blend(
+    found: Array, share: float, running: Array = None, kept: float | None = None
 ) -> Call[Any]:
-    """The call for a mean and a biased variance `found` in `terms` values. `running` is dense."""
-    inputs = operand("mean", found[0]), operand("variance", found[1])
-    shares, has_results = (
-        (momentum, momentum * terms / (terms - 1)),
-        (running[0] is not None, running[1] is not None),
+    """The call for a `Blending`. `running` must have no gaps, or be None to get a new array."""
+    inputs = (operand("found", found),)
+    call: Call[Any] = Call(_blending(found.shape[0], share, kept), inputs, None, None)
+    call.outs, call.back_ends = (
+        (running if running is None else operand("running", running),),
+        _BACK_ENDS,
     )
-    call: Call[Any] = Call(
-        Tracking(len(found[0]), momentum, shares, has_results), inputs, running, None
-    )
-    call.back_ends = BackEnds(_on_cpu)
     return call

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from gradkernels._core.errors import invalid
 from gradkernels.torch import _pool
-from gradkernels.torch._compile import binding, internals, layout, reuse
+from gradkernels.torch._compile import binding, internals, layout, reuse, stretches
 from gradkernels.torch._devices.cpu import obstacle
 from gradkernels.torch._graph import motion, nodes, tidying
 from gradkernels.torch._ops.spellings import AFTER_AUTOGRAD, BEFORE_AUTOGRAD, IN_GRAPHS
@@ -66,6 +66,7 @@ def _bound(module: fx.GraphModule) -> fx.GraphModule:
     graph.output(graph.graph_copy(module.graph, {}))
     reuse.work_in_place(graph)
     binding.bind(graph)
+    stretches.join(graph)
     twin = fx.GraphModule(module, graph)
     for name, part in _regions(twin).items():
         setattr(twin, name, _bound(part))

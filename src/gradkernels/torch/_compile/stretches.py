@@ -19,6 +19,8 @@ from gradkernels.torch._compile.binding import Bound
 from gradkernels.torch._graph import internals
 from gradkernels.torch._graph.nodes import value
 
+Nodes = Sequence[fx.Node]
+
 _MOST_NODES = MOST_ARRAYS // 12
 """The most kernel nodes of a stretch. None has more than twelve arguments and results."""
 
@@ -28,15 +30,22 @@ def _replayer(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def with_pool(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
         if pool := _pool.current.pool:
-            recorder.maker, recorder.keep = (
-                pool.maker,
-                lambda key, size: pool.filters.item((function, key), size),
-            )
+            recorder.maker = pool.maker
+            recorder.keep = lambda key, size: pool.filters.item((function, key), size)
         return function(recorder, *args, **kwargs)
 
-    return _route.replayer(
-        with_pool, functools.partial(getattr, _pool.current, "pool"), _internals.is_profiling
-    )
+    return _route.replayer(with_pool, _pool.current_number, _internals.is_profiling)
+
+
+def _alone(bound: Bound) -> Callable[..., Any]:
+    """A node's target outside a stretch: a replayer of its own, and an event in a profile."""
+    replayed, event = _replayer(bound.run), f"gradkernels::{bound.__name__}"
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with _internals.profiled(event):
+            return replayed(*args, **kwargs)
+
+    return kernel
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:
@@ -47,52 +56,43 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 class _Stretch:
     """The nodes of a stretch, as a graph of their own."""
 
-    def __init__(
-        self, members: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
-    ) -> None:
+    def __init__(self, members: Nodes, inputs: Nodes, outputs: Nodes) -> None:
         graph = fx.Graph()
         copies = {it: graph.placeholder(it.name) for it in inputs}
+        self._bound: dict[fx.Node, Bound] = {}
         for member in members:
-            copies[member] = graph.node_copy(member, copies.__getitem__)
-            copies[member].meta = {}
+            copies[member] = copy = graph.node_copy(member, copies.__getitem__)
+            copy.meta = {}
+            if isinstance(member.target, Bound):
+                self._bound[copy], copy.target = member.target, _alone(member.target)
         graph.output(tuple(copies[it] for it in outputs))
         self._nodes = list(graph.nodes)
-        self._alone = {
-            it: _replayer(it.target.run) for it in self._nodes if isinstance(it.target, Bound)
-        }
+        self._one_by_one = fx.GraphModule(torch.nn.Module(), graph).forward
 
-    def _walk(self, inputs: Sequence[Any], run: Callable[..., Any]) -> Any:
-        """Run the nodes in turn. `run` takes a kernel node, the live values and its arguments."""
+    def run(self, recorder: Recorder, *inputs: Any) -> Any:
+        """The function of the stretch's replayer."""
+        records = recorder.is_recording and not _internals.is_profiling()
+        results = self._recorded(recorder, inputs) if records else self._one_by_one(*inputs)
+        recorder.fall_back(self._one_by_one, None)
+        return results
+
+    def _recorded(self, recorder: Recorder, inputs: Sequence[Any]) -> Any:
+        """Run the nodes in turn, and let go of each value after its last reader."""
         values = dict(zip(self._nodes, inputs, strict=False))
         for node in self._nodes[len(inputs) : -1]:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = (
-                run(node, values, args, kwargs) if node in self._alone else operator.getitem(*args)
-            )
-            del args, kwargs
+            if bound := self._bound.get(node):
+                recorder.keep_only(list(_tensors(values.values())))
+                values[node] = bound.run(recorder, *args, **kwargs)
+            else:
+                values[node] = operator.getitem(*args)
             for read in (node, *node.all_input_nodes):
                 if max(read.users, default=node) is node:
                     del values[read]
         return tuple(values[it] for it in self._nodes[-1].args[0])
 
-    def one_by_one(self, *inputs: Any) -> Any:
-        def run(node: Any, values: Any, args: Any, kwargs: Any) -> Any:
-            with _internals.profiled(f"gradkernels::{node.target.__name__}"):
-                return self._alone[node](*args, **kwargs)
 
-        return self._walk(inputs, run)
-
-    def recorded(self, recorder: Recorder, *inputs: Any) -> Any:
-        def run(node: Any, values: Any, args: Any, kwargs: Any) -> Any:
-            recorder.keep_only(list(_tensors(values.values())))
-            return node.target.run(recorder, *args, **kwargs)
-
-        results = self.one_by_one(*inputs) if _internals.is_profiling() else self._walk(inputs, run)
-        recorder.fall_back(self.one_by_one, None)
-        return results
-
-
-def _may_go_first(node: fx.Node, members: Sequence[fx.Node]) -> bool:
+def _may_go_first(node: fx.Node, members: Nodes) -> bool:
     """Whether a step that PyTorch runs may move before a stretch: it is small, pure and apart."""
     is_small = isinstance(value(node), (int, torch.SymInt)) or getattr(value(node), "ndim", 2) < 2
     is_pure = node.op == "get_attr" or not (internals.writes(node) or internals.is_foreign(node))
@@ -121,7 +121,7 @@ def join(graph: fx.Graph) -> None:
         read = (source for member in members for source in member.all_input_nodes)
         inputs = [it for it in dict.fromkeys(read) if it not in members]
         outputs = [it for it in members if any(user not in members for user in it.users)]
-        target = functools.partial(_replayer(_Stretch(members, inputs, outputs).recorded))
+        target = functools.partial(_replayer(_Stretch(members, inputs, outputs).run))
         target.__name__ = "stretch"  # type: ignore[attr-defined]
         with graph.inserting_before(members[0]):
             whole = graph.call_function(target, tuple(inputs))

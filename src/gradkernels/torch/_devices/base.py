@@ -28,7 +28,11 @@ class Device:
         return "no kernel for the device"
 
     def few_flops(self, input: Tensor, flops: int) -> str | None:
-        """The reason against a convolution of so many operations, or against its gradients."""
+        """The reason against fusing a convolution of so many operations in eager mode."""
+        return None
+
+    def slower_type(self, input: Tensor) -> str | None:
+        """The reason against any convolution in the input's type."""
         return None
 
     def slower_by_model(
@@ -40,16 +44,16 @@ class Device:
         """
         return None
 
-    def few_elements(self, family: str, input: Tensor, elements: int) -> str | None:
-        """The reason against a call that memory limits, given its larger activation's size."""
+    def few_elements(self, family: str, input: Tensor) -> str | None:
+        """The reason against fusing a norm of this input in eager mode."""
         return None
 
     def few_rows(self, input: Tensor, elements: int, longest: int) -> str | None:
         """The reason against a pooling or resizing, given also its result's longest axis."""
         return None
 
-    def slower_maxima(self, problem: Any, input: Tensor, is_last: bool) -> str | None:
-        """The reason against a max pooling or its gradient."""
+    def slower_scatter(self, problem: Any, input: Tensor, is_last: bool) -> str | None:
+        """The reason against a max pooling's gradient."""
         return None
 
 

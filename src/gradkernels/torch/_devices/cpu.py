@@ -16,45 +16,24 @@ from gradkernels._core.plan import Buffer
 from gradkernels._core.settings import default_caution
 from gradkernels._cpu import target
 from gradkernels._ops.convolution.problem import Forward
-from gradkernels._ops.resampling.maxima.problem import Maxima
 from gradkernels.torch import _internals
 from gradkernels.torch._devices.base import Device
 
 FEWEST_FLOPS = 4_000_000
-"""The smallest convolution for the kernels. PyTorch is through a smaller one sooner."""
+"""The smallest convolution that repays a fused module's Python, or oneDNN's preparations."""
 
 _K, _M = 1 << 10, 1 << 20
 
 FEWEST_ELEMENTS = {
-    "2D pooling": (32 * _K, _M),
-    "3D pooling": (32 * _K, 32 * _K),
-    "2D adaptive pooling": (512 * _K, 2 * _M),
-    "3D adaptive pooling": (128 * _K, 64 * _K),
-    "max pooling's gradient": (256 * _K, 512 * _K),
-    "2D cubic resizing": (4 * _K, 4 * _K),
-    "1D nearest resizing": (512 * _K, 512 * _K),
-    "2D nearest resizing": (64 * _K, 2 * _M),
-    "3D nearest resizing": (128 * _K, _M),
-    "1D linear resizing": (128 * _K, 128 * _K),
-    "2D linear resizing": (32 * _K, _M),
-    "3D linear resizing": (32 * _K, _M),
-    "group norm": (512 * _K, 256 * _K),
-    "batch norm": (512 * _K, 2 * _M),
-    "batch norm in evaluation": (2 * _M, 2 * _M),
-    "norm of rows": (512 * _K, 512 * _K),
-    "fused group norm": (_M, _M),
-    "fused instance norm": (128 * _K, 128 * _K),
-    "fused batch norm": (_M, _M),
-    "fused norm of rows": (256 * _K, 256 * _K),
-    "fused channel norm": (64 * _K, 256 * _K),
-    "fused costly activation": (256 * _K, 256 * _K),
+    "group norm": (_M, _M),
+    "instance norm": (128 * _K, 128 * _K),
+    "batch norm": (_M, _M),
+    "norm of rows": (256 * _K, 256 * _K),
+    "channel norm": (64 * _K, 256 * _K),
+    "costly activation": (256 * _K, 256 * _K),
 }
-"""The smallest calls for the kernels, channels-first and channels-last, by their larger activation.
-Around these sizes, a forward and backward pass gains what it loses on the way through Python."""
-
-FEWEST_COMPARISONS = 32 * _K, 512 * _K, 768 * _K
-"""The smallest max pooling: where PyTorch's kernel is scalar, where it has vectors, and where it
-has those and the indices are wanted too."""
+"""The smallest norms that are fused in eager mode, channels-first and channels-last. Around these
+sizes, a forward and backward pass gains what it loses in Python on the way through autograd."""
 
 SCATTER_MARGIN = 1.4
 """The factor by which max pooling's gradient must win in its model, which ignores memory."""
@@ -93,11 +72,11 @@ class Cpu(Device):
         return None if _internals.is_tracing() else obstacle()
 
     def few_flops(self, input: Tensor, flops: int) -> str | None:
-        if input.dtype == torch.float32:
-            return _TOO_SMALL if flops < FEWEST_FLOPS else None
-        if MATRIX_UNITS[input.dtype] & target.current().features:
-            return "this processor has matrix units for the type"
-        return None
+        return _TOO_SMALL if input.dtype == torch.float32 and flops < FEWEST_FLOPS else None
+
+    def slower_type(self, input: Tensor) -> str | None:
+        has_units = MATRIX_UNITS.get(input.dtype, set()) & target.current().features
+        return "this processor has matrix units for the type" if has_units else None
 
     def slower_by_model(
         self, problems: Sequence[Any], input: Tensor, is_last: bool, has_library: Callable[[], bool]
@@ -107,7 +86,8 @@ class Cpu(Device):
         has_dots = input.dtype == torch.bfloat16 and "avx512bf16" in cpu.features
         is_forward = [type(problem) for problem in problems] == [Forward]
         is_foreseen = has_dots or (input.dtype == torch.float32 and is_last and is_forward)
-        if not (is_foreseen and problems and cpu.is_x86 and has_library()):
+        is_large = sum(problem.flops for problem in problems) >= FEWEST_FLOPS
+        if not (is_foreseen and is_large and cpu.is_x86 and has_library()):
             return None
         from gradkernels._ops.convolution.cpu.choice import handicap
 
@@ -115,29 +95,23 @@ class Cpu(Device):
         ours = handicap(problems, Buffer(0, dtype, is_last), default_caution(), terms)
         return _SLOWER if ours > MOST_HANDICAP[terms] else None
 
-    def few_elements(self, family: str, input: Tensor, elements: int) -> str | None:
+    def few_elements(self, family: str, input: Tensor) -> str | None:
         is_last = input.ndim > 3 and input.stride(1) < input.stride(-1)
-        is_small = input.dtype == torch.float32 and elements < FEWEST_ELEMENTS[family][is_last]
+        is_small = input.dtype == torch.float32 and input.numel() < FEWEST_ELEMENTS[family][is_last]
         return _TOO_SMALL if is_small else None
 
     def few_rows(self, input: Tensor, elements: int, longest: int) -> str | None:
         are_few = input.dtype == torch.float32 and elements < FEWEST_ROWS * longest
         return "too few rows to gain" if are_few else None
 
-    def slower_maxima(self, problem: Any, input: Tensor, is_last: bool) -> str | None:
-        """PyTorch gets max pooling right in any type, unless its gradient has to add."""
+    def slower_scatter(self, problem: Any, input: Tensor, is_last: bool) -> str | None:
+        """PyTorch gets it right in any type, unless it has to add."""
         from gradkernels._ops.resampling.maxima.cpu import costs
         from gradkernels._ops.resampling.maxima.cpu.geometry import Geometry
 
         shape, rank = Geometry.laid_out(problem, is_last), len(problem.axes)
-        if type(problem) is Maxima:
-            has_vectors = shape.channels >= 8 or (rank == 1 and not problem.return_indices)
-            fewest = FEWEST_COMPARISONS[has_vectors and 1 + problem.return_indices]
-            return _TOO_SMALL if problem.comparisons < fewest else None
         if input.dtype != torch.float32 and max(shape.overlaps) > 1:
             return None
-        if shape.elements < FEWEST_ELEMENTS["max pooling's gradient"][is_last]:
-            return _TOO_SMALL
         if is_last and rank == 3:  # There PyTorch is slower than any of the kernels.
             return None
         ours = SCATTER_MARGIN * min(costs.spread(shape), costs.scatter(shape))

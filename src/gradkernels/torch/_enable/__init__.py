@@ -29,8 +29,8 @@ class _Installation:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             made = kernels()
             library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-            for (name, key), kernel in made.items():
-                library.impl(name, kernel, key, with_keyset=True)
+            for (name, key), (kernel, takes_keys) in made.items():
+                library.impl(name, kernel, key, with_keyset=takes_keys)
         self.library = library
         composites = [name for name, it in OVERRIDES.items() if it.is_composite]
         self.undoings = list(map(_internals.keep_composite, composites))

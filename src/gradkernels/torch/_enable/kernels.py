@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,29 +14,42 @@ from gradkernels.torch._ops.spellings import OVERRIDES
 Kernel = Callable[..., Any]
 
 
-def _kernel(name: str, key: str, ours: Kernel) -> Kernel:
-    """An override, with the kernel that is registered now for whatever it declines."""
-    stock = torch.library.get_kernel(f"aten::{name}", key)
+class Registered(NamedTuple):
+    """A kernel, and whether the dispatcher is to pass it a call's keys before the arguments."""
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        return _route.attempt(name, ours, functools.partial(stock.call_boxed, keys), *arguments)
+    kernel: Kernel
+    takes_keys: bool = False
 
-    return _internals.untraced(kernel)
+
+_replaced: dict[tuple[str, str], Kernel] = {}
+"""The kernel that each override found in its place, when it was last put there."""
+
+
+@functools.cache
+def _kernel(name: str, key: str) -> Kernel:
+    """An override, which is native for a call that it has seen, even before a `disable`."""
+    stock = functools.partial(_replaced_now, (name, key))
+    return _route.replayer(_route.attempting(name, OVERRIDES[name].kernel, stock))
+
+
+@_internals.untraced
+def _replaced_now(place: tuple[str, str], *arguments: Any) -> Any:
+    return _replaced[place](*arguments)
 
 
 def _out_kernel(name: str, key: str, functional: Kernel) -> Kernel:
     """The overload that fills a given tensor. PyTorch's own can write outside a strided one."""
-    stock = torch.library.get_kernel(f"aten::{name}", key)
+    stock = _internals.replaced_kernel(name, key)
 
-    def kernel(keys: Any, *arguments: Any, **given: Tensor) -> Any:
+    def kernel(*arguments: Any, **given: Tensor) -> Any:
         (out,) = given.values()
         if out.dtype == arguments[0].dtype and out.device == arguments[0].device:
-            result = functional(keys, *arguments)
+            result = functional(*arguments)
             if out.numel() == 0:
                 out.resize_as_(result, memory_format=torch.preserve_format)
             if out.shape == result.shape:
                 return out.copy_(result)
-        return stock.call_boxed(keys, *arguments, **given)  # It refuses, or warns and resizes.
+        return stock(*arguments, **given)  # It refuses, or warns and resizes.
 
     return _internals.untraced(kernel)
 
@@ -52,7 +65,7 @@ def _autograd_kernel(name: str, key: str, below: Kernel | None) -> Kernel:
     def kernel(keys: Any, input: Tensor, *arguments: Any) -> Any:
         is_eager = _internals.is_eager(keys)
         if is_eager and below and not (input.requires_grad and torch.is_grad_enabled()):
-            return below(keys, input, *arguments)
+            return below(input, *arguments)
         if is_eager and with_history:
             outcome = _route.unreadable(input) or _route.or_reason(with_history, input, *arguments)
             if isinstance(outcome, Tensor):
@@ -64,16 +77,18 @@ def _autograd_kernel(name: str, key: str, below: Kernel | None) -> Kernel:
     return _internals.untraced(kernel)
 
 
-def kernels() -> dict[tuple[str, str], Kernel]:
+def kernels() -> dict[tuple[str, str], Registered]:
     """All kernels, by ATen's overload and dispatch key. Call it while PyTorch's are in place."""
     made = {}
     for key in filter(None, (device.dispatch_key for device in DEVICES.values())):
         for name, override in OVERRIDES.items():
-            below = _kernel(name, key, override.kernel) if override.kernel else None
+            below = _kernel(name, key) if override.kernel else None
             if override.with_history or override.is_composite:  # Inference mode skips autograd.
-                made[name, key] = made[name, f"Autograd{key}"] = _autograd_kernel(name, key, below)
+                above = Registered(_autograd_kernel(name, key, below), takes_keys=True)
+                made[name, key] = made[name, f"Autograd{key}"] = above
             if below:
-                made[name, key] = below
-            if below and override.out_overload:
-                made[override.out_overload, key] = _out_kernel(override.out_overload, key, below)
+                _replaced[name, key] = _internals.replaced_kernel(name, key)
+                made[name, key] = Registered(below)
+            if below and (out := override.out_overload):
+                made[out, key] = Registered(_out_kernel(out, key, below))
     return made

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, fx
 
+from gradkernels._core.replay import Recorder
 from gradkernels.torch._graph import internals
-from gradkernels.torch._replay import Recorder
 from gradkernels.torch._tensors import KERNEL_TYPES
 
 _SEEING_OFFSETS = "as_strided", "view_as_complex", "view.dtype", "sym_storage_offset"

@@ -13,13 +13,13 @@ from torch.nn import functional
 from gradkernels._core.arguments import flag, integer, per_axis
 from gradkernels._core.errors import DeclinedError, invalid, renaming
 from gradkernels._core.operator import describer
+from gradkernels._core.replay import Recorder
 from gradkernels._ops.resampling import adaptive, pooling
 from gradkernels._ops.resampling.problem import AdaptiveAxis, Resampling
 from gradkernels.torch import _internals, _tensors
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops import spellings
 from gradkernels.torch._ops.spellings import NAMES, Sizes, Tensors, for_rank, ops, override_both
-from gradkernels.torch._replay import Recorder
 from gradkernels.torch._route import REFUSED, decline_for, left_to_pytorch
 
 _FORMATS = {2: "NCHW", 3: "NCDHW"}
@@ -118,27 +118,21 @@ def _adaptive(rank: int) -> Callable[..., Tensor]:
     return pool
 
 
-def decline_if_faster(family: str, like: Tensor, problem: Any, skips: bool = False) -> None:
-    """Decline a pooling or resizing in `like`'s type and layout, if its device's rules say so.
-
-    One that `skips` reads only a few sources for each result, however many there are.
-    """
+def decline_if_faster(like: Tensor, problem: Any) -> None:
+    """Decline a pooling or resizing in `like`'s type, if its device's rules say so."""
     (source, *_), (result,) = problem.inputs, problem.results
-    read, written = math.prod(source.shape), math.prod(result.shape)
-    elements, device = max(min(read, 4 * written) if skips else read, written), device_of(like)
-    decline_for(device.few_elements(family, like, elements))
-    decline_for(device.few_rows(like, elements, max(result.spatial)))
+    elements = max(math.prod(source.shape), math.prod(result.shape))
+    decline_for(device_of(like).few_rows(like, elements, max(result.spatial)))
 
 
 def _in_aten(function: Callable[..., Any], rank: int, recorder: Recorder, *arguments: Any) -> Any:
     """The override of any pooling or gradient. ATen's arguments are the declared operator's."""
-    is_gradient, is_adaptive = (it in function.__name__ for it in ("_grad", "adaptive"))
+    is_gradient = "_grad" in function.__name__
     first, input = arguments[0], arguments[is_gradient]
     if arguments[is_gradient + 6 :] == (0,):
         raise DeclinedError("a divisor of 0")
     call = describer(function)(*arguments, data_format=_FORMATS[rank])
-    like = input if is_adaptive else first
-    decline_if_faster(f"{rank}D {'adaptive ' * is_adaptive}pooling", like, call.problem)
+    decline_if_faster(first, call.problem)
     last = rank == 2 and _internals.suggests_channels_last(input)  # In 3D, PyTorch's never are.
     return recorder.run(call, last, first.dtype)
 

@@ -12,6 +12,7 @@ from gradkernels._core.arguments import flag
 from gradkernels._core.call import Call
 from gradkernels._core.errors import renaming
 from gradkernels._core.operator import describer
+from gradkernels._core.replay import Recorder
 from gradkernels._ops.resampling.maxima.operators import (
     CHANNELS_FIRST,
     max_pool,
@@ -31,7 +32,6 @@ from gradkernels.torch._ops.spellings import (
     ops,
     override,
 )
-from gradkernels.torch._replay import Recorder
 from gradkernels.torch._route import decline_for, left_to_pytorch
 
 _FORWARD: Callable[..., Call[Any]] = describer(max_pool)
@@ -87,17 +87,9 @@ def _gives_channels_last(rank: int, input: Tensor, is_forward: bool) -> bool:
     return input.unsqueeze(0).is_contiguous(memory_format=torch.channels_last_3d)
 
 
-def _pytorch_may_err(problem: Any, channels_last: bool) -> bool:
-    """Whether PyTorch's index may leave a window of padding, or of -inf if channels-last in 3D."""
-    may_miss_x = any(axis.padding and axis.dilation > axis.input for axis in problem.axes)
-    return may_miss_x or (channels_last and len(problem.axes) == 3)
-
-
 def _forward(rank: int, with_indices: bool, recorder: Recorder, input: Tensor, *window: Any) -> Any:
     last, data_format = _gives_channels_last(rank, input, True), CHANNELS_FIRST[rank]
     call = _FORWARD(input, *window, data_format=data_format, return_indices=with_indices)
-    if not _pytorch_may_err(call.problem, last):
-        decline_for(device_of(input).slower_maxima(call.problem, input, last))
     return recorder.run(call, last, input.dtype, *[torch.int64] * with_indices)
 
 
@@ -105,7 +97,7 @@ def _backward(rank: int, recorder: Recorder, dy: Tensor, input: Tensor, *argumen
     *window, indices = arguments
     last, data_format = _gives_channels_last(rank, input, False), CHANNELS_FIRST[rank]
     call = _GRADIENT(dy, indices, input, *window, data_format=data_format)
-    decline_for(device_of(dy).slower_maxima(call.problem, dy, last))
+    decline_for(device_of(dy).slower_scatter(call.problem, dy, last))
     dx: Tensor = recorder.run(call, last, dy.dtype)
     return dx
 

@@ -1,6 +1,5 @@
 """Resizing. A call that is not plainly one for the kernels goes to PyTorch, errors included."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,17 +10,16 @@ from torch.nn import functional
 from gradkernels._core.arguments import Shape, flag, per_axis, real
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid, renaming
 from gradkernels._core.operator import describer
+from gradkernels._core.replay import Recorder
 from gradkernels._ops.resampling.bicubic import resize_bicubic, resize_bicubic_grad
 from gradkernels._ops.resampling.problem import Resampling, SamplingAxis
 from gradkernels._ops.resampling.resizing import SMALLEST_SCALE, checked_scales, resize, resize_grad
 from gradkernels.torch import _internals, _tensors
-from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops import avg_pool, spellings
 from gradkernels.torch._ops import sampling as cells
 from gradkernels.torch._ops.avg_pool import decline_if_faster, for_each_axis, is_size
 from gradkernels.torch._ops.spellings import NAMES, LackingError, Sizes, Tensors, ops, override_both
-from gradkernels.torch._replay import Recorder
-from gradkernels.torch._route import REFUSED, decline_for, left_to_pytorch
+from gradkernels.torch._route import REFUSED, left_to_pytorch
 from gradkernels.torch._tensors import in_its_format
 
 _MODES = {
@@ -161,12 +159,12 @@ class _Resizing(NamedTuple):
     antialias: bool = False
 
     def forward(self, recorder: Recorder, input: Tensor, size: Shape, *options: Any) -> Any:
-        sampling, pytorch_errs = self._sampling(input, input.shape, size, options)
+        sampling, _ = self._sampling(input, input.shape, size, options)
         call = describer(resize_bicubic if self.mode == "cubic" else resize)(
             input, size, **sampling
         )
-        if not (pytorch_errs and self.mode == "cubic"):
-            self._decline_if_faster(input, call.problem, skips=not self.antialias)
+        if self.mode != "cubic":
+            decline_if_faster(input, call.problem)
         return recorder.run(call, _internals.suggests_channels_last(input), input.dtype)
 
     def backward(
@@ -177,8 +175,8 @@ class _Resizing(NamedTuple):
         sampling, pytorch_errs = self._sampling(dy, shape, size, options)
         gradient: Any = resize_bicubic_grad if self.mode == "cubic" else resize_grad
         call = describer(gradient)(dy, shape, **sampling)
-        if not pytorch_errs:
-            self._decline_if_faster(dy, call.problem)
+        if self.mode != "cubic" and not pytorch_errs:
+            decline_if_faster(dy, call.problem)
         keeps_layout = self.mode == "linear" or (self.rank == 2 and self.mode != "cubic")
         return recorder.run(call, keeps_layout and _internals.suggests_channels_last(dy), dy.dtype)
 
@@ -193,13 +191,6 @@ class _Resizing(NamedTuple):
         sampling["scales"] = [scale or 0 for scale in sampling["scales"]]
         y: Tensor = ops.resize(in_its_format(input), size, **sampling)
         return y
-
-    def _decline_if_faster(self, like: Tensor, problem: Any, skips: bool = False) -> None:
-        family = f"{self.rank}D {self.mode.removesuffix('-exact')} resizing"
-        if self.mode != "cubic":
-            return decline_if_faster(family, like, problem, skips)
-        largest = max(math.prod(it.shape) for it in (problem.inputs[0], problem.results[0]))
-        return decline_for(device_of(like).few_elements(family, like, largest))
 
     def _sampling(
         self, like: Tensor, shape: Shape, size: Shape, options: Sequence[Any]

@@ -1,7 +1,6 @@
 """ATen's convolution and its gradients."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from gradkernels._core.arguments import Shape
 from gradkernels._core.call import Call
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.operator import describer
+from gradkernels._core.replay import Recorder
 from gradkernels._ops.convolution import any_rank, windows
 from gradkernels._ops.convolution.bias import _channel_sum
 from gradkernels._ops.convolution.problem import data_formats
@@ -19,8 +19,12 @@ from gradkernels.torch import _internals
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops.convolution.stock import as_filter
 from gradkernels.torch._ops.spellings import override
-from gradkernels.torch._replay import Recorder
 from gradkernels.torch._route import decline_for
+from gradkernels.torch._tensors import in_layout
+
+_COPIED_ONCE = 1 << 20
+"""The elements from which a gradient with gaps, such as that of a part of `cat`, is copied before
+the calls that read it. Each would make a copy of its own, but could then be replayed."""
 
 _forward = describer(any_rank._convolution)
 _input_gradient = describer(any_rank._convolution_backprop_input)
@@ -42,6 +46,7 @@ def _window(
         raise DeclinedError("torch.jit.trace")
     if (weight.ndim, weight.dtype) != (input.ndim, input.dtype):
         raise DeclinedError("a weight of another rank or type")
+    decline_for(device_of(input).slower_type(input))
     if not 1 <= (rank := input.ndim - 2) <= 3:
         raise DeclinedError("not one to three spatial axes")
     window, data_format = windows.window(rank, stride, padding, dilation), data_formats(rank)[1]
@@ -65,7 +70,6 @@ def _convolution(
     if transposed_shape:
         describe, inputs = _input_gradient, (transposed_shape, filter, input)
     call = describe(*inputs, *attributes, bias=bias, filter_format=order)
-    decline_for(device_of(input).few_flops(input, call.problem.flops))
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
     has_onednn = functools.partial(_internals.convolution_has_onednn, input, weight, *geometry)
     decline_for(device_of(input).slower_by_model([call.problem], input, channels_last, has_onednn))
@@ -83,11 +87,9 @@ def _convolution_backward(
 ) -> tuple[Tensor | None, ...]:
     *geometry, (needs_dx, needs_dw, needs_db) = rest
     attributes, transposed = _window(input, weight, *geometry)
-    positions = math.prod((input if transposed else dy).shape[2:]) * input.shape[0]
-    decline_for(device_of(input).few_flops(input, 2 * positions * weight.numel()))
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
-    if 0 in dy.stride() and needs_dx + needs_dw + needs_db > 1:  # Else each call would copy it.
-        dy = dy.contiguous()
+    if needs_dx + needs_dw + needs_db > 1 and dy.numel() >= _COPIED_ONCE:
+        dy = in_layout(dy, dy.stride(1) == 1 < dy.stride(-1))
     of_filter = of_input = dx = dw = db = None
     if needs_dw:
         last, first = data_formats(input.ndim - 2)

@@ -1,6 +1,5 @@
 """From ATen's convolutions to the kernel nodes of `targets`, wherever the rules on speed allow."""
 
-import math
 import operator
 from typing import Any
 
@@ -39,9 +38,9 @@ def _settings(x: fx.Node, weight: fx.Node, y: fx.Node, geometry: Any) -> dict[st
         return None
     if rank == 1 and any(nodes.is_last(it) is not False for it in (x, weight, y)):
         return None  # Tracing foresees another layout than PyTorch gives.
-    x_size, taps, y_size = (tuple(map(internals.hint, value(it).shape)) for it in (x, weight, y))
+    x_size, taps = (tuple(map(internals.hint, value(it).shape)) for it in (x, weight))
     device = device_of(value(x))
-    if device.few_flops(value(x), 2 * math.prod(taps) * y_size[0] * math.prod(y_size[2:])):
+    if device.slower_type(value(x)):
         return None
     window = windows.window(rank, stride, padding, dilation)
     settings = window._asdict() | {"groups": groups, "modes": ("zeros",) * rank}

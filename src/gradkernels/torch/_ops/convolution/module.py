@@ -40,6 +40,7 @@ def _convolved(module: Any, input: Tensor, weight: Tensor, bias: Tensor | None) 
         input.numel() // max(weight.shape[1] * module.groups, 1) // math.prod(geometry.strides)
     )
     typed = input.new_empty((0,), dtype=autocast_type(input))
+    _route.decline_for(device_of(input).slower_type(typed))
     _route.decline_for(device_of(input).few_flops(typed, 2 * positions * weight.numel()))
     x, weight, bias = convolution_inputs(rank, input, weight, bias)
     if not _has_pytorchs_layout(x, weight, geometry, module.groups):

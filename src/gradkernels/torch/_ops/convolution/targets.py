@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.operator import describer
+from gradkernels._core.replay import Recorder
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.convolution import any_rank, graphed, windows
 from gradkernels._ops.convolution.bias import _channel_sum
@@ -18,7 +19,6 @@ from gradkernels._ops.convolution.problem import Attributes, Padding, data_forma
 from gradkernels.torch._graph.nodes import Kernel
 from gradkernels.torch._ops import activation as activations
 from gradkernels.torch._ops.convolution.stock import Sliding, as_filter
-from gradkernels.torch._replay import Recorder
 from gradkernels.torch._tensors import in_layout
 
 _input_gradient = describer(any_rank._convolution_backprop_input)

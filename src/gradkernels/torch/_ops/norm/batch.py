@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from gradkernels._core.arguments import flag, real
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid
 from gradkernels._core.operator import describer
+from gradkernels._core.replay import Recorder
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.normalisation.operators import norm, norm_grad
+from gradkernels._ops.normalisation.running import blend
 from gradkernels.torch import _internals, _tensors
-from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops.activation import of_arguments
 from gradkernels.torch._ops.norm.call import Norm, Terms, normalised, parameter_type
 from gradkernels.torch._ops.spellings import override
-from gradkernels.torch._replay import Recorder
-from gradkernels.torch._route import REFUSED, decline_for
+from gradkernels.torch._route import REFUSED
 
 _RANKS: dict[type, tuple[int, ...]] = {
     nn.BatchNorm1d: (2, 3),
@@ -29,10 +29,6 @@ _RANKS: dict[type, tuple[int, ...]] = {
 _RANKS |= {nn.InstanceNorm1d: (3,), nn.InstanceNorm2d: (4,), nn.InstanceNorm3d: (5,)}
 """The ranks of the batches that each module takes."""
 
-_MOST_NAIVE_TERMS = 128
-"""The most values in a channel that PyTorch may be left. Channels-last it adds them one by one in
-float32, and more would put the mean off by several roundings."""
-
 
 def _is_channels_last(tensor: Tensor) -> bool:
     """Whether PyTorch's batch norm gives a channels-last result for this input."""
@@ -40,15 +36,22 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return not tensor.is_contiguous() and (is_dense or _internals.suggests_channels_last(tensor))
 
 
+def _shares(momentum: float, terms: int) -> tuple[float, float]:
+    """The weights of a mean and a variance of `terms` values in the running ones.
+
+    The variance found is biased, and the running one is not.
+    """
+    return momentum, momentum * terms / (terms - 1)
+
+
 def _track(running: Sequence[Any], found: Sequence[Tensor], terms: int, momentum: float) -> None:
     """Move the running mean and variance towards those `found` in `terms` values.
 
-    The variance found is biased, and the running one is not. As in PyTorch, autograd is not told.
+    These are PyTorch's steps, which a tracer can follow. As there, autograd is not told.
     """
-    for kept, new, unbias in zip(running, found, (0, 1), strict=True):
+    for kept, new, share in zip(running, found, _shares(momentum, terms), strict=True):
         if kept is not None:
             unseen = kept.detach() if _internals.is_tracing() else kept.data
-            share = momentum * terms / (terms - 1) if unbias else momentum
             wide = unseen.float().mul_(1 - momentum).add_(new.detach(), alpha=share)
             if kept.dtype != torch.float32:
                 unseen.copy_(wide)
@@ -58,7 +61,7 @@ def _track(running: Sequence[Any], found: Sequence[Tensor], terms: int, momentum
 class BatchNorm(Norm):
     """A batch norm. In `training` it takes the input's statistics, and the running ones follow."""
 
-    name, family, axis = "batch_norm", "fused batch norm", 1
+    name, family, axis = "batch_norm", "batch norm", 1
 
     input: Tensor
     running_mean: Any
@@ -154,7 +157,7 @@ class BatchNorm(Norm):
 class InstanceNorm(BatchNorm):
     """An instance norm. The running statistics follow the average of the samples' own."""
 
-    name, family = "instance_norm", "fused instance norm"
+    name, family = "instance_norm", "instance norm"
 
     @property
     def use_input_stats(self) -> bool:
@@ -223,11 +226,6 @@ def batch_norm(
     return call.applied(of_arguments(activation, slope))
 
 
-def _decline_if_small(input: Tensor, training: bool) -> None:
-    family = "batch norm" if training else "batch norm in evaluation"
-    decline_for(device_of(input).few_elements(family, input, input.numel()))
-
-
 def _forward(recorder: Recorder, input: Tensor, *arguments: Any) -> Any:
     """ATen's batch norm. Its instance norm comes here too, as one sample with many channels."""
     weight, bias, *running, training, momentum, eps = arguments
@@ -237,31 +235,26 @@ def _forward(recorder: Recorder, input: Tensor, *arguments: Any) -> Any:
         raise DeclinedError(REFUSED)
     if eps == 0:
         raise DeclinedError("an eps of 0")  # PyTorch then normalises a constant channel to zeros.
-    last, terms = _is_channels_last(input), checked._terms
-    if not (training and last and terms > _MOST_NAIVE_TERMS):
-        _decline_if_small(input, training)
-    statistics = parameter_type(input, *checked.vectors)
+    last, statistics = _is_channels_last(input), parameter_type(input, *checked.vectors)
     given = {} if training else {"running_mean": mean, "running_variance": variance}
     call = describer(norm)(input, weight, bias, "batch", eps=eps, **given)
     if not training:
         y = recorder.run(call, last, input.dtype, *[statistics] * 3)[0]
         return y, y.new_empty(0, dtype=statistics), y.new_empty(0, dtype=statistics)
-
-    def finish(given: Sequence[Any], results: Sequence[Tensor]) -> Any:
-        y, mean, rstd, variance = results
-        if is_tracked:
-            _track(given[3:5], (mean, variance), terms, momentum)
-        return y, mean.to(statistics), rstd.to(statistics)
-
-    recorder.finish, is_tracked = finish, checked.moves_statistics
-    return recorder.run(call, last, input.dtype, *[torch.float32] * 3)
+    y, mean, rstd, variance = recorder.run(call, last, input.dtype, *[torch.float32] * 3)
+    saved = [
+        it if it.dtype == statistics else recorder.run(blend(it, 1.0), False, statistics)
+        for it in (mean, rstd)
+    ]
+    shares = _shares(momentum, checked._terms)
+    for kept, found, share in zip(running, (mean, variance), shares, strict=False):
+        if kept is not None:
+            recorder.run_as_it_is(blend(found, share, kept, 1 - momentum), is_in_place=True)
+    return y, *saved
 
 
 def _backward(recorder: Recorder, dy: Tensor, input: Tensor, *arguments: Any) -> Any:
     weight, running_mean, running_var, mean, rstd, training, eps, needs = arguments
-    last, dy_is_last = map(_is_channels_last, (input, dy))
-    if last == dy_is_last or len(input) > 1:  # PyTorch can misread one sample's dy otherwise.
-        _decline_if_small(input, training)
     mean, rstd = (mean, rstd) if training else (None, None)
     running = {} if training else {"running_mean": running_mean, "running_variance": running_var}
     parameters = parameter_type(input, weight, mean, rstd, *running.values())
@@ -269,7 +262,7 @@ def _backward(recorder: Recorder, dy: Tensor, input: Tensor, *arguments: Any) ->
         weight = input.new_ones(input.shape[1:2], dtype=parameters)
     bias = weight if needs[2] else None  # Without an activation, its values are not read.
     call = describer(norm_grad)(dy, mean, rstd, input, weight, bias, "batch", eps=eps, **running)
-    gradients = recorder.run(call, last, input.dtype, *[parameters] * 3)
+    gradients = recorder.run(call, _is_channels_last(input), input.dtype, *[parameters] * 3)
     return tuple(it if is_needed else None for it, is_needed in zip(gradients, needs, strict=False))
 
 

@@ -152,9 +152,9 @@ class Norm:
 
     def is_too_small(self, activation: Activation) -> bool:
         """Whether PyTorch's layers would be through sooner than the fused kernel."""
-        families = self.family, *["fused costly activation"] * activation.function.is_costly
+        families = self.family, *["costly activation"] * activation.function.is_costly
         few_elements = device_of(self.input).few_elements
-        return all(few_elements(it, self.input, self.input.numel()) for it in families)
+        return all(few_elements(it, self.input) for it in families)
 
     def suits(self, slopes: Tensor | None, dtype: torch.dtype) -> bool:
         """Whether the weight of a PReLU, if there is one, fits a result of this type."""

@@ -9,22 +9,20 @@ from torch import Tensor, nn
 from gradkernels._core.arguments import integer, real
 from gradkernels._core.errors import DeclinedError, renaming
 from gradkernels._core.operator import describer
+from gradkernels._core.replay import Recorder
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.normalisation import group_norm_swish as declared
 from gradkernels.torch import _internals, _tensors
-from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops.activation import of_arguments
 from gradkernels.torch._ops.norm.call import Norm, as_saved, normalised
 from gradkernels.torch._ops.spellings import NAMES, ops, override
-from gradkernels.torch._replay import Recorder
-from gradkernels.torch._route import decline_for
 
 
 @dataclass
 class GroupNorm(Norm):
     """A group norm. Alone or with Swish it is `group_norm_swish`, which has GPU kernels too."""
 
-    name, family, axis = "group_norm", "fused group norm", 1
+    name, family, axis = "group_norm", "group norm", 1
 
     input: Tensor
     num_groups: int
@@ -128,7 +126,6 @@ def _check_sizes(input: Tensor, batch: int, channels: int, positions: int) -> No
 
 def _forward(recorder: Recorder, input: Tensor, weight: Any, bias: Any, *attributes: Any) -> Any:
     *sizes, groups, eps = attributes
-    decline_for(device_of(input).few_elements("group norm", input, input.numel()))
     _check_sizes(input, *sizes)
     call = describer(declared.group_norm_swish)(
         input, weight, bias, groups, eps=eps, activate=False
@@ -141,8 +138,6 @@ def _forward(recorder: Recorder, input: Tensor, weight: Any, bias: Any, *attribu
 def _backward(recorder: Recorder, dy: Tensor, input: Tensor, *arguments: Any) -> Any:
     mean, rstd, weight, *sizes, groups, (needs_dx, needs_dgamma, needs_dbeta) = arguments
     last = _internals.suggests_channels_last(input)
-    if needs_dx or not last:  # PyTorch's kernel crashes the process on the remaining case.
-        decline_for(device_of(input).few_elements("group norm", input, input.numel()))
     _check_sizes(input, *sizes)
     if (needs_dgamma or needs_dbeta) and weight is None:
         weight = mean.new_ones(input.shape[1])

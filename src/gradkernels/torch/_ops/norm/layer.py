@@ -10,27 +10,23 @@ from torch import Tensor, nn
 
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.operator import describer
+from gradkernels._core.replay import Recorder
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.contiguous import _contiguous
 from gradkernels._ops.normalisation.operators import norm, norm_grad
 from gradkernels.torch import _internals, _tensors
-from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops.activation import of_arguments
 from gradkernels.torch._ops.norm.call import parameter_type
 from gradkernels.torch._ops.norm.positions import AlongAxis, OverLastAxes, over_root
 from gradkernels.torch._ops.spellings import override_both
-from gradkernels.torch._replay import Recorder
-from gradkernels.torch._route import REFUSED, decline_for
-
-_IDLE_ROWS = 64
-"""The rows whose gain the kernels spend on the weight, the bias and their partial sums."""
+from gradkernels.torch._route import REFUSED
 
 
 @dataclass
 class LayerNorm(OverLastAxes):
     """A layer norm over the last axes. As in PyTorch, its result is always contiguous."""
 
-    name, family = "layer_norm", "fused norm of rows"
+    name, family = "layer_norm", "norm of rows"
 
     input: Tensor
     normalized_shape: Any
@@ -120,17 +116,9 @@ def _checked(input: Tensor, shape: Sequence[int], weight: Any, bias: Any) -> lis
     return [it if it is None else it.flatten() for it in (weight, bias)]
 
 
-def _decline_if_small(like: Tensor, elements: int, shape: Sequence[int]) -> None:
-    decline_for(
-        device_of(like).few_elements("norm of rows", like, elements - _IDLE_ROWS * math.prod(shape))
-    )
-
-
 def _forward(recorder: Recorder, input: Tensor, shape: Sequence[int], *arguments: Any) -> Any:
     *vectors, eps = arguments
     weight, bias = _checked(input, shape, *vectors)
-    as_float32 = input.new_empty(0, dtype=torch.float32)  # PyTorch's forward sums in that too.
-    _decline_if_small(as_float32, input.numel(), shape)
     statistics, x = parameter_type(input, *vectors), _rows(recorder, input, math.prod(shape))
     call = describer(norm)(x, weight, bias, "layer", eps=eps)
     y, mean, rstd, _ = recorder.run(call, False, input.dtype, *[statistics] * 3)
@@ -141,7 +129,6 @@ def _forward(recorder: Recorder, input: Tensor, shape: Sequence[int], *arguments
 def _backward(recorder: Recorder, dy: Tensor, input: Tensor, shape: Any, *arguments: Any) -> Any:
     mean, rstd, *vectors, needs = arguments
     (weight, bias), dtype = _checked(input, shape, *vectors), parameter_type(input, *vectors)
-    _decline_if_small(input, input.numel(), shape)
     if dy.shape != input.shape or any(
         is_needed and it is None for is_needed, it in zip(needs[1:], vectors, strict=True)
     ):

@@ -54,7 +54,7 @@ def over_root(deviation: str) -> list[str]:
 class AlongAxis(Norm):
     """A norm that PyTorch has no function for, and that programs write out in simple steps."""
 
-    family = "fused channel norm"
+    family = "channel norm"
     kind: ClassVar[str]
     """The argument `kind` of the declared operator `norm`."""
     saves_input: ClassVar[bool] = True

@@ -29,7 +29,7 @@ from gradkernels.torch._route import decline_for
 class RmsNorm(OverLastAxes):
     """An RMS norm over the last axes. As in PyTorch, a channels-last input gives such a result."""
 
-    name, family = "rms_norm", "fused norm of rows"
+    name, family = "rms_norm", "norm of rows"
     bias = None
 
     input: Tensor
@@ -127,7 +127,7 @@ def channel_rms_norm(
 def _with_history(
     input: Tensor, shape: Sequence[int], weight: Any = None, eps: Any = None
 ) -> Tensor:
-    decline_for(device_of(input).few_elements("norm of rows", input, input.numel()))
+    decline_for(device_of(input).few_elements(RmsNorm.family, input))
     if _internals.in_checkpoint():  # Its second run may come after `disable`, and save otherwise.
         raise DeclinedError("checkpointing")
     if error := (call := RmsNorm(input, shape, weight, eps)).fault():
