@@ -52,10 +52,14 @@ class Call(Generic[R]):
         inputs = tuple([array.form if array else None for array in self.inputs])
         return inputs, tuple([array.form if array else None for array in self.outs])
 
-    def bind(self, caution: Caution = Caution.NONE) -> dispatch.Binding:
-        """Finish validating, and plan for the current settings, with at least `caution`."""
+    def bind(self, caution: Caution = Caution.NONE, outs: signature.Forms = ()) -> dispatch.Binding:
+        """Finish validating, and plan for the current settings, with at least `caution`.
+
+        `outs` are the forms of results that the caller will allocate, if the call has no `out`.
+        """
         settings = self.implementation, get_num_threads(), caution or default_caution()
-        return dispatch.bind(self.back_ends, self.problem, *self.forms(), *settings)
+        inputs, given = self.forms()
+        return dispatch.bind(self.back_ends, self.problem, inputs, outs or given, *settings)
 
     def addresses(self) -> list[int]:
         """The inputs' and results' addresses, 0 where absent. Refuses an overlapping `out`."""

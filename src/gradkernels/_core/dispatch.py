@@ -119,7 +119,7 @@ def bind(
     if name is not None and name not in names:
         raise invalid("implementation", name, f"be None or one of {', '.join(names)}")
 
-    fresh = signature.result_forms(problem, inputs)
+    fresh = outs if all(outs) else signature.result_forms(problem, inputs)
     results = tuple(out or form for out, form in zip(outs, fresh, strict=True))
     allocators = []
     for port, form, out in zip(problem.results, fresh, outs, strict=True):

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from gradkernels._core import dispatch, layouts, ledger, settings, signature, workspace
-from gradkernels._core.arrays import Allocator, Array, Form, Operand, operand
+from gradkernels._core import dispatch, layouts, ledger, settings, workspace
+from gradkernels._core.arrays import Allocator, Array, Form, operand
 from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.call import Call
 from gradkernels._core.dtypes import DType
@@ -108,13 +108,28 @@ class Recorder:
             and layouts.dense_form(port.shape, port.order(channels_last), DType.of_torch(it), "cpu")
             for port, it in zip(call.problem.results, dtypes, strict=True)
         )
-        signature.check_shapes(call.problem, call.forms()[0], forms)
-        call.outs = tuple([form and Operand(Allocator(form)()[0], form) for form in forms])
-        return self.run_as_it_is(call)
+        binding = call.bind(outs=forms)
+        addresses = call.addresses()
+        results = [None] * len(forms)
+        for index, form in enumerate(forms):
+            if form:
+                results[index], addresses[len(call.inputs) + index] = Allocator(form)()
+        return self._run(
+            call, binding, addresses, results[0] if len(forms) == 1 else tuple(results)
+        )
 
     def run_as_it_is(self, call: Call[Any], is_in_place: bool = False) -> Any:
         """Run a call. Its results are new arrays, unless it changes arguments `is_in_place`."""
-        binding, addresses, results = call.prepare()
+        return self._run(call, *call.prepare(), is_in_place)
+
+    def _run(
+        self,
+        call: Call[Any],
+        binding: dispatch.Binding,
+        addresses: list[int],
+        results: Any,
+        is_in_place: bool = False,
+    ) -> Any:
         binding.run(addresses)
         if not self.is_recording:
             return results
@@ -257,6 +272,9 @@ Function: TypeAlias = Callable[..., Any]
 class Routes(dict[bytes, Route | None]):
     """The routes of one replayer, by key. None stands for a key that has been seen, and has none."""
 
+    waits = False
+    """Whether only the second call with a key is recorded."""
+
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
 
@@ -309,8 +327,8 @@ if hasattr(os, "register_at_fork"):  # A child has other threads, and a ledger o
 def _miss(
     routes: Routes, function: Function, key: bytes | None, addresses: bytes, args: Any, kwargs: Any
 ) -> Any:
-    """Run a call that has no route. Only the second with its key makes one: many never recur."""
-    is_recording, kwargs = key in routes, kwargs or {}
+    """Run a call that has no route, and make one."""
+    is_recording, kwargs = key is not None and (key in routes or not routes.waits), kwargs or {}
     recorder = Recorder(array("q", addresses), is_recording)
     results = function(recorder, *args, **kwargs)
     if key is None:
@@ -330,13 +348,16 @@ CALLED_FROM_NATIVE = _Replayer.__call__, _miss, _resume, workspace.borrow, Alloc
 """The Python functions that a replayer calls. A tracer of Python must be told to keep out."""
 
 
-def replayer(function: Function, *probes: Callable[[], Any]) -> Callable[..., Any]:
+def replayer(
+    function: Function, *probes: Callable[[], Any], waits: bool = False
+) -> Callable[..., Any]:
     """A built-in function that is `function` without its recorder, and is native on repeated calls.
 
     What `function` does may depend on its arguments but for their arrays' values, on the library's
-    settings, and on what the `probes` return.
+    settings, and on what the `probes` return. One that `waits` records only a call that recurs.
     """
     _every.add(routes := Routes())
+    routes.waits = waits
     own = _Replayer(
         routes, functools.partial(_miss, routes, function), (settings.chosen.copy, *probes)
     )

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
 from gradkernels._core import ledger
+from gradkernels._core.arrays import address_of
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import llvm, threads
 from gradkernels._cpu.jit import (
@@ -83,7 +84,11 @@ def launch(
     The memory that its parameters point to is added to `tables`, which must outlive the words.
     """
     structure, leaves = trees.flatten(kernel)
-    key = target, structure, *[type(leaf) is int or _compiled_in(leaf) for leaf in leaves]
+    kinds: list[object] = []
+    for index in [index for index, leaf in enumerate(leaves) if type(leaf) is not int]:
+        kind, leaves[index] = _split(leaf := leaves[index], tables)
+        kinds += index, kind
+    key = target, structure, len(leaves), *kinds
     if (function := _compiled.get(key)) is None:
         with threads.compiling():
             llvm.check_available()  # Before tracing, which would take long to be refused.
@@ -91,27 +96,23 @@ def launch(
                 function = _compiled[key] = _compiled.get(key) or compiler.load(
                     trace(kernel, target)
                 )
-    tables += [leaf.address for leaf in leaves if type(leaf) is Pointer]
-    parameters = [leaf if type(leaf) is int else _word(leaf) for leaf in leaves]
-    return [function, tasks, workers, len(parameters), *parameters]
+    return [function, tasks, workers, len(leaves), *leaves]
 
 
 def _name(kernel: Kernel) -> str:
     return type(kernel).__name__.strip("_")
 
 
-def _word(leaf: Any) -> int:
-    """The int64 that is passed at run time for a kernel's field, unless that is an integer."""
-    if isinstance(leaf, Pointer):
-        return leaf.address.offset if isinstance(leaf.address, Place) else leaf.address.ctypes.data
-    return int(struct.unpack("q", struct.pack("d", leaf))[0]) if type(leaf) is float else 0
-
-
-def _compiled_in(leaf: Any) -> object:
-    """What the compiled code depends on in a kernel's field, unless that is an integer."""
-    if isinstance(leaf, Pointer):
-        return leaf.dtype, leaf.streams, isinstance(leaf.address, Place) and leaf.address.word
-    return float if type(leaf) is float else (type(leaf), leaf)
+def _split(leaf: Any, tables: list[Any]) -> tuple[object, int]:
+    """What the code depends on in a kernel's field that is no integer, and the word to pass."""
+    if type(leaf) is Pointer:
+        if type(address := leaf.address) is Place:
+            return (leaf.dtype, leaf.streams, address.word), address.offset
+        tables.append(address)
+        return (leaf.dtype, leaf.streams), address_of(address)
+    if type(leaf) is float:
+        return float, struct.unpack("q", struct.pack("d", leaf))[0]
+    return (type(leaf), leaf), 0
 
 
 def _unpack(kernel: Kernel, frame: Pointer, worker: int) -> Kernel:

@@ -91,10 +91,10 @@ class Memory:
 
 def table(values: NumpyArray | Sequence[float], dtype: DType = DType.INT64) -> Pointer:
     """A pointer to a copy of `values`, which the plan owns."""
-    flat = np.ravel(values)
-    aligned = empty_bytes(flat.size * dtype.size).view(dtype.numpy)
-    aligned[:] = flat
-    dispatch.count_table(aligned.nbytes)
+    given = np.asarray(values)
+    aligned = empty_bytes(given.size * dtype.size)
+    np.ndarray(given.shape, dtype.numpy, aligned)[...] = given
+    dispatch.count_table(len(aligned))
     return Pointer(dtype, aligned)
 
 

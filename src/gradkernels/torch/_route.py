@@ -125,9 +125,11 @@ def attempting(name: str, ours: Any, stock: Callable[..., Any]) -> replay.Functi
     return attempt
 
 
-def replayer(function: replay.Function, *probes: Callable[[], Any]) -> Callable[..., Any]:
+def replayer(
+    function: replay.Function, *probes: Callable[[], Any], waits: bool = False
+) -> Callable[..., Any]:
     """`replay.replayer` for a function that also depends on PyTorch's settings."""
-    return replay.replayer(function, *_internals.SETTINGS, *probes)
+    return replay.replayer(function, *_internals.SETTINGS, *probes, waits=waits)
 
 
 for _function in replay.CALLED_FROM_NATIVE:

@@ -53,17 +53,31 @@ def flatten(tree: Any) -> tuple[tuple[object, ...], list[Any]]:
     def visit(nodes: Iterable[Any]) -> None:
         for node in nodes:
             kind: type = type(node)
-            if kind is int:  # Most leaves are, and a new shape's first call waits for this walk.
+            if kind is int or (opener := _openers[kind]) is None:
                 leaves.append(node)
-            elif isinstance(node, tuple):
-                key.extend((len(leaves), kind, len(node)))
-                visit(node)
-            elif (fields := _fields(kind)) is not None:
-                constants = [getattr(node, name) for name, is_const in fields if is_const]
-                key.extend((len(leaves), kind, *constants))
-                visit([getattr(node, name) for name, is_const in fields if not is_const])
             else:
-                leaves.append(node)
+                constants, children = opener(node)
+                key.extend((len(leaves), kind, constants))
+                visit(children)
 
     visit([tree])
     return tuple(key), leaves
+
+
+class _Openers(dict[type, Any]):
+    """For each class of inner nodes, a function from one to its constants and its children.
+
+    They are generated, since a new shape's first call waits for this walk. A leaf's class has None.
+    """
+
+    def __missing__(self, kind: type) -> Any:
+        opener = (lambda node: (len(node), node)) if issubclass(kind, tuple) else None
+        if (fields := _fields(kind)) is not None:
+            parts = (
+                "".join(f"it.{n}, " for n, const in fields if const is x) for x in (True, False)
+            )
+            opener = eval("lambda it: (({}), ({}))".format(*parts))
+        return self.setdefault(kind, opener)
+
+
+_openers = _Openers()

@@ -1,5 +1,6 @@
 """Giving each node that the kernels take a way to them which passes no dispatcher."""
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from gradkernels.torch._graph import internals, nodes
 from gradkernels.torch._ops.spellings import OVERRIDES, WITHOUT_SECOND_RESULT
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Bound:
     """The target of a node that the kernels take, until `stretches` makes it fit to run."""
 
@@ -27,8 +28,11 @@ class Bound:
         return self.run(Recorder(), *args, **kwargs)
 
 
-def _overridden(name: str, stock: Callable[..., Any]) -> Bound:
-    return Bound(name, _route.attempting(name, OVERRIDES[name].kernel, stock))
+@functools.lru_cache(maxsize=256)
+def _attempted(name: str, stock: Callable[..., Any]) -> Bound:
+    """The target for one of ATen's operators, or for a `Kernel`. Equal ones get the same."""
+    ours = stock.run if isinstance(stock, nodes.Kernel) else OVERRIDES[name].kernel
+    return Bound(name, _route.attempting(name, ours, stock))
 
 
 def _drop_second_result(node: fx.Node, twin: str) -> None:
@@ -36,7 +40,7 @@ def _drop_second_result(node: fx.Node, twin: str) -> None:
     match list(node.users):
         case [result] if result.target is operator.getitem and result.args[1] == 0:
             nodes.replace(
-                result, _overridden(twin, getattr(torch.ops.aten, twin).default), *node.args
+                result, _attempted(twin, getattr(torch.ops.aten, twin).default), *node.args
             )
             node.graph.erase_node(node)
 
@@ -47,7 +51,7 @@ def bind(graph: fx.Graph) -> None:
         target: Any = node.target
         name = internals.aten_name(target)
         if isinstance(target, nodes.Kernel):
-            node.target = Bound(target.name, _route.attempting(target.name, target.run, target))
+            node.target = _attempted(target.name, target)
         elif node.op != "call_function" or not node.args or not nodes.is_for_kernels(node.args[0]):
             continue
         elif target in _registered.RECORDED:
@@ -57,6 +61,6 @@ def bind(graph: fx.Graph) -> None:
             and OVERRIDES[name].kernel
             and not (node.kwargs or internals.writes(node))
         ):
-            node.target = _overridden(name, target)
+            node.target = _attempted(name, target)
             if name in WITHOUT_SECOND_RESULT:
                 _drop_second_result(node, WITHOUT_SECOND_RESULT[name])

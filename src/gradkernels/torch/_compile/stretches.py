@@ -25,21 +25,24 @@ _MOST_NODES = MOST_ARRAYS // 12
 """The most kernel nodes of a stretch. None has more than twelve arguments and results."""
 
 
-def _replayer(function: Callable[..., Any]) -> Callable[..., Any]:
+def _replayer(function: Callable[..., Any], is_stretch: bool) -> Callable[..., Any]:
     """A replayer that takes its memory from the pool of the call, if that has one."""
 
     def with_pool(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
         if pool := _pool.current.pool:
             recorder.maker = pool.maker
+        if pool and is_stretch:
             recorder.keep = lambda key, size: pool.filters.item((function, key), size)
         return function(recorder, *args, **kwargs)
 
-    return _route.replayer(with_pool, _pool.current_number, _internals.is_profiling)
+    probes = _pool.current_number, _internals.is_profiling
+    return _route.replayer(with_pool, *probes, waits=is_stretch)
 
 
+@functools.lru_cache(maxsize=256)  # Layers that are alike then share their routes.
 def _alone(bound: Bound) -> Callable[..., Any]:
     """A node's target outside a stretch: a replayer of its own, and an event in a profile."""
-    replayed, event = _replayer(bound.run), f"gradkernels::{bound.__name__}"
+    replayed, event = _replayer(bound.run, False), f"gradkernels::{bound.__name__}"
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with _internals.profiled(event):
@@ -121,7 +124,7 @@ def join(graph: fx.Graph) -> None:
         read = (source for member in members for source in member.all_input_nodes)
         inputs = [it for it in dict.fromkeys(read) if it not in members]
         outputs = [it for it in members if any(user not in members for user in it.users)]
-        target = functools.partial(_replayer(_Stretch(members, inputs, outputs).run))
+        target = functools.partial(_replayer(_Stretch(members, inputs, outputs).run, True))
         target.__name__ = "stretch"  # type: ignore[attr-defined]
         with graph.inserting_before(members[0]):
             whole = graph.call_function(target, tuple(inputs))

@@ -4,7 +4,7 @@ Near the best brick, time changes little, so the estimates need only be about ri
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,16 @@ class Design(ABC):
     def cut_for(self, threads: int) -> Cut:
         """The best cut. A small problem tries smaller blocks only to fill the threads."""
 
+    @abstractmethod
+    def maker(self) -> Callable[[Geometry], "Design"]:
+        """The function that gives this design for a geometry with other sizes."""
+
+    def fitted(self, cut: Cut) -> Cut:
+        """The cut of a slightly larger problem for this one: as many bricks, if it can have them."""
+        brick = tuple(map(ceil_div, self.sizes, cut.bricks.counts))
+        bricks = self._bricks(brick)
+        return Cut(brick, bricks, cut.blocks, cut.cycles, min(cut.splits, bricks.total))
+
     @property
     def is_small(self) -> bool:
         """Whether a plan is better found quickly than perfectly, in case its shape never recurs."""
@@ -113,7 +123,7 @@ class ForwardDesign(Design):
                 break
             best = min(best, self._cheapest(blocks, threads))
         _, brick, blocks = best
-        return Cut(brick, self._bricks(brick), blocks)
+        return Cut(brick, self._bricks(brick), blocks, self.cycles)
 
     @cached_property
     def _priced(self) -> tuple[Brick, Any, Any]:
@@ -154,7 +164,7 @@ class FilterGradientDesign(Design):
 
         if not self.is_small or splits * blocks.total % threads:
             blocks = min([blocks, *self._smaller_blocks()], key=time)
-        return Cut(brick, bricks, blocks, splits)
+        return Cut(brick, bricks, blocks, self.cycles, splits)
 
     def _smaller_blocks(self) -> Iterator[Blocks]:
         return self.blocks.ever_smaller(self.block_multiples)

@@ -64,7 +64,7 @@ class Activation(NamedTuple):
         return sample, *spatial, channel
 
 
-def _live_taps(axis: Axis) -> range:
+def live_taps(axis: Axis) -> range:
     """The taps but for those at either end that meet only zeros of padding; at least one."""
     if axis.padding is not Padding.ZEROS:
         return range(axis.taps)
@@ -111,7 +111,7 @@ class Taps(NamedTuple):
 
     @staticmethod
     def forward(axis: Axis) -> "Taps":
-        shifts = tuple([tap * axis.dilation - axis.before for tap in _live_taps(axis)])
+        shifts = tuple([tap * axis.dilation - axis.before for tap in live_taps(axis)])
         stride = axis.stride if axis.output > 1 else 1
         return Taps(axis.output, stride, shifts, 1, (0,) * len(shifts))
 
@@ -152,7 +152,7 @@ class FilterLayout(NamedTuple):
             math.prod(sizes.values()),
             PerChannelAxis(group, strides[inputs], strides[outputs]),
             strides["T"],
-            _runs(tuple(map(_live_taps, problem.axes)), tuple(a.taps for a in problem.axes)),
+            _runs(tuple(map(live_taps, problem.axes)), tuple(a.taps for a in problem.axes)),
         )
 
 

@@ -40,10 +40,10 @@ def forward_program(
 ) -> Program:
     """`steps`, which pack the filter, and then the loop over bricks."""
     kernel = ForwardKernel(algorithm, cut.bricks, cut.blocks, memory.optional_array("bias"))
-    main = Step(kernel, cut.bricks.total * cut.blocks.total, design.cycles)
+    main = Step(kernel, cut.bricks.total * cut.blocks.total, cut.cycles)
     prelude = None
     for count, step in enumerate(steps, 1):
-        if isinstance(step.kernel, PackFilter) and step.cycles > _KEPT_SHARE * design.cycles:
+        if isinstance(step.kernel, PackFilter) and step.cycles > _KEPT_SHARE * cut.cycles:
             prelude = Prelude(count, "filter", design.geometry.filter.size)
     return Program(_describe(design, cut), memory, [*steps, main], prelude)
 
@@ -67,7 +67,7 @@ def filter_gradient_program(
 
     `algorithm` collects into `sums`, and adds `depth` terms to each of them for a brick.
     """
-    geometry, (_, bricks, blocks, splits) = design.geometry, cut
+    geometry, (_, bricks, blocks, _, splits) = design.geometry, cut
     size, sum_count = geometry.filter.size, blocks.step.groups * sums.strides[0]
     split_stride, dw = round_up(size, 16), memory.array("dw")
     partial = memory.shared(splits * split_stride) if splits > 1 else dw
@@ -86,7 +86,7 @@ def filter_gradient_program(
     )
     if geometry.taps * math.prod(geometry.channels) < size:  # Some taps meet only padding.
         steps.append(clearing_step(partial, (splits - 1) * split_stride + size))
-    steps.append(Step(kernel, splits * blocks.total, design.cycles))
+    steps.append(Step(kernel, splits * blocks.total, cut.cycles))
     if splits > 1:
         steps.append(adding_step(splits, split_stride, size, (partial, dw)))
     return Program(f"{_describe(design, cut)}, summed in {splits} splits", memory, steps)

@@ -133,5 +133,7 @@ class Cut(NamedTuple):
     """The sides of one, in its design's `units`."""
     bricks: Bricks
     blocks: Blocks
+    cycles: float
+    """The modelled work on one thread."""
     splits: int = 1
     """A filter gradient's bricks are added up in so many parts."""

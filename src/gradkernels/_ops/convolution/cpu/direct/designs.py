@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -85,9 +85,8 @@ class DirectForwardDesign(ForwardDesign):
         self.filter_cycles = 0.0 if packs_in_task else 500 * whole.groups + packing_cycles(weights)
         ways = list(routes(geometry, lanes))
         self.chunk = self._chunk() if groups == 1 and ways[0].segments == 1 else whole.inputs
-        options = [(self._least_cycles(route), route) for route in ways]
-        self._least, self.route = min(options, key=lambda option: option[0])
-        self._least += self.filter_cycles or weights * prices().packed_weight
+        self.route = min(ways, key=self._least_cycles) if len(ways) > 1 else ways[0]
+        self._least_packing = self.filter_cycles or weights * prices().packed_weight
         self.units = 1, 1, 1, MOST_ROWS if self.route.window > 1 else 1
         notes = {
             f"{self.route.run_count} runs, ": self.route.run_count > 1,
@@ -96,6 +95,9 @@ class DirectForwardDesign(ForwardDesign):
             "filter packed by each task, ": packs_in_task,
         }
         self.label = "".join(filter(notes.__getitem__, notes))
+
+    def maker(self) -> Callable[[Geometry], Design]:
+        return functools.partial(type(self), lanes=self.lanes, packs_in_task=self.packs_in_task)
 
     def _chunk(self) -> int:
         """The inputs that are packed together: a divisor of all, so that one table serves."""
@@ -126,7 +128,7 @@ class DirectForwardDesign(ForwardDesign):
         return float(self._product_cycles(route, rows, geometry.channels) + moving)
 
     def least_cycles(self) -> float:
-        return self._least
+        return self._least_cycles(self.route) + self._least_packing
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
         brick = [side * unit for side, unit in zip(brick, self.units, strict=True)]
@@ -168,6 +170,9 @@ class DirectFilterGradientDesign(FilterGradientDesign):
         step = self._thin_step() if self.layout.thin else self._wide_step()
         self.blocks = Blocks(geometry.channels, step)
         self.block_multiples = PerChannelAxis(1, self.layout.column, self.layout.column)
+
+    def maker(self) -> Callable[[Geometry], Design]:
+        return functools.partial(type(self), lanes=self.lanes, is_strict=self.is_strict)
 
     def _wide_step(self) -> PerChannelAxis:
         whole, vector = self.geometry.channels, self.layout.vector

@@ -106,7 +106,7 @@ def _background_step(result: Activation, view: View, memory: Memory) -> Step:
     return Step(kernel, math.prod(result.sizes[:WIDTH]), size / 2)
 
 
-def forward(design: DirectForwardDesign, setting: Setting) -> Program:
+def forward(design: DirectForwardDesign, cut: Cut, setting: Setting) -> Program:
     """Plan a forward or an input gradient as a matrix product for each brick and run.
 
     The left matrix is the source, seen through two tables: it has a row for each position, and a
@@ -114,7 +114,7 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
     task. Phases of the result that have no taps, and no place in a patch, are filled beforehand.
     """
     geometry, layout, memory = design.geometry, design.layout, Memory(setting)
-    cut, inputs = design.cut_for(setting.threads), design.chunk
+    inputs = design.chunk
     x, source, result = _placed(design, memory, cut)
     firsts, between = _depth_order(design)
     depth = np.empty(x.taps.size, int)
@@ -160,9 +160,9 @@ def forward(design: DirectForwardDesign, setting: Setting) -> Program:
     return forward_program(design, cut, memory, steps, algorithm)
 
 
-def filter_gradient(design: DirectFilterGradientDesign, setting: Setting) -> Program:
+def filter_gradient(design: DirectFilterGradientDesign, cut: Cut, setting: Setting) -> Program:
     """Plan sums += x's patch × dy's patch. The forward's two tables change places."""
-    layout, memory, cut = design.layout, Memory(setting), design.cut_for(setting.threads)
+    layout, memory = design.layout, Memory(setting)
     (groups, inputs, outputs), vector = cut.blocks.step, layout.vector
     source = layout.source(memory, cut.brick, cut.blocks.step)
     x, dy = source.patch, layout.result(memory, source, cut.brick, groups * outputs)

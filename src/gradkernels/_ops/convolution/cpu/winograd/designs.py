@@ -1,7 +1,8 @@
 """The blocks of Winograd's algorithm for one choice of tiles, and what a brick of it costs."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,9 @@ class WinogradDesign(Design):
         self._all_tiles = samples * math.prod(map(Tiling.tiles, tilings, sizes))
         outputs = ceil_div(geometry.channels.outputs, self.vector)
         self.panel = panel_width(Lanes.COLUMNS, outputs) * self.vector
+
+    def maker(self) -> Callable[[Geometry], Design]:
+        return functools.partial(type(self), tilings=self.tilings)
 
     def levels(self, brick: Brick, inputs: int, outputs: int) -> tuple[LevelSizes, LevelSizes]:
         """The levels of the source and the result, for a block of so many channels."""
@@ -299,7 +303,8 @@ class StoredFilterGradientDesign(WinogradDesign):
         return math.inf if self._stores_too_much else self._cheapest[0]
 
     def cut_for(self, threads: int) -> Cut:
-        return Cut(self._cheapest[1], self._bricks(self._cheapest[1]), self.blocks)
+        cycles, brick = self._cheapest
+        return Cut(brick, self._bricks(brick), self.blocks, cycles)
 
     @cached_property
     def _cheapest(self) -> tuple[float, Shape]:

@@ -23,7 +23,7 @@ from gradkernels._ops.convolution.cpu.plans import (
     filter_gradient_program,
     forward_program,
 )
-from gradkernels._ops.convolution.cpu.tasks import Bricks
+from gradkernels._ops.convolution.cpu.tasks import Bricks, Cut
 from gradkernels._ops.convolution.cpu.winograd.designs import (
     StoredFilterGradientDesign,
     StoredForwardDesign,
@@ -94,10 +94,10 @@ def _result(
     return Result(levels, repair)
 
 
-def forward(design: WinogradForwardDesign, setting: Setting) -> Program:
+def forward(design: WinogradForwardDesign, cut: Cut, setting: Setting) -> Program:
     """Plan the filter's transform, and a product at each point of each brick."""
     geometry, panel, memory = design.geometry, design.panel, Memory(setting)
-    cut, (groups, inputs, outputs) = design.cut_for(setting.threads), geometry.channels
+    groups, inputs, outputs = geometry.channels
     steps = _surveyed(design, memory, filter_survey)
     group_stride = math.prod(design.points) * design.point_stride
     packed = memory.shared(groups * group_stride)
@@ -138,9 +138,9 @@ def _store(
     return stored, Step(kernel, groups * bricks.total * chunks, groups * chunks * chunk_stride / 2)
 
 
-def stored_forward(design: StoredForwardDesign, setting: Setting) -> Program:
+def stored_forward(design: StoredForwardDesign, cut: Cut, setting: Setting) -> Program:
     """Plan the source's transform, and for each panel a filter's transform and its products."""
-    geometry, cut, memory = design.geometry, design.cut_for(setting.threads), Memory(setting)
+    geometry, memory = design.geometry, Memory(setting)
     (groups, inputs, _), panel = geometry.channels, cut.blocks.step.outputs
     steps = _surveyed(design, memory, filter_survey)
     x, y = design.levels(cut.brick, design.chunk, panel)
@@ -224,9 +224,9 @@ def _review(
     )
 
 
-def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> Program:
+def filter_gradient(design: WinogradFilterGradientDesign, cut: Cut, setting: Setting) -> Program:
     """Plan sums at each point over the tiles of all bricks."""
-    memory, cut = Memory(setting), design.cut_for(setting.threads)
+    memory = Memory(setting)
     steps = _surveyed(design, memory, terms_survey)
     x, dy = design.levels(cut.brick, *cut.blocks.step[1:])
     size, tiles = x.phases * x.channels * dy.pitch, math.prod(x.tiles)
@@ -257,9 +257,11 @@ def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> P
     return filter_gradient_program(design, cut, memory, steps, *parts)
 
 
-def stored_filter_gradient(design: StoredFilterGradientDesign, setting: Setting) -> Program:
+def stored_filter_gradient(
+    design: StoredFilterGradientDesign, cut: Cut, setting: Setting
+) -> Program:
     """Plan both activations' transforms, and for each block one product at each point."""
-    geometry, memory, cut = design.geometry, Memory(setting), design.cut_for(setting.threads)
+    geometry, memory = design.geometry, Memory(setting)
     steps = _surveyed(design, memory, terms_survey)
     sizes = design.levels(cut.brick, *cut.blocks.step[1:])
     outliers = _outliers(design, memory, sizes[0], cut.bricks, False)
