@@ -15,6 +15,7 @@ from gradkernels._ops.activations import FUNCTIONS
 from tests.support.case import Case
 from tests.support.data import EDGES, FLOAT32, activation_axes, make, normal
 from tests.support.examples import THREADED
+from tests.support.fused import with_epilogue
 from tests.support.layers import Conv
 from tests.support.max_pooling import MaxPool
 from tests.support.resampling import Resampled
@@ -24,12 +25,12 @@ DECLARED = {operator.name: function for function, operator in OPERATORS.items()}
 
 KINDS = "group", "instance", "batch", "running", "rms", "clamped_rms", "layer"
 ACTIVATIONS = None, *FUNCTIONS
-EPILOGUES = "identity", "relu", "leaky_relu", "gelu", "swish"
+EPILOGUES = tuple(name for name in ACTIVATIONS if name != "prelu")
 PADDINGS = "zeros", "replicate", "reflect", "circular"
 
 _DIRECTIONS = (
     "forward", "gradient", "input_gradient", "filter_gradient", "fused", "without_indices",
-    "lookup", "bias_gradient", "activation_gradient", "contiguous", "saved_in_graphs",
+    "lookup", "bias_gradient", "contiguous",
 )  # fmt: skip
 
 
@@ -125,7 +126,7 @@ class Padded(_OfConv):
     """A convolution of any rank with padding modes; fused, with a residual and an activation."""
 
     modes: tuple
-    activation: str = "identity"
+    activation: str | None = None
 
     @classmethod
     def random(cls, seed):
@@ -153,9 +154,8 @@ class Padded(_OfConv):
         return self._case("_convolution_backprop_filter", self.conv.filter_gradient(*how, **fills))
 
     def fused(self, dtype=FLOAT32, layout="first", **fills):
-        return self._case(
-            "_fused_convolution",
-            self.conv.forward(dtype, layout, **fills),
+        return with_epilogue(
+            self.forward(dtype, layout, **fills),
             residual=_activation("residual", self.y, dtype, layout, fills),
             activation=self.activation,
             slope={"leaky_relu": 0.2, "swish": 1.702}.get(self.activation),
@@ -170,21 +170,10 @@ class Transposed(_OfConv):
     def random(cls, seed):
         return cls(Conv.random(seed).of_rank(1 + seed % 3))
 
-    def _case(self, name, dtype, layout, fills):
+    def forward(self, dtype=FLOAT32, layout="first", **fills):
         case = self.conv.input_gradient(dtype, layout, **fills)
         bias = make("bias", self.x[1:2], dtype, fills)
-        return Case(DECLARED[name], case.arguments | {"bias": bias})
-
-    def forward(self, dtype=FLOAT32, layout="first", **fills):
-        return self._case("_convolution_backprop_input", dtype, layout, fills)
-
-    @property
-    def saved_in_graphs(self):
-        if len(self.x) != 5:
-            raise AttributeError("only three dimensions have an operator of their own")
-        return lambda dtype=FLOAT32, layout="first", **fills: self._case(
-            "_conv_transpose3d", dtype, layout, fills
-        )
+        return Case(DECLARED["_convolution_backprop_input"], case.arguments | {"bias": bias})
 
 
 class Maxima(MaxPool):
@@ -222,13 +211,12 @@ class Plain:
     """The operators that need no more than a shape."""
 
     x: tuple
-    activation: str = "gelu"
 
     @classmethod
     def random(cls, seed):
         rng = np.random.default_rng(seed)
         spatial = rng.integers(1, [5, 9, 70][seed % 3 :]).tolist()
-        return cls((int(rng.integers(1, 4)), _pick(rng, EDGES), *spatial), _pick(rng, EPILOGUES))
+        return cls((int(rng.integers(1, 4)), _pick(rng, EDGES), *spatial))
 
     def _case(self, name, arrays, dtype, layout, fills, **more):
         arguments = {key: _activation(key, self.x, dtype, layout, fills) for key in arrays}
@@ -238,10 +226,6 @@ class Plain:
 
     def bias_gradient(self, dtype=FLOAT32, layout="first", **fills):
         return self._case("_channel_sum", ["dy"], dtype, layout, {"dy": normal(1)} | fills)
-
-    def activation_gradient(self, dtype=FLOAT32, layout="first", **fills):
-        more = {"activation": self.activation, "slope": None}
-        return self._case("_activation_gradient", ["dy", "z"], dtype, layout, fills, **more)
 
     def contiguous(self, dtype=FLOAT32, layout="first", **fills):
         x = make("x", self.x, dtype, fills)
@@ -258,7 +242,7 @@ _THREADED = {
     ),
     "transposed conv3d": Transposed(_STRIDED),
     "plain": Plain(_ONE_SAMPLE),
-    "plain, many samples": Plain(_MANY_SAMPLES, "relu"),
+    "plain, many samples": Plain(_MANY_SAMPLES),
     "nearest": Resampled((1, 20, 90, 110), (180, 220), "nearest"),
     "linear": Resampled((1, 5, 14, 30, 41), (23, 55, 70), "linear"),
     "linear, antialiased": Resampled((1, 20, 170, 190), (50, 60), "linear", antialias=True),
@@ -267,9 +251,11 @@ _THREADED = {
     "max_pool 3/1": Maxima((1, 20, 90, 110), (3, 3), 1, 1),
     "max_pool 2/2": Maxima(_ONE_SAMPLE, (2, 2, 2)),
     **{
-        f"{kind} norm of {x[0]}": Normalised(x, kind, ACTIVATIONS[(i + shift) % 6], 2)
+        f"{kind} norm of {x[0]}": Normalised(
+            x, kind, ACTIVATIONS[(i + shift) % len(ACTIVATIONS)], 2
+        )
         for i, kind in enumerate(KINDS)
-        for shift, x in [(0, _ONE_SAMPLE), (3, _MANY_SAMPLES)]
+        for shift, x in [(0, _ONE_SAMPLE), (5, _MANY_SAMPLES)]
     },
 }
 

@@ -13,7 +13,7 @@ import pytest
 import gradkernels as gk
 from gradkernels._core import signature
 from gradkernels._cpu import target
-from gradkernels._ops.activations import nonlinearity
+from gradkernels._ops.activations import activation_of
 from gradkernels._ops.convolution import calls, graphed
 from tests.safety.layers import (
     ACTIVATIONS,
@@ -190,7 +190,7 @@ def test_a_convolution_of_two_joined_parts(axis, name, layout):
     dy = layer.filter_gradient().stored(layout)["out_backprop"]
     scale, shift = make("affine", (2, 18), FLOAT32, {})
     window = (1,) * 4, layer.pads, (1,) * 4, 1, "NCHW"
-    given, relu = calls.attributes(2, *window, None), nonlinearity("relu", None)
+    given, relu = calls.attributes(2, *window, None), activation_of("relu")
     y = gk.reference.conv2d(x, w, *window, bias=bias) * scale[:, None, None] + shift[:, None, None]
     expected = np.maximum(y + dy, 0), gk.reference.conv2d_backprop_filter(x, w.shape, dy, *window)
     parts = [part.copy(order="K") for part in np.split(x, [3], axis)]

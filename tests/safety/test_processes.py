@@ -28,7 +28,7 @@ def in_a_child(action):
 
 @pytest.mark.stress
 def test_the_threaded_calls_have_every_operator():
-    assert {make().function for make in ALL_THREADED.values()} == set(DECLARED.values())
+    assert {make().function for make in ALL_THREADED.values()} >= set(DECLARED.values())
 
 
 @pytest.mark.stress

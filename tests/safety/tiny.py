@@ -4,16 +4,7 @@ from functools import cache, partial
 
 from hypothesis import strategies as st
 
-from tests.safety.layers import (
-    ACTIVATIONS,
-    EPILOGUES,
-    KINDS,
-    Maxima,
-    Normalised,
-    Padded,
-    Plain,
-    Transposed,
-)
+from tests.safety.layers import ACTIVATIONS, EPILOGUES, KINDS, Maxima, Normalised, Padded, Plain
 from tests.support.examples import example
 from tests.support.layers import Conv, Norm, Pool, Resize
 from tests.support.resampling import MODES, Resampled
@@ -109,7 +100,7 @@ def normalised(draw, kinds=KINDS):
     return Normalised(x, draw(st.sampled_from(kinds)), draw(st.sampled_from(ACTIVATIONS)), groups)
 
 
-_PLAIN = st.builds(Plain, shapes(1, 6), st.sampled_from(EPILOGUES))
+_PLAIN = st.builds(Plain, shapes(1, 6))
 _CONVS_2D = convs().map(lambda layer: layer.of_rank(2))
 _LAYERS = {
     "conv2d": (_CONVS_2D, "forward"),
@@ -138,10 +129,7 @@ _LAYERS = {
     "_convolution": (padded(), "forward"),
     "_convolution_backprop_input": (padded(), "input_gradient"),
     "_convolution_backprop_filter": (padded(), "filter_gradient"),
-    "_fused_convolution": (padded(), "fused"),
-    "_conv_transpose3d": (convs().map(Transposed), "saved_in_graphs"),
     "_channel_sum": (_PLAIN, "bias_gradient"),
-    "_activation_gradient": (_PLAIN, "activation_gradient"),
     "_contiguous": (_PLAIN, "contiguous"),
 }
 

@@ -1,7 +1,7 @@
 """A call of an operator as a value, which a test can vary, run and inspect."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Case:
         return self.arguments[name]
 
     def but(self, **changes):
-        return Case(self.function, self.arguments | changes)
+        return replace(self, arguments=self.arguments | changes)
 
     def writing_to(self, outs):
         """With `out`, given as one array or None for each result."""

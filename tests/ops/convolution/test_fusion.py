@@ -8,9 +8,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+import gradkernels as gk
 from gradkernels._core import dispatch
-from gradkernels._ops.convolution.activation import _activation_gradient
-from gradkernels._ops.convolution.any_rank import _fused_convolution
 from gradkernels._ops.convolution.cpu import choice
 from gradkernels._ops.convolution.cpu.winograd import designs
 from tests.support.case import Case
@@ -34,17 +33,22 @@ from tests.support.data import (
     with_value,
 )
 from tests.support.examples import DECLARED
+from tests.support.fused import fused_forward, with_epilogue
 from tests.support.layers import Conv
 
 MODES = "replicate", "reflect", "circular"
 ACTIVATIONS = {
-    ("identity", None): lambda z: z,
+    (None, None): lambda z: z,
     ("relu", None): functional.relu,
     ("leaky_relu", None): functional.leaky_relu,
     ("leaky_relu", -0.3): lambda z: functional.leaky_relu(z, -0.3),
     ("swish", None): functional.silu,
     ("swish", 1.7): lambda z: z * torch.sigmoid(1.7 * z),
     ("gelu", None): functional.gelu,
+    ("gelu_tanh", None): lambda z: functional.gelu(z, approximate="tanh"),
+    ("relu6", None): functional.relu6,
+    ("hardswish", None): functional.hardswish,
+    ("sigmoid", None): torch.sigmoid,
 }
 SAME = Conv((2, 19, 5, 6, 21), 18, pads=(1,) * 6)
 LARGE = Conv((1, 24, 12, 22, 26), 40, pads=(1,) * 6)
@@ -62,7 +66,7 @@ def fused(layer, activation, dtype=FLOAT32, layout="first", modes=None, **fills)
     case = layer.forward(dtype, layout, **fills)
     residual = make("residual", layer.y, dtype, fills, activation_axes(len(layer.y), layout))
     further = {"residual": residual, "activation": activation[0], "slope": activation[1]}
-    return Case(_fused_convolution, case.arguments | further | {"padding_modes": modes})
+    return with_epilogue(case, padding_modes=modes, **further)
 
 
 def by_pytorch(layer, case):
@@ -83,7 +87,7 @@ def by_pytorch(layer, case):
     w, bias = tensor("filter", layer.filter, filter_axes), tensor("bias", layer.out_channels, [0])
     convolve = getattr(functional, f"conv{rank}d")
     z = convolve(z, w, bias, layer.strides, 0, layer.dilations, layer.groups)
-    activate = ACTIVATIONS[given.get("activation", "identity"), given.get("slope")]
+    activate = ACTIVATIONS[given.get("activation"), given.get("slope")]
     y = activate(z + tensor("residual", layer.y, axes))
     if "out_backprop" not in given:
         return y.detach().permute(axes).numpy()
@@ -197,7 +201,7 @@ def test_a_term_may_be_absent(absent):
 
 
 def test_a_residual_may_have_another_layout():
-    check(SAME, fused(SAME, ("identity", None)).stored("last", ["residual"]))
+    check(SAME, fused(SAME, (None, None)).stored("last", ["residual"]))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
@@ -206,9 +210,12 @@ def test_an_activation_and_its_derivative_over_their_range(activation):
     name, slope = activation
     y = ACTIVATIONS[activation](exact := torch.tensor(widened(z), requires_grad=True))
     one, options = np.ones((1, 1, 1), np.float32), {"activation": name, "slope": slope}
-    ours = _fused_convolution(z, one, (1, 1, 1), (0, 0), (1, 1, 1), **options)
+    ours = fused_forward(z, one, (1, 1, 1), (0, 0), (1, 1, 1), **options)
     np.testing.assert_allclose(ours, y.detach(), rtol=1e-6, atol=1e-6)
-    dz = _activation_gradient(np.ones_like(z), z, name, slope, "NCW")
+    # Norms' kernels hold the derivatives. With these statistics, a batch norm is the identity.
+    statistics = {"running_mean": 0 * one[0, 0], "running_variance": one[0, 0], "eps": 0}
+    options |= {"kind": "batch", "data_format": "NCHW", **statistics}
+    dz = gk.norm_grad(np.ones_like(z), z, None, None, **options)[0]
     np.testing.assert_allclose(dz, *torch.autograd.grad(y.sum(), exact), rtol=1e-6, atol=1e-6)
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from gradkernels._core import filter_cache
 from gradkernels._core.errors import InvalidArgumentError
-from gradkernels._ops.activations import nonlinearity
+from gradkernels._ops.activations import Activation, activation_of
 from gradkernels._ops.convolution import calls, graphed
 from gradkernels._ops.convolution.cpu import choice, plans
 from tests.support.checks import assert_accurate
@@ -49,7 +49,7 @@ def test_joined_parts_with_a_scale_and_a_shift(seed):
     residual, dy = (torch.randn(y.shape).to(dtype) for _ in range(2))
     _, factor, addend = vectors.view(3, -1, *[1] * rank)
     expected = functional.silu(y * factor + addend + residual).detach()
-    swish = nonlinearity("swish", None)
+    swish = activation_of("swish")
     call = graphed.forward(parts, axis, w, given, swish, bias, residual, scale, shift)
     for result in every_result(call):
         assert_accurate(result, expected)
@@ -71,7 +71,7 @@ def test_a_kept_filter_is_used_again_and_never_stale(implementation, monkeypatch
     monkeypatch.setattr(filter_cache.current, "cache", own := filter_cache.FilterCache())
     x, w = torch.randn(1, 17, 23, 29), torch.randn(19, 17, 3, 3)
     given = calls.attributes(2, (1,) * 4, (0,) * 4, (1,) * 4, 1, "NCHW", None)
-    call = graphed.forward([x], 1, w, given, nonlinearity("identity", None))
+    call = graphed.forward([x], 1, w, given, Activation())
     call.implementation = implementation
     for _ in range(3):
         w.numpy()[-1, -1, -1, -1] += 1

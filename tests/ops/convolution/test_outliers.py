@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from gradkernels._cpu import target
-from gradkernels._ops.activations import nonlinearity
+from gradkernels._ops.activations import activation_of
 from gradkernels._ops.convolution import calls, graphed
 from tests.support.checks import TOLERANCE, assert_accurate, same_bits, summary, threads
 from tests.support.data import (
@@ -419,7 +419,7 @@ def test_with_a_concatenation_a_padding_mode_and_an_epilogue(mode, axis, is_stor
     wide = w.double().requires_grad_()
     y, (bias, scale, shift) = convolve(x.double(), wide), vectors[..., None, None]
     given = calls.attributes(2, (1,) * 4, (1,) * 4, (1,) * 4, 1, "NCHW", None, (mode,) * 2)
-    swish = nonlinearity("swish", None)
+    swish = activation_of("swish")
     forward = graphed.forward(parts, axis, w, given, swish, vectors[0], dy, *vectors[1:])
     gradient = graphed.filter_gradient(parts, axis, layer.filter, dy * is_clean, given)
     forward.implementation = gradient.implementation = "winograd"

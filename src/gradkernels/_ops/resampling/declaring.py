@@ -36,14 +36,14 @@ class LinearPair:
         """The decorator that declares the operator."""
         x, size = self.names.x, {} if self.window else {"size": self.example[1]}
         rule = Rule([x], [], self._backwards)
-        self._forward: Callable[..., Array] = self._declare(check, rule, [x], size)
+        self._forward: Callable[..., Array] = self._declare(rule, [x], size)(check)
         return self._forward
 
     def gradient(self, check: Callable[P, Call[Array]]) -> Callable[P, Array]:
         """The decorator that declares its gradient."""
         arrays = [self.names.original, self.names.dy]
         rule = Rule([self.names.dy], [], self._forwards)
-        self._gradient: Callable[..., Array] = self._declare(check, rule, arrays, {})
+        self._gradient: Callable[..., Array] = self._declare(rule, arrays, {})(check)
         return self._gradient
 
     def problem(self, x: Dimensions, axes: Iterable[Axis], backward: bool = False) -> Resampling:
@@ -51,16 +51,16 @@ class LinearPair:
         kind = _resampling if self.has_gpu else _cpu_resampling
         return kind(self.names, backward, x, tuple(axes))
 
-    def _declare(self, check: Any, rule: Rule, arrays: list[str], size: dict[str, Shape]) -> Any:
+    def _declare(
+        self, rule: Rule, arrays: list[str], size: dict[str, Shape]
+    ) -> Callable[[Callable[..., Call[Array]]], Callable[..., Array]]:
         def example(batch: int) -> dict[str, Any]:
             shapes = {name: (batch, 6, *it) for name, it in zip(arrays, self.example, strict=False)}
             data_format = "NCDHW" if len(self.example[0]) == 3 else "NCHW"
             return shapes | size | self.window | {"data_format": data_format}
 
         ends = BackEnds(self._on_cpu, self._on_gpu if self.has_gpu else None)
-        return declare(reference=resample, back_ends=ends, example=example, derivative=[rule])(
-            check
-        )
+        return declare(reference=resample, back_ends=ends, example=example, derivative=[rule])
 
     def _backwards(self, tape: Tape, dy: Array) -> Any:
         x, _, dy_name, original, *_ = self.names
