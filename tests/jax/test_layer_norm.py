@@ -70,6 +70,17 @@ def test_each_activation_on_the_kernels_and_in_float64(name):
     assert_close(found, jax.tree.map(partial(np.asarray, dtype=np.float32), expected), 1e-5)
 
 
+@pytest.mark.parametrize("name", ["relu", "relu6", "hardswish"])
+def test_the_slope_at_a_kink_is_the_same_by_every_route(name):
+    """A constant row, as padding is, leaves the bias. A traced epsilon keeps a call with JAX."""
+    x, bias = jnp.ones((1, 5)), jnp.array([0.0, 6.0, 3.0, -3.0, 1.0])
+    expected = jax.jacrev(ACTIVATIONS[name])(bias)[None]
+    for epsilon in 0.5, jnp.float32(0.5):
+        ours = partial(gkj.layer_norm, x, None, epsilon=epsilon, activation=name)
+        assert_close(jax.jacrev(ours)(bias), expected)
+        assert_close(jax.jacfwd(ours)(bias), expected)
+
+
 @pytest.mark.parametrize("name", SLOPED)
 def test_slope_and_epsilon_may_be_given_or_traced(name):
     def ours(x, slope=0.25, epsilon=0.5):

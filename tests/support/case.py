@@ -104,7 +104,7 @@ class Case:
     def plans(self):
         """`implementations`, and the case itself where the library would plan it another way."""
         forced = self.implementations()
-        plans = [(plan.implementation, plan.tiling) for plan in map(Case.explain, forced)]
+        plans = [(plan.implementation, plan.tiling) for plan in (it.explain() for it in forced)]
         default = self.explain()
         return forced if (default.implementation, default.tiling) in plans else [*forced, self]
 

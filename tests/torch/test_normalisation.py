@@ -57,6 +57,27 @@ def test_values_gradients_and_strides(norm, activation, channels_last):
     assert gkt.report().count(ran_on="PyTorch") == 0
 
 
+@pytest.mark.parametrize("activation", ["relu6", "hardswish", "sigmoid", "gelu_tanh"])
+def test_a_nan_goes_where_pytorchs_does(activation):
+    """The size is whole vectors, since PyTorch's scalar code treats a NaN in ReLU6 otherwise."""
+    ours, stock, tensors = sides("layer", activation, (4, 8, 8, 6))
+    tensors[0].data[1, 2, 3, 4] = torch.nan
+    assert_all_accurate(step(ours, tensors), step(stock, in_float64(tensors)))
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((3, 8), 1), ((3, 8), 2), ((3, 8, 8), 1), ((3, 8, 5), 2)]
+)
+def test_a_prelus_slopes_go_along_axis_1_whichever_axes_are_normalised(name, shape, axes):
+    def on(library):
+        norm = getattr(library, name)
+        return lambda x, slopes: norm(x, shape[-axes:], eps=1e-5, activation="prelu", slope=slopes)
+
+    tensors = [torch.randn(it, requires_grad=True) for it in (shape, (8,))]
+    assert_all_accurate(step(on(gkt), tensors), step(on(STOCK), in_float64(tensors)))
+
+
 @pytest.mark.parametrize("activation", ["prelu", "gelu"])
 @every_norm
 def test_second_derivatives(norm, activation):

@@ -25,6 +25,9 @@ class Primitives(Protocol):
     def fma(self, a: Any, b: Any, c: Any) -> Any:
         """a · b + c."""
 
+    def relu(self, z: Any) -> Any:
+        """max(z, 0), in which a NaN stays. Where it is differentiated, its slope at 0 is 0."""
+
     def sigmoid(self, z: Any, scale: Any) -> Any:
         """1 / (1 + exp(−scale · z))."""
 
@@ -77,7 +80,7 @@ class Relu(Function):
 
     @staticmethod
     def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
-        return m.where(z < 0.0, 0.0, z)
+        return m.relu(z)
 
     @staticmethod
     def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
@@ -138,18 +141,18 @@ class Swish(Function):
 
 
 class Relu6(Function):
-    """min(max(z, 0), 6)."""
+    """min(max(z, 0), 6). A NaN stays, and stops dy."""
 
     name, kinks = "relu6", (0.0, 6.0)
     in_pytorch = {"relu6": {}, "hardtanh": {"min_val": 0, "max_val": 6}}
 
     @staticmethod
     def value(m: "Primitives", z: "Any", slope: "Any") -> "Any":
-        return m.where(z < 0.0, 0.0, m.where(z > 6.0, 6.0, z))
+        return m.where(z >= 6.0, 6.0, m.relu(z))
 
     @staticmethod
     def gradient(m: "Primitives", dy: "Any", z: "Any", slope: "Any") -> "Any":
-        return m.where(z <= 0.0, 0.0, m.where(z >= 6.0, 0.0, dy))
+        return m.where(z > 0.0, m.where(z < 6.0, dy, 0.0), 0.0)
 
 
 class Hardswish(Function):

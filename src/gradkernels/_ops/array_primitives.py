@@ -24,6 +24,9 @@ class _OnArrays:
     def fma(self, a: Array, b: Array, c: Array) -> Array:
         return a * b + c
 
+    def relu(self, z: Array) -> Array:
+        return self.where(z <= 0.0, 0.0, z)
+
     def sigmoid(self, z: Array, scale: Array) -> Array:
         if isinstance(z, (np.ndarray, np.generic)):  # In this form nothing overflows.
             return np.exp(-np.logaddexp(0, -scale * z))

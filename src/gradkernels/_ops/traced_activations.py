@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gradkernels._cpu.jit import Vector, cases, fma, maximum, minimum, select
+from gradkernels._cpu.jit import Vector, cases, fma, maximum, minimum, select, splat
 from gradkernels._cpu.sigmoid import TO_POWER, sigmoid_of_power
 from gradkernels._ops.activations import FUNCTIONS, Activation, Function
 
@@ -31,10 +31,13 @@ class OnVectors:
     def fma(self, a: Any, b: Any, c: Any) -> Vector:
         return fma(a, b, c)
 
+    def relu(self, z: Vector) -> Any:
+        return select(z < 0.0, 0.0, z)
+
     def sigmoid(self, z: Vector, scale: Any) -> Vector:
         power = z * scale * TO_POWER
         sigmoid = sigmoid_of_power(minimum(maximum(power, -_SATURATED), _SATURATED))
-        return select(power <= _SATURATED, sigmoid, 0.0)
+        return select(power > _SATURATED, splat(0.0, z.lanes), sigmoid)  # A NaN stays.
 
     def normal_distribution(self, z: Vector) -> Vector:
         square = minimum(z * z, _FITTED_SQUARE)

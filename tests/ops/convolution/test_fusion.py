@@ -204,19 +204,29 @@ def test_a_residual_may_have_another_layout():
     check(SAME, fused(SAME, (None, None)).stored("last", ["residual"]))
 
 
+RANGE = np.r_[np.linspace(-12, 12, 4001), -1e30, 1e30, -100, 100].astype(np.float32)[None, None]
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_an_activation_and_its_derivative_over_their_range(activation):
-    z = np.r_[np.linspace(-12, 12, 4001), -1e30, 1e30, -100, 100].astype(np.float32)[None, None]
-    name, slope = activation
-    y = ACTIVATIONS[activation](exact := torch.tensor(widened(z), requires_grad=True))
-    one, options = np.ones((1, 1, 1), np.float32), {"activation": name, "slope": slope}
-    ours = fused_forward(z, one, (1, 1, 1), (0, 0), (1, 1, 1), **options)
-    np.testing.assert_allclose(ours, y.detach(), rtol=1e-6, atol=1e-6)
-    # Norms' kernels hold the derivatives. With these statistics, a batch norm is the identity.
-    statistics = {"running_mean": 0 * one[0, 0], "running_variance": one[0, 0], "eps": 0}
-    options |= {"kind": "batch", "data_format": "NCHW", **statistics}
-    dz = gk.norm_grad(np.ones_like(z), z, None, None, **options)[0]
-    np.testing.assert_allclose(dz, *torch.autograd.grad(y.sum(), exact), rtol=1e-6, atol=1e-6)
+def test_an_activation_over_its_range(activation):
+    one, (name, slope) = np.ones((1, 1, 1), np.float32), activation
+    ours = fused_forward(RANGE, one, (1, 1, 1), (0, 0), (1, 1, 1), activation=name, slope=slope)
+    expected = ACTIVATIONS[activation](torch.tensor(widened(RANGE)))
+    np.testing.assert_allclose(ours, expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("activation", [it for it in ACTIVATIONS if it[0] != "gelu_tanh"], ids=str)
+def test_a_derivative_over_its_range(activation):
+    """It is the gradient of a batch norm that changes nothing.
+
+    GELU's tanh form multiplies the rounding of its sigmoid by about 30, so it is held to
+    the norms' tolerance in their tests.
+    """
+    one, (name, slope) = np.ones(1, np.float32), activation
+    options = {"running_mean": 0 * one, "running_variance": one, "activation": name, "slope": slope}
+    dz = gk.norm_grad(np.ones_like(RANGE), None, None, RANGE, None, None, "batch", eps=0, **options)
+    y = ACTIVATIONS[activation](exact := torch.tensor(widened(RANGE), requires_grad=True))
+    np.testing.assert_allclose(dz[0], *torch.autograd.grad(y.sum(), exact), rtol=1e-6, atol=1e-6)
 
 
 def test_whole_numbers_are_exact_and_rounded_once(direction, dtype):
@@ -271,7 +281,7 @@ def test_a_mode_without_pads_is_the_plain_problem(direction):
         ({"pads": (0, 0, 0, 0, 22, 0)}, "pads", "at most the 21 elements along W for circular"),
         ({"padding_modes": "reflect"}, "padding_modes", "3 names"),
         ({"padding_modes": ["mirror"] * 3}, "padding_modes", "REFLECT"),
-        ({"activation": "tanh"}, "activation", "GELU"),
+        ({"activation": "tanh"}, "activation", "gelu"),
         ({"slope": 0.5}, "slope", "relu has none"),
         ({"activation": "swish", "slope": np.nan}, "slope", "finite"),
         ({"residual": np.ones((2, 18, 1, 1, 1), np.float32)}, "residual", SAME.y),

@@ -138,6 +138,13 @@ def test_below_the_floor_an_rms_norm_is_linear(layout):
     assert case.run()[2][0, :5].tolist() == [10] * 5
 
 
+@pytest.mark.parametrize("activation", FUNCTIONS)
+def test_every_activation_keeps_a_nan(activation):
+    case = forward((3, 6, 9), "running", activation, x=with_value((1, 4, 2), np.nan))
+    assert np.argwhere(np.isnan(case.run()[0])).tolist() == [[1, 4, 2]]
+    check_both(case)
+
+
 ONES = np.ones(6, FLOAT32)
 
 

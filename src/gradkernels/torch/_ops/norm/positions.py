@@ -168,9 +168,8 @@ class OverLastAxes(Norm):
 
         weight, bias = (None if it is None else flat(it) for it in self.vectors)
         slopes, rows = activations.weight_of(activation), x.flatten(-len(self.vector_shape))
-        is_apart = (
-            slopes is not None and slopes.numel() > 1 and x.ndim != 2
-        )  # They go along axis 1.
+        # A PReLU's slopes go along axis 1, and the kernel's along the normalised elements.
+        is_apart = slopes is not None and slopes.numel() > 1 and not x.ndim == rows.ndim == 2
         fused, kind = Activation() if is_apart else activation, self.name.removesuffix("_norm")
         y = along(rows.ndim - 1, rows, (weight, bias), kind, eps, fused)
         y = y if y.ndim == x.ndim else _internals.reshaped(y, x.shape)
