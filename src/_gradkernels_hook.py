@@ -10,12 +10,12 @@ VARIABLE = "GRADKERNELS_ENABLE"
 
 def start() -> None:
     """Enable the kernels if the environment asks for it. Never keep the program from running."""
-    wish = os.environ.get(VARIABLE) or "0"
-    if wish == "0":
+    value = os.environ.get(VARIABLE) or "0"
+    if value == "0":
         return
     try:
-        if wish != "1":
-            raise ValueError(f"{VARIABLE} must be 0 or 1, got {wish!r}")
+        if value != "1":
+            raise ValueError(f"{VARIABLE} must be 0 or 1, got {value!r}")
         import importlib
 
         import gradkernels.torch as front_end

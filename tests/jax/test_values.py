@@ -19,13 +19,13 @@ def pair(ours, theirs, *options, **named):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_any_convolution(seed):
-    dice = np.random.default_rng(seed)
-    rank, groups = seed % 3 + 1, int(dice.choice([1, 1, 2, 3]))
-    specs = [tuple(map(int, dice.permutation(rank + 2))) for _ in range(3)]
-    x = [2, 2 * groups, *dice.integers(7, 10, rank)]
-    filter = [3 * groups, 2, *dice.integers(1, 4, rank)]
-    strides, spacing, dilations = dice.integers(1, 3, (3, rank)).tolist()
-    padding = dice.integers(-1, 6, (rank, 2)).tolist()
+    rng = np.random.default_rng(seed)
+    rank, groups = seed % 3 + 1, int(rng.choice([1, 1, 2, 3]))
+    specs = [tuple(map(int, rng.permutation(rank + 2))) for _ in range(3)]
+    x = [2, 2 * groups, *rng.integers(7, 10, rank)]
+    filter = [3 * groups, 2, *rng.integers(1, 4, rank)]
+    strides, spacing, dilations = rng.integers(1, 3, (3, rank)).tolist()
+    padding = rng.integers(-1, 6, (rank, 2)).tolist()
     if seed % 4 < 2:
         spacing, padding = None, [padding, "SAME", "VALID", "SAME_LOWER"][seed // 4]
     elif seed % 4 == 2:

@@ -11,7 +11,7 @@ from gradkernels._bench.progress import Progress
 from gradkernels._bench.usage import UsageError
 from gradkernels._cli.selection import add_list
 from gradkernels._conformance import files, generating
-from gradkernels._conformance.dice import KINDS, LAYOUTS
+from gradkernels._conformance.sampler import KINDS, LAYOUTS
 
 SUMMARY = "write test cases for an operator, with float64 answers, as raw files"
 

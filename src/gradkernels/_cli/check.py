@@ -10,7 +10,7 @@ from pathlib import Path
 from _gradkernels_hook import VARIABLE
 from gradkernels._bench.usage import UsageError, check_writable, require, torch_device
 from gradkernels._cli.selection import DEVICES
-from gradkernels._conformance import checking, files, generating, places, reports
+from gradkernels._conformance import checking, files, generating, locations, reports
 from gradkernels._conformance.case import GRADIENTS
 from gradkernels._conformance.checking import Answer
 from gradkernels._conformance.verdict import RIGHT, SKIPPED, UNREADABLE, WRONG, Verdict, printable
@@ -60,7 +60,7 @@ def _draw(verdict: Verdict, answer: Answer, folder: Path) -> None:
 
     for name in (fault.output for fault in verdict.faults):
         folder.mkdir(exist_ok=True)
-        axes = places.axis_names(answer.case._problem, answer.case._ports[name])
+        axes = locations.axis_names(answer.case._problem, answer.case._ports[name])
         path = folder / f"{verdict.name}-{name}.png"
         pictures.draw(
             f"{verdict.name}: {name}", axes, answer.standards[name], answer.outputs[name], path

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gradkernels._conformance.case import ArraySpec, computed, described, operators, results_of
-from gradkernels._conformance.dice import Sampler
+from gradkernels._conformance.sampler import Sampler
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array
 from gradkernels._core.dtypes import DType

@@ -16,8 +16,8 @@ from gradkernels._conformance.case import (
     results_of,
     spec_of,
 )
-from gradkernels._conformance.dice import KINDS, LAYOUTS, Sampler
 from gradkernels._conformance.judging import is_sensitive, standards
+from gradkernels._conformance.sampler import KINDS, LAYOUTS, Sampler
 from gradkernels._core.arguments import integer, integers
 from gradkernels._core.dtypes import KERNEL_TYPES, DType
 from gradkernels._core.errors import InvalidArgumentError, invalid

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradkernels._conformance import places
+from gradkernels._conformance import locations
 from gradkernels._conformance.case import Case
 from gradkernels._conformance.diagnosis import likely_causes
 from gradkernels._conformance.judging import Standard
@@ -64,8 +64,8 @@ def _fault(case: Case, name: str, standard: Standard, actual: NumpyArray) -> Fau
     index = np.unravel_index(np.argmax(np.where(wrong | ~wrong.any(), excess, 0)), actual.shape)
     right = standard.expected[index]
     worst = f"{actual[index]:.8g} at {list(map(int, index))}, where {right:.8g} is right"
-    names = places.axis_names(case._problem, case._ports[name])
-    where = places.where(wrong, names) if wrong.any() else "throughout"
+    names = locations.axis_names(case._problem, case._ports[name])
+    where = locations.where(wrong, names) if wrong.any() else "throughout"
     sizes = int(wrong.sum()), actual.size, standard.relative_error(actual)
     return Fault(name, *sizes, worst, where, likely_causes(case, name, standard, actual))
 
