@@ -25,9 +25,9 @@ class Chip(NamedTuple):
     """The size of an NPU's buffer, which holds a program's tiles. A GPU has them in registers."""
 
     def tile(self, elements: int, is_strided: bool = False) -> int:
-        """A tile of so many elements on a GPU, cut down to what a buffer holds.
+        """A tile's size: `elements` on a GPU, and on an NPU at most what its buffer holds.
 
-        It `is_strided` if memory does not run along its last axis. Each value then takes 32 bytes.
+        A tile `is_strided` if memory does not run along its last axis: a value then takes 32 bytes.
         """
         if self.buffer_bytes is None:
             return elements

@@ -36,7 +36,7 @@ def device_function(function: Callable[..., Any]) -> Any:
 def program(first_program, INDEX: tl.constexpr):
     """This program's number. Grids have one axis, since CUDA limits the others to 65,535.
 
-    Where that is limited too, several launches share the programs. Else `first_program` is None.
+    Where a chip limits that axis too, each of several launches starts at its `first_program`.
     """
     number = tl.program_id(0).to(INDEX)
     if first_program is not None:
@@ -69,8 +69,8 @@ def dot(a, b, total, TF32: tl.constexpr):
 
     With none, the units take float32 itself. NVIDIA's do not, and three are good to 2^-20. Triton's
     "tf32x3" does the same, with a second accumulator and a select for each sum to keep an infinity
-    from turning into NaN. Here it may. One product is good to 2^-9: the units truncate its
-    operands, since rounding them would keep them from going straight there from memory.
+    from turning into NaN. This one lacks that guard. One product is good to 2^-9: the units
+    truncate its operands, which could not go straight there from memory if they were rounded.
     """
     if a.dtype != tl.float32:
         total = tl.dot(a, b, total)

@@ -43,12 +43,12 @@ def _slot(place: Extent) -> int:
 
 
 class _Repeat(NamedTuple):
-    """A launch that has been made before."""
+    """A compiled launch, to be made again on new addresses without Triton's look-up."""
 
     launcher: Callable[..., None]
     arguments: list[Any]
     arrays: list[tuple[int, int, int]]
-    """For each argument that changes: its place, and its slot and offset."""
+    """For each pointer that changes: its index in `arguments`, in the addresses, and its offset."""
 
     @staticmethod
     def of(launch: TritonLaunch, compiled: Any, keywords: dict[str, Any]) -> "_Repeat":
@@ -68,7 +68,7 @@ class _Repeat(NamedTuple):
 
 
 class Queue:
-    """The launches of one plan."""
+    """One plan's launches, which are replayed after their first run."""
 
     def __init__(self, device: str, launches: Sequence[TritonLaunch]) -> None:
         self._device, self._launches, self._chip = device, launches, chips.of(device)
@@ -79,12 +79,12 @@ class Queue:
         self._repeats: dict[Hashable, list[_Repeat]] = {}
 
     def run(self, addresses: Sequence[int]) -> None:
-        """Queue the launches. `addresses` are those of the call's slots, then the workspace's."""
+        """Queue the launches. `addresses` are the call's arrays', then the workspace's."""
         tf32 = self._takes_tf32 and loaded_torch().backends.cudnn.conv.fp32_precision == "tf32"
         module = device_module(self._device)
         is_current = module.current_device() == self._index
         with contextlib.nullcontext() if is_current else module.device(self._device):
-            # A table has to learn of each stream and each graph that reads it.
+            # A new stream or graph takes the slow way, on which each table is kept alive for it.
             reader = self._has_tables and (is_capturing(self._device) or module.current_stream())
             key = reader, tf32, *[address % _ALIGNMENT == 0 for address in addresses]
             if repeats := self._repeats.get(key):

@@ -1,4 +1,4 @@
-"""The arithmetic of cutting work into programs. Plans are sized for an H100 and run on any GPU."""
+"""Cutting work into programs, Triton's thread blocks. Plans are sized for an H100."""
 
 import math
 

@@ -32,14 +32,11 @@ def _call(arrays: Any, axis: int, attributes: Any) -> tuple[Any, dict[str, Any]]
         raise invalid("x", x.shape, "have at least 1 axis")
     axis = integer("axis", axis, -x.ndim, x.ndim - 1) % x.ndim
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    return gradkernels.norm, arguments | {
-        "x": x.reshape(shape),
-        "kind": "layer",
-        "running_mean": None,
-    }
+    arguments |= {"x": x.reshape(shape), "kind": "layer"}
+    return gradkernels.norm, arguments | {"running_mean": None}  # `norm`'s derivative looks for it.
 
 
-def _blank(array: Any) -> NumpyArray:
+def _float32_zeros(array: Any) -> NumpyArray:
     """Zeros of an array's shape that take no memory. A symbolic size counts as 1."""
     return np.broadcast_to(np.float32(0), [n if isinstance(n, int) else 1 for n in np.shape(array)])
 
@@ -50,7 +47,9 @@ def _own(x: Array, scale: Any, bias: Any, axis: int, attributes: Any) -> Array:
     traced = {
         it: 0.0 for it in ("eps", "swish_scale", "slope") if isinstance(given.get(it), jax.Array)
     }
-    operator, arguments = _call(jax.tree.map(_blank, (x, scale, bias)), axis, given | traced)
+    operator, arguments = _call(
+        jax.tree.map(_float32_zeros, (x, scale, bias)), axis, given | traced
+    )
     with renaming({"gamma": "scale", "beta": "bias", "eps": "epsilon"}):
         call: Any = describer(operator)(**arguments)
         check_shapes(call.problem, *call.forms())

@@ -1,10 +1,10 @@
 """A primitive that holds a pair of equivalent programs: `ours`, with kernels, and JAX's `own`.
 
-`own` is the meaning of the pair: it gives the types, and `jet` and `checkify` interpret it.
+`own` defines the result: it gives the types, and `jet` and `checkify` interpret it.
 Differentiation and `vmap` transform both programs and make a new pair. Lowering picks one.
 
-Either program may run for any pair, so no residual of one is passed to the other. A derivative
-takes the inputs and repeats what it needs of the forward pass, and XLA merges the two.
+Either program may run for any pair, so a derivative cannot use values that a forward saved. It
+takes the inputs and repeats what it needs of the forward pass, and XLA merges the repeated calls.
 """
 
 import functools
@@ -84,6 +84,7 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], **programs: ClosedJax
     varies, count = [type(it) is not ad.Zero for it in tangents], len(arrays)
 
     def part(index: int) -> Callable[[Function], Function]:
+        """The transformation of a program into its results (0) or their tangents (1)."""
         return lambda function: (
             lambda *given: jax.jvp(
                 _closed_over(function, varies, given[:count]),
@@ -145,12 +146,12 @@ def _evaluate(*arrays: Array, own: ClosedJaxpr, **_: Any) -> Any:
 
 
 def _lower(context: Any, *values: Any, ours: ClosedJaxpr, own: ClosedJaxpr) -> Any:
-    """The kernels are Python callbacks on the CPU, which an exported program could not reach."""
+    """Lower to `ours` on the CPU. Other devices and exports get `own`: they cannot call Python."""
     module = context.module_context
     can_call = [*module.platforms] == ["cpu"] and not module.lowering_parameters.for_export
 
     def sharded_like_own(*arrays: Array) -> Any:
-        """Shardings propagate through `own` and no callback. XLA folds the select afterwards."""
+        """`ours`, joined to `own` by a constant select, since shardings cross no callback."""
         both = zip(jaxpr_as_fun(ours)(*arrays), jaxpr_as_fun(own)(*arrays), strict=True)
         return [jax.lax.select(jax.lax.is_finite(0.0), *it) for it in both]
 

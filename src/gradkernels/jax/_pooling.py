@@ -55,9 +55,9 @@ def _own_maximum(x: Array, *window: Any) -> Array:
 def _pooled(
     pool: Callable[..., Array], fill: float | None, wanted: Any, x: Array, *options: Any
 ) -> Array:
-    """x, pooled by one of our operators on three axes.
+    """x, pooled by one of the library's 3D operators to the shape and type of `wanted`.
 
-    Our padding is the same at both ends, but `ceil_mode` can add a last window. Where that is not
+    Their padding is the same at both ends, but `ceil_mode` can add a last window. Where that is not
     enough, x is first padded with `fill`, if there is a value that would do.
     """
     (window, strides, padding), rank = options, len(options[0])

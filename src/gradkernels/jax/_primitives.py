@@ -72,7 +72,7 @@ def _result_types(*types: Any, step: Step) -> list[Any]:
 
 @dataclass
 class _Tape:
-    """The `Tape` of one call. An input whose gradient is wanted may have only its type here."""
+    """A call as its derivative's rules see it. An input being transposed is only a type here."""
 
     attributes: dict[str, Any]
     inputs: dict[str, Any]

@@ -1,4 +1,4 @@
-"""`jax.image.resize` in terms of our resizing."""
+"""`jax.image.resize` in terms of `gradkernels.resize`."""
 
 import math
 from collections.abc import Sequence
@@ -23,13 +23,13 @@ _EXACT_PRODUCT = 1 << 21
 
 
 def _rounds_alike(size: int, count: int) -> bool:
-    """Whether no sample lies between two inputs, where XLA's rounding decides which is nearest."""
+    """Whether XLA picks the same nearest inputs: no sample lies midway, where rounding decides."""
     has_tie = not ((2 * np.arange(count) + 1) * size % (2 * count)).all()
     return size * count < _EXACT_PRODUCT and not has_tie
 
 
 def _mode(method: Any, antialias: bool, axes: list[tuple[int, int]]) -> tuple[str, bool]:
-    """Our mode and `antialias`. JAX's cubic and its borders are those of our antialiasing."""
+    """`gradkernels.resize`'s `mode` and `antialias`. Its antialiased cubic is JAX's cubic."""
     name = (ResizeMethod.from_string(method) if isinstance(method, str) else method).name
     shrinks = any(count < size for size, count in axes)
     if name == "NEAREST" and all(_rounds_alike(*axis) for axis in axes):

@@ -131,14 +131,7 @@ _provide("_functional.padding", padded_convolution=_padded_convolution)
 
 _package = vars(sys.modules["gradkernels.torch"])
 _functions = {name: it for name, it in _package.items() if not name.startswith("_")}
-for _part in (
-    "",
-    ".convolution",
-    ".normalisation",
-    ".rms",
-    ".resizing",
-    ".resampling",
-    ".max_pooling",
-):
+_PARTS = "", ".convolution", ".normalisation", ".rms", ".resizing", ".resampling", ".max_pooling"
+for _part in _PARTS:
     _provide(f"_functional{_part}", in_a_module=_modules.in_a_module, **_functions)
 _provide("_switch", **{name: getattr(_enable, name) for name in ("enable", "disable", "Enabled")})

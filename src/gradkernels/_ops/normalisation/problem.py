@@ -84,7 +84,7 @@ class Normalisation(Problem):
 
     @property
     def clamped_from(self) -> float:
-        """The rstd from which it counts as clamped, however it was rounded: x then has no say."""
+        """The least rstd that counts as clamped, and so as independent of x, despite rounding."""
         return self.largest_rstd * (1 - 2**-22)
 
     def has_channels_innermost(self, channels_last: bool) -> bool:

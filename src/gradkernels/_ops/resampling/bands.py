@@ -1,4 +1,4 @@
-"""Banded matrices, and the separable map that they make up."""
+"""Average pooling and resizing as a separable map: a banded matrix, or band, for each axis."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -44,7 +44,7 @@ class Band:
         return int((self.start[lasts] + self.count[lasts] - self.start[firsts]).max())
 
     def repeats(self) -> NumpyArray:
-        """For each result, how many from it on are the very same sum."""
+        """For each result, the length of the run of identical windows that starts there."""
         changes = np.diff(self.start) | np.diff(self.count) | np.diff(self.first)
         ends = np.append(np.flatnonzero(changes) + 1, self.size)
         return np.asarray(np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(self.size))
@@ -63,7 +63,7 @@ class Band:
 
 
 def enumerate_taps(count: NumpyArray) -> tuple[NumpyArray, NumpyArray, NumpyArray]:
-    """Lay windows of `count` taps end to end: each one's offset, and each tap's window and rank."""
+    """Lay windows of `count` taps end to end: their offsets, each tap's window and its place."""
     first = np.cumsum(count) - count
     window = np.repeat(np.arange(len(count)), count)
     return first, window, np.arange(len(window)) - first[window]

@@ -48,6 +48,7 @@ class Resident(NormKernel):
 
     pool_step: int
     kept: Pointer | None
+    """Scratch that carries the activation's gradient from the first pass to the second."""
 
     def run(self, task: int) -> None:
         sweep, passes, extent = self.sweep, self.passes, self.sweep.extent

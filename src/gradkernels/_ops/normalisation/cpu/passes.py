@@ -1,8 +1,8 @@
 """The arithmetic of group, instance and batch norm, apart from layouts and schedules.
 
 The forward and the gradient have one outline. A first pass adds up some summands for each channel.
-A group's sums are reduced to two terms. A second pass writes the result. With running statistics
-nothing waits for a sum, and one pass is enough.
+A group's sums are reduced to two *terms*, such as its mean and rstd. A second pass writes the
+result. With running statistics nothing waits for a sum, and one pass is enough.
 """
 
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ from gradkernels._ops.normalisation.cpu.elements import FixedActivator, Span
 from gradkernels._ops.normalisation.cpu.groups import Channels, Groups
 
 MOST_COEFFICIENTS = 7
-"""The most coefficients of a channel in either pass: a PReLU's gradient has so many."""
+"""The most coefficients of a channel in either pass: those of a gradient with PReLU."""
 
 Sums: TypeAlias = tuple[Pointer, ...]
 """For each summand, a float64 array that is indexed by channel."""

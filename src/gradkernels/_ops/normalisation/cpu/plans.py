@@ -34,7 +34,7 @@ _TASK_ELEMENTS = 1 << 14
 
 _ALWAYS_RESIDENT = 1 << 17
 _LARGEST_RESIDENT = 1 << 19
-"""The elements of a resident group. Above the first limit, there must be `_ENOUGH_TASKS` groups."""
+"""A resident group's most elements: always, and if there are `_ENOUGH_TASKS` groups to share."""
 _ENOUGH_TASKS = 32
 
 _SHORTEST_RUN = 512
@@ -81,7 +81,7 @@ class _Planner:
         return GradientPasses(*shared, memory.array("dy"), dx)
 
     def _sweep(self, passes: Passes, channels: int, samples: int) -> sweeps.Sweep:
-        """The sweep over regions of at most so many channels and samples."""
+        """The sweep over regions of at most `channels` channels and `samples` samples."""
         extent, memory = self.extent, self.memory
         line = sweeps.period(channels, target.current().lanes) if self.channels_last else channels
         pitch, ahead = round_up(line, 16) + 16, AHEAD // passes.x.dtype.size
@@ -95,7 +95,7 @@ class _Planner:
         return sweeps.ChannelsFirst(*shared)
 
     def _channel_step(self, elements: int, multiple: int) -> int:
-        """The channels of a region of about so many elements, with all samples and positions."""
+        """The channels of a region of about `elements` elements, with all samples and positions."""
         _, samples, channels, positions, _ = self.extent
         least = ceil_div(_SHORTEST_RUN, positions) if samples > 1 else 1
         return even_step(channels, max(elements // (samples * positions), least), multiple)

@@ -1,7 +1,8 @@
 """The walk of group, instance and batch norm's two passes over a region of x, in each layout.
 
-Both read memory in order. They first write the coefficients into a table by channel:
-channels-first broadcasts an entry along a channel, channels-last walks the table beside the data.
+Both read memory in order. They first tabulate the coefficients: what a pass needs of each channel,
+such as its mean and scale. Channels-first broadcasts a channel's entry along that channel, and
+channels-last walks the table beside the data.
 """
 
 import math
@@ -67,6 +68,7 @@ class Sweep(ABC):
     has_channel_groups: bool
     """Whether each channel is a group."""
     ahead: int
+    """The prefetch distance, in elements."""
     table: Pointer
     pitch: int
 
@@ -100,7 +102,7 @@ class Sweep(ABC):
     def _tabulate(
         self, coefficients: Callable[[Groups, Channels], Sequence[Any]], region: Region
     ) -> list[Pointer]:
-        """Fill the table, and return its rows. Stores run over into what is written next."""
+        """Fill the table, and return its rows. Each store overwrites the last one's spare lanes."""
         for groups in self.groups(region.pool, region.first_channel, region.end_channel):
             for channels in groups.channels():
                 values = coefficients(groups, channels)
@@ -145,7 +147,7 @@ class ChannelsFirst(Sweep):
 
 
 def period(channels: int, lanes: int) -> int:
-    """The length of a channels-last line: whole positions in whole vectors, or else many."""
+    """The length of a channels-last line: whole positions, and whole vectors if that is short."""
     if (exact := math.lcm(channels, IN_FLIGHT * lanes)) <= _LONGEST_PERIOD:
         return exact
     return max(_LONGEST_PERIOD // 2 // channels, 1) * channels
@@ -161,6 +163,7 @@ class ChannelsLast(Sweep):
 
     period: int
     short_sums: Pointer
+    """Scratch for sums of up to `_SHORT_SUM` lines, which are then added into float64 ones."""
 
     def element(self, pool: int, sample: int, channel: int, position: int) -> int:
         return (pool * self.extent.positions + position) * self.extent.channels + channel

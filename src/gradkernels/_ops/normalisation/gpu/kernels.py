@@ -29,7 +29,7 @@ def share(
 ):  # fmt: skip
     """This program's sample, its row of partial sums, and its channels and positions as ranges.
 
-    Programs follow memory. REVERSED starts from the end, which the last pass left in the L2 cache.
+    Programs are numbered in memory's order. REVERSED starts from the end, which is still in cache.
     """
     number = program(first_program, INDEX)
     if REVERSED:

@@ -1,4 +1,8 @@
-"""GroupNorm+Swish on a GPU: how the two passes over the data are cut into programs."""
+"""GroupNorm+Swish on a GPU: how its two passes are cut into programs, Triton's thread blocks.
+
+Its phases are summing, reducing the sums to statistics, and writing. A *fused* program holds whole
+groups and runs all three. *Split* programs share a group, with a launch for each phase.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -21,21 +25,22 @@ _REGISTERS = 128
 """The most registers of a thread, so that two programs share a multiprocessor."""
 
 _TILE_BYTES = 8192
-"""The bytes of x in a tile, two loads a thread: two programs keep a multiprocessor busy."""
+"""The bytes of x in a tile: two loads for each thread, which keeps a multiprocessor busy."""
 
 _RUN_BYTES = 128
 """A cache line: the run of channels-last memory that a tile takes from one position."""
 
 _SECTOR_BYTES = 32
+"""The smallest transfer from a GPU's memory."""
 
 _FUSED_BYTES = 96 << 10
-"""The most bytes of x for a fused program. With dy, two a multiprocessor fill a 50 MB L2 cache."""
+"""The most bytes of x for a fused program. All running ones' x and dy fill a 50 MB L2 cache."""
 
 _LAUNCH_BYTES = 1 << 20
 """An x up to this size takes less time than the two launches that fusing saves."""
 
 _PROGRAMS = 8 * PROCESSORS
-"""The number of split programs: enough waves that the last, partly filled one costs little."""
+"""The number of split programs: enough rounds on the chip that a partly idle one costs little."""
 
 _LEAST_STEPS = 4
 """The fewest steps over which a split program spreads the cost of reducing its tile."""
@@ -52,8 +57,8 @@ class _Schedule(NamedTuple):
     vector: int
 
     def programs(self, problem: Normalisation) -> int:
-        bundles = ceiling(problem.channels, self.share_channels)
-        return problem.batch * bundles * ceiling(problem.positions, self.share_positions)
+        channel_blocks = ceiling(problem.channels, self.share_channels)
+        return problem.batch * channel_blocks * ceiling(problem.positions, self.share_positions)
 
 
 def _tile(
@@ -111,8 +116,9 @@ def _phases(
         own = arguments | chosen | sizes | changes
         return TritonLaunch(kernel, shares.programs(problem), own, _WARPS, registers=_REGISTERS)
 
+    last = ["WRITE"] if writes else []
     if schedule.fused:
-        return [launch(schedule, "SUM", "REDUCE", *["WRITE"] * writes, PARTIALS=1, MEMBERS=64)]
+        return [launch(schedule, "SUM", "REDUCE", *last, PARTIALS=1, MEMBERS=64)]
     groups = schedule._replace(
         share_channels=arguments["group_channels"], share_positions=problem.positions
     )
@@ -121,7 +127,7 @@ def _phases(
     return [
         launch(schedule, "SUM", **unused),
         launch(groups, "REDUCE", **reducing),
-        *[launch(schedule, "WRITE", **unused)] * writes,
+        *[launch(schedule, phase, **unused) for phase in last],
     ]
 
 

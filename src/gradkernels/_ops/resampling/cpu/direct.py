@@ -1,8 +1,9 @@
-"""Any separable map, as a pass along each axis of a cache-sized tile: the kernel and its planner.
+"""Any average pooling or resizing, as a pass along each axis of a cache-sized tile.
 
-The first pass reads the source, the last writes the result, once, and those between stay in two
-scratch buffers. Axes that shrink go first and axes that grow go last, so that the width pass, the
-dearest, meets the least data. Axes are numbered as in [outer, depth, height, width, inner].
+A pass multiplies by that axis's banded matrix, a `Band`. The first pass reads the source, the last
+writes the result, once, and those between stay in two scratch buffers. Axes that shrink go first
+and axes that grow go last, so that the width pass, the dearest, meets the least data. Axes are
+numbered as in [outer, depth, height, width, inner]; `inner` is the channels if they lie last, or 1.
 """
 
 import math
@@ -29,15 +30,15 @@ from gradkernels._ops.resampling.cpu.width import LongRuns, LongWindows, Transpo
 
 @dataclass(frozen=True)
 class SeparableTiles(Kernel):
-    """Applies the bands in turn, each with its taps in order. A task is a tile of the result."""
+    """Multiplies by each axis's band in turn, summing windows in order. A task is a result tile."""
 
     source: View
     result: View
     sizes: Shape
-    """The result's five sizes."""
+    """The result's sizes: outer, depth, height, width and inner."""
     tile: tuple[int, ...]
     sequence: Const[tuple[int | None, ...]]
-    """The axis of each pass, and None for the division."""
+    """The axis of each pass. None is the pass that divides by average pooling's divisors."""
     taps: tuple[BandTables, ...]
     """The band of each axis in `sequence`."""
     buffers: tuple[Pointer, Pointer]
@@ -97,7 +98,7 @@ _JUMP_CYCLES = 150  # Memory's latency, where a tile stops being contiguous.
 
 
 class _Planner:
-    """Chooses the tile by a model of halos, short rows, cache size and idle threads."""
+    """Chooses the tile by a cost model: sources read twice, short rows, cache and idle threads."""
 
     def __init__(self, mapping: Separable, threads: int) -> None:
         self.lanes, self.threads = target.current().lanes, threads
@@ -112,10 +113,10 @@ class _Planner:
         self._reaches: dict[tuple[int, int], int] = {}
         self.narrow: type | None = None
         if WIDTH in self.order and mapping.inner < self.lanes:
-            self.narrow = self._best_narrow_way()
+            self.narrow = self._cheapest_narrow_pass()
 
-    def _best_narrow_way(self) -> type:
-        """The cheapest width pass. They sum in different orders, so the tile has no say in it."""
+    def _cheapest_narrow_pass(self) -> type:
+        """The cheapest kind of width pass. Kinds sum in other orders, so the tile is ignored."""
         band, ways = self._bands[WIDTH], list[type]([TransposedRows])
         if self.result[INNER] > 1:
             return TransposedRows
@@ -160,6 +161,7 @@ class _Planner:
                 yield [*tile[:axis], half, *tile[axis + 1 :]]
 
     def _time(self, tiling: _Tiling) -> float:
+        """One thread's share of the cycles, and a last task for which the others wait."""
         return tiling.cycles * (1 / self.threads + min(self.threads - 1, 1) / tiling.tasks)
 
     def _tiling(self, tile: list[int]) -> _Tiling:
@@ -230,7 +232,7 @@ def _transposed_rows(
 
 
 def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
-    """Plan `SeparableTiles`. No tile changes a sum's order, so it may depend on the threads."""
+    """Plan `SeparableTiles`. The tile may depend on the threads: it changes no sum's order."""
     planner = _Planner(mapping, memory.setting.threads)
     cycles, tasks, stages = planner.best()
     between = [*map(math.prod, stages[1:-1]), 0, 0]

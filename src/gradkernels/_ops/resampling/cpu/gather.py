@@ -1,4 +1,4 @@
-"""A separable map with few taps, in one pass: each result is summed in registers and stored.
+"""Average pooling or resizing with small windows, in one pass: results are summed in registers.
 
 That repeats some products which a pass along each axis would share, but it keeps memory busy.
 """
@@ -26,10 +26,12 @@ _UNROLLED_ROWS = 1, 2, 4
 """The numbers of source rows that are unrolled: nearest and linear resizing's, and pooling by 2."""
 
 _TASK_ELEMENTS = 1 << 15
-_TASK_TABLE_BYTES = 64 << 10
-"""The most tables that a task reuses for each row. Shorter pieces would hinder the prefetcher."""
+"""The elements that a task reads and writes together: 128 KiB in float32."""
 
-_ROW_CYCLES = 26
+_TASK_TABLE_BYTES = 64 << 10
+"""The most bytes of tables that a task's rows share. Shorter pieces hinder the prefetcher."""
+
+_ROW_CYCLES = 26  # Starting a row.
 _MOST_CYCLES = 12
 """Cycles for each vector read or written, beyond which a pass along each axis is faster."""
 
@@ -88,7 +90,7 @@ class Gather(Kernel):
 
 
 def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
-    """Plan `Gather`, unless a pass along each axis is faster. The threads have no say in that."""
+    """Plan `Gather`, unless a pass along each axis is faster. The thread count is ignored."""
     (depth, height, width), inner, division = mapping.bands, mapping.inner, mapping.division
     lanes, may_decline = target.current().lanes, not memory.setting.forced
     if division and division.of_source:

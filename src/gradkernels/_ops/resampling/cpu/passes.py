@@ -1,4 +1,4 @@
-"""One band applied along one axis of a box of memory."""
+"""A pass of pooling or resizing: a banded matrix applied along one axis of a box of memory."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,7 +54,7 @@ class BandTables:
     weight_step: int
     is_long: bool
     fetched_rows: int
-    """For each result, so many rows of the source are fetched ahead. 0 if they are in cache."""
+    """The source rows to prefetch for each result; 0 if the source is in cache."""
 
     @staticmethod
     def of(band: Band, from_memory: bool) -> "BandTables":
@@ -74,7 +74,7 @@ class Windows(NamedTuple):
     size: int
 
     def sources(self) -> tuple[int, int]:
-        """The first source element that they read, and how many."""
+        """The first source element that these results read, and the number that they read."""
         last = self.first + self.size - 1
         origin = self.taps.start[self.first]
         return origin, self.taps.start[last] + self.taps.count[last] - origin

@@ -69,7 +69,7 @@ class Finished(NamedTuple):
     value: Vector
     used: int | None
     column: int | None
-    """Its position along the width; None if it has several."""
+    """The vector's position along the width; None if it spans several."""
 
 
 class Parts(NamedTuple):
@@ -145,7 +145,7 @@ def _check_size(entries: int) -> None:
 
 @dataclass(frozen=True)
 class NarrowRow:
-    """A row with fewer channels than lanes: these run along it, and a tap is a permuted vector.
+    """A row with fewer channels than lanes. Lanes run along the row, and a tap is a permutation.
 
     The taps of a vector are sorted by the vector of the source that holds them: their span.
     A part is `vectors` vectors. The last of a row overlaps the one before, and fills up its part.

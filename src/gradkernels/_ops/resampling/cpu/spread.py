@@ -24,6 +24,7 @@ from gradkernels._ops.resampling.bands import Separable
 from gradkernels._ops.resampling.cpu.tasks import RowTasks
 
 _TASK_ELEMENTS = 1 << 14
+"""The results that a task writes: 64 KiB in float32."""
 
 _LONG_RUN_VECTORS = 3
 """The fewest vectors filled with one value that are better written without permutations."""
@@ -32,6 +33,7 @@ _LONGEST_JOINED_ROW = 2048
 """The most elements of a row joined from several axes: its tables fit the first-level cache."""
 
 _Weigh: TypeAlias = Callable[[Any, Any], Any]
+"""How a source value and its weight give a result: a product, a quotient or a copy."""
 
 
 def _unweighted(value: Any, _: Any) -> Any:
@@ -62,7 +64,7 @@ class _Picks(NamedTuple):
         return _Picks(band.source_size, np.where(used, band.start, -1), np.where(used, weights, 1))
 
     def times(self, inner: "_Picks") -> "_Picks":
-        """This axis and the one after it as one."""
+        """The picks of this axis and the `inner` one after it, flattened into one axis."""
         both = np.add.outer(self.source * inner.source_size, inner.source)
         source = np.where(np.minimum.outer(self.source, inner.source) < 0, -1, both).ravel()
         weight = np.outer(self.weight, inner.weight).ravel()
@@ -166,7 +168,7 @@ class Spread(Kernel):
 
 
 def _longest_row(axes: list[_Picks], lanes: int) -> tuple[PermutedRow, int]:
-    """The last two of `axes` as a row, with all before them that fit; and how many are left."""
+    """A row of as many of the last `axes` as fit, at least two; and the number of axes left."""
     picks, left = axes[-2].times(axes[-1]), len(axes) - 2
     row = PermutedRow.of(picks, lanes)
     if row is None:
@@ -194,12 +196,13 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     source, inner = memory.array(mapping.source), mapping.inner
     volume = math.prod(band.size for band in mapping.bands) * inner
     elements = mapping.outer * volume
-    # Pairs of half-precision channels pass for float32 values, which are not rounded.
+    # A plain copy moves two half-precision channels as one float32 word, with no conversion.
     is_half = source.dtype.size == 2 and source.dtype is memory.array(mapping.result).dtype
     in_pairs = copies and is_half and inner % 2 == 0 and inner >= 2 * lanes
+    per_word = 2 if in_pairs else 1
     row: CopiedRow | PermutedRow
     if inner >= lanes:
-        words, run = inner >> in_pairs, inner
+        words, run = inner // per_word, inner
         lengths = along.source_size * words, along.size * words
         row = CopiedRow(*lengths, along.size, width.in_tables(), words)
     else:
@@ -209,7 +212,7 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
         row, left = _longest_row(axes, lanes)
         depth, height = (axes[axis] if axis < left else _unchanged(1) for axis in (1, 2))
         run = row.length
-    rows = (elements >> in_pairs) // row.length
+    rows = elements // per_word // row.length
     slices, lines = len(depth.source), len(height.source)
     sizes = rows // (slices * lines), slices, lines, 1
     cut = RowTasks.of(sizes, max(_TASK_ELEMENTS // row.length, 1))

@@ -29,7 +29,7 @@ class RowTasks(NamedTuple):
 
     @staticmethod
     def of(sizes: tuple[int, int, int, int], positions: int, multiple: int = 1) -> "RowTasks":
-        """Tasks of about so many `positions`. A row is cut only at a `multiple` of columns."""
+        """Tasks of about `positions` results each. A row is cut only at a `multiple` of columns."""
         rows = even_step(math.prod(sizes[:3]), positions // sizes[3])
         return RowTasks(sizes, rows, even_step(sizes[3], positions, multiple))
 
@@ -42,7 +42,7 @@ class RowTasks(NamedTuple):
         return f"{self.tasks} tasks of {self.rows}×{min(self.columns, self.sizes[3])} positions"
 
     def rows_of(self, task: int) -> Iterator[Row]:
-        """A run-time loop over a task's rows. Coordinates are counted on: dividing is slow."""
+        """A run-time loop over a task's rows. It increments coordinates, as dividing is slow."""
         planes, depths, heights, width = self.sizes
         block, part = unravel(task, [ceil_div(width, self.columns)])
         first, start = block * self.rows, part * self.columns

@@ -1,4 +1,4 @@
-"""The pass along the width where `inner` is shorter than a vector, and so cannot fill its lanes.
+"""The pass along the width, for a position whose contiguous channels are too few for a vector.
 
 Lanes run across rows (`TransposedRows`), along a long window (`LongWindows`), or along results that
 are all alike (`LongRuns`). `sizes` are always the result's.

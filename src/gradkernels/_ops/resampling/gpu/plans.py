@@ -1,4 +1,7 @@
-"""The GPU implementations of average pooling and bicubic resizing."""
+"""The GPU implementations of average pooling and bicubic resizing.
+
+A program is Triton's word for a thread block. Most here compute a tile of the result's rows.
+"""
 
 import math
 from collections.abc import Sequence
@@ -26,16 +29,16 @@ _TABLE_BYTES = 1024
 """The most bytes that the tables, and building them, take for each element along an axis."""
 
 _TILE = 4096
-"""Elements of a tile for 8 warps: 16 a thread, so that two sums and four rows fit in registers."""
+"""A tile's elements: 16 for each thread of 8 warps, so two sums and four rows fit in registers."""
 
 _MATRIX_ROWS = 64
 """The rows of Hopper's matrix instruction, which 4 warps issue together."""
 
 _CHUNK = 32
-"""Source columns of one matrix product: 16 a thread again."""
+"""The source columns of one matrix product, which gives each thread 16 elements."""
 
 _SPREAD_TILE = 2048
-"""Results of one store for 4 warps: two vectors of halves a thread."""
+"""The results of one store by 4 warps: two half-precision vectors for each thread."""
 
 _LEAST_STEPS = 4
 """The fewest steps of a program of global pooling, over which it spreads its final reduction."""
@@ -75,7 +78,7 @@ def _vectors(mapping: Separable, columns: Columns, memory: TritonMemory) -> tupl
 
 
 def _is_ragged(mapping: Separable, columns: Columns, memory: TritonMemory) -> bool:
-    """Whether it resizes rows that are not whole vectors.
+    """Whether the map is a resizing of rows that are not whole vectors.
 
     Each variant costs a compilation, and images come in all sizes. So such rows, which are slower
     anyway, share a few variants.
@@ -96,7 +99,7 @@ def _arguments(mapping: Separable, columns: Columns, memory: TritonMemory) -> di
         result_vector = 1
     # Each narrow load has an address and a mask of its own, which take registers.
     unrolled = _MOST_UNROLLED if source_vector >= 4 else _MOST_UNROLLED // 2
-    height_loops = max(ceiling(_taps(columns.height), unrolled), 1 + is_ragged)
+    height_loops = max(ceiling(_taps(columns.height), unrolled), 2 if is_ragged else 1)
     if not (is_ragged or (columns.height.weight_step and _taps(columns.height) > 1)):
         unrolled = ceiling(_taps(columns.height), height_loops)
     return {
@@ -148,11 +151,11 @@ def _direct(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
     """The plan in which every result gathers its own taps."""
     columns = tables.in_columns(mapping)
     # Compensated sums take half a tile on half the threads, which keeps each one's vector whole.
-    share = 2 if _has_long_sums(columns) else 1
-    tile = memory.chip.tile(_TILE // share, columns.inner > 1)
+    halving = 2 if _has_long_sums(columns) else 1
+    tile = memory.chip.tile(_TILE // halving, columns.inner > 1)
     inner = _tile_channels(columns.inner)
-    # Neither side reaches the 256 threads, so each thread reads the tables for itself: Triton would
-    # pass a longer vector of weights round through shared memory.
+    # A tile's sides stay below the 256 threads, so that each thread reads the tables for itself.
+    # Triton would pass a longer vector of weights round through shared memory.
     size = columns.width.size
     block = fitting(size, min(tile // inner, 128), covering(size, ceiling(32, inner)))
     block = 64 if _is_ragged(mapping, columns, memory) else block
@@ -166,7 +169,7 @@ def _direct(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
         "CHUNK": None,
         "GATHERED": block,
     }
-    return _program("gathered", arguments, memory, warps=8 // share)
+    return _program("gathered", arguments, memory, warps=8 // halving)
 
 
 def _matrix(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProgram:
@@ -186,7 +189,7 @@ def _matrix(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
 
     def cost(block: int) -> int:
         """The columns that tiles of this width load and store in a row."""
-        chunks = -(-np.diff(tables.spans(columns, block, alignment)) // _CHUNK)
+        chunks = np.ceil(np.diff(tables.spans(columns, block, alignment)) / _CHUNK)
         return int(chunks.sum()) * _CHUNK + len(chunks) * block
 
     block = 32 if _is_ragged(mapping, columns, memory) else min((64, 32, 16), key=cost)
@@ -219,7 +222,7 @@ def _whole(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProg
     source, positions = memory.array(mapping.source), math.prod(b.source_size for b in bands)
     lanes, weight, launches = mapping.outer * inner, _common_weight(bands), list[TritonLaunch]()
     while positions > 1 or not launches:
-        arguments = _summing(source, lanes, positions, inner, memory, spreads=not launches)
+        arguments = _summing(source, lanes, positions, inner, memory, fills_chip=not launches)
         positions = ceiling(positions, arguments["split_positions"])
         is_last = positions == 1
         source = memory.array(mapping.result) if is_last else memory.scratch(lanes * positions)
@@ -235,13 +238,13 @@ def _whole(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProg
 
 
 def _summing(
-    source: Extent, lanes: int, positions: int, inner: int, memory: TritonMemory, spreads: bool
+    source: Extent, lanes: int, positions: int, inner: int, memory: TritonMemory, fills_chip: bool
 ) -> dict[str, Any]:
-    """Most of `average_whole`'s arguments. If it `spreads`, it is split until it fills the chip."""
+    """Most of `average_whole`'s arguments. With `fills_chip`, sums are split over many programs."""
     tile = memory.chip.tile(_TILE // 2)
-    # 32 lanes are whole sectors, and leave more programs than a full row of channels would.
+    # 32 channels fill whole memory transactions, and leave more programs than all channels would.
     block = tile // covering(inner, 32) if inner > 1 else covering(positions, tile, 32)
-    splits = max(4 * PROCESSORS // ceiling(lanes, tile // block), 1) if spreads else 1
+    splits = max(4 * PROCESSORS // ceiling(lanes, tile // block), 1) if fills_chip else 1
     steps = min(max(ceiling(positions, splits * block), _LEAST_STEPS), SHORT_SUM)
     return {
         "source_ptr": source,

@@ -1,4 +1,4 @@
-"""A separable map's bands, as the tables that the Triton kernels read."""
+"""The banded matrices of pooling and resizing, as the tables that the Triton kernels read."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ _MERGED_POSITIONS = 4096
 
 
 class Columns(NamedTuple):
-    """A separable map whose width axis may have taken in a few channels."""
+    """A `Separable` whose columns are the width's positions, times the channels if few."""
 
     outer: int
     depth: Band
@@ -48,7 +48,7 @@ def in_columns(mapping: Separable) -> Columns:
 
 
 def _merge_broadcast(bands: tuple[Band, ...]) -> tuple[Band, ...]:
-    """The bands with a small volume as one row, if it has one source: global pooling's gradient."""
+    """The bands of global pooling's gradient, with a small volume flattened into one row."""
     size = math.prod(band.size for band in bands)
     if size > _MERGED_POSITIONS or any(b.source_size > 1 or not b.count.all() for b in bands):
         return bands

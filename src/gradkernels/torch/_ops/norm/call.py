@@ -177,10 +177,8 @@ class Norm:
         dtype, types = self.input.dtype, [it.dtype for it in self.vectors if it is not None]
         if not any(all(it == wanted for it in types) for wanted in (dtype, torch.float32)):
             return None
-        is_taken = self.suits(activations.weight_of(activation), dtype) and self.is_worth_fusing(
-            activation
-        )
-        return self.run(activation) if is_taken else None
+        is_suited = self.suits(activations.weight_of(activation), dtype)
+        return self.run(activation) if is_suited and self.is_worth_fusing(activation) else None
 
     def takes(self, operand: Any) -> bool:
         """Whether a factor or an addend is one number, or has one for each channel."""

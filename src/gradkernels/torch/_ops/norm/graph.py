@@ -51,22 +51,17 @@ def _candidates(node: fx.Node) -> Iterator[_Found]:
     """The norms that the node may be the result of: by name, or written out."""
 
     def uncast(operand: Any) -> Any:
+        """The operand's source, if it is only a cast to float32 that the kernel can take over."""
         name, sources = step_of(operand)
         is_wider = name == "to" and value(operand).dtype == torch.float32
-        is_plain = is_wider and nodes.is_for_kernels(sources[0])
-        is_plain = is_plain and all(
-            step_of(user).name for user in operand.users
-        )  # As a hook is not.
-        is_plain = is_plain and max(operand.users) <= node
+        if not (is_wider and nodes.is_for_kernels(sources[0])):
+            return operand
+        # Every reader is a step of the formula's kind, which a hook is not, and none comes later.
+        is_plain = all(step_of(user).name and user <= node for user in operand.users)
         return sources[0] if is_plain and motion.may_merge([operand, node]) else operand
 
-    if kind := KINDS.get(spelling.name_of(node)):
-        given = spelling.arguments_of(node)
-        yield from (
-            [_Found(kind, tuple(map(given.get, ["input", *kind.arguments])), [node])]
-            if given
-            else []
-        )
+    if (kind := KINDS.get(spelling.name_of(node))) and (given := spelling.arguments_of(node)):
+        yield _Found(kind, tuple(map(given.get, ["input", *kind.arguments])), [node])
     for formula, written in FORMULAS if step_of(node).name else ():
         for variables, parts in formulas.matches(formula, node, step_of, uncast):
             if not any(map(motion.returns_its_input, parts)):
@@ -186,11 +181,8 @@ def _replace(found: _Found) -> None:
 def fuse(graph: fx.Graph) -> None:
     """Fuse each norm of a graph."""
     for node in list(graph.nodes):
-        if (
-            not internals.is_erased(node)
-            and nodes.is_for_kernels(node)
-            and (found := _norm_ending_at(node))
-        ):
+        is_live = not internals.is_erased(node) and nodes.is_for_kernels(node)
+        if is_live and (found := _norm_ending_at(node)):
             _replace(found)
 
 

@@ -23,7 +23,7 @@ from gradkernels.torch._replay import Recorder
 from gradkernels.torch._route import REFUSED, decline_for
 
 _IDLE_ROWS = 64
-"""The rows whose gain the kernels spend on the weight, the bias and their partial sums."""
+"""The rows that do not count towards a call's size: their gain pays for the parameters' sums."""
 
 
 @dataclass
@@ -121,9 +121,8 @@ def _checked(input: Tensor, shape: Sequence[int], weight: Any, bias: Any) -> lis
 
 
 def _decline_if_small(like: Tensor, elements: int, shape: Sequence[int]) -> None:
-    decline_for(
-        device_of(like).few_elements("norm of rows", like, elements - _IDLE_ROWS * math.prod(shape))
-    )
+    counted = elements - _IDLE_ROWS * math.prod(shape)
+    decline_for(device_of(like).few_elements("norm of rows", like, counted))
 
 
 def _forward(recorder: Recorder, input: Tensor, shape: Sequence[int], *arguments: Any) -> Any:
@@ -148,15 +147,9 @@ def _backward(recorder: Recorder, dy: Tensor, input: Tensor, shape: Any, *argume
         raise DeclinedError(REFUSED)
     dy, x = (_rows(recorder, it, math.prod(shape)) for it in (dy, input))
     call = describer(norm_grad)(dy, mean.flatten(), rstd.flatten(), x, weight, bias, "layer")
-    found = zip(
-        recorder.run(call, False, input.dtype, *[dtype] * 3),
-        (input.shape, shape, shape),
-        needs,
-        strict=False,
-    )
-    return tuple(
-        _internals.reshaped(it, size) if is_needed else None for it, size, is_needed in found
-    )
+    gradients = recorder.run(call, False, input.dtype, *[dtype] * 3)
+    found = zip(gradients, (input.shape, shape, shape), needs, strict=False)
+    return tuple(_internals.reshaped(it, size) if wanted else None for it, size, wanted in found)
 
 
 LayerNorm.spell(nn.LayerNorm)

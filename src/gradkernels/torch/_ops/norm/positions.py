@@ -36,9 +36,8 @@ def along(
                 if 0 < input.stride(order[i - 1]) < input.stride(order[i]):
                     order[i - 1], order[i] = order[i], order[i - 1]
     stored, place = input.permute(order), order.index(axis)
-    x = _tensors.contiguous(stored).reshape(
-        math.prod(stored.shape[:place]), stored.shape[place], -1
-    )
+    outer = math.prod(stored.shape[:place])
+    x = _tensors.contiguous(stored).reshape(outer, stored.shape[place], -1)
     y = normalised(x, parameters, kind, eps, activation)[0].reshape(stored.shape)
     return _internals.reshaped(y.permute([order.index(it) for it in range(y.ndim)]), input.shape)
 
@@ -58,7 +57,7 @@ class AlongAxis(Norm):
     kind: ClassVar[str]
     """The argument `kind` of the declared operator `norm`."""
     saves_input: ClassVar[bool] = True
-    """Whether those steps save x itself for its gradient, if it is float32 and needs one."""
+    """Whether PyTorch's steps save x itself for its gradient, if it is float32 and needs one."""
 
     input: Tensor
     axis: Any

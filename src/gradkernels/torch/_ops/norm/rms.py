@@ -39,12 +39,9 @@ class RmsNorm(OverLastAxes):
 
     def run(self, activation: Activation) -> Tensor:
         is_last = _internals.suggests_channels_last(self.input)
-        x = as_saved_by_steps(
-            self.input if is_last else _tensors.contiguous(self.input), self.vectors
-        )
-        y = self._on_rows(
-            x, torch.finfo(torch.float32).eps if self.eps is None else self.eps, activation
-        )
+        x = self.input if is_last else _tensors.contiguous(self.input)
+        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        y = self._on_rows(as_saved_by_steps(x, self.vectors), eps, activation)
         return _internals.reshaped(_tensors.in_layout(y, True), y.shape) if is_last else y
 
 
@@ -65,11 +62,8 @@ class UnitLength(AlongAxis):
         return (self.axis == 1 or isinstance(self.vector_shape[0], int)) and super().is_regular()
 
     def standardised(self) -> Tensor:
-        y: Tensor = (
-            functional.normalize(self.input, dim=self.axis, eps=self.eps)
-            * self.vector_shape[0] ** 0.5
-        )
-        return y
+        unit: Tensor = functional.normalize(self.input, dim=self.axis, eps=self.eps)
+        return unit.mul(self.vector_shape[0] ** 0.5)
 
     def absorb(self, terms: Terms, dtype: torch.dtype) -> None:
         """The formula is `normalize` alone, which lacks the root."""

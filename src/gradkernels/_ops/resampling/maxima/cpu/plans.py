@@ -21,7 +21,7 @@ from gradkernels._ops.resampling.maxima.cpu.scatter import LookUp, Scatter, Tile
 from gradkernels._ops.resampling.maxima.problem import Axis, Gradient, Lookup, Maxima, Windows
 
 _TASK_CYCLES = 20_000
-"""The cycles of a task: long beside taking one, short beside a call worth a second thread."""
+"""The cycles of a task: far more than starting one, far fewer than a call worth two threads."""
 
 _MOST_UNROLLED = 3
 """The most taps of a row that are unrolled. Each number is a kernel, and few networks have more."""
@@ -30,6 +30,7 @@ _MOST_VECTORS = 4
 """The most vectors of channels at a time: enough to hide a comparison's latency and the loops."""
 
 _LONGEST_FLOAT32_SUM = 256
+"""The most windows over one cell whose gradients are added in float32. More take float64."""
 
 _UNTRUSTED_TILE = 1 << 20
 """The floats in a tile where indices may point anywhere. Each visits all its plane's windows."""
@@ -121,7 +122,7 @@ def _spread(problem: Gradient, setting: Setting) -> Program:
 
 
 class _Checked(Program):
-    """A program that has no fallback: it objects only to indices that point nowhere."""
+    """A program that raises for an index out of range, where others would fall back."""
 
     def __init__(self, problem: Windows, tiling: str, memory: Memory, step: Step) -> None:
         super().__init__(tiling, memory, [step])
@@ -135,7 +136,7 @@ class _Checked(Program):
 
 
 def _tiles(shape: Geometry, floats: int) -> Iterator[Tile]:
-    """The largest tiles of at most so many floats: with all channels, and with 64 or 16."""
+    """The largest tiles of at most `floats` elements: with all channels, and with 64 or 16."""
     sizes = shape.planes, *(axis.input for axis in shape.axes)
     strides = 1, *(axis.stride for axis in shape.axes)
     for channels in sorted({min(shape.channels, most) for most in (floats, 64, 16)}):
@@ -146,7 +147,7 @@ def _tiles(shape: Geometry, floats: int) -> Iterator[Tile]:
 
 
 def _best_tile(shape: Geometry, budgets: Sequence[int], threads: int) -> Tile:
-    """The fastest tile. None changes the order of a cell's terms, so threads may have a say."""
+    """The fastest tile. It may depend on the threads, as no tile changes a sum's order."""
 
     def time(tile: Tile) -> float:
         tasks = math.prod(tile.counts(shape))

@@ -1,4 +1,7 @@
-"""Max pooling's gradient as a scatter, for any windows, and its transpose, a look-up."""
+"""Max pooling's gradient as a scatter, for any windows, and its transpose, a look-up.
+
+A cell is a position of x. A plane is one sample, or in channels-first memory one channel of it.
+"""
 
 import math
 import operator
@@ -55,7 +58,7 @@ class _Part(NamedTuple):
     cells: int
     channels: int
     is_first: bool
-    """Whether it starts the plane, and so counts the windows that have no cell."""
+    """Whether this part starts its plane, and so counts the windows that have no cell."""
 
     def add(self, place: int, term: float) -> None:
         self.sums[place] += convert(term, "double") if self.sums.dtype is DType.FLOAT64 else term
@@ -65,9 +68,9 @@ class _Part(NamedTuple):
 class Scatter(Kernel):
     """dx[i] = the sum of dy[j] over the windows j with indices[j] = i, in the order of j.
 
-    A task zeroes a tile of dx in its cache, and goes through the windows that overlap it. One
-    whose index lies outside the tile is left out, so no index can lead a store astray. The tasks
-    count the windows that they did add, and `missing` is left with the number that no task did.
+    A task zeroes a tile of dx in its cache, and goes through the windows that overlap it. A
+    window whose index lies outside the tile is left out, so no store is out of bounds. The tasks
+    count the windows that they added, and `missing` is left with the number that no task added.
     """
 
     dy: Pointer
@@ -77,7 +80,7 @@ class Scatter(Kernel):
     sums: Pointer | None
     """Scratch for a tile; None to add in dx itself."""
     batch: tuple[Pointer, Pointer] | None
-    """Scratch for a vector of places and one of terms, if the channels fill them."""
+    """Scratch for a vector of offsets into the tile and one of dy, if channels fill a vector."""
     geometry: Geometry
     tile: Tile
     along_channels: bool
@@ -167,7 +170,7 @@ class Scatter(Kernel):
         with when(any_lane(lands)):
             channels = constant(range(lanes), "i32") + convert(channel, "i32")
             own = convert(cells, "i32") * convert(part.channels, "i32") + channels
-            # Zeros go to different places, or each would wait for the one before.
+            # Idle lanes add their zeros at different offsets, so that none waits for another.
             spare = minimum(channels, convert(part.channels - 1, "i32"))
             places.store(0, select(lands, own, spare))
             terms.store(0, select(lands, self.dy.load(start, count), 0.0))

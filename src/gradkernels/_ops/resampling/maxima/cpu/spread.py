@@ -4,7 +4,7 @@ dx[i] = the sum of dy[j] over the windows j with indices[j] = i, in the order of
 
 A window's *box* is the cells from its start to the next window's, or to the end of x. Only that
 window and a few before it can reach them. Those are held in registers while the box is written,
-once. Indices are only compared, so none can lead a store astray.
+once. Indices are only compared, so none can cause a store out of bounds.
 """
 
 import itertools
