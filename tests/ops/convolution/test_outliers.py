@@ -419,7 +419,7 @@ def test_with_a_concatenation_a_padding_mode_and_an_epilogue(mode, axis, is_stor
     wide = w.double().requires_grad_()
     y, (bias, scale, shift) = convolve(x.double(), wide), vectors[..., None, None]
     given = calls.attributes(2, (1,) * 4, (1,) * 4, (1,) * 4, 1, "NCHW", None, (mode,) * 2)
-    swish = activation_of("swish")
+    swish = activation_of("swish", None)
     forward = graphed.forward(parts, axis, w, given, swish, vectors[0], dy, *vectors[1:])
     gradient = graphed.filter_gradient(parts, axis, layer.filter, dy * is_clean, given)
     forward.implementation = gradient.implementation = "winograd"

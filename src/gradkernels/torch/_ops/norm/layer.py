@@ -23,7 +23,7 @@ from gradkernels.torch._replay import Recorder
 from gradkernels.torch._route import REFUSED, decline_for
 
 _IDLE_ROWS = 64
-"""The rows that do not count towards a call's size: their gain pays for the parameters' sums."""
+"""The rows whose gain the kernels spend on the weight, the bias and their partial sums."""
 
 
 @dataclass
@@ -121,8 +121,9 @@ def _checked(input: Tensor, shape: Sequence[int], weight: Any, bias: Any) -> lis
 
 
 def _decline_if_small(like: Tensor, elements: int, shape: Sequence[int]) -> None:
-    counted = elements - _IDLE_ROWS * math.prod(shape)
-    decline_for(device_of(like).few_elements("norm of rows", like, counted))
+    decline_for(
+        device_of(like).few_elements("norm of rows", like, elements - _IDLE_ROWS * math.prod(shape))
+    )
 
 
 def _forward(recorder: Recorder, input: Tensor, shape: Sequence[int], *arguments: Any) -> Any:
