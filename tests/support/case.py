@@ -1,7 +1,7 @@
 """A call of an operator as a value, which a test can vary, run and inspect."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Case:
         return self.arguments[name]
 
     def but(self, **changes):
-        return Case(self.function, self.arguments | changes)
+        return replace(self, arguments=self.arguments | changes)
 
     def writing_to(self, outs):
         """With `out`, given as one array or None for each result."""
@@ -104,7 +104,7 @@ class Case:
     def plans(self):
         """`implementations`, and the case itself where the library would plan it another way."""
         forced = self.implementations()
-        plans = [(plan.implementation, plan.tiling) for plan in map(Case.explain, forced)]
+        plans = [(plan.implementation, plan.tiling) for plan in (it.explain() for it in forced)]
         default = self.explain()
         return forced if (default.implementation, default.tiling) in plans else [*forced, self]
 

@@ -8,9 +8,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+import gradkernels as gk
 from gradkernels._core import dispatch
-from gradkernels._ops.convolution.activation import _activation_gradient
-from gradkernels._ops.convolution.any_rank import _fused_convolution
 from gradkernels._ops.convolution.cpu import choice
 from gradkernels._ops.convolution.cpu.winograd import designs
 from tests.support.case import Case
@@ -34,17 +33,22 @@ from tests.support.data import (
     with_value,
 )
 from tests.support.examples import DECLARED
+from tests.support.fused import fused_forward, with_epilogue
 from tests.support.layers import Conv
 
 MODES = "replicate", "reflect", "circular"
 ACTIVATIONS = {
-    ("identity", None): lambda z: z,
+    (None, None): lambda z: z,
     ("relu", None): functional.relu,
     ("leaky_relu", None): functional.leaky_relu,
     ("leaky_relu", -0.3): lambda z: functional.leaky_relu(z, -0.3),
     ("swish", None): functional.silu,
     ("swish", 1.7): lambda z: z * torch.sigmoid(1.7 * z),
     ("gelu", None): functional.gelu,
+    ("gelu_tanh", None): lambda z: functional.gelu(z, approximate="tanh"),
+    ("relu6", None): functional.relu6,
+    ("hardswish", None): functional.hardswish,
+    ("sigmoid", None): torch.sigmoid,
 }
 SAME = Conv((2, 19, 5, 6, 21), 18, pads=(1,) * 6)
 LARGE = Conv((1, 24, 12, 22, 26), 40, pads=(1,) * 6)
@@ -62,7 +66,7 @@ def fused(layer, activation, dtype=FLOAT32, layout="first", modes=None, **fills)
     case = layer.forward(dtype, layout, **fills)
     residual = make("residual", layer.y, dtype, fills, activation_axes(len(layer.y), layout))
     further = {"residual": residual, "activation": activation[0], "slope": activation[1]}
-    return Case(_fused_convolution, case.arguments | further | {"padding_modes": modes})
+    return with_epilogue(case, padding_modes=modes, **further)
 
 
 def by_pytorch(layer, case):
@@ -83,7 +87,7 @@ def by_pytorch(layer, case):
     w, bias = tensor("filter", layer.filter, filter_axes), tensor("bias", layer.out_channels, [0])
     convolve = getattr(functional, f"conv{rank}d")
     z = convolve(z, w, bias, layer.strides, 0, layer.dilations, layer.groups)
-    activate = ACTIVATIONS[given.get("activation", "identity"), given.get("slope")]
+    activate = ACTIVATIONS[given.get("activation"), given.get("slope")]
     y = activate(z + tensor("residual", layer.y, axes))
     if "out_backprop" not in given:
         return y.detach().permute(axes).numpy()
@@ -197,19 +201,32 @@ def test_a_term_may_be_absent(absent):
 
 
 def test_a_residual_may_have_another_layout():
-    check(SAME, fused(SAME, ("identity", None)).stored("last", ["residual"]))
+    check(SAME, fused(SAME, (None, None)).stored("last", ["residual"]))
+
+
+RANGE = np.r_[np.linspace(-12, 12, 4001), -1e30, 1e30, -100, 100].astype(np.float32)[None, None]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_an_activation_and_its_derivative_over_their_range(activation):
-    z = np.r_[np.linspace(-12, 12, 4001), -1e30, 1e30, -100, 100].astype(np.float32)[None, None]
-    name, slope = activation
-    y = ACTIVATIONS[activation](exact := torch.tensor(widened(z), requires_grad=True))
-    one, options = np.ones((1, 1, 1), np.float32), {"activation": name, "slope": slope}
-    ours = _fused_convolution(z, one, (1, 1, 1), (0, 0), (1, 1, 1), **options)
-    np.testing.assert_allclose(ours, y.detach(), rtol=1e-6, atol=1e-6)
-    dz = _activation_gradient(np.ones_like(z), z, name, slope, "NCW")
-    np.testing.assert_allclose(dz, *torch.autograd.grad(y.sum(), exact), rtol=1e-6, atol=1e-6)
+def test_an_activation_over_its_range(activation):
+    one, (name, slope) = np.ones((1, 1, 1), np.float32), activation
+    ours = fused_forward(RANGE, one, (1, 1, 1), (0, 0), (1, 1, 1), activation=name, slope=slope)
+    expected = ACTIVATIONS[activation](torch.tensor(widened(RANGE)))
+    np.testing.assert_allclose(ours, expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("activation", [it for it in ACTIVATIONS if it[0] != "gelu_tanh"], ids=str)
+def test_a_derivative_over_its_range(activation):
+    """It is the gradient of a batch norm that changes nothing.
+
+    GELU's tanh form multiplies the rounding of its sigmoid by about 30, so it is held to
+    the norms' tolerance in their tests.
+    """
+    one, (name, slope) = np.ones(1, np.float32), activation
+    options = {"running_mean": 0 * one, "running_variance": one, "activation": name, "slope": slope}
+    dz = gk.norm_grad(np.ones_like(RANGE), None, None, RANGE, None, None, "batch", eps=0, **options)
+    y = ACTIVATIONS[activation](exact := torch.tensor(widened(RANGE), requires_grad=True))
+    np.testing.assert_allclose(dz[0], *torch.autograd.grad(y.sum(), exact), rtol=1e-6, atol=1e-6)
 
 
 def test_whole_numbers_are_exact_and_rounded_once(direction, dtype):
@@ -264,7 +281,7 @@ def test_a_mode_without_pads_is_the_plain_problem(direction):
         ({"pads": (0, 0, 0, 0, 22, 0)}, "pads", "at most the 21 elements along W for circular"),
         ({"padding_modes": "reflect"}, "padding_modes", "3 names"),
         ({"padding_modes": ["mirror"] * 3}, "padding_modes", "REFLECT"),
-        ({"activation": "tanh"}, "activation", "GELU"),
+        ({"activation": "tanh"}, "activation", "gelu"),
         ({"slope": 0.5}, "slope", "relu has none"),
         ({"activation": "swish", "slope": np.nan}, "slope", "finite"),
         ({"residual": np.ones((2, 18, 1, 1, 1), np.float32)}, "residual", SAME.y),

@@ -135,15 +135,9 @@ def _backward(recorder: Recorder, dy: Tensor, input: Tensor, shape: Any, *argume
         raise DeclinedError(REFUSED)
     dy, x = (_rows(recorder, it, math.prod(shape)) for it in (dy, input))
     call = describer(norm_grad)(dy, mean.flatten(), rstd.flatten(), x, weight, bias, "layer")
-    found = zip(
-        recorder.run(call, False, input.dtype, *[dtype] * 3),
-        (input.shape, shape, shape),
-        needs,
-        strict=False,
-    )
-    return tuple(
-        _internals.reshaped(it, size) if is_needed else None for it, size, is_needed in found
-    )
+    gradients = recorder.run(call, False, input.dtype, *[dtype] * 3)
+    found = zip(gradients, (input.shape, shape, shape), needs, strict=False)
+    return tuple(_internals.reshaped(it, size) if wanted else None for it, size, wanted in found)
 
 
 LayerNorm.spell(nn.LayerNorm)
