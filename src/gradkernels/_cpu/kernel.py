@@ -26,6 +26,7 @@ from gradkernels._cpu.jit.control import repeat_while
 from gradkernels._cpu.jit.memory import ADDRESS
 from gradkernels._cpu.jit.values import Type, Value, emit
 from gradkernels._cpu.target import Target
+from gradkernels._cpu.templates import Size, Unfilled
 
 
 class Kernel(ABC):
@@ -73,43 +74,54 @@ class Place(NamedTuple):
 
 
 _OBJECTION = int(Frame.OBJECTION)
-_compiled: dict[Hashable, int] = {}
+_INTEGERS = int, Size
+_codes: dict[Hashable, "Code"] = {}
 
 
-def launch(
-    kernel: Kernel, target: Target, tasks: int, workers: int, tables: list[Any]
-) -> list[int]:
-    """The words of a kernel's launch (`runner.py`). It is compiled, unless it has been.
+class Code:
+    """A kernel's function. It is compiled when its address is first asked for."""
 
-    The memory that its parameters point to is added to `tables`, which must outlive the words.
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self._source: tuple[Kernel, Target] | None = kernel, target
+        self._address = 0
+
+    def address(self) -> int:
+        if self._source:
+            with threads.compiling():
+                llvm.check_available()  # Before tracing, which would take long to be refused.
+                if source := self._source:
+                    with ledger.preparing("tracing and loading"):
+                        self._address, self._source = compiler.load(trace(*source)), None
+        return self._address
+
+
+def parameters(kernel: Kernel, target: Target, tables: list[Any]) -> tuple[Code, list[int]]:
+    """A kernel's code, and a word for each of its leaves.
+
+    The memory that those point to is added to `tables`, which must outlive the words.
     """
     structure, leaves = trees.flatten(kernel)
     kinds: list[object] = []
-    for index in [index for index, leaf in enumerate(leaves) if type(leaf) is not int]:
-        kind, leaves[index] = _split(leaf := leaves[index], tables)
+    for index in [index for index, leaf in enumerate(leaves) if type(leaf) not in _INTEGERS]:
+        kind, leaves[index] = _split(leaves[index], tables)
         kinds += index, kind
     key = target, structure, len(leaves), *kinds
-    if (function := _compiled.get(key)) is None:
-        with threads.compiling():
-            llvm.check_available()  # Before tracing, which would take long to be refused.
-            with ledger.preparing("tracing and loading"):
-                function = _compiled[key] = _compiled.get(key) or compiler.load(
-                    trace(kernel, target)
-                )
-    return [function, tasks, workers, len(leaves), *leaves]
+    return _codes.get(key) or _codes.setdefault(key, Code(kernel, target)), leaves
 
 
 def _name(kernel: Kernel) -> str:
     return type(kernel).__name__.strip("_")
 
 
-def _split(leaf: Any, tables: list[Any]) -> tuple[object, int]:
+def _split(leaf: Any, tables: list[Any]) -> tuple[object, Any]:
     """What the code depends on in a kernel's field that is no integer, and the word to pass."""
     if type(leaf) is Pointer:
         if type(address := leaf.address) is Place:
             return (leaf.dtype, leaf.streams, address.word), address.offset
         tables.append(address)
-        return (leaf.dtype, leaf.streams), address_of(address)
+        return (leaf.dtype, leaf.streams), address if type(address) is Unfilled else address_of(
+            address
+        )
     if type(leaf) is float:
         return float, struct.unpack("q", struct.pack("d", leaf))[0]
     return (type(leaf), leaf), 0
@@ -122,11 +134,11 @@ def _unpack(kernel: Kernel, frame: Pointer, worker: int) -> Kernel:
     def read(leaf: Any) -> Any:
         nonlocal taken
         taken += 1
-        if type(leaf) not in (Pointer, int, float):
+        if type(leaf) not in (Pointer, float, *_INTEGERS):
             return leaf
         word = parameters[taken - 1]
         if type(leaf) is not Pointer:
-            return word if type(leaf) is int else convert(word.reinterpret("double"), "float")
+            return convert(word.reinterpret("double"), "float") if type(leaf) is float else word
         if isinstance(leaf.address, Place):
             if leaf.address.word == _OBJECTION:
                 return frame + _OBJECTION

@@ -1,5 +1,6 @@
 """A CPU plan: kernels that run one after another, and the memory they work in."""
 
+import copy
 import ctypes
 import functools
 from abc import ABC, abstractmethod
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gradkernels._core import dispatch
-from gradkernels._core.arrays import CACHE_LINE, Form, NumpyArray, empty_bytes
+from gradkernels._core.arrays import CACHE_LINE, Form, NumpyArray, address_of, empty_bytes
 from gradkernels._core.caching import cached_property
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
@@ -29,7 +30,8 @@ from gradkernels._cpu import recall, runner, target, teams  # noqa: F401
 from gradkernels._cpu.copying import TASK_BYTES, CopyStrided, Refresh
 from gradkernels._cpu.indexing import ceil_div
 from gradkernels._cpu.jit import Pointer
-from gradkernels._cpu.kernel import Frame, Kernel, Place, launch
+from gradkernels._cpu.kernel import Code, Frame, Kernel, Place, parameters
+from gradkernels._cpu.templates import Size, Unfilled
 
 _CYCLES_PER_WORKER = 30_000
 """The least work that repays waking a thread: about 10 µs."""
@@ -91,7 +93,8 @@ class Memory:
 
 def table(values: NumpyArray | Sequence[float], dtype: DType = DType.INT64) -> Pointer:
     """A pointer to a copy of `values`, which the plan owns."""
-    given = np.asarray(values)
+    if (given := np.asarray(values)).dtype == object:
+        return Pointer(dtype, Unfilled(given.ravel().tolist(), dtype))
     aligned = empty_bytes(given.size * dtype.size)
     np.ndarray(given.shape, dtype.numpy, aligned)[...] = given
     dispatch.count_table(len(aligned))
@@ -189,6 +192,41 @@ class NativePlan(ABC):
         return Chain(self.tiling, [*before, Link(self, slots, offset), *after], self)
 
 
+class _Launches(NamedTuple):
+    """The words of some steps' launches (`runner.py`), still without their kernels' addresses."""
+
+    words: Sequence[Any]
+    starts: list[int]
+    codes: list[Code]
+    tables: list[Any]
+    """The memory that the words point to."""
+
+    @staticmethod
+    def of(steps: Sequence[Step], threads: int) -> "_Launches":
+        words: list[int] = []
+        found = _Launches(words, [], [], [])
+        for kernel, tasks, cycles in steps:
+            code, given = parameters(kernel, target.current(), found.tables)
+            workers = max(1, min(threads, tasks, cycles // _CYCLES_PER_WORKER))
+            found.starts.append(len(words))
+            found.codes.append(code)
+            words += (
+                0,
+                tasks,
+                workers if type(workers) is Size else int(workers),
+                len(given),
+                *given,
+            )
+        return found
+
+    def linked(self) -> "array[int]":
+        """The words with those addresses. It compiles the kernels, unless they have been."""
+        words = array("q", self.words)
+        for start, code in zip(self.starts, self.codes, strict=True):
+            words[start] = code.address()
+        return words
+
+
 class Program(NativePlan):
     """The plan of every CPU implementation: kernels that run in turn. It compiles when first run."""
 
@@ -197,40 +235,45 @@ class Program(NativePlan):
     ) -> None:
         self._prelude = prelude and (prelude, memory.setting.buffers[prelude.array])
         self.tiling, self.fallback, self.threads = tiling, memory.fallback, memory.setting.threads
-        self._steps, self._target = steps, target.current()
         self.slots = 1 + max(buffer.slot for buffer in memory.setting.buffers.values())
         self._shared_bytes, self._scratch_bytes = memory.shared_bytes, memory.scratch_bytes
-        self.workers = max(map(self._workers, steps))
+        self._launches = _Launches.of(steps, self.threads)
+        self.workers = max(self._launches.words[start + 2] for start in self._launches.starts)
         self.workspace_bytes = self._shared_bytes + self.workers * self._scratch_bytes
-        self._tables: list[Any] = []
-        self._launches: tuple[array[int], list[int]] | None = None
+        self._owned: list[Any] = []
 
-    def _workers(self, step: Step) -> int:
-        return max(1, min(self.threads, step.tasks, int(step.cycles / _CYCLES_PER_WORKER)))
-
-    def _compiled(self, steps: Sequence[Step]) -> "tuple[array[int], list[int]]":
-        """The words of the steps' launches, and the index at which each starts and the last ends."""
-        words, starts = array("q"), [0]
-        for step in steps:
-            words.extend(
-                launch(step.kernel, self._target, step.tasks, self._workers(step), self._tables)
+    def filled(self, values: Sequence[Any], tiling: str) -> "Program":
+        """This template with a number in the place of each `Size`."""
+        twin, launches = copy.copy(self), self._launches
+        vars(twin).update({n: values[it.place] for n, it in vars(self).items() if type(it) is Size})
+        twin._owned, words = [], list(launches.words)
+        for index in self._varying:
+            if type(word := words[index]) is Unfilled:
+                twin._owned.append(table(word.filled(values), word.dtype).address)
+            words[index] = (
+                address_of(twin._owned[-1]) if type(word) is Unfilled else values[word.place]
             )
-            starts.append(len(words))
-        self._tables.append(words)
-        return words, starts
+        twin.tiling, twin._launches = tiling, launches._replace(words=array("q", words))
+        return twin
+
+    @cached_property
+    def _varying(self) -> list[int]:
+        return [index for index, word in enumerate(self._launches.words) if type(word) is not int]
+
+    @cached_property
+    def _linked(self) -> "array[int]":
+        self._owned.append(words := self._launches.linked())
+        return words
 
     def segments(self, bases: Sequence[Location], keep: Keep | None) -> list[list[int]]:
-        if (steps := self._steps) and self._launches is None:
-            self._launches, self._steps = self._compiled(steps), ()  # They slow garbage collection.
-        assert self._launches is not None
-        (words, starts), shared = self._launches, bases[1]
+        words, starts, shared = self._linked, self._launches.starts, bases[1]
         scratch, slots = _after(shared, self._shared_bytes), bases[FIRST_ARRAY:][: self.slots]
 
         def segment(address: int, count: int, guard: Location = ABSENT) -> list[int]:
             places = [word for it in (guard, scratch, shared, *slots) for word in it]
             return [address, count, self._scratch_bytes, len(places) // 2, *places]
 
-        start, count = words.buffer_info()[0], len(starts) - 1
+        start, count = words.buffer_info()[0], len(starts)
         if not (keep and self._prelude):
             return [segment(start, count)]
         (first, _, elements), buffer = self._prelude
@@ -244,9 +287,7 @@ class Program(NativePlan):
         has_changed = Pointer(DType.INT64, Place(Frame.WORKSPACE, -CACHE_LINE))
         arrays = _bytes(Frame.SLOTS + buffer.slot), _bytes(Frame.WORKSPACE, self._shared_bytes)
         step = Step(Refresh(*arrays, has_changed, size), ceil_div(size, TASK_BYTES), size / 16)
-        refresh = self._compiled(
-            [step._replace(cycles=min(step.cycles, self.workers * _CYCLES_PER_WORKER))]
-        )[0]
+        self._owned.append(refresh := _Launches.of([step], self.workers).linked())
         rest = segment(start + 8 * starts[first], count - first)
         return [segment(refresh.buffer_info()[0], 1), segment(start, first, guard), rest]
 

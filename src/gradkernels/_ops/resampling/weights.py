@@ -4,6 +4,7 @@ Coordinates and weights are float64. Only the choice of a nearest input is made 
 is what PyTorch does.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -169,10 +170,15 @@ def separable(problem: Resampling, setting: Setting, table_bytes: int, exact: bo
         table_bytes: The most that a back end's tables take for each element along an axis.
         exact: Pool by plain sums and one division, so that the mean of a mask's ones is exactly 1.
     """
-    source, result = problem.inputs[0].name, problem.results[0].name
+    source = problem.inputs[0].name
     lengths = sum(axis.input + axis.output for axis in problem.axes)
     workspace.check_fits(f"the tables for {named(source)}", table_bytes * lengths)
     inner = problem.x.channels if setting.buffers[source].channels_last else 1
+    return _separable(problem, inner, exact)
+
+
+@functools.lru_cache(maxsize=1)  # The implementations ask in turn.
+def _separable(problem: Resampling, inner: int, exact: bool) -> Separable:
     axes: Any = problem.axes
     if isinstance(axes[0], SamplingAxis):
         bands, divisors = list(map(_sampling_band, axes)), list[NumpyArray]()
@@ -186,4 +192,5 @@ def separable(problem: Resampling, setting: Setting, table_bytes: int, exact: bo
     bands = [identity(1)] * missing + [b.transposed() if problem.backward else b for b in bands]
     division = Division((*[np.ones(1)] * missing, *divisors), problem.backward)
     outer = (*problem.x.batch, 1)[0] * problem.x.channels // inner
-    return Separable(source, result, outer, tuple(bands), inner, division if divisors else None)
+    names = problem.inputs[0].name, problem.results[0].name
+    return Separable(*names, outer, tuple(bands), inner, division if divisors else None)

@@ -52,6 +52,10 @@ class Device:
         """The reason against a pooling or resizing, given also its result's longest axis."""
         return None
 
+    def lone_image(self, input: Tensor, size: Sequence[int]) -> str | None:
+        """The reason against a linear or nearest resizing to `size`, whose shape may not recur."""
+        return None
+
     def slower_scatter(self, problem: Any, input: Tensor, is_last: bool) -> str | None:
         """The reason against a max pooling's gradient."""
         return None

@@ -4,6 +4,7 @@ A call in a half type is never too small. PyTorch refuses some of those, and sum
 precision. Only oneDNN, which sums in float32, may be given one, and max pooling that sums nothing.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,6 +42,10 @@ SCATTER_MARGIN = 1.4
 FEWEST_ROWS = 8
 """Elements for each one along the result's longest axis. With fewer, as in the gradient of one
 sound wave, a pooling's tables are larger than its data, and take longer than PyTorch does."""
+
+LONE_IMAGE = 4, 1 << 20
+"""The most planes and elements of an image that a data loader might resize. Each then has a size of
+its own, and building the tables takes longer than PyTorch's linear and nearest kernels do."""
 
 MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16"}}
 """Processor features, as LLVM names them, with which PyTorch convolves faster in each type."""
@@ -103,6 +108,14 @@ class Cpu(Device):
     def few_rows(self, input: Tensor, elements: int, longest: int) -> str | None:
         are_few = input.dtype == torch.float32 and elements < FEWEST_ROWS * longest
         return "too few rows to gain" if are_few else None
+
+    def lone_image(self, input: Tensor, size: Sequence[int]) -> str | None:
+        if input.ndim != 4 or input.dtype != torch.float32:
+            return None
+        batch, channels, height, width = input.shape
+        elements = (planes := batch * channels) * max(height * width, math.prod(size))
+        is_lone = planes <= LONE_IMAGE[0] and elements <= LONE_IMAGE[1]
+        return "one small image" if is_lone else None
 
     def slower_scatter(self, problem: Any, input: Tensor, is_last: bool) -> str | None:
         """PyTorch gets it right in any type, unless it has to add."""

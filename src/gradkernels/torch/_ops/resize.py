@@ -15,11 +15,12 @@ from gradkernels._ops.resampling.bicubic import resize_bicubic, resize_bicubic_g
 from gradkernels._ops.resampling.problem import Resampling, SamplingAxis
 from gradkernels._ops.resampling.resizing import SMALLEST_SCALE, checked_scales, resize, resize_grad
 from gradkernels.torch import _internals, _tensors
+from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops import avg_pool, spellings
 from gradkernels.torch._ops import sampling as cells
 from gradkernels.torch._ops.avg_pool import decline_if_faster, for_each_axis, is_size
 from gradkernels.torch._ops.spellings import NAMES, LackingError, Sizes, Tensors, ops, override_both
-from gradkernels.torch._route import REFUSED, left_to_pytorch
+from gradkernels.torch._route import REFUSED, decline_for, left_to_pytorch
 from gradkernels.torch._tensors import in_its_format
 
 _MODES = {
@@ -159,6 +160,8 @@ class _Resizing(NamedTuple):
     antialias: bool = False
 
     def forward(self, recorder: Recorder, input: Tensor, size: Shape, *options: Any) -> Any:
+        if self.mode != "cubic":
+            decline_for(device_of(input).lone_image(input, size))
         sampling, _ = self._sampling(input, input.shape, size, options)
         call = describer(resize_bicubic if self.mode == "cubic" else resize)(
             input, size, **sampling

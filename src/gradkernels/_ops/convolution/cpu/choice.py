@@ -5,59 +5,32 @@ forced, an implementation declines a problem on which another is cheaper.
 
 A model's search for the best brick takes as long as a small convolution does. So it is left out
 wherever a design's lower estimate shows that it cannot win, and it is made once for a *class* of
-problems: those whose sizes round up to the same. The choice depends on the problem alone.
+problems: those whose sizes round up to the same (`recipes.py`).
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer, Caution, Implementations, Plan, Setting
 from gradkernels._core.settings import get_num_threads
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import round_up
 from gradkernels._cpu.product import Lanes
 from gradkernels._ops.convolution.cpu.designs import Design
-from gradkernels._ops.convolution.cpu.direct import plans as direct
 from gradkernels._ops.convolution.cpu.direct.designs import (
     DirectFilterGradientDesign,
-    DirectForwardDesign,
     direct_forward_designs,
 )
-from gradkernels._ops.convolution.cpu.geometry import Geometry, live_taps
+from gradkernels._ops.convolution.cpu.geometry import Geometry
+from gradkernels._ops.convolution.cpu.recipes import Recipe, largest_alike
 from gradkernels._ops.convolution.cpu.rival import rival_cycles
-from gradkernels._ops.convolution.cpu.tasks import Cut
-from gradkernels._ops.convolution.cpu.winograd import plans as winograd
-from gradkernels._ops.convolution.cpu.winograd.designs import (
-    StoredFilterGradientDesign,
-    StoredForwardDesign,
-    WinogradFilterGradientDesign,
-    WinogradForwardDesign,
-    winograd_designs,
-)
-from gradkernels._ops.convolution.problem import Axis, Convolution, FilterGradient
+from gradkernels._ops.convolution.cpu.winograd.designs import winograd_designs
+from gradkernels._ops.convolution.problem import Convolution, FilterGradient
 
 _NAMES = "winograd", "depthwise", "thin", "direct"
-
-_LARGEST_EXACT = 20
-"""Sizes up to this are not rounded, since one more position may call for another tile."""
-
-_PLANNERS: dict[type, Callable[[Any, Cut, Setting], Plan]] = {
-    DirectForwardDesign: direct.forward,
-    DirectFilterGradientDesign: direct.filter_gradient,
-    WinogradForwardDesign: winograd.forward,
-    WinogradFilterGradientDesign: winograd.filter_gradient,
-    StoredForwardDesign: winograd.stored_forward,
-    StoredFilterGradientDesign: winograd.stored_filter_gradient,
-}
-
-
-def _geometry_for(name: str, geometry: Geometry) -> Geometry:
-    return geometry.groups_as_outputs() if name == "depthwise" else geometry
 
 
 def _designs(name: str, geometry: Geometry, of_filter: bool, caution: Caution) -> Iterator[Design]:
@@ -68,7 +41,7 @@ def _designs(name: str, geometry: Geometry, of_filter: bool, caution: Caution) -
         return winograd_designs(geometry, of_filter)
     lanes = Lanes.COLUMNS
     if name == "depthwise":
-        lanes = Lanes.DIAGONAL
+        geometry, lanes = geometry.groups_as_outputs(), Lanes.DIAGONAL
     elif name == "thin":
         lanes = Lanes.DEPTH if of_filter else Lanes.ROWS
     if of_filter:
@@ -101,9 +74,7 @@ class _Verdict(NamedTuple):
 
     losers: dict[str, str]
     """Why each implementation but the winner lost."""
-    maker: Callable[[Geometry], Design] | None = None
-    label: str = ""
-    cut: Cut | None = None
+    winner: Recipe | None
 
 
 @functools.lru_cache(maxsize=KEPT_CALLS)
@@ -120,7 +91,7 @@ def _contest(
     losers, offers, costs = {}, {}, {}
     for name in names:
         try:
-            designs = _designs(name, _geometry_for(name, geometry), of_filter, caution)
+            designs = _designs(name, geometry, of_filter, caution)
             offers[name] = _Offer.of(designs)
         except DeclinedError as reason:
             losers[name] = str(reason)
@@ -140,25 +111,7 @@ def _contest(
             if math.isinf(cycles)
             else f"modelled at {bound}{cycles:.3g} cycles against {lowest:.3g} for {winner!r}"
         )
-    if best is None:
-        return _Verdict(losers)
-    return _Verdict(losers, best.maker(), best.label, best.cut_for(threads))
-
-
-def _rounded(size: int) -> int:
-    """`size` rounded up to 4, 5, 6 or 7 times a power of two, as most networks' sizes are."""
-    return size if size <= _LARGEST_EXACT else round_up(size, 1 << (size.bit_length() - 3))
-
-
-@functools.lru_cache(maxsize=2)  # The implementations ask in turn, after `handicap` may have.
-def _largest_alike(problem: Convolution) -> Convolution:
-    """The problem that stands for its class. An axis stays as it is if it has idle taps."""
-    axes = []
-    for axis in problem.axes:
-        is_whole = len(live_taps(axis)) == axis.taps and axis.output > 1
-        more = _rounded(axis.output) - axis.output if is_whole else 0
-        axes.append(Axis(axis.input + more * axis.stride, axis.output + more, *axis[2:]))
-    return replace(problem, batch=_rounded(problem.batch), axes=tuple(axes))
+    return _Verdict(losers, best and Recipe.of(best, threads))
 
 
 def _tensors(problem: Convolution, buffers: Mapping[str, Buffer]) -> tuple[tuple[str, Buffer], ...]:
@@ -174,26 +127,23 @@ def handicap(
 ) -> float:
     """Our modelled time over that of `rival_cycles`, with all tensors of one type and layout."""
     ours = theirs = 0.0
-    for problem in map(_largest_alike, problems):
+    for problem in map(largest_alike, problems):
         buffers = {port.name: layout for port in (*problem.inputs, *problem.results) if port}
         given = _tensors(problem, buffers), _NAMES, caution, get_num_threads(), target.current()
-        cut = _contest(problem, *given).cut
-        ours += cut.cycles if cut else math.inf
+        winner = _contest(problem, *given).winner
+        ours += winner.cut.cycles if winner else math.inf
         theirs += rival_cycles(Geometry.of(problem, buffers), terms_per_lane)
     return ours / theirs
 
 
 def _plan(name: str, problem: Convolution, setting: Setting) -> Plan:
     names, caution = ((name,), Caution.NONE) if setting.forced else (_NAMES, setting.caution)
-    model = problem if caution is Caution.STRICT else _largest_alike(problem)
+    model = problem if caution is Caution.STRICT else largest_alike(problem)
     tensors = _tensors(problem, setting.buffers)
     verdict = _contest(model, tensors, names, caution, setting.threads, target.current())
-    if name in verdict.losers or not (verdict.maker and verdict.cut):
+    if name in verdict.losers or verdict.winner is None:
         raise DeclinedError(verdict.losers[name])
-    design = verdict.maker(_geometry_for(name, Geometry.of(problem, setting.buffers)))
-    is_alike = design.label == verdict.label  # Else its bricks may need more scratch.
-    cut = design.fitted(verdict.cut) if is_alike else design.cut_for(setting.threads)
-    return _PLANNERS[type(design)](design, cut, setting)
+    return verdict.winner.plan(problem, setting)
 
 
 IMPLEMENTATIONS: Implementations = {name: functools.partial(_plan, name) for name in _NAMES}

@@ -4,7 +4,7 @@ Near the best brick, time changes little, so the estimates need only be about ri
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -68,14 +68,8 @@ class Design(ABC):
         """The best cut. A small problem tries smaller blocks only to fill the threads."""
 
     @abstractmethod
-    def maker(self) -> Callable[[Geometry], "Design"]:
-        """The function that gives this design for a geometry with other sizes."""
-
-    def fitted(self, cut: Cut) -> Cut:
-        """The cut of a slightly larger problem for this one: as many bricks, if it can have them."""
-        brick = tuple(map(ceil_div, self.sizes, cut.bricks.counts))
-        bricks = self._bricks(brick)
-        return Cut(brick, bricks, cut.blocks, cut.cycles, min(cut.splits, bricks.total))
+    def choices(self) -> tuple[Any, ...]:
+        """The arguments after the geometry, which give this design for other sizes too."""
 
     @property
     def is_small(self) -> bool:

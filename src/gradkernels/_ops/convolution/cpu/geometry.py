@@ -69,8 +69,8 @@ def live_taps(axis: Axis) -> range:
     if axis.padding is not Padding.ZEROS:
         return range(axis.taps)
     reach = (axis.output - 1) * axis.stride
-    first = min(ceil_div(max(axis.before - reach, 0), axis.dilation), axis.taps - 1)
-    end = min(ceil_div(axis.input + axis.before, axis.dilation), axis.taps)
+    first = min(axis.taps - 1, ceil_div(max(0, axis.before - reach), axis.dilation))
+    end = min(axis.taps, ceil_div(axis.input + axis.before, axis.dilation))
     return range(first, max(end, first + 1))
 
 

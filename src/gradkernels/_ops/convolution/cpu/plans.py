@@ -27,14 +27,6 @@ _KEPT_SHARE = 0.04
 """Of a forward's time. A filter that is packed in less is not worth the memory to keep it."""
 
 
-def _describe(design: Design, cut: Cut) -> str:
-    sides, (groups, inputs, outputs) = "×".join(map(str, cut.bricks.shape)), cut.blocks.step
-    return (
-        f"{design.label}{cut.bricks.total} bricks of {sides} positions, "
-        f"{cut.blocks.total} blocks of {groups} groups × {inputs} inputs × {outputs} outputs"
-    )
-
-
 def forward_program(
     design: Design, cut: Cut, memory: Memory, steps: list[Step], algorithm: BrickForward
 ) -> Program:
@@ -45,7 +37,7 @@ def forward_program(
     for count, step in enumerate(steps, 1):
         if isinstance(step.kernel, PackFilter) and step.cycles > _KEPT_SHARE * cut.cycles:
             prelude = Prelude(count, "filter", design.geometry.filter.size)
-    return Program(_describe(design, cut), memory, [*steps, main], prelude)
+    return Program("", memory, [*steps, main], prelude)
 
 
 def bricks_per_carry(depth: int) -> int:
@@ -89,4 +81,4 @@ def filter_gradient_program(
     steps.append(Step(kernel, splits * blocks.total, cut.cycles))
     if splits > 1:
         steps.append(adding_step(splits, split_stride, size, (partial, dw)))
-    return Program(f"{_describe(design, cut)}, summed in {splits} splits", memory, steps)
+    return Program("", memory, steps)

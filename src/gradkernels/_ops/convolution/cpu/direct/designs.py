@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -67,10 +67,13 @@ def _block_groups(layout: Layout) -> int:
 class DirectForwardDesign(ForwardDesign):
     """A block has all of a group's inputs, and some panels of its outputs.
 
-    If it `packs_in_task`, a block is one panel, and the packed filter never leaves the caches.
+    If it `packs_in_task`, a block is one panel, and the packed filter never leaves the caches. It
+    takes the route that has so many `axes_apart`, or else the cheapest.
     """
 
-    def __init__(self, geometry: Geometry, lanes: Lanes, packs_in_task: bool = False) -> None:
+    def __init__(
+        self, geometry: Geometry, lanes: Lanes, packs_in_task: bool = False, axes_apart: int = -1
+    ) -> None:
         self.geometry, self.lanes, self.layout = geometry, lanes, Layout(geometry, lanes)
         self.packs_in_task = packs_in_task
         whole, thin = geometry.channels, self.layout.thin
@@ -85,6 +88,7 @@ class DirectForwardDesign(ForwardDesign):
         self.filter_cycles = 0.0 if packs_in_task else 500 * whole.groups + packing_cycles(weights)
         ways = list(routes(geometry, lanes))
         self.chunk = self._chunk() if groups == 1 and ways[0].segments == 1 else whole.inputs
+        ways = [route for route in ways if route.axes_apart == axes_apart] or ways
         self.route = min(ways, key=self._least_cycles) if len(ways) > 1 else ways[0]
         self._least_packing = self.filter_cycles or weights * prices().packed_weight
         self.units = 1, 1, 1, MOST_ROWS if self.route.window > 1 else 1
@@ -96,8 +100,8 @@ class DirectForwardDesign(ForwardDesign):
         }
         self.label = "".join(filter(notes.__getitem__, notes))
 
-    def maker(self) -> Callable[[Geometry], Design]:
-        return functools.partial(type(self), lanes=self.lanes, packs_in_task=self.packs_in_task)
+    def choices(self) -> tuple[Any, ...]:
+        return self.lanes, self.packs_in_task, self.route.axes_apart
 
     def _chunk(self) -> int:
         """The inputs that are packed together: a divisor of all, so that one table serves."""
@@ -171,8 +175,8 @@ class DirectFilterGradientDesign(FilterGradientDesign):
         self.blocks = Blocks(geometry.channels, step)
         self.block_multiples = PerChannelAxis(1, self.layout.column, self.layout.column)
 
-    def maker(self) -> Callable[[Geometry], Design]:
-        return functools.partial(type(self), lanes=self.lanes, is_strict=self.is_strict)
+    def choices(self) -> tuple[Any, ...]:
+        return self.lanes, self.is_strict
 
     def _wide_step(self) -> PerChannelAxis:
         whole, vector = self.geometry.channels, self.layout.vector

@@ -165,7 +165,8 @@ class Layout:
         ]
         if in_place:
             storage = Storage(strides := self.geometry.source.strides, 0, 0)
-            taps = list(map(np.multiply, [a.shifts for a in self.geometry.axes], strides[1:]))
+            along: Any = zip(self.geometry.axes, strides[1:], strict=False)
+            taps = [np.array([it and it * stride for it in axis.shifts]) for axis, stride in along]
             spacings = [axis.stride for axis in axes]
         else:
             storage = self._source_storage(axes, self.block_sources(step))

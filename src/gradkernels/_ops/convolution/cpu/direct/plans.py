@@ -26,7 +26,7 @@ from gradkernels._ops.convolution.cpu.direct.kernels import (
 )
 from gradkernels._ops.convolution.cpu.direct.layout import SourcePatch
 from gradkernels._ops.convolution.cpu.direct.placement import AT_ONCE, Placed, Rows
-from gradkernels._ops.convolution.cpu.direct.runs import EVERYWHERE, AxisRun, Runs, TapOrder
+from gradkernels._ops.convolution.cpu.direct.runs import EVERYWHERE, AxisRun, Runs, Span, TapOrder
 from gradkernels._ops.convolution.cpu.direct.weights import PackedFilter
 from gradkernels._ops.convolution.cpu.filters import Staging, packing_step, staged_inputs
 from gradkernels._ops.convolution.cpu.geometry import Activation
@@ -90,7 +90,7 @@ def _placed(
 
 def _runs(design: DirectForwardDesign, result: Patch) -> Runs:
     """A thin layer's rows are vectors that cover whole planes of the brick."""
-    axes = [[AxisRun((0,), 0, range(design.geometry.positions[0]))], *design.route.runs]
+    axes = [[AxisRun((0,), 0, Span(0, design.geometry.positions[0]))], *design.route.runs]
     for axis in (2, WIDTH) if design.layout.thin else ():
         axes[axis] = [run._replace(positions=EVERYWHERE) for run in axes[axis]]
     interleaved = False, *design.route.interleaved

@@ -11,7 +11,13 @@ from gradkernels._cpu.indexing import round_up
 from gradkernels._cpu.product import MOST_ROWS, Lanes
 from gradkernels._cpu.view import WIDTH
 from gradkernels._ops.convolution.cpu.direct.placement import fits_in_place
-from gradkernels._ops.convolution.cpu.direct.runs import AxisRun, runs_apart, runs_together, terms
+from gradkernels._ops.convolution.cpu.direct.runs import (
+    AxisRun,
+    Span,
+    runs_apart,
+    runs_together,
+    terms,
+)
 from gradkernels._ops.convolution.cpu.geometry import Geometry, Taps
 
 _WIDEST_WINDOW = 7
@@ -33,8 +39,8 @@ class Route:
     writes_in_place: bool
     reads_in_place: bool = False
     reads_padding: bool = True
-    splits_phases: bool = False
-    """Some taps are apart, so that one phase of the result has several runs."""
+    axes_apart: int = 0
+    """Along so many axes the taps are apart, so that one phase of the result has several runs."""
 
     @cached_property
     def run_count(self) -> int:
@@ -72,7 +78,7 @@ class Route:
     @property
     def adds_up(self) -> bool:
         """Whether an element of the result's patch may be in several runs, or in none."""
-        return self.splits_phases or any(map(operator.and_, self._gaps, self.interleaved))
+        return self.axes_apart > 0 or any(map(operator.and_, self._gaps, self.interleaved))
 
 
 def _window(taps: Taps) -> int:
@@ -94,7 +100,7 @@ def routes(geometry: Geometry, lanes: Lanes) -> Iterator[Route]:
     together = list(map(runs_together, axes, result.sizes[1:] if writes_in_place else (None,) * 3))
     if window > 1:  # It slides forwards, also in an input gradient, and over whole tiles.
         taps = sorted(range(window), key=axes[-1].shifts.__getitem__)
-        together[-1] = [AxisRun(tuple(taps), axes[-1].phases[0], range(width))]
+        together[-1] = [AxisRun(tuple(taps), axes[-1].phases[0], Span(0, width))]
     if lanes is not Lanes.COLUMNS or source.padded_axes:
         yield Route(geometry, lanes, together, window, writes_in_place)
         return
@@ -103,4 +109,4 @@ def routes(geometry: Geometry, lanes: Lanes) -> Iterator[Route]:
     for count in counts:
         runs, reads_padding = apart[:count] + together[count:], count < counts[-1]
         reading = not reads_padding and fits_in_place(source), reads_padding
-        yield Route(geometry, lanes, runs, window, writes_in_place, *reading, count > 0)
+        yield Route(geometry, lanes, runs, window, writes_in_place, *reading, count)

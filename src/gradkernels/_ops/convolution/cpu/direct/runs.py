@@ -27,7 +27,15 @@ from gradkernels._cpu.jit import Pointer, loop, maximum, minimum, when
 from gradkernels._cpu.program import table
 from gradkernels._ops.convolution.cpu.geometry import Taps
 
-EVERYWHERE = range(1 << 62)
+
+class Span(NamedTuple):
+    """Some positions along an axis. Unlike a `range`'s, its ends may be a template's sizes."""
+
+    start: int
+    stop: int
+
+
+EVERYWHERE = Span(0, 1 << 62)
 """The positions of a run that takes all of any brick."""
 
 
@@ -36,13 +44,13 @@ class AxisRun(NamedTuple):
 
     taps: Shape
     phase: int
-    positions: range
+    positions: Span
 
 
-def _within(size: int, stride: int, start: int, positions: range) -> range:
+def _within(size: int, stride: int, start: int, positions: Span) -> Span:
     """The `positions` p for which p · stride + start is in [0, size)."""
     first = max(ceil_div(-start, stride), positions.start)
-    return range(first, max(min(ceil_div(size - start, stride), positions.stop), first))
+    return Span(first, max(min(ceil_div(size - start, stride), positions.stop), first))
 
 
 def runs_together(taps: Taps, result_size: int | None) -> list[AxisRun]:
@@ -50,7 +58,7 @@ def runs_together(taps: Taps, result_size: int | None) -> list[AxisRun]:
     numbers = sorted(range(len(taps.phases)), key=taps.phases.__getitem__)
     runs = []
     for phase, members in itertools.groupby(numbers, taps.phases.__getitem__):
-        positions = range(taps.positions)
+        positions = Span(0, taps.positions)
         if result_size is not None:
             positions = _within(result_size, taps.result_stride, phase, positions)
         runs.append(AxisRun(tuple(members), phase, positions))
@@ -68,7 +76,7 @@ def runs_apart(taps: Taps, together: Sequence[AxisRun], source_size: int) -> lis
 
 def terms(runs: Sequence[AxisRun]) -> int:
     """The pairs of a tap and a position along one axis."""
-    return sum(len(run.taps) * len(run.positions) for run in runs)
+    return sum(len(taps) * (stop - start) for taps, _, (start, stop) in runs)
 
 
 class TapOrder(NamedTuple):

@@ -1,8 +1,7 @@
 """The blocks of Winograd's algorithm for one choice of tiles, and what a brick of it costs."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -103,8 +102,8 @@ class WinogradDesign(Design):
         outputs = ceil_div(geometry.channels.outputs, self.vector)
         self.panel = panel_width(Lanes.COLUMNS, outputs) * self.vector
 
-    def maker(self) -> Callable[[Geometry], Design]:
-        return functools.partial(type(self), tilings=self.tilings)
+    def choices(self) -> tuple[Any, ...]:
+        return (self.tilings,)
 
     def levels(self, brick: Brick, inputs: int, outputs: int) -> tuple[LevelSizes, LevelSizes]:
         """The levels of the source and the result, for a block of so many channels."""
