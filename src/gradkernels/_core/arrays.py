@@ -26,6 +26,8 @@ NumpyArray: TypeAlias = np.ndarray[Any, Any]
 
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
+_LARGEST_MODEL = 2 << 10
+"""The most bytes of a tensor that is kept only for `empty_like`, the cheapest way to allocate."""
 _NOTHING = ctypes.c_char * 0
 
 
@@ -203,6 +205,8 @@ class Allocator:
         """The cheapest function that gives a new array. For a small tensor it runs no Python."""
         if self.form.device is None or self.bytes >= 2 * _HUGE_PAGE:
             return self.array
+        if self.bytes <= _LARGEST_MODEL:
+            return functools.partial(loaded_torch().empty_like, self.array())
         device = loaded_torch().device(self.form.device)
         return functools.partial(
             self._empty, self.form.shape, self._steps, dtype=self._dtype, device=device

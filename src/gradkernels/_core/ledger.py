@@ -100,7 +100,7 @@ def cell(account: Account | None) -> int:
     return ctypes.addressof(_book.cell(account))
 
 
-def add(account: Account, seconds: float) -> None:
+def add(account: Account | None, seconds: float) -> None:
     """Count one call."""
     found = _book.cell(account)
     found.calls += 1

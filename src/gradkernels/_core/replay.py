@@ -37,7 +37,8 @@ KINDS: dict[type, Any] = {
     type(None): BY_IDENTITY,
     np.ndarray: AS_BUFFER,
 }
-"""How a key describes the values of each type besides numbers and strings. A call with another has no key."""
+"""How a key describes the values of each type besides numbers and strings: in one of those ways, by
+a function's result, or for tensors by a tuple of functions. A call with another type has no key."""
 
 
 class Route(NamedTuple):
@@ -93,7 +94,9 @@ class Recorder:
         """In a replay, count the calls that follow as one call under `account`."""
         self._account, self._is_first = account, True
 
-    def fall_back(self, stock: Callable[..., Any], account: ledger.Account | None) -> None:
+    def fall_back(
+        self, stock: Callable[..., Any] | None, account: ledger.Account | None = None
+    ) -> None:
         """If the calls cannot be replayed, let a replay call `stock` with its arguments instead."""
         self._stock, self._account = stock, account
 
@@ -262,7 +265,8 @@ def _learn(value: Any) -> None:
         for item in value:
             _learn(item)
     elif is_tensor(value) and kind.__torch_dispatch__ is loaded_torch().Tensor.__torch_dispatch__:
-        KINDS.setdefault(kind, (kind.__dlpack_c_exchange_api__, kind.is_neg, kind.storage_offset))
+        questions = kind.is_neg, kind.storage_offset, kind.requires_grad.__get__
+        KINDS.setdefault(kind, (kind.__dlpack_c_exchange_api__, *questions))
 
 
 Function: TypeAlias = Callable[..., Any]

@@ -59,6 +59,12 @@ def _called(function: Any, *arguments: Any) -> Any:
     return result
 
 
+def _applied(function: Any, argument: Any) -> Any:
+    """`function(argument)`, without a tuple between them; 0 if that raised."""
+    (given := on_stack(1, DType.INT64))[0] = argument
+    return python("PyObject_Vectorcall", function, given.integer(), 1, 0)
+
+
 def _type_of(value: Any) -> Any:
     _release(kind := python("PyObject_Type", value))
     return kind
@@ -100,21 +106,21 @@ def _give_up_if(has_failed: Any) -> None:
 
 
 def _put_tensor(state: Pointer, tensor: Any, kind: Any) -> None:
-    """`kind` is DLPack's table, `is_neg` and `storage_offset`."""
+    """`kind` is DLPack's table, and functions for `is_neg`, `storage_offset` and `requires_grad`."""
     capsule, found = _item(kind, 0), on_stack(6, DType.INT64)
     table = python("PyCapsule_GetPointer", capsule, python("PyCapsule_GetName", capsule))
     _give_up_if(
         call(words(table)[_DESCRIBING_FUNCTION], tensor, found.integer(), result="i32") != 0
     )
     answers = []
-    for method in 1, 2:
-        _give_up_if((answer := _called(_item(kind, method), _owned(tensor))) == 0)
+    for method in 1, 2, 3:
+        _give_up_if((answer := _applied(_item(kind, method), tensor)) == 0)
         answers.append(python("PyLong_AsLongLong", answer))
         _release(answer)
     address, rank, element_bytes = found[0] + found[5], found[2] & 0xFFFFFFFF, found[2] >> 43 & 31
     is_freed = (answers[1] != 0) & (address == answers[1] * element_bytes)
     _give_up_if((answers[0] != 0) | is_freed | (rank > 64))
-    _put(state, found[1], found[2])  # The device, the rank and the type.
+    _put(state, found[1], found[2], answers[2])  # The first have the device, the rank and the type.
     _put_array(state, address, rank, found[3], found[4])
 
 
@@ -163,8 +169,13 @@ def _describe(value: Any, state_address: Any, depth: Any) -> Any:
             _release(item)
             _give_up_if(is_described == 0)
         leave(1)
-    for is_numpy in branch(way == _object(replay.AS_BUFFER)):
-        _put_numpy(state, value) if is_numpy else _put_tensor(state, value, way)
+    with when(way == _object(replay.AS_BUFFER)):
+        _put_numpy(state, value)
+        leave(1)
+    with when(_type_of(way) == _object(tuple)):
+        _put_tensor(state, value, way)
+        leave(1)
+    _give_up_if(~_describe_new(_applied(way, value), state))
     return 1
 
 

@@ -107,6 +107,16 @@ def is_expanded_weight(value: object) -> bool:
 SETTINGS = _C._get_mkldnn_enabled, _C.get_num_threads, _C._is_tracing
 """Functions for what decides, besides a call's arguments, its route and its result's layout."""
 
+AUTOGRAD_SETTINGS = (
+    _C.is_grad_enabled,
+    _C._are_functorch_transforms_active,
+    functools.partial(getattr, forward_ad, "_current_level"),
+)
+"""Functions for what else decides a route above autograd."""
+
+KEY_SETS = {_C.DispatchKeySet: _C.DispatchKeySet.raw_repr}
+"""The class of a call's dispatch keys, and the function that makes an integer of those."""
+
 is_profiling = torch.autograd._profiler_enabled
 
 profiled = _C._profiler._RecordFunctionFast

@@ -20,7 +20,9 @@ from gradkernels.torch._tensors import KERNEL_TYPES
 REFUSED = "arguments that the kernels refuse"
 """The reason for a call that PyTorch may take, or refuse in its own words."""
 
-_NO_MEMORY = "too little memory for the workspace"
+
+class Passing(str):
+    """A reason that may not hold for the next call with the same arguments."""
 
 
 def unreadable(input: Tensor) -> str | None:
@@ -91,15 +93,29 @@ def or_reason(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except DeclinedError as declined:
-        return str(declined)
+        return declined.args[0]
     except IndexError:  # PyTorch would write outside its result.
         raise
     except InvalidArgumentError:
         return REFUSED
     except UnavailableError as error:
-        return error.args[0]
+        return Passing(error.args[0])
     except MemoryError:
-        return _NO_MEMORY
+        return Passing("too little memory for the workspace")
+
+
+def handed_back(
+    recorder: Recorder, name: str, reason: str | None, stock: Callable[..., Any], *arguments: Any
+) -> Any:
+    """`stock(*arguments)`, now and in a replay. It is counted, given a `name` and a `reason`."""
+    account = ledger.Account(name, ledger.PYTORCHS, str(reason)) if name and reason else None
+    recorder.give_up()
+    recorder.fall_back(None if isinstance(reason, Passing) else stock, account)
+    start = ledger.now()
+    try:
+        return stock(*arguments)
+    finally:
+        ledger.add(account, ledger.now() - start)
 
 
 def attempting(name: str, ours: Any, stock: Callable[..., Any]) -> replay.Function:
@@ -112,15 +128,10 @@ def attempting(name: str, ours: Any, stock: Callable[..., Any]) -> replay.Functi
         start = ledger.now()
         recorder.count_as(ledger.Account(name, ledger.OURS))
         outcome = unreadable(arguments[0]) or or_reason(ours, recorder, *arguments)
-        reason = outcome if type(outcome) is str else None
-        if reason:
-            recorder.give_up()
-        if reason and reason != _NO_MEMORY:
-            recorder.fall_back(stock, ledger.Account(name, ledger.PYTORCHS, reason))
-        try:
-            return stock(*arguments) if reason else outcome
-        finally:
-            _report.record(name, reason, start)
+        if isinstance(outcome, str):
+            return handed_back(recorder, name, outcome, stock, *arguments)
+        _report.record(name, None, start)
+        return outcome
 
     return attempt
 
@@ -134,3 +145,4 @@ def replayer(
 
 for _function in replay.CALLED_FROM_NATIVE:
     _internals.untraced(_function)
+replay.KINDS.update(_internals.KEY_SETS)

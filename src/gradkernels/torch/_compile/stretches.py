@@ -76,7 +76,7 @@ class _Stretch:
         """The function of the stretch's replayer."""
         records = recorder.is_recording and not _internals.is_profiling()
         results = self._recorded(recorder, inputs) if records else self._one_by_one(*inputs)
-        recorder.fall_back(self._one_by_one, None)
+        recorder.fall_back(self._one_by_one)
         return results
 
     def _recorded(self, recorder: Recorder, inputs: Sequence[Any]) -> Any:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradkernels.torch import _internals, _report, _route
+from gradkernels._core.replay import Recorder
+from gradkernels.torch import _internals, _route, _tensors
 from gradkernels.torch._devices import DEVICES
 from gradkernels.torch._ops.spellings import OVERRIDES
 
@@ -25,16 +26,20 @@ _replaced: dict[tuple[str, str], Kernel] = {}
 """The kernel that each override found in its place, when it was last put there."""
 
 
+@_internals.untraced
+def _call_replaced(name: str, key: str, *arguments: Any) -> Any:
+    return _replaced[name, key](*arguments)
+
+
+def _attempting(name: str, key: str) -> Kernel:
+    stock = functools.partial(_call_replaced, name, key)
+    return _route.attempting(name, OVERRIDES[name].kernel, stock)
+
+
 @functools.cache
 def _kernel(name: str, key: str) -> Kernel:
     """An override, which is native for a call that it has seen, even before a `disable`."""
-    stock = functools.partial(_replaced_now, (name, key))
-    return _route.replayer(_route.attempting(name, OVERRIDES[name].kernel, stock))
-
-
-@_internals.untraced
-def _replaced_now(place: tuple[str, str], *arguments: Any) -> Any:
-    return _replaced[place](*arguments)
+    return _route.replayer(_attempting(name, key))
 
 
 def _out_kernel(name: str, key: str, functional: Kernel) -> Kernel:
@@ -54,27 +59,34 @@ def _out_kernel(name: str, key: str, functional: Kernel) -> Kernel:
     return _internals.untraced(kernel)
 
 
-def _autograd_kernel(name: str, key: str, below: Kernel | None) -> Kernel:
-    """The kernel above autograd, for eager calls alone.
+@functools.cache
+def _autograd_kernel(name: str, key: str) -> Kernel:
+    """The kernel above autograd, for eager calls alone. It takes the dispatch keys first.
 
     Modes, transforms, traces and tensor subclasses see PyTorch's own.
     """
-    stock = torch.library.get_kernel(f"aten::{name}", f"Autograd{key}")
-    with_history = OVERRIDES[name].with_history
+    stock = functools.partial(_call_replaced, name, f"Autograd{key}")
+    below, with_history = (
+        OVERRIDES[name].kernel and _attempting(name, key),
+        OVERRIDES[name].with_history,
+    )
 
-    def kernel(keys: Any, input: Tensor, *arguments: Any) -> Any:
-        is_eager = _internals.is_eager(keys)
-        if is_eager and below and not (input.requires_grad and torch.is_grad_enabled()):
-            return below(input, *arguments)
+    def kernel(recorder: Recorder, keys: Any, input: Tensor, *arguments: Any) -> Any:
+        is_eager, reason = _internals.is_eager(keys), None
+        if is_eager and below and not _tensors.records(input):
+            result = below(recorder, input, *arguments)
+            recorder.fall_back(None)  # What it would fall back on takes no keys.
+            return result
         if is_eager and with_history:
             outcome = _route.unreadable(input) or _route.or_reason(with_history, input, *arguments)
             if isinstance(outcome, Tensor):
                 return outcome
-            if not below:  # Which would report it further down.
-                _report.record(name, outcome)
-        return stock.call_boxed(keys, input, *arguments)
+            reason = outcome
+        return _route.handed_back(
+            recorder, "" if below else name, reason, stock, keys, input, *arguments
+        )
 
-    return _internals.untraced(kernel)
+    return _route.replayer(kernel, *_internals.AUTOGRAD_SETTINGS)
 
 
 def kernels() -> dict[tuple[str, str], Registered]:
@@ -84,7 +96,9 @@ def kernels() -> dict[tuple[str, str], Registered]:
         for name, override in OVERRIDES.items():
             below = _kernel(name, key) if override.kernel else None
             if override.with_history or override.is_composite:  # Inference mode skips autograd.
-                above = Registered(_autograd_kernel(name, key, below), takes_keys=True)
+                stock = torch.library.get_kernel(f"aten::{name}", f"Autograd{key}")
+                _replaced[name, f"Autograd{key}"] = stock.call_boxed
+                above = Registered(_autograd_kernel(name, key), takes_keys=True)
                 made[name, key] = made[name, f"Autograd{key}"] = above
             if below:
                 _replaced[name, key] = _internals.replaced_kernel(name, key)

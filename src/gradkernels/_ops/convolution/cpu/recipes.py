@@ -53,8 +53,8 @@ _templates: dict[Hashable, list[tuple[Notes, Program]] | None] = {}
 dispatch.on_forgetting.append(_templates.clear)
 
 
-def _rounded(size: int, bits: int = 3) -> int:
-    """`size` rounded up to so many leading bits. Most networks' sizes have three or fewer."""
+def _rounded(size: int, bits: int) -> int:
+    """`size` rounded up to so many leading bits."""
     return size if size <= _LARGEST_EXACT else round_up(size, 1 << (size.bit_length() - bits))
 
 
@@ -66,13 +66,18 @@ def _resized(problem: Convolution, batch: int, sizes: Sequence[int]) -> Convolut
 
 @functools.lru_cache(maxsize=2)  # The implementations ask in turn.
 def largest_alike(problem: Convolution) -> Convolution:
-    """The problem that stands for its class. An axis stays as it is if it has idle taps."""
+    """The problem that stands for its class. An axis stays as it is if it has idle taps.
+
+    Networks for one size of input mostly have 4, 5, 6 or 7 times a power of two along each axis.
+    Such a problem stands for itself. Others are likely to vary, and are rounded further.
+    """
+    bits = 3 if all(_rounded(axis.output, 3) == axis.output for axis in problem.axes) else 2
     sizes: list[int] = []
     for axis in problem.axes:
-        more = _rounded(axis.output) - axis.output
+        more = _rounded(axis.output, bits) - axis.output
         more = more if more and len(live_taps(axis)) == axis.taps else 0
         sizes += axis.input + more * axis.stride, axis.output + more
-    return _resized(problem, _rounded(problem.batch), sizes)
+    return _resized(problem, _rounded(problem.batch, 3), sizes)
 
 
 class Recipe(NamedTuple):

@@ -22,7 +22,7 @@ from gradkernels.torch._ops.norm.positions import (
     over_root,
 )
 from gradkernels.torch._ops.spellings import override
-from gradkernels.torch._route import decline_for
+from gradkernels.torch._route import Passing, decline_for
 
 
 @dataclass
@@ -123,7 +123,7 @@ def _with_history(
 ) -> Tensor:
     decline_for(device_of(input).few_elements(RmsNorm.family, input))
     if _internals.in_checkpoint():  # Its second run may come after `disable`, and save otherwise.
-        raise DeclinedError("checkpointing")
+        raise DeclinedError(Passing("checkpointing"))
     if error := (call := RmsNorm(input, shape, weight, eps)).fault():
         raise error
     return call.run(Activation())
