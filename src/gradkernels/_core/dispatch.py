@@ -174,17 +174,16 @@ def _place(
     for slot, (port, form) in used.items():
         if not port.read:
             continue
-        in_place = [last for last in accepted if layouts.is_dense(form, port.order(last))]
-        # A copy that keeps the innermost axis is several times faster than a transposition.
-        alike = [
-            last for last in accepted if abs(form.strides[port.order(last)[-1]]) == form.dtype.size
-        ]
-        is_last = [*in_place, *alike, channels_last][0]
-        buffers[port.name] = Buffer(slot, form.dtype, is_last)
-        if not in_place:
+        for is_last in accepted:
+            if layouts.is_dense(form, port.order(is_last)):
+                break
+        else:  # A copy that keeps the innermost axis is several times faster than a transposition.
+            steps = {last: abs(form.strides[port.order(last)[-1]]) for last in accepted}
+            is_last = next((it for it in accepted if steps[it] == form.dtype.size), channels_last)
             dense = layouts.dense_form(form.shape, port.order(is_last), form.dtype, None)
             stages.append(Stage(port.name, slot, form, dense, offset, slot >= len(problem.inputs)))
             offset += workspace.whole_lines(dense.nbytes)
+        buffers[port.name] = Buffer(slot, form.dtype, is_last)
     return buffers, tuple(stages), offset
 
 

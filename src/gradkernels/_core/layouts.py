@@ -17,9 +17,12 @@ def dense_form(shape: Shape, order: Shape, dtype: DType, device: str | None) -> 
 
 def is_dense(form: Form, order: Shape) -> bool:
     """Whether a kernel can use the array in place as a gapless one with axes in `order`."""
-    wanted = dense_form(form.shape, order, form.dtype, form.device).strides
-    axes = zip(form.shape, form.strides, wanted, strict=True)
-    return form.aligned and not form.swapped and all(n == 1 or a == b for n, a, b in axes)
+    (shape, strides, _, _, aligned, swapped), step = form, form.dtype.size
+    for axis in reversed(order):
+        if shape[axis] != 1 and strides[axis] != step:
+            return False
+        step = step * max(shape[axis], 1)
+    return aligned and not swapped
 
 
 def follows(form: Form, order: Shape) -> bool:

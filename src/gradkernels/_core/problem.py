@@ -3,15 +3,13 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(NamedTuple):
     """One input or result of a problem."""
 
     name: str

@@ -29,6 +29,9 @@ from gradkernels._core.plan import ABSENT, FIRST_ARRAY, WORKSPACE, Location
 MOST_ARRAYS = 256
 """The most arrays among the arguments and the results of a call that can be replayed."""
 
+_LARGEST_SHARED_ARENA = 32 << 20
+"""The most bytes of arrays between a route's calls that lie in the workspace, which is kept."""
+
 BY_ITEMS, BY_IDENTITY, AS_BUFFER = object(), object(), object()
 
 KINDS: dict[type, Any] = {
@@ -50,7 +53,7 @@ class Route(NamedTuple):
     stock: Callable[..., Any] | None
     """If set, it takes the call instead, and its time goes to the one cell in `words`."""
     allocators: tuple[Callable[[], Array] | None, ...]
-    """For each result, and then perhaps for an arena that holds the arrays between the calls."""
+    """For each result, and then perhaps for the *arena*, which holds the arrays between calls."""
     result_count: int
     """-1 for one array that is not in a tuple."""
     resume: Callable[[int, bytes], None] | None
@@ -190,37 +193,36 @@ class Recorder:
             return None
         allocators = [it and self.maker(Allocator(it.form), False) for it in results]
         between = {i: it for i, it in enumerate(self._made, self._arguments) if i not in places}
-        if between:
-            offsets, size = _packed(between)
+        offsets, size = _packed(between)
+        plans = [it.binding.plan for it in self._calls]
+        start = workspace.whole_lines(
+            max(it.workspace_bytes * hasattr(it, "table") for it in plans)
+        )
+        if size <= _LARGEST_SHARED_ARENA:
+            places |= {index: (WORKSPACE[0], start + it) for index, it in offsets.items()}
+        else:
             places |= {index: (base, offset) for index, offset in offsets.items()}
-            device = next(filter(None, results)).form.device
-            allocators.append(
-                self.maker(Allocator(Form((size,), (1,), DType.HIFLOAT8, device)), True)
-            )
+            arena, size = Form((size,), (1,), DType.HIFLOAT8, "cpu"), 0
+            allocators.append(self.maker(Allocator(arena), True))
         count = len(results) if isinstance(returned, tuple) else -1
-        return self._running(places, tuple(allocators), count)
+        owned, calls = self._table(places, start + size)
+        resume = functools.partial(_resume, calls)
+        return Route(owned[0].buffer_info()[0], None, tuple(allocators), count, resume, owned)
 
-    def _running(self, places: dict[int, Location], allocators: Any, count: int) -> Route:
-        native = [it.binding.plan for it in self._calls if hasattr(it.binding.plan, "table")]
-        words = array("q", [max([0, *(plan.workspace_bytes for plan in native)]), len(self._calls)])
+    def _table(self, places: dict[int, Location], size: int) -> tuple[list[Any], list[Any]]:
+        """A route's words with all that they lead to, and each call's binding and arrays."""
+        words = array("q", [size, len(self._calls)])
         calls, owned = [], [words]
         for number, (binding, slots, account, is_first) in enumerate(self._calls):
             located = [ABSENT if index is None else places[index] for index in slots]
             calls.append((binding, located))
             plan, table, team = cast("Any", binding.plan), 0, 0
-            if plan in native:
+            if hasattr(plan, "table"):
                 keep = self.keep and functools.partial(_kept, self.keep, number, owned)
                 owned.append(plan.table([ABSENT, WORKSPACE, *located], keep))
                 table, team = owned[-1].buffer_info()[0], ctypes.addressof(plan.team())
             words.extend([table, team, ledger.cell(account), is_first])
-        return Route(
-            words.buffer_info()[0],
-            None,
-            allocators,
-            count,
-            functools.partial(_resume, calls),
-            owned,
-        )
+        return owned, calls
 
 
 def _kept(keep: Any, number: int, owned: list[Any], key: Hashable, size: int) -> int | None:
@@ -252,9 +254,8 @@ def _packed(arrays: dict[int, list[int]]) -> tuple[dict[int, int], int]:
         ):
             offset = offset if offset + size <= start else max(offset, end)
         spans[index] = offset, offset + size
-    return {index: span[0] for index, span in spans.items()}, max(
-        span[1] for span in spans.values()
-    )
+    size = max((end for _, end in spans.values()), default=0)
+    return {index: start for index, (start, _) in spans.items()}, size
 
 
 def _learn(value: Any) -> None:

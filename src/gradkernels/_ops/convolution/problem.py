@@ -143,7 +143,7 @@ class Convolution(Problem):
             return (whole,)
         (axis, length), shape = self.joint, whole.shape
         return tuple(
-            replace(whole, name=name, shape=(*shape[:axis], size, *shape[axis + 1 :]))
+            whole._replace(name=name, shape=(*shape[:axis], size, *shape[axis + 1 :]))
             for name, size in (("x", length), ("appendix", shape[axis] - length))
         )
 
