@@ -11,6 +11,7 @@ product of sizes starts with an index, never with two parameters.
 """
 
 import inspect
+import re
 import types
 from collections.abc import Callable
 from typing import Any
@@ -28,8 +29,11 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 def device_function(function: Callable[..., Any]) -> Any:
-    """`triton.jit` for plain arithmetic from a module that does not import Triton."""
-    return triton.jit(types.FunctionType(function.__code__, function.__globals__ | {"tl": tl}))
+    """`triton.jit` for an activation's formula, whose module does not import Triton."""
+    jitted = triton.jit(types.FunctionType(function.__code__, function.__globals__ | {"tl": tl}))
+    if triton.__version__.startswith("3.2."):  # Ascend's. It leaves `m` wrapped in a `constexpr`.
+        jitted.src = re.sub(r"\bm\.", "m.value.", jitted.src)
+    return jitted
 
 
 @triton.jit
