@@ -18,7 +18,17 @@ from typing import Any
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu.finite import larger
 from gradkernels._cpu.indexing import blocks, ceil_div, fill_zeros, unravel
-from gradkernels._cpu.jit import Pointer, Var, branch, loop, minimum, outlined, select, when
+from gradkernels._cpu.jit import (
+    Pointer,
+    Var,
+    branch,
+    loop,
+    maximum,
+    minimum,
+    outlined,
+    select,
+    when,
+)
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.view import CHANNEL, View
 from gradkernels._ops.convolution.cpu.tasks import Bricks
@@ -69,23 +79,32 @@ def find(outliers: Outliers, group: int, origin: Shape, tiles: Pointer) -> None:
     windows, count = outliers.windows, Var(0)
     measure(windows, origin)
     for tile in loop(windows.tiles):
-        most = minimum(windows.allowed[tile] * _BESIDE_ZEROS, LARGEST)
+        beside = Var(math.inf)
+        for other in maximum(tile - 1, 0), minimum(tile + 1, windows.tiles - 1):
+            allowed = windows.allowed[other]
+            beside.value = minimum(beside.value, select(allowed > 0.0, allowed, math.inf))
+        most = minimum(minimum(windows.allowed[tile], beside.value) * _BESIDE_ZEROS, LARGEST)
         with when(~(windows.largest[tile] <= most)):
-            with when(_has_outlier(outliers, group, origin, tile)):
+            with when(_has_outlier(outliers, group, origin, tile, beside.value)):
                 count.value += 1
                 tiles[count.value] = tile
     tiles[0] = count.value
 
 
-def _has_outlier(outliers: Outliers, group: int, origin: Shape, tile: int) -> Any:
-    """Look at each window of a tile that may have one, and at dy where that decides."""
+def _has_outlier(outliers: Outliers, group: int, origin: Shape, tile: int, beside: float) -> Any:
+    """Look at each window of a tile that may have one, and at dy where that decides.
+
+    A value in the middle of a small tile is in all of its windows. Then the quietest window of the
+    tiles `beside` it counts.
+    """
     windows, largest = outliers.windows, outliers.windows.largest[tile]
     least, is_met, meets_zero = Var(math.inf), Var(False), Var(False)
-    dy_over_zeros, dy_elsewhere = Var(0.0), Var(0.0)
+    is_in_all, dy_over_zeros, dy_elsewhere = Var(True), Var(0.0), Var(0.0)
     for place, allowed in windows.results(origin, tile):
         magnitude = windows.magnitudes[windows.offset(place)]
         least.value = minimum(least.value, select(magnitude == 0.0, math.inf, allowed))
         is_met.value |= magnitude == largest
+        is_in_all.value &= magnitude == largest
         with when((magnitude == largest) | (windows.allowed[tile] == 0.0)):
             position = [start + offset for start, offset in zip(origin, place, strict=True)]
             dy, high = outliers.dy.at((*position, group * outliers.outputs)), Var(0.0)
@@ -96,6 +115,7 @@ def _has_outlier(outliers: Outliers, group: int, origin: Shape, tile: int) -> An
             for is_zero in branch(magnitude == 0.0):
                 own = dy_over_zeros if is_zero else dy_elsewhere
                 own.value = larger(own.value, high.value)
+    least.value = minimum(least.value, select(is_in_all.value, beside, math.inf))
     ratio = select(meets_zero.value | ~is_met.value, _BESIDE_ZEROS, _ANYWHERE)
     is_in_x = ~(largest <= minimum(least.value * ratio, LARGEST))
     return is_in_x | (dy_over_zeros.value > dy_elsewhere.value * _OVER_ZEROS)

@@ -1,18 +1,15 @@
 """The check of a filter gradient's sums, and their correction where rounding has spoilt them.
 
-The rounding error of all taps of one input and output follows their *peak*: the largest of their
-weighted sums at the points. An ordinary tap is about as large as its peak. One that has no term is
-only rounding error, and one that a huge value does not meet is far below the peak that it sets.
-But an ordinary tap can be small by chance, too. So for a small tap, terms are drawn at random:
+The taps of one input and one output channel are a *pair*. Their rounding errors follow the pair's
+*peak*: the largest of its weighted sums at the points. An ordinary tap is about as large as its
+peak. One that has no term is only rounding error, and one that a huge value does not meet is far
+below the peak that this value sets. But an ordinary tap can be small by chance, too, and then its
+terms are not.
 
-| The draws show | The tap |
-|---|---|
-| Terms in proportion to the peak | Stays |
-| Far smaller terms | Is summed again directly, with all of its *row* |
-| No term | Gets zero if a pass over all positions finds none either |
-
-A row is the taps of one input and a vector of outputs. Each decision rests on the rows of one
-vector of inputs, and not on the blocks, which change with the number of threads.
+A *square* is a vector of inputs by a vector of outputs. It is *suspect* if a pair has many small
+taps, or if random draws find only small terms for a tap that is far too small. Then all its small
+taps are summed directly (`tap_sums.py`), or, if those are many, the whole square (`direct_sums.py`).
+Each decision rests on one square, and not on the blocks, which change with the number of threads.
 """
 
 import math
@@ -21,9 +18,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gradkernels._core.arguments import Shape
-from gradkernels._core.dtypes import DType
 from gradkernels._cpu.finite import larger
-from gradkernels._cpu.indexing import blocks, ceil_div, fill_zeros, unravel
+from gradkernels._cpu.indexing import blocks, ceil_div, fill_zeros, grid, unravel
 from gradkernels._cpu.jit import (
     Pointer,
     Var,
@@ -42,20 +38,17 @@ from gradkernels._cpu.jit import (
 )
 from gradkernels._cpu.jit.control import repeat_while
 from gradkernels._cpu.jit.memory import first_lanes
-from gradkernels._cpu.lanes import any_lane
+from gradkernels._cpu.lanes import any_lane, total
 from gradkernels._cpu.product import SHORT_SUM
 from gradkernels._cpu.program import Memory
-from gradkernels._cpu.view import View
+from gradkernels._cpu.view import WIDTH, View
 from gradkernels._ops.convolution.cpu.geometry import Geometry
 from gradkernels._ops.convolution.cpu.kernels import Split, carry
-from gradkernels._ops.convolution.cpu.winograd.direct_sums import (
-    DirectSums,
-    add_all,
-    add_chosen,
-    add_support,
-)
+from gradkernels._ops.convolution.cpu.tasks import Block
+from gradkernels._ops.convolution.cpu.winograd.direct_sums import DirectSums, add_strip
 from gradkernels._ops.convolution.cpu.winograd.ladders import Gauge
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
+from gradkernels._ops.convolution.cpu.winograd.tap_sums import MOST_LISTED, Tap, TapSums
 from gradkernels._ops.convolution.cpu.winograd.terms import Random, Terms
 from gradkernels._ops.convolution.cpu.winograd.tiles import LARGEST, Role, gains, rounding
 
@@ -63,27 +56,19 @@ _TINY = 12.0
 """A tap is *tiny* below its peak times this, its gain and `rounding`. That is several times the
 largest rounding error that was measured, and one ordinary tap in 10,000 is tiny."""
 
-_SMALL = 0.03
-"""A tap is *small* below its peak times this, as one ordinary tap in 50 is."""
+_SMALL = 0.01
+"""A tap is *small* below its peak times this. If the norm of its terms is small too, its error is
+above about 1e-4 of that norm, and it is summed directly."""
 
 _DOUBTED = 2e-7
-"""Times the positions and the peak: below this, a single tap is doubted. The draws for ordinary
-taps then take about 0.5% of the time."""
+"""Times the positions and the peak: below this, a single tap is *doubted*, and terms are drawn for
+it. For ordinary taps that takes about 0.5% of the time."""
 
-_SPOILING = 100.0
-"""A row is spoilt if a doubted tap's peak is so many times its terms' mean magnitude times the root
-of their number. Ordinary taps have 1 to 2, and at 100 the error is about 1e-4 of the tap. Less
-would spoil many rows in trained networks, where a batch norm's gradient has values of all sizes."""
+_DRAWS, _RUN = 8, 4
+"""The most draws for a tap, and the neighbouring positions in each. A normal tap seldom fails."""
 
-_SPREADING = 8.0
-"""So many times more spoils the rows of a whole vector of inputs: the other taps that a huge value
-has swamped need not all look small."""
-
-_MOST_DRAWN_TAPS = 4
-"""Of a row, besides the tiny ones. If a huge value has swamped it, the first will show that."""
-
-_SOUND, _DOUBTFUL, _SPOILT = range(3)
-"""The states of a row."""
+_SAMPLED = 4096
+"""Among more positions, each drawn term stands for several, so that `_DRAWS` are still enough."""
 
 
 @dataclass(frozen=True)
@@ -96,31 +81,30 @@ class GradientReview:
     inputs: int
     """The most in a block."""
     tiny: float
-    """Of the peak, for one float32 sum."""
+    """The share of the peak below which a tap is tiny, for one float32 sum."""
     many: float
-    """So many small taps of one input and output are hardly chance, and are all doubted."""
+    """So many small taps in a pair are hardly chance, and are all doubted."""
     terms: Terms
     direct: DirectSums
-    states: Pointer
-    """[input][vector of outputs]."""
+    taps: TapSums
 
     @staticmethod
     def of(
         memory: Memory, geometry: Geometry, x: LevelSizes, direct: DirectSums, sizes: Shape
     ) -> "GradientReview":
         """For float32 sums at the points whose `sizes` are the bricks, and the tiles of each."""
-        (bricks, tiles), pairs = sizes, x.channels * direct.pitch
+        bricks, tiles = sizes
         gain = math.prod(gains(tiling.tile, Role.FILTER).max() for tiling in x.tilings)
         additions = min(tiles, SHORT_SUM) + bricks * ceil_div(tiles, SHORT_SUM)
         return GradientReview(
-            Gauge.of(memory, x.tilings, Role.FILTER, x.phases * pairs),
+            Gauge.of(memory, x.tilings, Role.FILTER, x.phases * x.channels * direct.pitch),
             x.phases,
             x.channels,
             float(_TINY * gain * rounding(additions)),
             float(min(geometry.taps, 4 + geometry.taps // 12)),
             Terms.of(geometry, memory),
             direct,
-            memory.scratch(pairs // direct.product.result.column, DType.INT32),
+            TapSums.of(memory, geometry, x, direct.pitch),
         )
 
     def begin(self) -> None:
@@ -132,9 +116,7 @@ class GradientReview:
         tiny: Any = self.tiny * sqrt(convert(split.carries, "float"))
         positions = (split.end - split.first) * math.prod(split.bricks.shape)
         doubted = maximum(minimum(convert(positions, "float") * _DOUBTED, _SMALL), tiny)
-        task = _Task(self, sums, split, positions, tiny, doubted)
-        _doubt(task)
-        _settle(task, totals)
+        _review(_Task(self, sums, split, positions, tiny, doubted), totals)
 
 
 class _Task(NamedTuple):
@@ -146,16 +128,34 @@ class _Task(NamedTuple):
     positions: int
     tiny: float
     doubted: float
-    """Both of the peak."""
+    """Like `tiny`, a share of the peak."""
 
-    def rows_in(self, state: int) -> Iterator["_Row"]:
-        """A run-time loop over the rows in a state. Most are not, and go by a vector at a time."""
-        states, vectors = self.review.states, self.review.direct.pitch // vector_lanes()
-        for first, count in blocks(self.split.block.size.inputs * vectors, vector_lanes()):
-            with when(any_lane(states.load(first, count) == state)):
-                for number in loop(first, first + count):
-                    with when(states[number] == state):
-                        yield _Row(self, number // vectors, number % vectors * vector_lanes())
+    @property
+    def small(self) -> float:
+        """The share of the peak below which a tap is small."""
+        return maximum(self.doubted, _SMALL)
+
+    def at(self, tap: int, input: int, output: int) -> Pointer:
+        return self.sums.at((0, tap, input, output)).memory
+
+    def peaks(self, input: int, output: int) -> Vector:
+        """Those of a vector of pairs, over all phases; 0 in the lanes beyond the block."""
+        review, peak = self.review, Var(splat(0.0))
+        for phase in loop(review.phases):
+            place = (phase * review.inputs + input) * review.direct.pitch + output
+            peak.value = larger(peak.value, review.gauge.peaks.load(place))
+        outputs = self.split.block.size.outputs - output
+        return select(first_lanes(outputs, vector_lanes()), peak.value, 0.0)
+
+    def below(self, share: float, input: int, output: int) -> Iterator[Tap]:
+        """A run-time loop over those taps of a vector of pairs that are below a share of the peak."""
+        peaks = self.peaks(input, output)
+        for index in loop(self.review.direct.taps):
+            sizes, bounds = abs(self.at(index, input, output).load(0)), peaks * share
+            with when(any_lane(sizes < bounds)):
+                for lane in loop(vector_lanes()):
+                    with when(sizes[lane] < bounds[lane]):
+                        yield Tap(index, input, output + lane, peaks[lane] * self.small)
 
     def strips(self, brick: int) -> Iterator[tuple[Shape, Shape]]:
         """A run-time loop over the first position and the sizes of each strip of a brick."""
@@ -165,164 +165,116 @@ class _Task(NamedTuple):
         return self.review.direct.strips(origin, ends)
 
 
-class _Row(NamedTuple):
-    """The taps of one input and a vector of outputs."""
+@outlined
+def _review(task: _Task, totals: Pointer) -> None:
+    """Go through the squares. Bit i of `whole` has the one with the i-th outputs summed whole."""
+    lanes, size, taps = vector_lanes(), task.split.block.size, task.review.taps
+    taps.clear()
+    for first, inputs in blocks(size.inputs, lanes):
+        whole = Var(0)
+        for output, outputs in blocks(size.outputs, lanes):
+            smalls = _suspect_taps(task, first, inputs, output)
+            room = inputs * outputs * task.review.direct.taps // MOST_LISTED
+            for is_few in branch(smalls <= convert(room, "float")):
+                if is_few:
+                    for input in loop(first, select(smalls > 0.0, first + inputs, 0)):
+                        for tap in task.below(task.small, input, output):
+                            taps.append(tap)
+                else:
+                    whole.value |= convert(1, "i64") << output // lanes
+        with when(whole.value != 0):
+            _sum_squares(task, first, inputs, whole.value, totals)
+    with when(taps.count[0] > 0):
+        _sum_listed(task)
 
-    task: _Task
-    input: int
-    output: int
 
-    @property
-    def state(self) -> Pointer:
-        review = self.task.review
-        return review.states + (self.input * review.direct.pitch + self.output) // vector_lanes()
-
-    def peak(self) -> Vector:
-        """Over all phases; 0 in the lanes beyond the block."""
-        review, peak = self.task.review, Var(splat(0.0))
-        for phase in loop(review.phases):
-            place = (phase * review.inputs + self.input) * review.direct.pitch + self.output
-            peak.value = larger(peak.value, review.gauge.peaks.load(place))
-        outputs = self.task.split.block.size.outputs - self.output
-        return select(first_lanes(outputs, vector_lanes()), peak.value, 0.0)
-
-    def sums(self, tap: int) -> Pointer:
-        return self.task.sums.at((0, tap, self.input, self.output)).memory
-
-    def sizes(self, only_supported: bool) -> Iterator[tuple[int, Vector]]:
-        """A run-time loop over the taps and their magnitudes; infinity outside the support."""
-        direct = self.task.review.direct
-        for tap in loop(direct.taps):
-            counts = direct.has_term(self.input, tap, self.output) if only_supported else True
-            yield tap, select(counts, abs(self.sums(tap).load(0)), math.inf)
-
-    def bounds(self, peak: Vector, only_supported: bool) -> tuple[Vector, Vector]:
-        """For each output, below what a tap is doubted, and its smallest tap."""
-        smallest, smalls = Var(splat(math.inf)), Var(splat(0.0))
-        for _, size in self.sizes(only_supported):
+def _suspect_taps(task: _Task, first: int, inputs: int, output: int) -> Any:
+    """How many small taps a square has if it is suspect, and else 0. With an overflow, all count."""
+    count, is_suspect, taps = Var(splat(0.0)), Var(False), task.review.direct.taps
+    for input in loop(first, first + inputs):
+        peaks, smallest, smalls = task.peaks(input, output), Var(splat(math.inf)), Var(splat(0.0))
+        for index in loop(taps):
+            size = abs(task.at(index, input, output).load(0))
             smallest.value = minimum(smallest.value, size)
-            smalls.value = select(size < peak * _SMALL, smalls.value + 1.0, smalls.value)
-        are_many = smalls.value >= self.task.review.many
-        return peak * select(are_many, splat(_SMALL), self.task.doubted), smallest.value
-
-    def below(self, bounds: Vector, only_supported: bool) -> Iterator[tuple[int, int]]:
-        """A run-time loop over the tap and the lane of each sum that is below its bound."""
-        for tap, size in self.sizes(only_supported):
-            with when(any_lane(size < bounds)):
-                for lane in loop(vector_lanes()):
-                    with when(size[lane] < bounds[lane]):
-                        yield tap, lane
-
-
-@outlined
-def _doubt(task: _Task) -> None:
-    """Set the state of each row from its sums alone."""
-    for input in loop(task.split.block.size.inputs):
-        for output in loop(0, task.review.direct.pitch, vector_lanes()):
-            row = _Row(task, input, output)
-            row.state[0] = _SOUND
-            with when(output < task.split.block.size.outputs):
-                bounds, smallest = row.bounds(peak := row.peak(), False)
-                state = select(any_lane(smallest < bounds), _DOUBTFUL, _SOUND)
-                row.state[0] = select(any_lane(~(peak < LARGEST)), _SPOILT, state)
+            smalls.value = select(size < peaks * task.small, smalls.value + 1.0, smalls.value)
+        smalls.value = select(
+            peaks < LARGEST, smalls.value, convert(taps * vector_lanes() ** 2, "float")
+        )
+        count.value += smalls.value
+        is_suspect.value |= any_lane(smalls.value >= task.review.many)
+        with when(~is_suspect.value & any_lane(smallest.value < peaks * task.doubted)):
+            for tap in task.below(task.doubted, input, output):
+                with when(~is_suspect.value):
+                    is_suspect.value = ~_has_large_terms(task, tap)
+    return select(is_suspect.value, total(count.value), 0.0)
 
 
-@outlined
-def _settle(task: _Task, totals: Pointer) -> None:
-    _zero_taps_without_terms(task)
-    for row in task.rows_in(_DOUBTFUL):
-        _examine(row)
-    _sum_again(task, totals)
-
-
-def _zero_taps_without_terms(task: _Task) -> None:
-    """Only if draws find no term for some tiny tap is the support worth a pass."""
-    direct, is_wanted = task.review.direct, Var(False)
-    for row in task.rows_in(_DOUBTFUL):
-        with when(~is_wanted.value):
-            for tap, lane in row.below(row.peak() * task.tiny, False):
-                with when(~is_wanted.value):
-                    is_wanted.value = _draw(row, tap, lane, 0.0) == 0.0
-    direct.begin()
-    direct.assume_terms()
-    with when(is_wanted.value):
-        for brick in loop(task.split.first, task.split.end):
-            for start, sizes in task.strips(brick):
-                add_support(direct, start, sizes, task.split.block)
-        for row in task.rows_in(_DOUBTFUL):
-            tiny = row.peak() * task.tiny
-            for tap, size in row.sizes(False):
-                is_noise = (size < tiny) & ~direct.has_term(row.input, tap, row.output)
-                row.sums(tap).store(0, select(is_noise, splat(0.0), row.sums(tap).load(0)))
-
-
-def _examine(row: _Row) -> None:
-    """Draw terms for a doubtful row's doubted taps, until one spoils it."""
-    task, peaks, drawn = row.task, row.peak(), Var(0)
-    most = _SPOILING / sqrt(convert(task.positions, "float"))
-    for tap, lane in row.below(row.bounds(peaks, True)[0], True):
-        peak = peaks[lane]
-        is_tiny = abs(row.sums(tap)[lane]) < peak * task.tiny
-        with when((row.state[0] == _DOUBTFUL) & (is_tiny | (drawn.value < _MOST_DRAWN_TAPS))):
-            drawn.value += 1
-            magnitudes = _draw(row, tap, lane, peak / most)
-            with when(~(magnitudes >= peak / most) & (is_tiny | (magnitudes != 0.0))):
-                row.state[0] = _SPOILT
-            with when((magnitudes > 0.0) & (magnitudes < peak / most / _SPREADING)):
-                first = row.input - row.input % vector_lanes()
-                end = minimum(first + vector_lanes(), task.split.block.size.inputs)
-                for input in loop(first, end):
-                    row._replace(input=input).state[0] = _SPOILT
-
-
-def _draw(row: _Row, tap: int, lane: int, enough: Any) -> Any:
-    """Estimate the sum of the magnitudes of a tap's terms in the split, as far as `enough`.
-
-    It gives up after a few draws that are all zero, and else takes up to four times as many.
-    """
-    terms, (block, bricks, first, end, _) = row.task.review.terms, row.task.split
-    input, output = block.source[0] + row.input, block.result[0] + row.output + lane
-    few = minimum(24 + row.task.positions // 64, 256)
-    scale = convert(row.task.positions, "float") / convert(4 * few, "float")
-    random, magnitudes, drawn = Random(), Var(0.0), Var(0)
-    index = tuple(unravel(tap, terms.taps[1:]))
-
-    def goes_on() -> Any:
-        is_empty = magnitudes.value == 0.0
-        is_lacking = is_empty | (magnitudes.value < enough)
-        return is_lacking & (drawn.value < select(is_empty, few, 4 * few))
-
-    with repeat_while(goes_on):
+def _has_large_terms(task: _Task, tap: Tap) -> Any:
+    """Whether random draws show that a tap's terms in the split have more than a small 2-norm."""
+    terms, (block, bricks, first, end, _) = task.review.terms, task.split
+    random, squares, draws = Random(), Var(0.0), Var(_DRAWS)
+    index = tuple(unravel(tap.number, terms.taps[1:]))
+    enough = minimum(float(_SAMPLED) / convert(task.positions, "float"), 1.0)
+    with repeat_while(lambda: (squares.value < enough) & (draws.value > 0)):
         origin = bricks.origin(first + random.below(end - first))
-        position = [start + random.below(n) for start, n in zip(origin, bricks.shape, strict=True)]
+        start = [a + random.below(side) for a, side in zip(origin, bricks.shape, strict=True)]
         is_there: Any = True
-        for place, size in zip(position, terms.positions, strict=True):
+        for place, size in zip(start, terms.positions, strict=True):
             is_there &= place < size
+        last = minimum(origin[WIDTH] + bricks.shape[WIDTH], terms.positions[WIDTH])
         with when(is_there):
-            term = terms.x_at(position, index, input) * terms.dy_at(position, output)
-            magnitudes.value += abs(term) * scale
-        drawn.value += 1
-    return magnitudes.value
+            for column in loop(start[WIDTH], minimum(start[WIDTH] + _RUN, last)):
+                position = [*start[:WIDTH], column]
+                x = terms.x_at(position, index, block.source[0] + tap.input)
+                share = x * terms.dy_at(position, block.result[0] + tap.output) / tap.small
+                squares.value += share * share
+        draws.value -= 1
+    return squares.value >= enough
 
 
-def _sum_again(task: _Task, totals: Pointer) -> None:
-    """Replace the spoilt rows. A brick's strips are added in float32, and the bricks in float64."""
-    direct, split, spoilt = task.review.direct, task.split, Var(0)
-    direct.choose_none()
-    for row in task.rows_in(_SPOILT):
-        direct.choose(row.input, row.output)
-        spoilt.value += 1
-    with when(spoilt.value > 0):
-        rows = split.block.size.inputs * ceil_div(split.block.size.outputs, vector_lanes())
-        size = split.block.size.inputs * direct.sums.strides[0]
-        fill_zeros(direct.sums.memory, size)
-        for brick in loop(split.first, split.end):
-            direct.begin()
-            for start, sizes in task.strips(brick):
-                for are_most in branch(2 * spoilt.value > rows):
-                    (add_all if are_most else add_chosen)(direct, start, sizes, split.block)
-            with when(split.end - split.first > 1):
-                carry(direct.sums.memory, totals, size, brick == split.first)
-        for row in task.rows_in(_SPOILT):
-            for tap in loop(direct.taps):
-                row.sums(tap).store(0, direct.sums.at((row.input, tap, row.output)).memory.load(0))
+@outlined
+def _sum_listed(task: _Task) -> None:
+    """Replace those of the listed taps whose terms have a small norm too."""
+    taps = task.review.taps
+    for brick in loop(task.split.first, task.split.end):
+        for start, sizes in task.strips(brick):
+            with when(taps.count[0] > 0):
+                taps.add_strip(start, sizes, task.split.block)
+    for entry in loop(taps.count[0]):
+        number, input, output, _ = taps.entry(entry)
+        task.at(number, input, output)[0] = taps.sums[entry]
+
+
+@outlined
+def _sum_squares(task: _Task, first: int, inputs: int, chosen: int, totals: Pointer) -> None:
+    """Replace the `chosen` squares. A brick's strips are added in float32, bricks in float64."""
+    direct, (whole, _, first_brick, end, _) = task.review.direct, task.split
+    lanes, low, high = vector_lanes(), Var(whole.size.outputs), Var(0)
+
+    def outputs() -> Iterator[int]:
+        for output in loop(0, whole.size.outputs, lanes):
+            with when(chosen >> output // lanes & 1 != 0):
+                yield output
+
+    for output in outputs():
+        low.value = minimum(low.value, output)
+        high.value = minimum(output + lanes, whole.size.outputs)
+    block = Block(
+        whole.first._replace(
+            inputs=whole.first.inputs + first, outputs=whole.first.outputs + low.value
+        ),
+        whole.size._replace(inputs=inputs, outputs=high.value - low.value),
+        whole.whole,
+    )
+    size = inputs * direct.sums.strides[0]
+    fill_zeros(direct.sums.memory, size)
+    for brick in loop(first_brick, end):
+        direct.begin()
+        for start, sizes in task.strips(brick):
+            add_strip(direct, start, sizes, block)
+        with when(end - first_brick > 1):
+            carry(direct.sums.memory, totals, size, brick == first_brick)
+    for output in outputs():
+        for input, tap in grid(inputs, direct.taps):
+            sums = direct.sums.at((input, tap, output - low.value)).memory
+            task.at(tap, first + input, output).store(0, sums.load(0))
