@@ -24,7 +24,6 @@ from gradkernels._cpu.jit import (
     Pointer,
     Var,
     Vector,
-    branch,
     convert,
     loop,
     maximum,
@@ -38,7 +37,7 @@ from gradkernels._cpu.jit import (
 )
 from gradkernels._cpu.jit.control import repeat_while
 from gradkernels._cpu.jit.memory import first_lanes
-from gradkernels._cpu.lanes import any_lane, total
+from gradkernels._cpu.lanes import any_lane
 from gradkernels._cpu.product import SHORT_SUM
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import WIDTH, View
@@ -59,6 +58,10 @@ largest rounding error that was measured, and one ordinary tap in 10,000 is tiny
 _SMALL = 0.01
 """A tap is *small* below its peak times this. If the norm of its terms is small too, its error is
 above about 1e-4 of that norm, and it is summed directly."""
+
+_ALL_SMALL, _CHANCE = 0.1, 1e-5
+"""If all taps of a pair are below its peak times the first, some value has met only zeros, and they
+all count as small. With few taps the share is lower, so that it happens only with that chance."""
 
 _DOUBTED = 2e-7
 """Times the positions and the peak: below this, a single tap is *doubted*, and terms are drawn for
@@ -82,8 +85,8 @@ class GradientReview:
     """The most in a block."""
     tiny: float
     """The share of the peak below which a tap is tiny, for one float32 sum."""
-    many: float
-    """So many small taps in a pair are hardly chance, and are all doubted."""
+    all_small: float
+    """The share of the peak below which all taps of a pair are hardly by chance."""
     terms: Terms
     direct: DirectSums
     taps: TapSums
@@ -101,7 +104,7 @@ class GradientReview:
             x.phases,
             x.channels,
             float(_TINY * gain * rounding(additions)),
-            float(min(geometry.taps, 4 + geometry.taps // 12)),
+            min(1.5 * _CHANCE ** (1 / geometry.taps), _ALL_SMALL),
             Terms.of(geometry, memory),
             direct,
             TapSums.of(memory, geometry, x, direct.pitch),
@@ -130,15 +133,10 @@ class _Task(NamedTuple):
     doubted: float
     """Like `tiny`, a share of the peak."""
 
-    @property
-    def small(self) -> float:
-        """The share of the peak below which a tap is small."""
-        return maximum(self.doubted, _SMALL)
-
     def at(self, tap: int, input: int, output: int) -> Pointer:
         return self.sums.at((0, tap, input, output)).memory
 
-    def peaks(self, input: int, output: int) -> Vector:
+    def _peaks(self, input: int, output: int) -> Vector:
         """Those of a vector of pairs, over all phases; 0 in the lanes beyond the block."""
         review, peak = self.review, Var(splat(0.0))
         for phase in loop(review.phases):
@@ -147,15 +145,18 @@ class _Task(NamedTuple):
         outputs = self.split.block.size.outputs - output
         return select(first_lanes(outputs, vector_lanes()), peak.value, 0.0)
 
-    def below(self, share: float, input: int, output: int) -> Iterator[Tap]:
-        """A run-time loop over those taps of a vector of pairs that are below a share of the peak."""
-        peaks = self.peaks(input, output)
-        for index in loop(self.review.direct.taps):
-            sizes, bounds = abs(self.at(index, input, output).load(0)), peaks * share
-            with when(any_lane(sizes < bounds)):
-                for lane in loop(vector_lanes()):
-                    with when(sizes[lane] < bounds[lane]):
-                        yield Tap(index, input, output + lane, peaks[lane] * self.small)
+    def pairs(self, input: int, output: int) -> "_Pairs":
+        """Those of an input with a vector of outputs."""
+        peaks, largest, smallest = self._peaks(input, output), Var(splat(0.0)), Var(splat(math.inf))
+        for number in loop(self.review.direct.taps):
+            size = abs(self.at(number, input, output).load(0))
+            largest.value, smallest.value = (
+                larger(largest.value, size),
+                minimum(smallest.value, size),
+            )
+        all_small = peaks * self.review.all_small
+        small = select(largest.value < all_small, all_small, peaks * maximum(self.doubted, _SMALL))
+        return _Pairs(self, input, output, peaks, smallest.value, largest.value, small)
 
     def strips(self, brick: int) -> Iterator[tuple[Shape, Shape]]:
         """A run-time loop over the first position and the sizes of each strip of a brick."""
@@ -163,6 +164,30 @@ class _Task(NamedTuple):
         along = zip(origin, bricks.shape, self.review.terms.positions, strict=True)
         ends = tuple(minimum(start + side, size) for start, side, size in along)
         return self.review.direct.strips(origin, ends)
+
+
+class _Pairs(NamedTuple):
+    """The pairs of one input with a vector of outputs, and the magnitudes of their taps."""
+
+    task: _Task
+    input: int
+    output: int
+    peaks: Vector
+    smallest: Vector
+    largest: Vector
+    small: Vector
+    """The bound below which a tap is small."""
+
+    def below(self, bounds: Vector) -> Iterator[Tap]:
+        """A run-time loop over the taps that are below their pair's bound."""
+        for number in loop(
+            select(any_lane(self.smallest < bounds), self.task.review.direct.taps, 0)
+        ):
+            are_below = abs(self.task.at(number, self.input, self.output).load(0)) < bounds
+            with when(any_lane(are_below)):
+                for lane in loop(vector_lanes()):
+                    with when(are_below[lane]):
+                        yield Tap(number, self.input, self.output + lane, self.small[lane])
 
 
 @outlined
@@ -173,14 +198,17 @@ def _review(task: _Task, totals: Pointer) -> None:
     for first, inputs in blocks(size.inputs, lanes):
         whole = Var(0)
         for output, outputs in blocks(size.outputs, lanes):
-            smalls = _suspect_taps(task, first, inputs, output)
-            room = inputs * outputs * task.review.direct.taps // MOST_LISTED
-            for is_few in branch(smalls <= convert(room, "float")):
-                if is_few:
-                    for input in loop(first, select(smalls > 0.0, first + inputs, 0)):
-                        for tap in task.below(task.small, input, output):
+            with when(_is_suspect(task, range_ := (first, first + inputs), output)):
+                before, is_finite = taps.count[0], Var(True)
+                full = before + inputs * outputs * task.review.direct.taps // MOST_LISTED
+                for input in loop(*range_):
+                    pairs = task.pairs(input, output)
+                    is_finite.value &= ~any_lane(~(pairs.peaks < LARGEST))
+                    for tap in pairs.below(pairs.small):
+                        with when(taps.count[0] < full):
                             taps.append(tap)
-                else:
+                with when(~is_finite.value | (taps.count[0] == full)):
+                    taps.count[0] = before
                     whole.value |= convert(1, "i64") << output // lanes
         with when(whole.value != 0):
             _sum_squares(task, first, inputs, whole.value, totals)
@@ -188,25 +216,17 @@ def _review(task: _Task, totals: Pointer) -> None:
         _sum_listed(task)
 
 
-def _suspect_taps(task: _Task, first: int, inputs: int, output: int) -> Any:
-    """How many small taps a square has if it is suspect, and else 0. With an overflow, all count."""
-    count, is_suspect, taps = Var(splat(0.0)), Var(False), task.review.direct.taps
-    for input in loop(first, first + inputs):
-        peaks, smallest, smalls = task.peaks(input, output), Var(splat(math.inf)), Var(splat(0.0))
-        for index in loop(taps):
-            size = abs(task.at(index, input, output).load(0))
-            smallest.value = minimum(smallest.value, size)
-            smalls.value = select(size < peaks * task.small, smalls.value + 1.0, smalls.value)
-        smalls.value = select(
-            peaks < LARGEST, smalls.value, convert(taps * vector_lanes() ** 2, "float")
-        )
-        count.value += smalls.value
-        is_suspect.value |= any_lane(smalls.value >= task.review.many)
-        with when(~is_suspect.value & any_lane(smallest.value < peaks * task.doubted)):
-            for tap in task.below(task.doubted, input, output):
+def _is_suspect(task: _Task, inputs: tuple[int, int], output: int) -> Any:
+    """Whether a square may have a tap that is swamped, has no term, or has overflowed."""
+    is_suspect = Var(False)
+    for input in loop(*inputs):
+        with when(~is_suspect.value):
+            pairs = task.pairs(input, output)
+            is_suspect.value = any_lane((pairs.largest < pairs.small) | ~(pairs.peaks < LARGEST))
+            for tap in pairs.below(pairs.peaks * task.doubted):
                 with when(~is_suspect.value):
                     is_suspect.value = ~_has_large_terms(task, tap)
-    return select(is_suspect.value, total(count.value), 0.0)
+    return is_suspect.value
 
 
 def _has_large_terms(task: _Task, tap: Tap) -> Any:
