@@ -1,5 +1,8 @@
 """Fixtures for the whole suite."""
 
+import sys
+
+import numpy as np
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
@@ -40,3 +43,19 @@ def variant(request):
     choice, dtype, layout = VARIANTS[request.param]
     with target.use(**choice):
         yield {"dtype": dtype, "layout": layout}
+
+
+@pytest.fixture
+def run_in_python(monkeypatch):
+    """The binding of each call that Python runs from now on. A replay adds none."""
+    from gradkernels import avg_pool2d
+    from gradkernels._core import dispatch, replay
+
+    avg_pool2d(np.ones((1, 1, 1, 1), np.float32), 1)  # Replayers are native from here on.
+    if torch := sys.modules.get("torch"):  # The first call with a new type only learns it.
+        replay._learn([torch.ones(1), torch.nn.Parameter(), torch.Size()])
+    seen, run = [], dispatch.Binding.run
+    monkeypatch.setattr(
+        dispatch.Binding, "run", lambda *given: seen.append(given[0]) or run(*given)
+    )
+    return seen

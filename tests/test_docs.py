@@ -23,7 +23,7 @@ def code_of(page):
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(settings, "_chosen", settings._chosen)
+    monkeypatch.setitem(settings.chosen, "threads", settings.chosen["threads"])
     names = {"__name__": page.stem}
     try:
         exec(compile(code_of(page), page, "exec"), names)

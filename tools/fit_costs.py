@@ -37,6 +37,7 @@ from gradkernels._cpu import target
 from gradkernels._ops.convolution.cpu import choice, prices
 from gradkernels._ops.convolution.cpu.designs import Design
 from gradkernels._ops.convolution.cpu.geometry import Geometry
+from gradkernels._ops.convolution.cpu.recipes import Recipe
 
 CONSTANTS = prices.prices()._asdict()
 
@@ -112,10 +113,10 @@ def random_layer(rng: random.Random) -> Layer:
 def variants(call: Invocation, of_filter: bool, rng: random.Random) -> Iterator[Variant]:
     """The promising designs, each with its best brick and another one."""
     with mock.patch.object(Geometry, "of", wraps=Geometry.of) as spy:
-        choice._contest.cache_clear()
         dispatch.forget_plans()
-        described(call).bind()
-    geometry = Geometry.of(*spy.call_args.args)
+        problem = (prepared := described(call)).problem
+        prepared.bind()
+    geometry = Geometry.of(problem, spy.call_args.args[1])
     offers = {
         name: sorted(_offered(geometry, of_filter, name), key=lambda it: it.cycles)[:_DESIGNS_EACH]
         for name in choice.IMPLEMENTATIONS
@@ -136,8 +137,8 @@ def variants(call: Invocation, of_filter: bool, rng: random.Random) -> Iterator[
 def runner(call: Invocation, variant: Variant) -> timing.Timer:
     """Times the call with a plan from the variant."""
     dispatch.forget_plans()
-    outcomes, prepared = dict.fromkeys(choice._NAMES, variant.design()), described(call)
-    with mock.patch.object(choice, "_contest", return_value=outcomes):
+    verdict, prepared = choice._Verdict({}, Recipe.of(variant.design(), 1)), described(call)
+    with mock.patch.object(choice, "_contest", return_value=verdict):
         binding, addresses, results = prepared.prepare()
     binding.run(addresses)  # It compiles.
     return timing.wall_clock(lambda: (binding.run(addresses), prepared, results))

@@ -55,7 +55,7 @@ def test_concurrent_calls_do_not_disturb_each_other():
 
 
 def test_the_count_follows_the_first_source_that_is_set(monkeypatch):
-    monkeypatch.setattr(settings, "_chosen", None)
+    monkeypatch.setitem(settings.chosen, "threads", None)
     monkeypatch.setattr(settings, "_quota", lambda: 1024)
     monkeypatch.delenv("GRADKERNELS_NUM_THREADS", raising=False)
     assert gk.get_num_threads() == torch.get_num_threads()
@@ -72,7 +72,7 @@ def test_a_bad_count_is_refused(count):
 
 
 def test_a_bad_count_in_the_environment_is_refused(monkeypatch):
-    monkeypatch.setattr(settings, "_chosen", None)
+    monkeypatch.setitem(settings.chosen, "threads", None)
     monkeypatch.setenv("GRADKERNELS_NUM_THREADS", "many")
     with refuses("GRADKERNELS_NUM_THREADS", "many"):
         gk.get_num_threads()

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from gradkernels._core.dtypes import DType
+from gradkernels._core.plan import Setting
 from gradkernels._cpu import target
 from gradkernels._cpu.jit import Pointer, trees
-from gradkernels._cpu.kernel import Kernel, Launch
+from gradkernels._cpu.kernel import Kernel
+from gradkernels._cpu.program import Memory, Program, Step
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def launch():
 
     def run(kernel, tasks=1, workers=1):
         kernel = trees.replace_leaves(kernel, _pointer)
-        Launch(kernel, target.current(), tasks, workers, 0)((0, 0, 0), workers)
+        Program("", Memory(Setting({}, workers, False)), [Step(kernel, tasks, 1e9)]).run([], 0)
 
     return run
 

@@ -12,7 +12,7 @@ from jax.test_util import check_grads
 import gradkernels as gk
 import gradkernels.jax as gkj
 from gradkernels._core import settings
-from gradkernels._cpu import openmp, threads
+from gradkernels._cpu import teams
 from tests.jax.helpers import assert_close, random, runs_kernels, with_gradients
 
 X = 2, 5, 6, 4
@@ -249,12 +249,12 @@ def test_a_gradient_that_reads_no_mapped_array_is_not_mapped():
 
 
 def test_xlas_threads_start_no_openmp_teams(monkeypatch):
-    teams = []
-    monkeypatch.setattr(settings, "_chosen", 3)
-    monkeypatch.setattr(threads, "torch_threads", lambda: 3)
-    monkeypatch.setattr(openmp, "team", teams.append)
+    asked = []
+    monkeypatch.setitem(settings.chosen, "threads", 3)
+    monkeypatch.setattr(teams, "torch_threads", lambda: 3)
+    monkeypatch.setattr(teams, "_openmp_team", asked.append)
     (x,) = random((2, 64, 64, 64))
     assert_close(gkj.avg_pool(x, (2, 2)), linen.avg_pool(x, (2, 2)))
-    assert not teams
+    assert not asked
     gk.avg_pool2d(np.asarray(x), 2)
-    assert teams
+    assert asked

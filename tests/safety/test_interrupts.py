@@ -28,34 +28,22 @@ def interrupted(action, moment, files):
 """
 
 
-def test_no_helper_outlives_an_interrupted_call(python):
+def test_an_interrupted_start_of_helpers_harms_nothing(python):
     code = """
-import time
-from gradkernels._cpu import threads
+from gradkernels._cpu import pool
 
-running = []
-
-def work(caller):
-    running.append(caller)
-    time.sleep(0.002 if threading.get_ident() == caller else 0.02)
-    running.pop()
-
-files = "threads.py", "threading.py", "concurrent"
+helpers, files = pool.Pool(), ["pool.py", "threading.py"]
+pool._serve.address()
 for moment in itertools.count():
-    def launch():
-        threads.run_together(work, threading.get_ident(), 2 + moment // 4)
-
-    was_interrupted = interrupted(launch, moment, files)
-    for _ in range(5):
-        assert not running, moment
-        time.sleep(0.001)
-    if not was_interrupted or moment == 100:
+    wanted = 1 + moment // 4
+    if not interrupted(lambda: helpers.grow(wanted), moment, files) and moment > 40:
         break
+helpers.grow(wanted)
 gk.set_num_threads(4)
 check_pooling()
-print(moment)
+print(sum(it.is_alive() for it in helpers._helpers.values()) == wanted)
 """
-    assert int(python(_INTERRUPT_AT + code).stdout) > 10
+    assert python(_INTERRUPT_AT + code).stdout == "True"
 
 
 def test_an_interrupted_compilation_harms_nothing(python, tmp_path):

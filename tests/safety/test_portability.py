@@ -8,7 +8,8 @@ import pytest
 
 _COMPILING_FOR = """
 import llvmlite.binding as llvm
-from gradkernels._cpu import kernel, target
+from gradkernels._core import replay
+from gradkernels._cpu import program, target
 from gradkernels._cpu.jit import compiler
 
 llvm.initialize_all_targets()
@@ -22,7 +23,8 @@ def assemble(written):
     return len(listings)
 
 llvm.TargetMachine.emit_object = lambda machine, ir: machine.emit_assembly(ir).encode()
-compiler.load, kernel.Launch.__call__ = assemble, lambda *arguments: None
+compiler.load, replay.compile_recall = assemble, None
+program.NativePlan.run = lambda plan, *arguments: plan._own_table
 from tests.safety import standalone
 
 def call_unchecked(name, *arguments, **options):

@@ -22,7 +22,7 @@ def container(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
     monkeypatch.setattr(cores, "count", lambda: 64)
-    monkeypatch.setattr(settings, "_chosen", None)
+    monkeypatch.setitem(settings.chosen, "threads", None)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.delenv("GRADKERNELS_NUM_THREADS", raising=False)
     settings._quota.cache_clear()
@@ -130,12 +130,14 @@ def test_this_system_tells_its_memory_and_cores():
 def test_the_kernels_borrow_torchs_threads_and_start_none(python):
     code = """
     import ctypes, threading, torch
-    from gradkernels._cpu import threads
+    from gradkernels._cpu import teams
     torch.set_num_threads(3)
     check_pooling()
-    team, numbers = threads.torch_team(3), []
+    team, numbers = teams.torch_team(3), []
     number = ctypes.CFUNCTYPE(ctypes.c_int)(team.thread_number)
-    team.run(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda p: numbers.append(p + number())), 10)
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda p: numbers.append(p + number()))
+    given = (1, 1, work, 10) if team.takes_kernel_third else (work, 10, 3, 0)
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(team.fork)(*given)
     print(sorted(numbers), threading.active_count())
     """
     assert python(code, OMP_NUM_THREADS=3).stdout == "[10, 11, 12] 1"

@@ -108,9 +108,9 @@ def assert_refused(case, name, *mentions):
 @contextlib.contextmanager
 def threads(count):
     """Set the thread count for a while."""
-    chosen = settings._chosen
+    chosen = settings.chosen["threads"]
     gk.set_num_threads(count)
     try:
         yield
     finally:
-        settings._chosen = chosen
+        settings.chosen["threads"] = chosen

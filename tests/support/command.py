@@ -25,7 +25,7 @@ def command(capsys, monkeypatch):
     monkeypatch.setattr(timing, "keep_freed_memory", lambda: True)
     monkeypatch.setattr(timing, "_ROUNDS", 1)
     monkeypatch.setattr(device, "_BEYOND_CACHE_BYTES", 1 << 20)
-    monkeypatch.setattr(settings, "_chosen", settings._chosen)
+    monkeypatch.setitem(settings.chosen, "threads", settings.chosen["threads"])
     monkeypatch.setenv("PJRT_NPROC", os.environ.get("PJRT_NPROC", "1"))
 
     def run(line, *paths):

@@ -24,7 +24,6 @@ def offering(is_stored, chosen=None):
 
     def forget():
         dispatch.forget_plans()
-        choice._contest.cache_clear()
 
     with (
         mock.patch.object(choice, "winograd_designs", offered),

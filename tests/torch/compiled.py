@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from gradkernels.torch._compile import internals
+from gradkernels.torch._compile import internals, stretches
 from tests.support.checks import assert_all_accurate
 from tests.torch.helpers import cotangent
 
@@ -13,16 +13,23 @@ _PLUMBING = {"getitem", "view", "_unsafe_view", "expand", "permute", "_scale", "
 
 def noted_graphs(monkeypatch):
     """For each graph that is compiled from now on, the names of its calls, but for views."""
-    seen, boxed = [], internals.boxed
+    seen, before, boxed, join = [], {}, internals.boxed, stretches.join
+
+    def calls(graph):
+        names = (it.target.__name__ for it in graph.nodes if it.op == "call_function")
+        return [name for it in names if (name := it.partition(".")[0]) not in _PLUMBING]
 
     def noting(module):
-        calls = (node for node in module.graph.nodes if node.op == "call_function")
-        names = (node.target.__name__.partition(".")[0] for node in calls)
-        seen.append([name for name in names if name not in _PLUMBING])
+        seen.append(before.get(module.graph) or calls(module.graph))
         return boxed(module)
+
+    def joining(graph):
+        before[graph] = calls(graph)
+        join(graph)
 
     torch.compiler.reset()
     monkeypatch.setattr(internals, "boxed", noting)
+    monkeypatch.setattr(stretches, "join", joining)
     return seen
 
 
@@ -45,8 +52,8 @@ def outcome(function, tensors, trains):
     return [*results, *own]
 
 
-def check(function, *tensors, trains=False, runs=2, **options):
-    """Values against float64, and types and strides against eager's. A second run is a replay."""
+def check(function, *tensors, trains=False, runs=4, **options):
+    """Values against float64, and types and strides against eager's. The last run is a replay."""
     expected = outcome(function, [it.double() for it in tensors], trains)
     eager, ours = outcome(function, tensors, trains), compiled(function, **options)
     for _ in range(runs):

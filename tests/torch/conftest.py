@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradkernels.torch as gkt
-from gradkernels._core import dispatch
+from gradkernels._core import replay
 from gradkernels.torch import _report
 from gradkernels.torch._devices.base import Device
 from gradkernels.torch._devices.cpu import Cpu
@@ -15,7 +15,7 @@ from gradkernels.torch._fuse import chain
 def _clean_state():
     torch.manual_seed(0)
     _report.clear()
-    dispatch.prepared.clear()  # Tests change the rules.
+    replay.forget_routes()  # Tests change the rules.
     yield
     gkt.disable()
 
@@ -23,7 +23,15 @@ def _clean_state():
 @pytest.fixture
 def no_rules(monkeypatch):
     """Under `enable`, the kernels take every call that they can, however small."""
-    for rule in "few_flops", "slower_by_model", "few_elements", "few_rows", "slower_maxima":
+    for rule in (
+        "few_flops",
+        "slower_by_model",
+        "few_elements",
+        "few_rows",
+        "slower_scatter",
+        "slower_type",
+        "lone_image",
+    ):
         monkeypatch.setattr(Cpu, rule, getattr(Device, rule))
 
 

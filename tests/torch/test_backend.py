@@ -144,7 +144,7 @@ def reusing(monkeypatch):
 def test_inference_follows_every_change_of_the_weights(graphs, reusing):
     model, results = Net().eval(), []
     ours = compiled(model)
-    for tensor in [X[:0]] * 2 + [
+    for tensor in [X[:0]] * 4 + [
         it for it in model.state_dict().values() if it.is_floating_point()
     ]:
         tensor.numpy()[...] *= 1.5  # Neither its version nor its address tells.
@@ -169,7 +169,8 @@ def test_threads_and_models_that_share_a_graph_do_not_meet(graphs, reusing):
 
 def test_a_pool_reuses_what_is_idle_and_holds_no_more_than_the_peak():
     def allocate(count):
-        return pool.allocate(_pool.Allocator(operand("x", torch.empty(count << 18)).form))
+        made = pool.allocate(_pool.Allocator(operand("x", torch.empty(count << 18)).form), False)
+        return made, made.data_ptr()
 
     pool = _pool.Pool()
     view, address = allocate(1)

@@ -10,9 +10,7 @@ import torch
 from torch.nn import functional
 
 import gradkernels.torch as gkt
-from gradkernels._core import dispatch
 from gradkernels.torch._devices import cpu as rules
-from gradkernels.torch._replay import Replay
 from tests.support.checks import assert_accurate, assert_adjoint, refuses, same_bits
 from tests.support.data import to_numpy
 from tests.torch.helpers import assert_matches_float64, last, run_python, step
@@ -46,18 +44,21 @@ def test_mixed_formats_give_pytorchs_strides(no_rules, name, batch, stored_last)
 @pytest.mark.parametrize("stored_last", [(), (0,), (1,), (0, 1)], ids=str)
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("name", ["conv1d", "conv_transpose1d", "conv2d", "conv_transpose2d"])
-def test_fewer_axes_in_any_storage_are_read_in_place(no_rules, name, batch, stored_last, dtype):
+def test_fewer_axes_in_any_storage_are_read_in_place(
+    no_rules, run_in_python, name, batch, stored_last, dtype
+):
     layer = LAYERS[name]
     tensors = layer.tensors(dtype)
     tensors[0] = tensors[0][:batch]
     for index in stored_last:
         tensors[index] = tensors[index].movedim(1, -1).contiguous().movedim(-1, 1)
     with gkt.enable():
-        results, replayed = (step(layer.stock, tensors) for _ in range(2))
+        results = step(layer.stock, tensors)
+        bindings = [*run_in_python]
+        replayed = step(layer.stock, tensors)
     assert reasons() == {""}
-    routes = list(dispatch.prepared.values())
-    assert [type(route) for route in routes] == [Replay] * 2
-    assert not any(binding.stages for route in routes for binding, _ in route.steps)
+    assert bindings == run_in_python
+    assert not any(binding.stages for binding in bindings)
     assert_matches_float64(results, layer, tensors)
     assert same_bits(replayed, results)
     assert described(results) == described(replayed) == described(step(layer.stock, tensors))

@@ -28,7 +28,7 @@ CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _LARGEST_MODEL = 2 << 10
 """The most bytes of a tensor that is kept only for `empty_like`, the cheapest way to allocate."""
-_NOTHING = ctypes.c_char * 0
+_NOTHING: Any = ctypes.c_char * 0
 
 
 class Form(NamedTuple):
@@ -161,7 +161,7 @@ def operand_or_shape(name: str, value: Any, ranks: Shape) -> tuple[Operand | Non
 
 
 def address_of(array: NumpyArray) -> int:
-    """The address of a writable array without gaps, four times as fast as `ctypes.data` gives it."""
+    """The address of a writable array without gaps. `ctypes.data` takes four times as long."""
     return ctypes.addressof(_NOTHING.from_buffer(array))
 
 

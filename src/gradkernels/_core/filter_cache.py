@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from gradkernels._core.arrays import NumpyArray, empty_bytes
 
 _MOST_BYTES = 16 << 20
-"""The size of one cache. More would seldom stay in the processor's, or be faster to read than make."""
+"""The size of one cache. More would seldom stay in the processor's, and so gain nothing."""
 
 
 class FilterCache:
@@ -22,7 +22,7 @@ class FilterCache:
         )
 
     def item(self, key: Hashable, size: int) -> NumpyArray | None:
-        """The `size` bytes under `key`; None if there is no room. New ones start with a word of 1."""
+        """The `size` bytes under `key`, or None for lack of room. A new item's first word is 1."""
         found = self._items.get(key)
         if found is None and size + sum(map(len, self._items.values())) <= _MOST_BYTES:
             found = self._items[key] = empty_bytes(size)

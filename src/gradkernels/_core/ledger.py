@@ -96,7 +96,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def cell(account: Account | None) -> int:
-    """The address of an account's calls, an int64, and its seconds, a double. None's are not read."""
+    """The address of an account's calls (int64) and seconds (double). None's are never read."""
     return ctypes.addressof(_book.cell(account))
 
 

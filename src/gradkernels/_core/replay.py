@@ -71,6 +71,13 @@ class _Recorded(NamedTuple):
     """Whether it is the first call under its account, and so counts."""
 
 
+class _Life:
+    """An array that a call has made: its bytes, and the numbers of the first and last to use it."""
+
+    def __init__(self, size: int, first: int) -> None:
+        self.size, self.first, self.last = size, first, first
+
+
 class Recorder:
     """Runs the calls of a replayer's function, which must change no array in any other way."""
 
@@ -85,8 +92,7 @@ class Recorder:
         one address, the key says so, and either will do."""
         self.is_recording = is_recording
         """Whether a replay could do all that has been done so far."""
-        self._made: list[list[int]] = []
-        """For each array that a call has made: its bytes, and the first and last calls to use it."""
+        self._made: list[_Life] = []
         self._alive: dict[int, Array] = {}
         self._calls: list[_Recorded] = []
         self._account: ledger.Account | None = None
@@ -139,26 +145,21 @@ class Recorder:
         binding.run(addresses)
         if not self.is_recording:
             return results
-        number, made = len(self._calls), () if is_in_place else _listed(results)
-        for result, address in zip(made, addresses[len(call.inputs) :], strict=False):
-            if result is not None and result.nbytes:
-                self._live[address], self._alive[address] = (
-                    self._arguments + len(self._made),
-                    result,
-                )
-                self._made.append([result.nbytes, number, number])
-        arrays = *(it and it.array for it in call.inputs), *_listed(results)
-        given = [
-            address * (it is not None and it.nbytes > 0)
-            for address, it in zip(addresses, arrays, strict=True)
-        ]
-        slots = [self._live.get(address) for address in given]
-        self.is_recording &= all(
-            index is not None or not it for index, it in zip(slots, given, strict=True)
-        )
-        for index in slots:
-            if index is not None and index >= self._arguments:
-                self._made[index - self._arguments][2] = number
+        number, listed = len(self._calls), _listed(results)
+        arrays: Any = *(it and it.array for it in call.inputs), *listed
+        slots: list[int | None] = []
+        for slot, (given, address) in enumerate(zip(arrays, addresses, strict=True)):
+            if given is None or not given.nbytes:
+                slots.append(None)
+                continue
+            if slot >= len(call.inputs) and not is_in_place:
+                self._live[address], self._alive[address] = self._arguments + len(self._made), given
+                self._made.append(_Life(given.nbytes, number))
+            slots.append(index := self._live.get(address))
+            if index is None:
+                self.give_up()
+            elif index >= self._arguments:
+                self._made[index - self._arguments].last = number
         self._calls.append(_Recorded(binding, slots, self._account, self._is_first))
         self._is_first = False
         return results
@@ -185,13 +186,16 @@ class Recorder:
         for result in filter(None, results):
             if result.form.nbytes:
                 index = self._live.get(result.address("result"), 0)
-                if index in places or self._made[index - self._arguments][0] != result.form.nbytes:
+                if (
+                    index in places
+                    or self._made[index - self._arguments].size != result.form.nbytes
+                ):
                     return None
                 places[index] = base, 0
             base += 1
         if base >= MOST_ARRAYS:
             return None
-        allocators = [it and self.maker(Allocator(it.form), False) for it in results]
+        allocators = [self.maker(Allocator(it.form), False) if it else None for it in results]
         between = {i: it for i, it in enumerate(self._made, self._arguments) if i not in places}
         offsets, size = _packed(between)
         plans = [it.binding.plan for it in self._calls]
@@ -240,18 +244,16 @@ def _listed(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def _packed(arrays: dict[int, list[int]]) -> tuple[dict[int, int], int]:
+def _packed(lives: dict[int, _Life]) -> tuple[dict[int, int], int]:
     """The offset of each array in an arena, and that arena's size. The largest are placed first.
 
-    An array is its bytes and the first and last calls that use it. Two whose lives do not overlap
-    may share memory.
+    Two whose lives do not overlap may share memory.
     """
     spans: dict[int, tuple[int, int]] = {}
-    for index, (size, first, last) in sorted(arrays.items(), key=lambda item: -item[1][0]):
-        offset, size = 0, workspace.whole_lines(size)
-        for start, end in sorted(
-            it for i, it in spans.items() if arrays[i][1] <= last and first <= arrays[i][2]
-        ):
+    for index, life in sorted(lives.items(), key=lambda item: -item[1].size):
+        offset, size = 0, workspace.whole_lines(life.size)
+        meeting = [i for i in spans if lives[i].first <= life.last and life.first <= lives[i].last]
+        for start, end in sorted(map(spans.__getitem__, meeting)):
             offset = offset if offset + size <= start else max(offset, end)
         spans[index] = offset, offset + size
     size = max((end for _, end in spans.values()), default=0)
@@ -275,7 +277,7 @@ Function: TypeAlias = Callable[..., Any]
 
 
 class Routes(dict[bytes, Route | None]):
-    """The routes of one replayer, by key. None stands for a key that has been seen, and has none."""
+    """The routes of one replayer, by key. None stands for a key that was seen and has none."""
 
     waits = False
     """Whether only the second call with a key is recorded."""
@@ -363,9 +365,8 @@ def replayer(
     """
     _every.add(routes := Routes())
     routes.waits = waits
-    own = _Replayer(
-        routes, functools.partial(_miss, routes, function), (settings.chosen.copy, *probes)
-    )
+    choices = (functools.partial(settings.chosen.get, name) for name in settings.chosen)
+    own = _Replayer(routes, functools.partial(_miss, routes, function), (*choices, *probes))
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     made: Callable[..., Any] = make(("PyCFunction_NewEx", ctypes.pythonapi))(
         ctypes.addressof(_method), own, None

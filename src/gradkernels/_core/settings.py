@@ -18,8 +18,7 @@ _MOST_THREADS = 1024
 VARIABLES = "GRADKERNELS_NUM_THREADS", "OMP_NUM_THREADS", "GRADKERNELS_WINOGRAD"
 """Those of the environment that are read on every call."""
 
-THREADS, WINOGRAD = range(2)
-chosen: list[Any] = [None, None]
+chosen: dict[str, Any] = {"threads": None, "winograd": None}
 """What `set_num_threads` and `gradkernels.torch.enable` were told, if anything."""
 
 
@@ -37,7 +36,7 @@ def set_num_threads(n: int) -> None:
         3
         >>> gk.set_num_threads(usual)
     """
-    chosen[THREADS] = integer("n", n, 1, _MOST_THREADS)
+    chosen["threads"] = integer("n", n, 1, _MOST_THREADS)
 
 
 def get_num_threads() -> int:
@@ -56,8 +55,8 @@ def get_num_threads() -> int:
         >>> 1 <= gk.get_num_threads() <= 1024
         True
     """
-    if chosen[THREADS] is not None:
-        return int(chosen[THREADS])
+    if chosen["threads"] is not None:
+        return int(chosen["threads"])
     if text := os.environ.get("GRADKERNELS_NUM_THREADS"):
         if count := _count(text):
             return count
@@ -68,7 +67,9 @@ def get_num_threads() -> int:
 
 def default_caution() -> Caution:
     """The caution of a call's first plan: `DIRECT` if Winograd's algorithm is switched off."""
-    allowed = is_on("GRADKERNELS_WINOGRAD", True) if chosen[WINOGRAD] is None else chosen[WINOGRAD]
+    allowed = (
+        is_on("GRADKERNELS_WINOGRAD", True) if chosen["winograd"] is None else chosen["winograd"]
+    )
     return Caution.NONE if allowed else Caution.DIRECT
 
 

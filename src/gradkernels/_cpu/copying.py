@@ -45,7 +45,7 @@ class CopyStrided(Kernel):
     def between(
         source: tuple[Pointer, Form], result: tuple[Pointer, Form], dense: Form
     ) -> "CopyStrided":
-        """The copy in the order of `dense`, which is one of the two forms. Neighbouring axes merge."""
+        """The copy in the order of `dense`, one of the two forms. Neighbouring axes merge."""
         forms, axes = (source[1], result[1]), [(1, dense.dtype.size, dense.dtype.size)]
         for axis in sorted(range(len(dense.shape)), key=dense.strides.__getitem__):
             (inner, *steps), length = axes[-1], dense.shape[axis]

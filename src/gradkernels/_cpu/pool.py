@@ -46,7 +46,7 @@ _PAUSES = 2000
 _NAP_MICROSECONDS = 50
 
 
-def _mailbox(pool: Any, helper: Any) -> Pointer:
+def _mailbox(pool: Any, helper: int) -> Pointer:
     return words(pool) + _LINE * (1 + helper)
 
 

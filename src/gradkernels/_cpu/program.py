@@ -180,7 +180,8 @@ class NativePlan(ABC):
     def staged(self, stages: Sequence[Stage], offset: int) -> "Chain":
         """This plan on dense copies of some arrays, which take the workspace up to `offset`."""
         slots = [(FIRST_ARRAY + slot, 0) for slot in range(max(self.slots, stages[-1].slot + 1))]
-        before, after = [], []
+        before: list[Link] = []
+        after: list[Link] = []
         for stage in stages:
             ours = _after(WORKSPACE, stage.offset)
             ends = [(slots[stage.slot], stage.form), (ours, stage.dense)][
@@ -203,11 +204,11 @@ class _Launches(NamedTuple):
 
     @staticmethod
     def of(steps: Sequence[Step], threads: int) -> "_Launches":
-        words: list[int] = []
+        words: list[Any] = []
         found = _Launches(words, [], [], [])
         for kernel, tasks, cycles in steps:
             code, given = parameters(kernel, target.current(), found.tables)
-            workers = max(1, min(threads, tasks, cycles // _CYCLES_PER_WORKER))
+            workers: Any = max(1, min(threads, tasks, cycles // _CYCLES_PER_WORKER))
             found.starts.append(len(words))
             found.codes.append(code)
             words += (
@@ -228,14 +229,14 @@ class _Launches(NamedTuple):
 
 
 class Program(NativePlan):
-    """The plan of every CPU implementation: kernels that run in turn. It compiles when first run."""
+    """The plan of a CPU implementation: kernels that run in turn. It compiles when first run."""
 
     def __init__(
         self, tiling: str, memory: Memory, steps: Sequence[Step], prelude: Prelude | None = None
     ) -> None:
         self._prelude = prelude and (prelude, memory.setting.buffers[prelude.array])
         self.tiling, self.fallback, self.threads = tiling, memory.fallback, memory.setting.threads
-        self.slots = 1 + max(buffer.slot for buffer in memory.setting.buffers.values())
+        self.slots = max((1 + buffer.slot for buffer in memory.setting.buffers.values()), default=0)
         self._shared_bytes, self._scratch_bytes = memory.shared_bytes, memory.scratch_bytes
         self._launches = _Launches.of(steps, self.threads)
         self.workers = max(self._launches.words[start + 2] for start in self._launches.starts)

@@ -106,7 +106,7 @@ def _give_up_if(has_failed: Any) -> None:
 
 
 def _put_tensor(state: Pointer, tensor: Any, kind: Any) -> None:
-    """`kind` is DLPack's table, and functions for `is_neg`, `storage_offset` and `requires_grad`."""
+    """`kind` has DLPack's table, then `is_neg`, `storage_offset` and `requires_grad`'s getter."""
     capsule, found = _item(kind, 0), on_stack(6, DType.INT64)
     table = python("PyCapsule_GetPointer", capsule, python("PyCapsule_GetName", capsule))
     _give_up_if(
@@ -139,7 +139,7 @@ def _put_numpy(state: Pointer, array: Any) -> None:
 
 @Native
 def _describe(value: Any, state_address: Any, depth: Any) -> Any:
-    """Append a value to the key, and its arrays' addresses to the bases. It returns 0 if it cannot."""
+    """Append a value to the key, and its arrays' addresses to the bases; or return 0."""
     state, kind = words(state_address), _type_of(value)
     _give_up_if(
         (state[_LENGTH] > _MOST_WORDS - _ROOM)

@@ -1,12 +1,12 @@
 """The native function that runs a plan: it walks a table of launches, with no Python between them.
 
-A table is 64-bit words: the most workers of a launch, the number of segments, and then each segment.
-That is the address of its first launch, their number, the bytes of scratch for each worker, the
-number of its places, and the places.
+A table is 64-bit words: the most workers of a launch, the number of segments, and then each
+segment. That is the address of its first launch, their number, the bytes of scratch for each
+worker, the number of its places, and the places.
 
 A *place* is two words: an index into the call's `bases`, and an offset from that base. A segment's
-first place is its guard. The others fill the frame, from `Frame.SCRATCH` on. A launch is the address
-of its kernel, its tasks, its workers, the number of its parameters, and those.
+first place is its guard. The others fill the frame, from `Frame.SCRATCH` on. A launch is the
+address of its kernel, its tasks, its workers, the number of its parameters, and those.
 """
 
 from typing import Any
@@ -38,7 +38,7 @@ def _launch(launch: Pointer, frame: Pointer, team: Pointer, apart: int) -> None:
 
 @Native
 def walk(table: Any, bases: Any, team: Any) -> None:
-    """Run a table's launches on a `Team`. It returns 1 as soon as one objects to the values, else 0.
+    """Run a table's launches on a `Team`. It returns 1 once one objects to the values, else 0.
 
     A segment with a guard runs only if that word is not zero, and clears it when it has finished.
     """

@@ -74,7 +74,7 @@ def torch_team(count: int) -> Team | None:
 
 
 _own: dict[None, tuple[pool.Pool, Team]] = {}
-"""The pool and its team, once there is one. A child needs its own, since `fork` copies no threads."""
+"""The pool and its team, once there is one. A child needs its own: `fork` copies no threads."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_own.clear)

@@ -1,12 +1,12 @@
 """Templates: a plan made once, and then filled in for other sizes.
 
 Building a plan takes up to a millisecond of Python, and most of it does not depend on the tensors'
-sizes. So a planner is run on `Size`s, which note its arithmetic and its comparisons. For other sizes
-the notes alone are worked through. If every comparison comes out as before, the planner would have
-taken the same path, and the plan differs only in the numbers that they give.
+sizes. So a planner is run on `Size`s, which note its arithmetic and its comparisons. For other
+sizes the notes alone are worked through. If every comparison comes out as before, the planner would
+have taken the same path, and the plan differs only in the numbers that they give.
 
-A `Size` is no integer: it cannot be hashed, count a loop or enter NumPy's arithmetic. A planner that needs any
-of that raises `TypeError`, and has no template.
+A `Size` is no integer: it cannot be hashed, count a loop or enter NumPy's arithmetic. A planner
+that needs any of that raises `TypeError`, and has no template.
 """
 
 import operator

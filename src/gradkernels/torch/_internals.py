@@ -117,14 +117,14 @@ AUTOGRAD_SETTINGS = (
 KEY_SETS = {_C.DispatchKeySet: _C.DispatchKeySet.raw_repr}
 """The class of a call's dispatch keys, and the function that makes an integer of those."""
 
-is_profiling = torch.autograd._profiler_enabled
+is_profiling = _C._autograd._profiler_enabled
 
 profiled = _C._profiler._RecordFunctionFast
 """From a name to a context that is an event in a profile."""
 
 
 def replaced_kernel(name: str, key: str) -> Callable[..., Any]:
-    """The kernel that ATen's overload `name` has now for a device, as a function of its arguments."""
+    """The kernel that ATen's overload `name` now has for a device, ready to be called."""
     kernel = torch.library.get_kernel(f"aten::{name}", key)
     return functools.partial(kernel.call_boxed, _C.DispatchKeySet(_C._parse_dispatch_key(key)))
 

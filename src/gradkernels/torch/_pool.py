@@ -6,9 +6,11 @@ Fresh memory has to be faulted in, which takes about as long as a normalisation 
 import contextlib
 import functools
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -44,10 +46,11 @@ class Pool:
         return functools.partial(_allocate, allocator, may_be_larger)
 
     def allocate(self, allocator: Allocator, may_be_larger: bool) -> Tensor:
+        """A tensor in the smallest idle storage that suits, or else in a new one."""
         idle, size = list(filter(_internals.is_idle, self._storages)), allocator.bytes
-        for storage in sorted(idle[::-1], key=torch.UntypedStorage.nbytes):
-            if storage.nbytes() == size or (may_be_larger and storage.nbytes() > size):
-                return allocator.on(storage)
+        most = math.inf if may_be_larger else size
+        if fitting := [it for it in reversed(idle) if size <= it.nbytes() <= most]:
+            return cast("Tensor", allocator.on(min(fitting, key=torch.UntypedStorage.nbytes)))
         self._most = max(self._most, _bytes(self._storages) - _bytes(idle) + size)
         self._shrink(idle, self._most - size)
         tensor: Tensor = allocator.array()

@@ -156,7 +156,6 @@ def winograd_design(request, monkeypatch):
         return (design for design in every if type(design).__name__.startswith(request.param))
 
     def forget():
-        choice._contest.cache_clear()
         dispatch.forget_plans()
 
     monkeypatch.setattr(choice, "winograd_designs", offered)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from gradkernels._core import filter_cache
+from gradkernels._core import filter_cache, replay
 from gradkernels._core.errors import InvalidArgumentError
 from gradkernels._ops.activations import Activation, activation_of
 from gradkernels._ops.convolution import calls, graphed
@@ -68,22 +68,28 @@ def test_whole_numbers_in_both_parts_give_an_exact_filter_gradient():
 @pytest.mark.parametrize("implementation", ["winograd", "direct"])
 def test_a_kept_filter_is_used_again_and_never_stale(implementation, monkeypatch):
     monkeypatch.setattr(plans, "_KEPT_SHARE", 0)
-    monkeypatch.setattr(filter_cache.current, "cache", own := filter_cache.FilterCache())
+    own = filter_cache.FilterCache()
     x, w = torch.randn(1, 17, 23, 29), torch.randn(19, 17, 3, 3)
     given = calls.attributes(2, (1,) * 4, (0,) * 4, (1,) * 4, 1, "NCHW", None)
-    call = graphed.forward([x], 1, w, given, Activation())
-    call.implementation = implementation
-    for _ in range(3):
+
+    def convolve(recorder, x, w):
+        call = graphed.forward([x], 1, w, given, Activation())
+        call.implementation, recorder.keep = implementation, own.item
+        return recorder.run_as_it_is(call)
+
+    replayed = replay.replayer(convolve)
+    for _ in range(4):
         w.numpy()[-1, -1, -1, -1] += 1
-        assert_accurate(first := call.run(), functional.conv2d(x.double(), w.double()))
-        assert torch.equal(call.run(), first)
+        assert_accurate(first := replayed(x, w), functional.conv2d(x.double(), w.double()))
+        assert torch.equal(replayed(x, w), first)
     (item,) = own._items.values()
-    item.memory[:] = 0
-    assert not call.run().any()
+    item[: -w.nbytes] = 0  # All but the copy that tells whether the filter has changed.
+    assert not replayed(x, w).any()
 
 
-def test_a_full_cache_keeps_what_it_has_until_that_is_forgotten():
+def test_a_full_cache_keeps_what_it_has_while_that_is_in_use():
     own, half = filter_cache.FilterCache(), filter_cache._MOST_BYTES // 2
-    first = own.item("first", 1, half)
-    assert (own.item("second", 1, half), own.item("first", 1, half) is first) == (None, True)
-    assert [own.item("second", 1, half) for _ in range(filter_cache._FORGOTTEN_AFTER)][-1]
+    first = own.item("first", half + 1)
+    assert (own.item("second", half), own.item("first", half + 1) is first) == (None, True)
+    del first
+    assert len(own.item("second", half)) == half

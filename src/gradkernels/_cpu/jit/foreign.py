@@ -1,6 +1,7 @@
 """What the runtime needs of the tracer besides arithmetic: C functions, returns and atomics.
 
-Here every argument and result is a 64-bit word unless it says otherwise, so an address is an integer.
+Here every argument and result is a 64-bit word unless it says otherwise, so an address is an
+integer.
 """
 
 import ctypes

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields
 from enum import Enum
 from typing import NamedTuple
 
@@ -219,7 +219,7 @@ class FusedForward(Forward):
     @cached_property
     def inputs(self) -> Sequence[Port]:
         (x, *appendix), bias = self._parts(), _bias(self.out_channels)
-        affine = [replace(bias, name=name) for name in ("scale", "shift") if self.is_scaled]
+        affine = [bias._replace(name=name) for name in ("scale", "shift") if self.is_scaled]
         return x, self._filter("filter"), bias, self._output("residual"), *affine, *appendix
 
 

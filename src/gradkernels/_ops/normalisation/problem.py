@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from gradkernels._core.arguments import Shape, choice
@@ -142,7 +142,7 @@ class NormGradient(Normalisation):
     @cached_property
     def inputs(self) -> Sequence[Port]:
         statistics = zip(map(self._statistic, ("mean", "rstd")), self.is_flat, strict=True)
-        saved = [replace(p, shape=(math.prod(p.shape),)) if flat else p for p, flat in statistics]
+        saved = [p._replace(shape=(math.prod(p.shape),)) if flat else p for p, flat in statistics]
         x, parameters = self._features("x"), self._parameters(*self.parameters)
         return self._features("dy"), *saved, x, *parameters
 

@@ -19,10 +19,14 @@ from gradkernels.torch._ops.spellings import OVERRIDES, WITHOUT_SECOND_RESULT
 class Bound:
     """The target of a node that the kernels take, until `stretches` makes it fit to run."""
 
-    __name__: str
+    name: str
     """The name of the operator, for profiles."""
     run: Callable[..., Any]
     """The function of a `Recorder` and the node's arguments."""
+
+    @property
+    def __name__(self) -> str:
+        return self.name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(Recorder(), *args, **kwargs)

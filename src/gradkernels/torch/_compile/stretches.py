@@ -1,8 +1,8 @@
 """Running each *stretch* of a graph, a run of nodes that the kernels take, as one native program.
 
-A stretch is a replayer (`_core/replay.py`). Its route has all its nodes' plans, and one arena for the
-arrays that only they read. Where a node goes to PyTorch, and under a profiler, the nodes run one by
-one instead, each with a replayer of its own.
+A stretch is a replayer (`_core/replay.py`). Its route has all its nodes' plans, and one arena for
+the arrays that only they read. Where a node goes to PyTorch, and under a profiler, the nodes run
+one by one instead, each with a replayer of its own.
 """
 
 import functools
@@ -42,7 +42,7 @@ def _replayer(function: Callable[..., Any], is_stretch: bool) -> Callable[..., A
 @functools.lru_cache(maxsize=256)  # Layers that are alike then share their routes.
 def _alone(bound: Bound) -> Callable[..., Any]:
     """A node's target outside a stretch: a replayer of its own, and an event in a profile."""
-    replayed, event = _replayer(bound.run, False), f"gradkernels::{bound.__name__}"
+    replayed, event = _replayer(bound.run, False), f"gradkernels::{bound.name}"
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with _internals.profiled(event):

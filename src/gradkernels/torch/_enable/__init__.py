@@ -39,7 +39,7 @@ class _Installation:
     def apply_choices(self) -> None:
         """The latest holder that has a choice of Winograd decides."""
         chosen = (holder.winograd for holder in reversed(self.holders))
-        settings.chosen[settings.WINOGRAD] = next(
+        settings.chosen["winograd"] = next(
             (choice for choice in chosen if choice is not None), None
         )
 
@@ -129,4 +129,4 @@ def disable() -> None:
             _internals.unregister(_current.library)
             for undo in _current.undoings:
                 undo()
-            _current = settings.chosen[settings.WINOGRAD] = None
+            _current = settings.chosen["winograd"] = None

@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from gradkernels._core import dispatch
 from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer, Caution, Implementations, Plan, Setting
@@ -111,7 +112,10 @@ def _contest(
             if math.isinf(cycles)
             else f"modelled at {bound}{cycles:.3g} cycles against {lowest:.3g} for {winner!r}"
         )
-    return _Verdict(losers, best and Recipe.of(best, threads))
+    return _Verdict(losers, Recipe.of(best, threads) if best else None)
+
+
+dispatch.on_forgetting.append(_contest.cache_clear)
 
 
 def _tensors(problem: Convolution, buffers: Mapping[str, Buffer]) -> tuple[tuple[str, Buffer], ...]:

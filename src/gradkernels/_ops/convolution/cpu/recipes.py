@@ -58,9 +58,9 @@ def _rounded(size: int, bits: int) -> int:
     return size if size <= _LARGEST_EXACT else round_up(size, 1 << (size.bit_length() - bits))
 
 
-def _resized(problem: Convolution, batch: int, sizes: Sequence[int]) -> Convolution:
+def _resized(problem: Convolution, batch: int, sizes: Sequence[Any]) -> Convolution:
     """The problem with another batch, and other inputs and outputs along its three axes."""
-    axes = [Axis(*sizes[2 * i : 2 * i + 2], *axis[2:]) for i, axis in enumerate(problem.axes)]
+    axes = [Axis(sizes[2 * i], sizes[2 * i + 1], *axis[2:]) for i, axis in enumerate(problem.axes)]
     return replace(problem, batch=batch, axes=tuple(axes))
 
 

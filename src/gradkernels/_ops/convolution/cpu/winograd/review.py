@@ -8,8 +8,9 @@ terms are not.
 
 A *square* is a vector of inputs by a vector of outputs. It is *suspect* if a pair has many small
 taps, or if random draws find only small terms for a tap that is far too small. Then all its small
-taps are summed directly (`tap_sums.py`), or, if those are many, the whole square (`direct_sums.py`).
-Each decision rests on one square, and not on the blocks, which change with the number of threads.
+taps are summed directly (`tap_sums.py`), or, if those are many, the whole square
+(`direct_sums.py`). Each decision rests on one square, and not on the blocks, which change with the
+number of threads.
 """
 
 import math
