@@ -330,6 +330,23 @@ def test_nor_has_a_fill_value_of_any_size_under_a_masked_loss(size, is_stored):
         assert_no_effect(LAYERS[0], x, dy, size, TOLERANCE[FLOAT32])
 
 
+@pytest.mark.parametrize("size", [300, 3000, -9999])
+def test_nor_has_one_that_is_in_every_window_of_its_tile(size, is_stored):
+    layer = LAYERS[4]  # It has more taps than a tile has results.
+    with offering(is_stored):
+        for seed in range(4):
+            arrays = fill_under_a_rectifier(layer, np.random.default_rng(seed), "positions", size)
+            assert_no_effect(layer, *arrays, size, TOLERANCE[FLOAT32], context=seed)
+
+
+@pytest.mark.parametrize("size", [300, 1000, 3000])
+def test_nor_has_a_gradient_of_middling_size_over_zeros_in_one_channel(size, is_stored):
+    layer, rng = LAYERS[1], np.random.default_rng(0)
+    arrays = huge_gradient_over_zeros_in_one_channel(layer, rng, "blobs", size)
+    with offering(is_stored):
+        assert_no_effect(layer, *arrays, size, 5e-5)
+
+
 def seldom_firing(layer, rng):
     """A third of the channels on either side fire a few times, and one input only at its edge."""
     x, dy = (
@@ -348,6 +365,14 @@ def test_a_tap_without_terms_gets_zero(layer, is_stored, layout):
     assert 0.02 < (expected == 0).mean() < 0.5
     assert np.array_equal(result == 0, expected == 0), summary(case)
     assert_accurate(result, expected)
+
+
+def test_so_it_does_among_subnormal_sums(is_stored):
+    x, dy = seldom_firing(LAYERS[0], np.random.default_rng(0))
+    case = gradient_case(LAYERS[0], x * 1e-12, dy * 1e-30)
+    with offering(is_stored):
+        (result,), (terms,) = case.run(), gradient_case(LAYERS[0], x != 0, dy != 0).reference()
+    assert not result[terms == 0].any()
 
 
 # All three directions.

@@ -6,10 +6,10 @@ peak. One that has no term is only rounding error, and one that a huge value doe
 below the peak that this value sets. But an ordinary tap can be small by chance, too, and then its
 terms are not.
 
-A *square* is a vector of inputs by a vector of outputs. It is *suspect* if a pair has many small
-taps, or if random draws find only small terms for a tap that is far too small. Then all its small
-taps are summed directly (`tap_sums.py`), or, if those are many, the whole square (`direct_sums.py`).
-Each decision rests on one square, and not on the blocks, which change with the number of threads.
+A *square* is a vector of inputs by a vector of outputs. It is *suspect* if all taps of some pair
+are small, or if random draws find only small terms for a tap that is far too small. Its small taps
+are then summed directly (`tap_sums.py`), or if those are many, all of it (`direct_sums.py`). Each
+decision rests on one square, and not on the blocks, which change with the number of threads.
 """
 
 import math
@@ -62,6 +62,9 @@ above about 1e-4 of that norm, and it is summed directly."""
 _ALL_SMALL, _CHANCE = 0.1, 1e-5
 """If all taps of a pair are below its peak times the first, some value has met only zeros, and they
 all count as small. With few taps the share is lower, so that it happens only with that chance."""
+
+_LEAST_PEAK = 1e-36
+"""Subnormal numbers round as coarsely as a peak of about this size would make them."""
 
 _DOUBTED = 2e-7
 """Times the positions and the peak: below this, a single tap is *doubted*, and terms are drawn for
@@ -154,6 +157,7 @@ class _Task(NamedTuple):
                 larger(largest.value, size),
                 minimum(smallest.value, size),
             )
+        peaks = larger(peaks, select(largest.value > 0.0, splat(_LEAST_PEAK), 0.0))
         all_small = peaks * self.review.all_small
         small = select(largest.value < all_small, all_small, peaks * maximum(self.doubted, _SMALL))
         return _Pairs(self, input, output, peaks, smallest.value, largest.value, small)
@@ -178,6 +182,10 @@ class _Pairs(NamedTuple):
     small: Vector
     """The bound below which a tap is small."""
 
+    @property
+    def may_overflow(self) -> Any:
+        return any_lane(~(self.peaks < LARGEST))
+
     def below(self, bounds: Vector) -> Iterator[Tap]:
         """A run-time loop over the taps that are below their pair's bound."""
         for number in loop(
@@ -190,6 +198,44 @@ class _Pairs(NamedTuple):
                         yield Tap(number, self.input, self.output + lane, self.small[lane])
 
 
+class _Square(NamedTuple):
+    """At most a vector of inputs by a vector of outputs: the first of each, and how many."""
+
+    task: _Task
+    input: int
+    inputs: int
+    output: int
+    outputs: int
+
+    def _rows(self) -> Iterator[_Pairs]:
+        for input in loop(self.input, self.input + self.inputs):
+            yield self.task.pairs(input, self.output)
+
+    def is_suspect(self) -> Any:
+        """Whether it may have a tap that is swamped, has no term, or has overflowed."""
+        is_suspect = Var(False)
+        for pairs in self._rows():
+            is_suspect.value |= any_lane(pairs.largest < pairs.small) | pairs.may_overflow
+            for tap in pairs.below(pairs.peaks * self.task.doubted):
+                with when(~is_suspect.value):
+                    is_suspect.value = ~_has_large_terms(self.task, tap)
+        return is_suspect.value
+
+    def list_small_taps(self) -> Any:
+        """List its small taps and return True, unless they are too many or a sum may overflow."""
+        taps, may_overflow = self.task.review.taps, Var(False)
+        before = taps.count[0]
+        full = before + self.inputs * self.outputs * self.task.review.direct.taps // MOST_LISTED
+        for pairs in self._rows():
+            may_overflow.value |= pairs.may_overflow
+            for tap in pairs.below(pairs.small):
+                with when(taps.count[0] < full):
+                    taps.append(tap)
+        are_listed = ~may_overflow.value & (taps.count[0] < full)
+        taps.count[0] = select(are_listed, taps.count[0], before)
+        return are_listed
+
+
 @outlined
 def _review(task: _Task, totals: Pointer) -> None:
     """Go through the squares. Bit i of `whole` has the one with the i-th outputs summed whole."""
@@ -198,35 +244,13 @@ def _review(task: _Task, totals: Pointer) -> None:
     for first, inputs in blocks(size.inputs, lanes):
         whole = Var(0)
         for output, outputs in blocks(size.outputs, lanes):
-            with when(_is_suspect(task, range_ := (first, first + inputs), output)):
-                before, is_finite = taps.count[0], Var(True)
-                full = before + inputs * outputs * task.review.direct.taps // MOST_LISTED
-                for input in loop(*range_):
-                    pairs = task.pairs(input, output)
-                    is_finite.value &= ~any_lane(~(pairs.peaks < LARGEST))
-                    for tap in pairs.below(pairs.small):
-                        with when(taps.count[0] < full):
-                            taps.append(tap)
-                with when(~is_finite.value | (taps.count[0] == full)):
-                    taps.count[0] = before
-                    whole.value |= convert(1, "i64") << output // lanes
+            square = _Square(task, first, inputs, output, outputs)
+            with when(square.is_suspect()):
+                whole.value |= select(square.list_small_taps(), 0, 1) << output // lanes
         with when(whole.value != 0):
             _sum_squares(task, first, inputs, whole.value, totals)
     with when(taps.count[0] > 0):
         _sum_listed(task)
-
-
-def _is_suspect(task: _Task, inputs: tuple[int, int], output: int) -> Any:
-    """Whether a square may have a tap that is swamped, has no term, or has overflowed."""
-    is_suspect = Var(False)
-    for input in loop(*inputs):
-        with when(~is_suspect.value):
-            pairs = task.pairs(input, output)
-            is_suspect.value = any_lane((pairs.largest < pairs.small) | ~(pairs.peaks < LARGEST))
-            for tap in pairs.below(pairs.peaks * task.doubted):
-                with when(~is_suspect.value):
-                    is_suspect.value = ~_has_large_terms(task, tap)
-    return is_suspect.value
 
 
 def _has_large_terms(task: _Task, tap: Tap) -> Any:

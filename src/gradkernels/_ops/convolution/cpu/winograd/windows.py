@@ -131,7 +131,7 @@ class Windows:
         return sample, *map(TileAxis.first, self.axes, index)
 
     def results(self, origin: Shape, tile: int) -> Iterator[tuple[Shape, Any]]:
-        """A run-time loop over the place of each result that a tile has, and its window / its gain."""
+        """A run-time loop over a tile's results: each one's place, and its window / its gain."""
         (depth, height, width), ends = self.axes, self.ends(origin)
         sample, first_plane, first_row, first_column = self.corner(tile)
         for plane, of_plane in depth.places(first_plane, ends[1]):
