@@ -31,7 +31,12 @@ _SMALL_CYCLES = 20e6
 _BALANCED = 1.1
 """The threads' time over the work, up to which a cut is good enough."""
 
-_MOST_SPLITS = 64
+_MOST_SPLITS = 256
+"""Four tasks for each of 64 threads."""
+
+_CHEAP_SPLITS = 1 / 64
+"""The share of a filter gradient's time that may always go to its splits."""
+
 _MOST_PARTIAL_BYTES = 64 << 20
 
 
@@ -156,7 +161,7 @@ class FilterGradientDesign(Design):
                 summing + self._split_cycles(blocks.step), splits * blocks.total, threads
             )
 
-        if not self.is_small or splits * blocks.total % threads:
+        if not self.is_small or elapsed(threads, tasks := splits * blocks.total, threads) > tasks:
             blocks = min([blocks, *self._smaller_blocks()], key=time)
         return Cut(brick, bricks, blocks, self.cycles, splits)
 
@@ -181,6 +186,7 @@ class FilterGradientDesign(Design):
         """A power of two that weighs each split's cost against threads that have too few tasks."""
         ratio = count * brick_cycles / self._split_cycles(self.blocks.step)
         room = _MOST_PARTIAL_BYTES / (4 * self.geometry.filter.size)
-        wanted = np.minimum(np.sqrt(ratio / (4 * self.blocks.total)), count)
+        cheap = np.minimum(ratio * _CHEAP_SPLITS, _MOST_SPLITS / self.blocks.total)
+        wanted = np.minimum(np.maximum(np.sqrt(ratio / (4 * self.blocks.total)), cheap), count)
         most = max(min(room, _MOST_SPLITS), 1)
         return np.exp2(np.floor(np.log2(np.minimum(np.maximum(wanted, 1), most))))

@@ -66,7 +66,7 @@ def _resized(problem: Convolution, batch: int, sizes: Sequence[Any]) -> Convolut
 
 @functools.lru_cache(maxsize=2)  # The implementations ask in turn.
 def largest_alike(problem: Convolution) -> Convolution:
-    """The problem that stands for its class. An axis stays as it is if it has idle taps.
+    """The problem that stands for its class. Short axes, and those with idle taps, stay.
 
     Networks for one size of input mostly have 4, 5, 6 or 7 times a power of two along each axis.
     Such a problem stands for itself. Others are likely to vary, and are rounded further.
@@ -75,7 +75,8 @@ def largest_alike(problem: Convolution) -> Convolution:
     sizes: list[int] = []
     for axis in problem.axes:
         more = _rounded(axis.output, bits) - axis.output
-        more = more if more and len(live_taps(axis)) == axis.taps else 0
+        is_long = more and axis.output > _LARGEST_EXACT * axis.dilation
+        more = more if is_long and len(live_taps(axis)) == axis.taps else 0
         sizes += axis.input + more * axis.stride, axis.output + more
     return _resized(problem, _rounded(problem.batch, 3), sizes)
 

@@ -4,13 +4,34 @@ A pool is the samples that share statistics: one sample, or for batch norm all o
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gradkernels._cpu.indexing import ceil_div, unravel
-from gradkernels._cpu.jit import Pointer, loop, minimum
+from gradkernels._cpu.jit import Pointer, loop, minimum, when
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.partials import add_rows
 from gradkernels._ops.normalisation.cpu.passes import GradientPasses, Passes, Sums, shifted
-from gradkernels._ops.normalisation.cpu.sweeps import Region, Sweep
+from gradkernels._ops.normalisation.cpu.sweeps import Extent, Region, Sweep
+
+
+class Pieces(NamedTuple):
+    """How a pool's samples and positions are cut into pieces, each with sums of its own.
+
+    Every kernel adds those up in order, so a task may have one piece or all, for the same bits.
+    """
+
+    sample_step: int
+    position_step: int
+    stretches: int
+    """The pieces along the positions."""
+    number: int
+
+    def region(self, extent: Extent, pool: int, channels: tuple[int, int], piece: int) -> Region:
+        block, stretch = unravel(piece, [self.stretches])
+        sample, position = block * self.sample_step, stretch * self.position_step
+        samples = sample, minimum(sample + self.sample_step, extent.samples)
+        positions = position, minimum(position + self.position_step, extent.positions)
+        return Region(pool, *samples, *channels, *positions)
 
 
 @dataclass(frozen=True)
@@ -23,6 +44,7 @@ class NormKernel(Kernel):
     parameter_sums: Sums
     """Partial sums of the parameters' gradients: a row of channels for each block of pools."""
     channel_step: int
+    pieces: Pieces
 
     def _reduce(
         self, pool: int, channels: tuple[int, int], sums: Sums, row: int, fresh: bool
@@ -60,7 +82,13 @@ class Resident(NormKernel):
                 origin = sweep.element(pool, 0, region.first_channel, 0)
                 passes = replace(passes, kept=self.kept + -origin)
             sums = shifted(self.sums, -region.first_channel)
-            sweep.add_up(passes, region, sums)
+            for piece in loop(self.pieces.number):
+                part = self.pieces.region(extent, pool, channels, piece)
+                sweep.add_up(passes, part, shifted(sums, piece * self.channel_step))
+            with when(self.pieces.number > 1):
+                for rows in self.sums:
+                    count = channels[1] - channels[0]
+                    add_rows(rows, self.pieces.number, self.channel_step, count, rows)
             self._reduce(pool, channels, sums, block, fresh=pool == first_pool)
             sweep.write(passes, region)
 
@@ -69,25 +97,13 @@ class Resident(NormKernel):
 class Streaming(NormKernel):
     """The base of the passes over groups cut into pieces. `sums` is [pool, piece, channel]."""
 
-    sample_step: int
-    position_step: int
-    pieces: int
-
     def _piece(self, task: int) -> tuple[Region, Sums]:
-        _, samples, channels, positions, _ = self.sweep.extent
-        sample_blocks = ceil_div(samples, self.sample_step)
-        stretches = self.pieces // sample_blocks
-        counts = sample_blocks, self._channel_blocks, stretches
+        extent, (*_, stretches, number) = self.sweep.extent, self.pieces
+        counts = number // stretches, self._channel_blocks, stretches
         pool, block, channel_block, stretch = unravel(task, counts)
-        sample, position = block * self.sample_step, stretch * self.position_step
-        region = Region(
-            pool,
-            *(sample, minimum(sample + self.sample_step, samples)),
-            *self._channels(channel_block),
-            *(position, minimum(position + self.position_step, positions)),
-        )
         piece = block * stretches + stretch
-        return region, shifted(self.sums, (pool * self.pieces + piece) * channels)
+        region = self.pieces.region(extent, pool, self._channels(channel_block), piece)
+        return region, shifted(self.sums, (pool * number + piece) * extent.channels)
 
 
 @dataclass(frozen=True)
@@ -102,14 +118,12 @@ class AddUpPieces(Streaming):
 class ReducePieces(NormKernel):
     """Add up the pieces of a block of whole groups in order, and reduce those."""
 
-    pieces: int
-
     def run(self, task: int) -> None:
         pool, block = unravel(task, [self._channel_blocks])
         (first, end), pitch = self._channels(block), self.sweep.extent.channels
-        sums = shifted(self.sums, pool * self.pieces * pitch)
+        sums = shifted(self.sums, pool * self.pieces.number * pitch)
         for rows in shifted(sums, first):
-            add_rows(rows, self.pieces, pitch, end - first, rows)
+            add_rows(rows, self.pieces.number, pitch, end - first, rows)
         self._reduce(pool, (first, end), sums, pool, fresh=True)
 
 

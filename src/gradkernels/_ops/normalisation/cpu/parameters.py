@@ -13,7 +13,7 @@ from gradkernels._ops.normalisation.cpu.elements import FixedActivator
 from gradkernels._ops.normalisation.problem import Normalisation
 from gradkernels._ops.normalisation.running import Blending
 
-MOST_PARTIAL_SUMS = 128
+MOST_PARTIAL_SUMS = 256
 """The most partial sums that a channel has, which bounds the workspace and the last step's work."""
 
 

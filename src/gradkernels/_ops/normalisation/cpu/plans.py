@@ -2,7 +2,8 @@
 
 Groups that fit in cache are "resident": a task makes both passes over them, and the gradient keeps
 its sigmoids in between. Larger ones stream through every thread twice, and the sigmoids are
-recomputed. Every cut depends on the problem alone, so sums do not depend on the thread count.
+recomputed. So do groups that are too few for the threads. Both ways cut the sums into the same pieces,
+by the problem alone, so results do not depend on the thread count.
 A pool is the samples that share statistics: one sample, or for batch norm all of them.
 """
 
@@ -36,6 +37,9 @@ _ALWAYS_RESIDENT = 1 << 17
 _LARGEST_RESIDENT = 1 << 19
 """A resident group's most elements: always, and if there are `_ENOUGH_TASKS` groups to share."""
 _ENOUGH_TASKS = 32
+
+_TASKS_EACH = 3
+"""With fewer resident tasks for each thread beyond two, idle threads cost more than streaming."""
 
 _SHORTEST_RUN = 512
 """The fewest elements that a task takes from each sample, so that it uses whole cache lines."""
@@ -100,45 +104,55 @@ class _Planner:
         least = ceil_div(_SHORTEST_RUN, positions) if samples > 1 else 1
         return even_step(channels, max(elements // (samples * positions), least), multiple)
 
-    def resident(self) -> Program:
-        memory, passes = self.memory, self._passes()
-        pools, samples, channels, positions, _ = self.extent
-        channel_step = self._channel_step(_TASK_ELEMENTS, self.unit)
-        elements = samples * channel_step * positions
-        pool_step = max(_TASK_ELEMENTS // elements, ceil_div(pools, MOST_PARTIAL_SUMS))
-        pool_blocks = ceil_div(pools, pool_step)
-        partial, finish = parameters.gradient_steps(self.problem, memory, pool_blocks)
-        is_costly = isinstance(passes, GradientPasses) and passes.activation.function.is_costly
-        kernel = kernels.Resident(
-            passes,
-            self._sweep(passes, channel_step, samples),
-            tuple(memory.scratch(channel_step, DType.FLOAT64) for _ in range(passes.sum_count)),
-            partial,
-            channel_step,
-            pool_step,
-            memory.scratch(elements) if is_costly and samples == 1 else None,
-        )
-        tasks = pool_blocks * ceil_div(channels, channel_step)
-        tiling = f"{tasks} tasks of {pool_step * samples} samples × {channel_step} channels"
-        step = Step(kernel, tasks, _CYCLES_PER_ELEMENT * self._size)
-        return Program(f"resident: {tiling}", memory, [step, *finish])
-
-    def streaming(self) -> Program:
-        memory, passes, elements = self.memory, self._passes(), 4 * _TASK_ELEMENTS
-        pools, samples, channels, positions, group_channels = self.extent
+    def _streamed(self) -> tuple[int, kernels.Pieces]:
+        """The channels of a streaming task, and the pieces."""
+        (_, samples, channels, positions, _), elements = self.extent, 4 * _TASK_ELEMENTS
         channel_step = self._channel_step(elements, channels if self.channels_last else 1)
         sample_step = even_step(samples, elements // (channel_step * positions))
         sample_step = max(sample_step, ceil_div(samples, MOST_PARTIAL_SUMS))
         sample_blocks = ceil_div(samples, sample_step)
         least = ceil_div(positions * sample_blocks, MOST_PARTIAL_SUMS)
         position_step = even_step(positions, max(elements // channel_step, least), 32)
-        pieces = sample_blocks * ceil_div(positions, position_step)
+        stretches = ceil_div(positions, position_step)
+        pieces = kernels.Pieces(sample_step, position_step, stretches, sample_blocks * stretches)
+        return channel_step, pieces
+
+    def resident(self) -> Program:
+        pools, samples, channels, positions, _ = self.extent
+        channel_step = self._channel_step(_TASK_ELEMENTS, self.unit)
+        elements = samples * channel_step * positions
+        pool_step = max(_TASK_ELEMENTS // elements, ceil_div(pools, MOST_PARTIAL_SUMS))
+        pool_blocks = ceil_div(pools, pool_step)
+        tasks, (streamed, pieces) = pool_blocks * ceil_div(channels, channel_step), self._streamed()
+        is_finer = pools * ceil_div(channels, streamed) * pieces.number >= 2 * tasks
+        if is_finer and pool_step == 1 and tasks < _TASKS_EACH * (self.memory.setting.threads - 2):
+            return self.streaming()
+        memory, passes, sums = self.memory, self._passes(), pieces.number * channel_step
+        partial, finish = parameters.gradient_steps(self.problem, memory, pool_blocks)
+        is_costly = isinstance(passes, GradientPasses) and passes.activation.function.is_costly
+        kernel = kernels.Resident(
+            passes,
+            self._sweep(passes, channel_step, samples),
+            tuple(memory.scratch(sums, DType.FLOAT64) for _ in range(passes.sum_count)),
+            partial,
+            channel_step,
+            pieces,
+            pool_step,
+            memory.scratch(elements) if is_costly and samples == 1 else None,
+        )
+        tiling = f"{tasks} tasks of {pool_step * samples} samples × {channel_step} channels"
+        step = Step(kernel, tasks, _CYCLES_PER_ELEMENT * self._size)
+        return Program(f"resident: {tiling}", memory, [step, *finish])
+
+    def streaming(self) -> Program:
+        memory, passes, (channel_step, pieces) = self.memory, self._passes(), self._streamed()
+        pools, _, channels, _, group_channels = self.extent
         partial, finish = parameters.gradient_steps(self.problem, memory, pools)
-        sum_count = pools * pieces * channels
+        sum_count = pools * pieces.number * channels
         sums = tuple(memory.shared(sum_count, DType.FLOAT64) for _ in range(passes.sum_count))
-        shared = passes, self._sweep(passes, channel_step, sample_step), sums, partial
-        cuts = channel_step, sample_step, position_step, pieces
-        tasks = pools * ceil_div(channels, channel_step) * pieces
+        shared = passes, self._sweep(passes, channel_step, pieces.sample_step), sums, partial
+        cuts = channel_step, pieces
+        tasks = pools * ceil_div(channels, channel_step) * pieces.number
         cycles, steps = _CYCLES_PER_ELEMENT * self._size, []
         if sums:
             whole = round_up(64, group_channels)
@@ -147,8 +161,8 @@ class _Planner:
             steps.append(Step(reduce, pools * ceil_div(channels, whole), sum_count))
         if passes.has_second_pass:
             steps.append(Step(kernels.WritePieces(*shared, *cuts), tasks, cycles))
-        tiling = f"streaming: {tasks} tasks of {channel_step} channels × {position_step} positions"
-        return Program(tiling, memory, [*steps, *finish])
+        tiling = f"{tasks} tasks of {channel_step} channels × {pieces.position_step} positions"
+        return Program(f"streaming: {tiling}", memory, [*steps, *finish])
 
 
 def plan(problem: Normalisation, setting: Setting) -> Program:
