@@ -32,6 +32,7 @@ def test_a_step_is_checked_timed_and_weighed(command, monkeypatch, tmp_path):
     results = json.loads((tmp_path / "report.json").read_text())["results"]
     assert status == 0
     assert "eager peak" in out
+    assert "serial" in out
     assert [(result["dtype"], result["layout"]) for result in results] == [
         (dtype, layout) for dtype in ("float32", "bfloat16") for layout in ("first", "last")
     ]
@@ -39,6 +40,7 @@ def test_a_step_is_checked_timed_and_weighed(command, monkeypatch, tmp_path):
     activation_bytes = torch.empty(2, *SAMPLE).nbytes
     for result in results:
         assert 0 < result["error"] < 1e-3
+        assert 0 <= result["serial_share"] <= 1
         for peak in result["peak_bytes"], result["peer_peak_bytes"]["eager"]:
             assert activation_bytes < peak < 20 * activation_bytes
 

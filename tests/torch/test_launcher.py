@@ -121,6 +121,7 @@ if __name__ == "__main__":
     assert (pool() == 3).all() and (pool(torch.float64) == 3).all()
     x = torch.rand(300, 300, requires_grad=True)
     (x @ x).sort().values.sum().backward()
+    torch.nn.functional.silu(x.repeat(4, 4), inplace=True).sum().backward()
     assert ((x.half() * 2.5 + 1).dtype, (torch.arange(3) // 2).tolist()) == (torch.half, [0, 0, 1])
     whole = torch.arange(1, 4, dtype=torch.uint8)
     assert ((whole % 2).tolist(), (whole & 2).tolist()) == ([1, 0, 1], [0, 2, 2])
@@ -145,6 +146,8 @@ def test_the_report_adds_up_all_processes(tmp_path):
         r"avg_pool3d +PyTorch +1 +[\d.]+ +float64",
         r"mm +3 +[\d.]+",
         r"sort +1 +[\d.]+",
+        r"silu_ +1 +[\d.]+",
+        r"silu_backward +1 +[\d.]+",
         r"compiling +\d+ +[\d.]+",
     ]:
         assert re.search(f"^{line}$", report, re.MULTILINE), (line, report)

@@ -58,6 +58,8 @@ class StepResult(Result):
 
     peak_bytes: int
     peer_peak_bytes: dict[str, int]
+    serial_share: float
+    """Of the time in the operators that the kernels take, the share outside parallel loops."""
 
 
 class Summary(NamedTuple):

@@ -40,6 +40,7 @@ def _row(result: Result, peers: Sequence[str]) -> list[tuple[str, str]]:
         row.append(("of limit", f"{result.share_of_limit:.0%}"))
         row += ("workspace", _bytes(result.workspace_bytes)), ("kernel", result.implementation)
     elif isinstance(result, StepResult):
+        row.append(("serial", f"{result.serial_share:.1%}"))
         peaks = {"our": result.peak_bytes, **result.peer_peak_bytes}
         peers = [peer for peer in peers if peer not in RUNTIMES]
         row += [(f"{w} peak", _bytes(peaks[w]) if w in peaks else "-") for w in ("our", *peers)]

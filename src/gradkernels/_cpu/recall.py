@@ -7,8 +7,6 @@ Python's own. Tensors are read through DLPack's exchange functions, and NumPy's 
 import ctypes
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from gradkernels._core import replay, settings, workspace
@@ -29,9 +27,9 @@ _MOST_DEPTH = 4
 _ROOM = 160
 """The words that one value may add to a key: enough for NumPy's 64 axes."""
 
-_LENGTH, _BASE_COUNT, _BASES = range(3)
+_CLOCK, _LENGTH, _BASE_COUNT, _BASES = range(4)
 _KEY = _BASES + FIRST_ARRAY + MOST_ARRAYS
-"""Where the parts of a call's *state* start: two counts, the bases of its places, and its key."""
+"""Where the parts of a call's *state* start: a time, two counts, its arrays' addresses, its key."""
 
 _WITH_STRIDES = 0x18
 _DESCRIBING_FUNCTION = 5
@@ -216,24 +214,24 @@ def _byte(address: Any) -> Any:
     return convert(emit(Type("i8"), f"load i8, {words(address).address}"), "i64", signed=False)
 
 
-@contextmanager
-def _counted(cell: Any, calls: Any) -> Iterator[None]:
-    """Add the block's seconds, and so many calls, to a cell of the ledger."""
+def _now() -> Any:
+    """`time.perf_counter()`."""
+    number = python("PyObject_CallNoArgs", _object(time.perf_counter))
+    seconds = python("PyFloat_AsDouble", number, result="double")
+    _release(number)
+    return seconds
 
-    def now() -> Any:
-        seconds = python(
-            "PyFloat_AsDouble",
-            number := python("PyObject_CallNoArgs", _object(time.perf_counter)),
-            result="double",
-        )
-        _release(number)
-        return seconds
 
-    start, total = now(), Pointer.to(DType.FLOAT64, cell + 8)
-    yield
-    seconds = now() - start
+def _clock(state: Pointer) -> Pointer:
+    return Pointer(DType.FLOAT64, (state + _CLOCK).address)
+
+
+def _count(state: Pointer, cell: Any, calls: Any) -> None:
+    """Add so many calls, and the seconds not yet counted, to a cell of the ledger."""
+    now, total = _now(), Pointer.to(DType.FLOAT64, cell + 8)
     words(cell)[0] += calls
-    total[0] += seconds
+    total[0] += now - _clock(state)[0]
+    _clock(state)[0] = now
 
 
 def _bases(state: Pointer, first: int = 0) -> Any:
@@ -270,16 +268,17 @@ def _run_calls(route: Any, state_address: Any) -> Any:
         state[_BASES + 1] = python("PyLong_AsLongLong", _item(block.value, 1))
     with repeat_while(lambda: (index.value < head[1]) & ~has_failed.value):
         table, team, cell, calls = (head[2 + 4 * index.value + i] for i in range(4))
-        with _counted(cell, calls):
-            needs_python = Var(1)
-            with when(table != 0):
-                thread = python("PyEval_SaveThread")
-                needs_python.value = walk(table, (state + _BASES).integer(), team)
-                python("PyEval_RestoreThread", thread)
-            with when(needs_python.value != 0):
-                number = python("PyLong_FromLongLong", index.value)
-                _release(outcome := _called(_item(route, _field("resume")), number, _bases(state)))
-                has_failed.value = outcome == 0
+        needs_python = Var(1)
+        with when(table != 0):
+            thread = python("PyEval_SaveThread")
+            needs_python.value = walk(table, (state + _BASES).integer(), team)
+            python("PyEval_RestoreThread", thread)
+        with when(needs_python.value != 0):
+            number = python("PyLong_FromLongLong", index.value)
+            _release(outcome := _called(_item(route, _field("resume")), number, _bases(state)))
+            has_failed.value = outcome == 0
+        with when(~has_failed.value):
+            _count(state, cell, calls)
         index.value += 1
         with when((index.value < head[1]) & ~has_failed.value):
             has_failed.value = python("PyErr_CheckSignals", result="i32") != 0
@@ -332,6 +331,7 @@ def _recall(replayer: Any, args: Any, kwargs: Any) -> Any:
     """A call of a replayer."""
     state = on_stack(_KEY + _MOST_WORDS, DType.INT64)
     state[_LENGTH], state[_BASE_COUNT], state[_BASES], state[_BASES + 1] = 0, FIRST_ARRAY, 0, 0
+    _clock(state)[0] = _now()
     _put_environment(state)
     has_key, probes = Var(_describe(args, state.integer(), 0) != 0), _item(replayer, 2)
     with when(kwargs != 0):
@@ -353,8 +353,10 @@ def _recall(replayer: Any, args: Any, kwargs: Any) -> Any:
         if is_ours:
             results.value = _follow(route, state.integer())
         else:
-            with _counted(words(python("PyLong_AsLongLong", _item(route, _field("words"))))[4], 1):
-                results.value = python("PyObject_Call", stock, args, kwargs)
+            results.value = python("PyObject_Call", stock, args, kwargs)
+            with when(results.value != 0):
+                head = words(python("PyLong_AsLongLong", _item(route, _field("words"))))
+                _count(state, head[4], 1)
     is_ours = stock == _object(None)
     _release(route)
     with when((results.value == 0) & is_ours):  # The function knows what to do without memory.

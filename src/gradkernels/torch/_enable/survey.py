@@ -27,6 +27,9 @@ def _timed(overload: str, call: Callable[[], Any]) -> Any:
     return result
 
 
-_clocks = watching.watch(
-    {*watching.computing_operators(), "convolution", "convolution_backward"}, _timed
-)
+_COMPOSITE = {name for name, it in OVERRIDES.items() if it.is_composite}
+"""What these hand back is counted as the operators that PyTorch makes it of."""
+
+_WATCHED = {*watching.computing_operators(), "convolution", "convolution_backward"} - _COMPOSITE
+
+_clocks = watching.watch(_WATCHED, _timed)

@@ -20,10 +20,13 @@ _SPARE_KEY = "TESTING_ONLY_GenericMode"
 
 def computing_operators() -> Iterator[str]:
     """ATen's overloads that have a CPU kernel, but for factories and those that touch no values."""
-    for name in "aten::copy_", *_C._dispatch_get_registrations_for_dispatch_key("CPU"):
-        has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-        is_plain = not (has("BackendSelect") or has("CompositeImplicitAutograd"))
-        if name.startswith("aten::") and is_plain and not _WITHOUT_VALUES.search(name):
+    for name in (
+        "aten::copy_",
+        "aten::clone",
+        *_C._dispatch_get_registrations_for_dispatch_key("CPU"),
+    ):
+        is_factory = _C._dispatch_has_kernel_for_dispatch_key(name, "BackendSelect")
+        if name.startswith("aten::") and not (is_factory or _WITHOUT_VALUES.search(name)):
             yield name.removeprefix("aten::")
 
 
@@ -56,7 +59,11 @@ def watch(names: Iterable[str], watcher: Callable[[str, Callable[[], Any]], Any]
             if not _C._should_allow_numbers_as_tensors(base):
                 arguments = tuple(_with_tensors(operator, arguments))
             call = functools.partial(operator, *arguments, **options)
-            return watcher(name, call) if is_eager(keys) else call()
+            return (
+                watcher(name, call)
+                if is_eager(keys.remove(_C.DispatchKey.ADInplaceOrView))
+                else call()
+            )
 
     others, watched = make_library("_", "IMPL"), make_library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)

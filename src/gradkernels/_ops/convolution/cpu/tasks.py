@@ -124,8 +124,8 @@ class Blocks(NamedTuple):
 def elapsed(task_cycles: Any, tasks: Any, threads: int) -> Any:
     """The cycles until the last of `threads` finishes.
 
-    The more threads there are, the likelier one is late or slow, by up to a task. Others can make up
-    for that only if they have several.
+    The more threads there are, the likelier one is late or slow, by up to a task. Others can make
+    up for that only if they have several.
     """
     return task_cycles * (ceil_div(tasks, threads) + max(1 - 2 / threads, 0))
 

@@ -2,9 +2,9 @@
 
 Groups that fit in cache are "resident": a task makes both passes over them, and the gradient keeps
 its sigmoids in between. Larger ones stream through every thread twice, and the sigmoids are
-recomputed. So do groups that are too few for the threads. Both ways cut the sums into the same pieces,
-by the problem alone, so results do not depend on the thread count.
-A pool is the samples that share statistics: one sample, or for batch norm all of them.
+recomputed. So do groups that are too few for the threads. Both ways cut the sums into the same
+pieces, by the problem alone, so results do not depend on the thread count. A pool is the samples
+that share statistics: one sample, or for batch norm all of them.
 """
 
 import math
@@ -147,6 +147,10 @@ class _Planner:
     def streaming(self) -> Program:
         memory, passes, (channel_step, pieces) = self.memory, self._passes(), self._streamed()
         pools, _, channels, _, group_channels = self.extent
+        if not self.channels_last:  # There a channel's sums do not depend on its neighbours.
+            blocks = ceil_div(_TASKS_EACH * memory.setting.threads, pools * pieces.number)
+            least = self._channel_step(_TASK_ELEMENTS, 1)
+            channel_step = min(channel_step, max(channels // blocks, least))
         partial, finish = parameters.gradient_steps(self.problem, memory, pools)
         sum_count = pools * pieces.number * channels
         sums = tuple(memory.shared(sum_count, DType.FLOAT64) for _ in range(passes.sum_count))
