@@ -9,10 +9,13 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 # ascendnpu-ir, whose uploader we could not confirm, is pinned and stays in there too.
 ASCEND := $(VENV)/ascend
 
-.PHONY: demo test stress lint docs windows arm ascend device clean
+.PHONY: demo quick test stress lint docs windows arm ascend device clean
 
 demo: $(VENV)/.bench
 	$(BIN)/gradkernels bench --quick $(ARGS)
+
+quick: $(VENV)/.dev
+	$(BIN)/pytest --quiet @tests/quick.txt $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
