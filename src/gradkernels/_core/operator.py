@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeAlias, TypeVar, cast, get_args
 
@@ -11,6 +11,7 @@ from gradkernels._core.arrays import Array
 from gradkernels._core.call import Call
 from gradkernels._core.derivative import Rule
 from gradkernels._core.errors import InvalidArgumentError, invalid
+from gradkernels._core.optional import never_traced
 from gradkernels._core.plan import BackEnds
 from gradkernels._core.settings import torch_threads
 
@@ -80,10 +81,21 @@ OPERATORS: dict[Callable[..., Any], Operator] = {}
 """The declarations, by function. A name with a leading underscore serves only the front ends."""
 
 
-def _run(recorder: replay.Recorder, call: Call[R]) -> R:
-    """A call with `out` is not recorded, since whether that overlaps an input varies."""
-    if any(call.within_limits().outs):
+def _count_vectors(values: Iterable[Any]) -> int:
+    return sum(getattr(it, "ndim", None) in (0, 1) for it in values)
+
+
+def run_recorded(recorder: replay.Recorder, args: Any, kwargs: Any, call: Call[R]) -> R:
+    """Run the `call` that was described from `args` and `kwargs`, and record it for a replay.
+
+    Two kinds are never replayed: one with `out`, since whether that overlaps an input varies, and
+    one with a shape or an attribute in an array, since a replay reads no array's values.
+    """
+    if any(call.outs):
         return call.run()
+    inputs = [it.array for it in call.inputs if it]
+    if _count_vectors([*args, *kwargs.values()]) > _count_vectors(inputs):
+        recorder.give_up()
     results: R = recorder.run_as_it_is(call)
     return results
 
@@ -113,15 +125,10 @@ def declare(
         operator = Operator(check, reference, back_ends, derivative, example)
 
         def first_time(recorder: replay.Recorder, /, *args: Any, **kwargs: Any) -> Any:
-            return operator.serve(functools.partial(_run, recorder), args, kwargs)
+            run = functools.partial(run_recorded, recorder, args, kwargs)
+            return operator.serve(lambda call: run(call.within_limits()), args, kwargs)
 
-        replayed = replay.replayer(first_time, torch_threads)
-
-        @functools.wraps(check)
-        def function(*args: P.args, **kwargs: P.kwargs) -> R:
-            results: R = replayed(*args, **kwargs)
-            return results
-
+        function = functools.wraps(check)(never_traced(replay.replayer(first_time, torch_threads)))
         declared = inspect.signature(check, eval_str=True)
         (returned,) = get_args(declared.return_annotation)
         vars(function)["__signature__"] = declared.replace(return_annotation=returned)

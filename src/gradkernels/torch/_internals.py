@@ -104,7 +104,7 @@ def is_expanded_weight(value: object) -> bool:
     return type(value).__name__ == "ExpandedWeight"
 
 
-SETTINGS = _C._get_mkldnn_enabled, _C.get_num_threads, _C._is_tracing
+SETTINGS = _C._get_mkldnn_enabled, _C._get_nnpack_enabled, _C.get_num_threads, _C._is_tracing
 """Functions for what decides, besides a call's arguments, its route and its result's layout."""
 
 AUTOGRAD_SETTINGS = (

@@ -12,7 +12,7 @@ from gradkernels._core import ledger, signature
 from gradkernels._core.arguments import Integers, Pair, PerAxis, Sizes, Triple
 from gradkernels._core.arrays import Array, ArrayOrShape, Form
 from gradkernels._core.call import Call
-from gradkernels._core.operator import OPERATORS, Operator
+from gradkernels._core.operator import OPERATORS, Operator, run_recorded
 from gradkernels._core.replay import Recorder
 from gradkernels._ops import contiguous  # noqa: F401
 from gradkernels._ops.convolution import any_rank  # noqa: F401
@@ -114,7 +114,7 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
     def recorded(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
         start, call = ledger.now(), operator.describe(*args, **kwargs)
         recorder.count_as(ledger.Account(counted(call), ledger.OURS))
-        results = _returned(recorder.run_as_it_is(call))
+        results = _returned(run_recorded(recorder, args, kwargs, call))
         _report.record(counted(call), None, start)
         return completed(results)
 
