@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradkernels as gk
-from gradkernels._core import replay
+from gradkernels._core import recording, replay
 from gradkernels._core.operator import describer
 from tests.support.checks import assert_accurate, threads
 
@@ -59,6 +59,14 @@ def test_a_list_that_changes_is_read_again():
     x, window = image(), [2, 2]
     for window[1] in (2, 4) * 3:
         assert gk.avg_pool2d(x, window).shape[-1] == 8 // window[1]
+
+
+def test_a_shape_or_an_attribute_in_an_array_is_read_again():
+    x, dy = image(), image((2, 3, 4, 4))
+    for side in (2, 4) * 3:
+        assert gk.avg_pool2d(x, np.array([side, side])).shape[-1] == 8 // side
+    for side in (8, 9) * 3:
+        assert gk.avg_pool2d_grad(dy, np.array([2, 3, side, side]), 2).shape[-1] == side
 
 
 def test_a_replay_follows_the_settings(run_in_python, monkeypatch):
@@ -119,10 +127,10 @@ def test_a_signal_is_handled_between_the_calls_of_a_route():
 
 def test_arrays_whose_lives_overlap_never_share_memory():
     for _ in range(50):
-        lives = {i: replay._Life(int(DRAW.integers(1, 999)), i) for i in range(12)}
+        lives = {i: recording._Life(int(DRAW.integers(1, 999)), i) for i in range(12)}
         for life in lives.values():
             life.last += int(DRAW.integers(0, 4))
-        offsets, size = replay._packed(lives)
+        offsets, size = recording._packed(lives)
         for moment in range(15):
             used = np.zeros(size, int)
             for index, life in lives.items():

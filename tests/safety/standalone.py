@@ -5,11 +5,14 @@ The tests import it in fresh processes, and .ci/wheel runs it as a script in cle
 
 import itertools
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
 
 import gradkernels as gk
+from gradkernels._core import dispatch
 
 TOLERANCE = {"float32": 1e-5, "float16": 6e-4, "bfloat16": 4.5e-3}
 TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -79,7 +82,32 @@ def check_every_operator(dtype=np.float32, last=False):
         check("max_pool_grad", pooled, indices, x.shape, *window)
 
 
+def check_repeated_calls():
+    """Callers on several threads repeat calls, which native code replays on the library's pool."""
+    x, w, window = normal(2, 18, 40, 40), normal(21, 18, 3, 3), ((1,) * 4, (1,) * 4)
+    formats = {"data_format": "NCHW", "filter_format": "NCHW"}
+
+    def results(_=None):
+        return gk.conv2d(x[..., ::-1], w, *window, **formats), gk.avg_pool2d(x, 3, 1, 1)
+
+    gk.set_num_threads(1)
+    check("conv2d", x[..., ::-1], w, *window, **formats), check("avg_pool2d", x, 3, 1, 1)
+    expected = results()
+    gk.set_num_threads(4)
+    results()
+    in_python, dispatch.Binding.run = dispatch.Binding.run, None  # Only a replay can do without.
+    try:
+        with ThreadPoolExecutor(3) as callers:
+            for found in callers.map(results, range(30)):
+                assert all(map(np.array_equal, found, expected))
+    finally:
+        dispatch.Binding.run = in_python
+    assert sum(thread.name == "gradkernels" for thread in threading.enumerate()) >= 3
+
+
 if __name__ == "__main__":
+    check_repeated_calls()
+    print("repeated calls on several threads: the same bits")
     for label, last in itertools.product(sys.argv[1:] or TYPES, (False, True)):
         check_every_operator(TYPES[label], last)
         print(f"{label}, channels {'last' if last else 'first'}: as accurate as promised")

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import gradkernels as gk
 import gradkernels.torch as gkt
-from gradkernels._core import dispatch, replay, workspace
+from gradkernels._core import dispatch, recording, replay, workspace
 from gradkernels._core.errors import UnavailableError
 from tests.support.checks import assert_accurate, assert_all_accurate, same_bits
 from tests.torch.compiled import compiled, outcome
@@ -190,7 +190,7 @@ class _Blocks(nn.Module):
 def test_a_compiled_graph_runs_its_kernels_natively(
     graphs, run_in_python, monkeypatch, trains, largest_shared
 ):
-    monkeypatch.setattr(replay, "_LARGEST_SHARED_ARENA", largest_shared)
+    monkeypatch.setattr(recording, "_LARGEST_SHARED_ARENA", largest_shared)
     model = _Blocks()
     ours = compiled(model)
     for _ in range(5):
@@ -202,9 +202,9 @@ def test_a_compiled_graph_runs_its_kernels_natively(
 
 
 def test_a_stretch_is_one_call_whose_arrays_share_an_arena(graphs, monkeypatch):
-    sizes, packed = [], replay._packed
+    sizes, packed = [], recording._packed
     monkeypatch.setattr(
-        replay, "_packed", lambda it: sizes.append((len(it), packed(it)[1])) or packed(it)
+        recording, "_packed", lambda it: sizes.append((len(it), packed(it)[1])) or packed(it)
     )
     ours, x = compiled(_Blocks()), torch.randn(2, 16, 9, 9)
     with torch.no_grad():

@@ -13,6 +13,7 @@ from gradkernels._core.derivative import Rule
 from gradkernels._core.errors import InvalidArgumentError, invalid
 from gradkernels._core.optional import never_traced
 from gradkernels._core.plan import BackEnds
+from gradkernels._core.recording import Recorder
 from gradkernels._core.settings import torch_threads
 
 P = ParamSpec("P")
@@ -85,7 +86,7 @@ def _count_vectors(values: Iterable[Any]) -> int:
     return sum(getattr(it, "ndim", None) in (0, 1) for it in values)
 
 
-def run_recorded(recorder: replay.Recorder, args: Any, kwargs: Any, call: Call[R]) -> R:
+def run_recorded(recorder: Recorder, args: Any, kwargs: Any, call: Call[R]) -> R:
     """Run the `call` that was described from `args` and `kwargs`, and record it for a replay.
 
     Two kinds are never replayed: one with `out`, since whether that overlaps an input varies, and
@@ -124,7 +125,7 @@ def declare(
     def register(check: Callable[P, Call[R]]) -> Callable[P, R]:
         operator = Operator(check, reference, back_ends, derivative, example)
 
-        def first_time(recorder: replay.Recorder, /, *args: Any, **kwargs: Any) -> Any:
+        def first_time(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
             run = functools.partial(run_recorded, recorder, args, kwargs)
             return operator.serve(lambda call: run(call.within_limits()), args, kwargs)
 

@@ -18,7 +18,8 @@ def is_tensor(value: object) -> bool:
 def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
     """A Python function that calls `function`, and at which `torch.compile` breaks its graph.
 
-    `torch.compiler.disable` does that, but imports the tracer, so it waits until something else has.
+    `torch.compiler.disable` does that. It imports the tracer, so it is used only once that is
+    loaded.
     """
     disabled = None
 

@@ -68,8 +68,11 @@ def _serve(address: Any) -> None:
 
 
 @Native
-def run_together(kernel: Any, frame: Any, threads: Any, pool: Any) -> None:
-    """Call `kernel(frame)` on this thread and on free helpers, and wait for those that began."""
+def run_together(kernel: Any, frame: Any, _count: Any, pool: Any) -> None:
+    """Call `kernel(frame)` on this thread and on free helpers, and wait for those that began.
+
+    Its parameters are those of `GOMP_parallel`, but the frame says how many helpers to ask.
+    """
     wanted, asked = Var(words(frame)[int(Frame.WORKERS)] - 1), Var(0)
     with repeat_while(lambda: (wanted.value > 0) & (asked.value < load_atomically(words(pool)))):
         mailbox = _mailbox(pool, asked.value)
@@ -93,6 +96,7 @@ def run_together(kernel: Any, frame: Any, threads: Any, pool: Any) -> None:
 
 
 def _python(name: str, *arguments: int) -> int:
+    """Call a function of Python's C interface now, and not from a trace."""
     kinds = [ctypes.c_void_p] * len(arguments)
     return int(
         ctypes.PYFUNCTYPE(ctypes.c_void_p, *kinds)((name, ctypes.pythonapi))(*arguments) or 0
@@ -116,7 +120,7 @@ def _cpus_for(threads: int) -> set[int]:
 
 
 class Pool:
-    """The mailboxes, after a head that counts them. Their memory outlives the interpreter."""
+    """A pool is a head that counts the mailboxes, and then those. It outlives the interpreter."""
 
     def __init__(self) -> None:
         self.address = _python("PyMem_RawCalloc", _LINE * (1 + _MOST_HELPERS), 8)
@@ -127,23 +131,24 @@ class Pool:
     def grow(self, wanted: int) -> None:
         """Start helpers until there are as many as `wanted`, as far as the system allows."""
         for place in range(wanted if len(self._helpers) < wanted else 0):
-            arguments = _serve.address(), place, _cpus_for(wanted + 1)
-            helper = threading.Thread(None, self._serve, "gradkernels", arguments, daemon=True)
-            has_started = False
-            try:
-                # `setdefault` lets one caller fill each place, with no lock to be left held.
-                is_mine = self._helpers.setdefault(place, helper) is helper
-                self._words[0] = max(self._words[0], place + 1)
-                has_started = is_mine and threads.started(helper)
-            finally:
-                if not has_started and not helper.ident and self._helpers.get(place) is helper:
-                    del self._helpers[place]
+            if place not in self._helpers and not self._start(place, _cpus_for(wanted + 1)):
+                return
+
+    def _start(self, place: int, cpus: set[int]) -> bool:
+        """Start the helper for one mailbox, unless another caller does. False if none can start."""
+        arguments = _serve.address(), place, cpus
+        helper = threading.Thread(None, self._serve, "gradkernels", arguments, daemon=True)
+        self._words[0] = max(self._words[0], place + 1)
+        try:
+            # `setdefault` lets one caller fill each place, with no lock to be left held.
+            return self._helpers.setdefault(place, helper) is not helper or threads.started(helper)
+        finally:
+            if not helper.ident and self._helpers.get(place) is helper:
+                del self._helpers[place]
 
     def _serve(self, function: int, place: int, cpus: set[int]) -> None:
-        if (
-            self._helpers.setdefault(place, threading.current_thread())
-            is not threading.current_thread()
-        ):
+        helper = threading.current_thread()
+        if self._helpers.setdefault(place, helper) is not helper:
             return  # Ctrl-C made its starter think that it had not started.
         if cpus:
             with contextlib.suppress(OSError):

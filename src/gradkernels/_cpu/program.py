@@ -26,7 +26,7 @@ from gradkernels._core.plan import (
     Stage,
 )
 from gradkernels._core.workspace import whole_lines
-from gradkernels._cpu import recall, runner, target, teams  # noqa: F401
+from gradkernels._cpu import recall, runner, target, teams  # noqa: F401 (recall installs itself)
 from gradkernels._cpu.copying import TASK_BYTES, CopyStrided, Refresh
 from gradkernels._cpu.indexing import ceil_div
 from gradkernels._cpu.jit import Pointer
@@ -184,11 +184,12 @@ class NativePlan(ABC):
         after: list[Link] = []
         for stage in stages:
             ours = _after(WORKSPACE, stage.offset)
-            ends = [(slots[stage.slot], stage.form), (ours, stage.dense)][
-                :: -1 if stage.is_result else 1
-            ]
-            copy = copying(ends[0][1], ends[1][1], stage.dense, self.threads)
-            (after if stage.is_result else before).append(Link(copy, [ends[0][0], ends[1][0]]))
+            if stage.is_result:
+                plan = copying(stage.dense, stage.form, stage.dense, self.threads)
+                after.append(Link(plan, [ours, slots[stage.slot]]))
+            else:
+                plan = copying(stage.form, stage.dense, stage.dense, self.threads)
+                before.append(Link(plan, [slots[stage.slot], ours]))
             slots[stage.slot] = ours
         return Chain(self.tiling, [*before, Link(self, slots, offset), *after], self)
 
@@ -209,15 +210,10 @@ class _Launches(NamedTuple):
         for kernel, tasks, cycles in steps:
             code, given = parameters(kernel, target.current(), found.tables)
             workers: Any = max(1, min(threads, tasks, cycles // _CYCLES_PER_WORKER))
+            workers = workers if type(workers) is Size else int(workers)
             found.starts.append(len(words))
             found.codes.append(code)
-            words += (
-                0,
-                tasks,
-                workers if type(workers) is Size else int(workers),
-                len(given),
-                *given,
-            )
+            words += 0, tasks, workers, len(given), *given
         return found
 
     def linked(self) -> "array[int]":
@@ -242,6 +238,7 @@ class Program(NativePlan):
         self.workers = max(self._launches.words[start + 2] for start in self._launches.starts)
         self.workspace_bytes = self._shared_bytes + self.workers * self._scratch_bytes
         self._owned: list[Any] = []
+        assert self.slots <= runner.MOST_SLOTS
 
     def filled(self, values: Sequence[Any], tiling: str) -> "Program":
         """This template with a number in the place of each `Size`."""
@@ -278,19 +275,25 @@ class Program(NativePlan):
         if not (keep and self._prelude):
             return [segment(start, count)]
         (first, _, elements), buffer = self._prelude
-        size, key = (
-            elements * buffer.dtype.size,
-            (words[: starts[first]].tobytes(), self._shared_bytes),
-        )
+        size = elements * buffer.dtype.size
+        key = words[: starts[first]].tobytes(), self._shared_bytes, size
         if size < CACHE_LINE or not (kept := keep(key, CACHE_LINE + self._shared_bytes + size)):
             return [segment(start, count)]
         guard, shared = (0, kept), (0, kept + CACHE_LINE)  # The filter's copy follows.
+        rest = segment(start + 8 * starts[first], count - first)
+        return [segment(self._refresh.buffer_info()[0], 1), segment(start, first, guard), rest]
+
+    @cached_property
+    def _refresh(self) -> "array[int]":
+        """The launch that sets the prelude's guard if the filter differs from its cached copy."""
+        assert self._prelude
+        (_, _, elements), buffer = self._prelude
+        size = elements * buffer.dtype.size
         has_changed = Pointer(DType.INT64, Place(Frame.WORKSPACE, -CACHE_LINE))
         arrays = _bytes(Frame.SLOTS + buffer.slot), _bytes(Frame.WORKSPACE, self._shared_bytes)
         step = Step(Refresh(*arrays, has_changed, size), ceil_div(size, TASK_BYTES), size / 16)
-        self._owned.append(refresh := _Launches.of([step], self.workers).linked())
-        rest = segment(start + 8 * starts[first], count - first)
-        return [segment(refresh.buffer_info()[0], 1), segment(start, first, guard), rest]
+        self._owned.append(words := _Launches.of([step], self.workers).linked())
+        return words
 
 
 def copying(source: Form, result: Form, dense: Form, threads: int) -> Program:
@@ -325,10 +328,6 @@ class Chain(NativePlan):
     def segments(self, bases: Sequence[Location], keep: Keep | None) -> list[list[int]]:
         found = []
         for plan, slots, offset in self._links:
-            own = [
-                ABSENT,
-                _after(bases[1], offset),
-                *[_after(bases[base], it) for base, it in slots],
-            ]
-            found += plan.segments(own, keep)
+            arrays = [_after(bases[base], it) for base, it in slots]
+            found += plan.segments([ABSENT, _after(bases[1], offset), *arrays], keep)
         return found

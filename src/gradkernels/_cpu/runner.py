@@ -1,12 +1,14 @@
 """The native function that runs a plan: it walks a table of launches, with no Python between them.
 
-A table is 64-bit words: the most workers of a launch, the number of segments, and then each
-segment. That is the address of its first launch, their number, the bytes of scratch for each
-worker, the number of its places, and the places.
+All that it reads is 64-bit words:
 
-A *place* is two words: an index into the call's `bases`, and an offset from that base. A segment's
-first place is its guard. The others fill the frame, from `Frame.SCRATCH` on. A launch is the
-address of its kernel, its tasks, its workers, the number of its parameters, and those.
+- A *launch* is one parallel loop: the address of its kernel, the numbers of its tasks, its workers
+  and its parameters, and then those parameters.
+- A *place* is where an array lies: an index into the call's `bases`, and an offset from that base.
+- A *segment* is launches that work on the same arrays: the address of the first, their number, the
+  bytes of scratch for each worker, the number of its places, and then those. The first place is
+  its *guard*, a word that can switch it off. The others fill the `Frame`, from `Frame.SCRATCH` on.
+- A *table* is the most workers of any launch, the number of segments, and then those.
 """
 
 from typing import Any

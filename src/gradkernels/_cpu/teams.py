@@ -15,13 +15,13 @@ from gradkernels._cpu.kernel import Frame
 
 
 class Team(ctypes.Structure):
-    """How native code starts a kernel on several threads, and waits for them."""
+    """A team is the way in which native code runs a kernel on several threads, and waits for them.
+
+    `fork` is the address of the function that does so, given (kernel, frame, threads, context).
+    """
 
     _fields_ = (
-        (
-            "fork",
-            ctypes.c_int64,
-        ),  # The function that does so, of (kernel, frame, threads, context).
+        ("fork", ctypes.c_int64),
         ("threads", ctypes.c_int64),
         ("context", ctypes.c_int64),
         ("thread_number", ctypes.c_int64),  # As in `Frame`.

@@ -55,7 +55,7 @@ def started(thread: threading.Thread) -> bool:
 
 
 class _Process:
-    """The pool and the compiler's lock. A child makes new ones, since `fork` copies no threads."""
+    """The compiler's lock. A child makes a new one, since `fork` copies no threads."""
 
     def __init__(self, forked: bool) -> None:
         self.forked = forked

@@ -13,7 +13,7 @@ from gradkernels._core.arguments import Integers, Pair, PerAxis, Sizes, Triple
 from gradkernels._core.arrays import Array, ArrayOrShape, Form
 from gradkernels._core.call import Call
 from gradkernels._core.operator import OPERATORS, Operator, run_recorded
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels._ops import contiguous  # noqa: F401
 from gradkernels._ops.convolution import any_rank  # noqa: F401
 from gradkernels.torch import _autograd, _flops, _internals, _report, _route

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradkernels._core import ledger, replay
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, UnavailableError, invalid
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels.torch import _internals, _report
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._tensors import KERNEL_TYPES
@@ -22,7 +22,7 @@ REFUSED = "arguments that the kernels refuse"
 
 
 class Passing(str):
-    """A reason that may not hold for the next call with the same arguments."""
+    """A passing reason may not hold for the next call with the same arguments."""
 
 
 def unreadable(input: Tensor) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from gradkernels._core import ledger
 from gradkernels._core.dtypes import DType
-from gradkernels._cpu import target, threads
+from gradkernels._cpu import llvm, target, threads
 from gradkernels._cpu.jit import compiler, module
 from gradkernels._cpu.jit.memory import ADDRESS, Pointer
 from gradkernels._cpu.jit.values import Type, Value, convert, emit, intrinsic, traced
@@ -33,6 +33,7 @@ class Native:
     def address(self) -> int:
         """Where the compiled code lies."""
         if not self._address:
+            llvm.check_available()  # Before tracing, which would take long to be refused.
             with threads.compiling(), ledger.preparing("tracing and loading"):
                 self._address = self._address or compiler.load(self._traced())
         return self._address

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels.torch import _registered, _route
 from gradkernels.torch._graph import internals, nodes
 from gradkernels.torch._ops.spellings import OVERRIDES, WITHOUT_SECOND_RESULT

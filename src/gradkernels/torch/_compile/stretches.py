@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from gradkernels._core.replay import MOST_ARRAYS, Recorder
+from gradkernels._core.recording import MOST_ARRAYS, Recorder
 from gradkernels.torch import _internals, _pool, _route
 from gradkernels.torch._compile.binding import Bound
 from gradkernels.torch._graph import internals
@@ -103,10 +103,13 @@ def _may_go_first(node: fx.Node, members: Nodes) -> bool:
 
 
 def _stretches(graph: fx.Graph) -> Iterator[list[fx.Node]]:
+    """The nodes of each stretch. Small steps of PyTorch's that would cut one move before it."""
     members: list[fx.Node] = []
     for node in list(graph.nodes):
-        is_full = sum(isinstance(it.target, Bound) for it in members) == _MOST_NODES
-        if isinstance(node.target, Bound) and not is_full:
+        if isinstance(node.target, Bound):
+            if sum(isinstance(it.target, Bound) for it in members) == _MOST_NODES:
+                yield members
+                members = []
             members += [node, *(it for it in node.users if it.target is operator.getitem)]
         elif not members or node in members:
             continue
@@ -114,8 +117,7 @@ def _stretches(graph: fx.Graph) -> Iterator[list[fx.Node]]:
             members[0].prepend(node)
         else:
             yield members
-            is_bound = isinstance(node.target, Bound)
-            members = [node, *(it for it in node.users if it.target is operator.getitem)] * is_bound
+            members = []
 
 
 def join(graph: fx.Graph) -> None:

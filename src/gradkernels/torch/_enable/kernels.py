@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels.torch import _internals, _route, _tensors
 from gradkernels.torch._devices import DEVICES
 from gradkernels.torch._ops.spellings import OVERRIDES

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, fx
 
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels.torch._graph import internals
 from gradkernels.torch._tensors import KERNEL_TYPES
 

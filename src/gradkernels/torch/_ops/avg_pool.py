@@ -13,7 +13,7 @@ from torch.nn import functional
 from gradkernels._core.arguments import flag, integer, per_axis
 from gradkernels._core.errors import DeclinedError, invalid, renaming
 from gradkernels._core.operator import describer
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels._ops.resampling import adaptive, pooling
 from gradkernels._ops.resampling.problem import AdaptiveAxis, Resampling
 from gradkernels.torch import _internals, _tensors

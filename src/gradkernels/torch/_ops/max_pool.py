@@ -12,7 +12,7 @@ from gradkernels._core.arguments import flag
 from gradkernels._core.call import Call
 from gradkernels._core.errors import renaming
 from gradkernels._core.operator import describer
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels._ops.resampling.maxima.operators import (
     CHANNELS_FIRST,
     max_pool,

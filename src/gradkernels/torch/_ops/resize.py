@@ -10,7 +10,7 @@ from torch.nn import functional
 from gradkernels._core.arguments import Shape, flag, per_axis, real
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid, renaming
 from gradkernels._core.operator import describer
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels._ops.resampling.bicubic import resize_bicubic, resize_bicubic_grad
 from gradkernels._ops.resampling.problem import Resampling, SamplingAxis
 from gradkernels._ops.resampling.resizing import SMALLEST_SCALE, checked_scales, resize, resize_grad

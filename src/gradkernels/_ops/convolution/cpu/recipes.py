@@ -1,10 +1,9 @@
-"""From the design that won for a class of problems to the plan for one of them.
+"""A recipe is the design that won for a class of problems. It gives the plan for each of them.
 
 A class is the problems whose sizes round up to the same. Its largest stands for it, so the choice
 depends on a problem alone, and never on which others were planned before.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -139,8 +138,8 @@ class Recipe(NamedTuple):
         for notes, template in known:
             if values := notes.values_for(numbers):
                 return template.filled(values, tiling)
-        _templates[key], notes = None, Notes(numbers)
-        with contextlib.suppress(TypeError):
+        notes = Notes(numbers)
+        try:
             cycles, *rest = notes.sizes
             design = self._design(_resized(problem, rest[4], rest[5:]), setting)
             if design.label != self.label:
@@ -150,9 +149,11 @@ class Recipe(NamedTuple):
                 design, cut._replace(bricks=bricks, cycles=cycles), setting
             )
             program = template.filled(notes.values_for(numbers) or (), tiling)
-            _templates[key] = [*known, (notes, template)]
-            return program
-        return None
+        except TypeError:
+            _templates[key] = known or None
+            return None
+        _templates[key] = [*known, (notes, template)]
+        return program
 
 
 def _described(problem: Convolution, label: str, cut: Cut) -> str:

@@ -11,7 +11,7 @@ from gradkernels._core.arguments import Shape
 from gradkernels._core.call import Call
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.operator import describer
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels._ops.convolution import any_rank, windows
 from gradkernels._ops.convolution.bias import _channel_sum
 from gradkernels._ops.convolution.problem import data_formats

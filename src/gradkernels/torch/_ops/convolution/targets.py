@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.operator import describer
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.convolution import any_rank, graphed, windows
 from gradkernels._ops.convolution.bias import _channel_sum

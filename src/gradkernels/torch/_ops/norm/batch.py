@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradkernels._core.arguments import flag, real
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid
 from gradkernels._core.operator import describer
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.normalisation.operators import norm, norm_grad
 from gradkernels._ops.normalisation.running import blend

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gradkernels._core.arguments import integer, real
 from gradkernels._core.errors import DeclinedError, renaming
 from gradkernels._core.operator import describer
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.normalisation import group_norm_swish as declared
 from gradkernels.torch import _internals, _tensors

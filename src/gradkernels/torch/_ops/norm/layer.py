@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.operator import describer
-from gradkernels._core.replay import Recorder
+from gradkernels._core.recording import Recorder
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.contiguous import _contiguous
 from gradkernels._ops.normalisation.operators import norm, norm_grad
