@@ -34,10 +34,9 @@ from gradkernels._cpu import pool
 
 helpers, files = pool.Pool(), ["pool.py", "threading.py"]
 pool._serve.address()
-for moment in itertools.count():
+for moment in range(100):
     wanted = 1 + moment // 4
-    if not interrupted(lambda: helpers.grow(wanted), moment, files) and moment > 40:
-        break
+    interrupted(lambda: helpers.grow(wanted), moment, files)
 helpers.grow(wanted)
 gk.set_num_threads(4)
 check_pooling()

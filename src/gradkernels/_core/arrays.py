@@ -161,7 +161,7 @@ def operand_or_shape(name: str, value: Any, ranks: Shape) -> tuple[Operand | Non
 
 
 def address_of(array: NumpyArray) -> int:
-    """The address of a writable array without gaps. `ctypes.data` takes four times as long."""
+    """The address of some writable bytes. `ctypes.data` takes four times as long."""
     return ctypes.addressof(_NOTHING.from_buffer(array))
 
 

@@ -7,7 +7,6 @@ from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
 from gradkernels._core import ledger
-from gradkernels._core.arrays import address_of
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import llvm, threads
 from gradkernels._cpu.jit import (
@@ -119,9 +118,8 @@ def _split(leaf: Any, tables: list[Any]) -> tuple[object, Any]:
         if type(address := leaf.address) is Place:
             return (leaf.dtype, leaf.streams, address.word), address.offset
         tables.append(address)
-        return (leaf.dtype, leaf.streams), address if type(address) is Unfilled else address_of(
-            address
-        )
+        word = address if type(address) is Unfilled else address.ctypes.data
+        return (leaf.dtype, leaf.streams), word
     if type(leaf) is float:
         return float, struct.unpack("q", struct.pack("d", leaf))[0]
     return (type(leaf), leaf), 0

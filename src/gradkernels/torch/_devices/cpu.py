@@ -1,6 +1,6 @@
 """The CPU, and the calls that PyTorch runs faster there than the kernels would.
 
-A call in a half type is never too small. PyTorch refuses some of those, and sums others in half
+The rules leave PyTorch few calls in half types, since it refuses some and sums others in half
 precision. Only oneDNN, which sums in float32, may be given one, and max pooling that sums nothing.
 """
 
