@@ -78,4 +78,4 @@ def test_const_is_seen_in_a_postponed_annotation():
         compiled_in: "Const[int]"
 
     key, leaves = trees.flatten(Postponed(5, 7))
-    assert (leaves, key[-1]) == ([5], 7)
+    assert (leaves, key[-1]) == ([5], (7,))
