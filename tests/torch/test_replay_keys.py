@@ -108,7 +108,7 @@ def test_a_compiled_model_leaves_no_memory_behind():
     ours = compiled(model)
     with torch.no_grad():
         for _ in range(4):
-            ours(torch.randn(2, 32, 48, 48))
+            ours(torch.randn(1, 32, 7, 7))
     filters = [it for pool in _pool.Pools.shared()._spare for it in pool.filters._items.values()]
     assert filters
     held = list(map(weakref.ref, [model[0].weight, *filters]))
