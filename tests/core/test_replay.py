@@ -106,7 +106,7 @@ def test_a_signal_is_handled_between_the_calls_of_a_route():
         return recorder.run_as_it_is(describer(gk.avg_pool2d)(x, 1))
 
     def interrupt(*_):
-        if arrays[1].any():
+        if arrays[1, 0, 0, 0, 0]:  # A slow handler would itself be interrupted, without end.
             raise KeyboardInterrupt
 
     replayed, arrays = replay.replayer(chain), image((3, 4, 16, 128, 128))

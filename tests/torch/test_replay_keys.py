@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
 import gradkernels as gk
@@ -44,6 +45,15 @@ def test_results_follow_inference_mode_and_not_the_default_device():
             with torch.inference_mode(infers), torch.device("meta"):
                 for y in functional.avg_pool2d(x, 2), gk.avg_pool2d(x, 2):
                     assert (y.is_inference(), y.is_cpu) == (infers, True)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_mode_whose_results_have_no_memory_is_refused():
+    x = torch.randn(1, 2, 4, 4)
+    for _ in range(3):
+        with pytest.raises(RuntimeError), FakeTensorMode(allow_non_fake_inputs=True):
+            gk.avg_pool2d(x, 2)
+        gk.avg_pool2d(x, 2)
 
 
 def test_ctrl_c_within_a_mode_that_the_key_asks_is_not_lost():

@@ -189,9 +189,11 @@ class Allocator:
         shape, strides, _, device, _, _ = self.form
         if device is not None:
             tensor = self._empty(shape, self._steps, dtype=self._dtype, device=device)
+            if not (address := tensor.data_ptr()) and self.bytes:
+                raise RuntimeError("the kernels cannot run in a mode whose tensors have no memory")
             if self.bytes >= 2 * _HUGE_PAGE and device == "cpu":
-                prefer_huge_pages(tensor.data_ptr(), self.bytes)
-            return tensor, tensor.data_ptr()
+                prefer_huge_pages(address, self.bytes)
+            return tensor, address
         block = np.empty(self.bytes + CACHE_LINE, np.uint8)
         address = address_of(block)
         start = -address % CACHE_LINE

@@ -71,7 +71,7 @@ def is_tracing() -> bool:
 
 def in_symbolic_trace() -> bool:
     """Whether `torch.fx.symbolic_trace` is recording. Even reading a parameter is a step then."""
-    return not is_tracing() and torch.fx._symbolic_trace._is_fx_tracing_flag and not modes()
+    return not is_tracing() and torch.fx._symbolic_trace.is_fx_symbolic_tracing() and not modes()
 
 
 def in_jit_trace() -> bool:
