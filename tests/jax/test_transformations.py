@@ -93,8 +93,15 @@ every_function = pytest.mark.parametrize(
 )
 
 
+_COMPOSED = {"second grad of scan": pytest.mark.stress}
+"""Slow compositions of transformations that are each tested alone."""
+
+
 @every_function
-@pytest.mark.parametrize("transform", TRANSFORMATIONS.values(), ids=TRANSFORMATIONS)
+@pytest.mark.parametrize(
+    "transform",
+    [pytest.param(it, id=key, marks=_COMPOSED.get(key, ())) for key, it in TRANSFORMATIONS.items()],
+)
 def test_a_transformation(transform, ours, theirs, shapes):
     arrays, lowered = random(*shapes), jax.jit(transform(ours)).lower(*random(*shapes))
     assert "buffer_python_cpu_callback" in lowered.as_text()
