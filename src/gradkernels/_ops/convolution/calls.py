@@ -1,4 +1,4 @@
-"""From the arguments of a convolution of any rank to a `Call`, and where its back ends are."""
+"""The checks that turn the arguments of a convolution of any rank into a `Call`; its back ends."""
 
 from collections.abc import Collection
 from typing import Any
@@ -19,7 +19,7 @@ from gradkernels._ops.convolution.problem import (
 )
 
 ANY_RANK = 0
-"""For `attributes`: the rank is that of `data_format`."""
+"""The `rank` with which `attributes` takes the rank from `data_format`."""
 
 _DATA_FORMATS: dict[int, tuple[str, ...]] = {rank: data_formats(rank) for rank in (1, 2, 3)}
 _DATA_FORMATS[ANY_RANK] = sum(_DATA_FORMATS.values(), ())
@@ -66,7 +66,7 @@ def _padding_modes(names: Any, rank: int) -> tuple[Padding, ...]:
 def forward(
     x: Array, filter: Array, bias: Array | None, given: Attributes, out: Any, implementation: Any
 ) -> Call[Array]:
-    """The call of y."""
+    """Make the call that computes y."""
     inputs = operand("x", x), operand("filter", filter), optional_operand("bias", bias)
     problem = convolution(Forward, inputs[0].form.shape, inputs[1].form.shape, given)
     return Call(problem, inputs, out, implementation)
@@ -93,7 +93,7 @@ def input_gradient(
 def filter_gradient(
     x: Array, filter_size: Any, dy: Array, given: Attributes, out: Any, implementation: Any
 ) -> Call[Array]:
-    """The call of dw."""
+    """Make the call that computes dw."""
     size = integers("filter_size", filter_size, (len(given.data_format),), 1)
     inputs = encodable_operand("x", x), encodable_operand("out_backprop", dy)
     problem = convolution(FilterGradient, inputs[0].form.shape, size, given)

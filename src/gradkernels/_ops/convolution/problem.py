@@ -24,7 +24,7 @@ class Padding(Enum):
 
 
 class Axis(NamedTuple):
-    """Along one spatial axis, output p and tap k meet input p * stride + k * dilation - before."""
+    """One spatial axis: output p and tap k meet input p * stride + k * dilation - before."""
 
     input: int
     output: int
@@ -55,9 +55,9 @@ class Joint(NamedTuple):
     """Where x is a concatenation. The array `x` is its first part, and `appendix` the rest."""
 
     axis: int
-    """In `data_format`; any but the batch."""
+    """The joined axis, as a place in `data_format`; any but the batch."""
     length: int
-    """Of the first part."""
+    """The first part's length along it."""
 
 
 class Attributes(NamedTuple):
@@ -70,7 +70,7 @@ class Attributes(NamedTuple):
     data_format: str
     filter_format: str
     padding_modes: tuple[Padding, ...] = ()
-    """One for each spatial axis, or none if all are zeros."""
+    """The padding of each spatial axis, or nothing if all are zeros."""
 
 
 def data_formats(rank: int) -> tuple[str, str]:
@@ -92,7 +92,7 @@ class Convolution(Problem):
     """Depth, height and width, whatever the rank. An axis that the arrays lack has size 1."""
     data_format: str
     filter_format: str
-    """Its N is the output channel, its C the input channel within a group."""
+    """The filter's axes. N is the output channel, and C the input channel within a group."""
     _: KW_ONLY
     joint: Joint | None = None
 
@@ -103,7 +103,7 @@ class Convolution(Problem):
 
     @property
     def own_axes(self) -> tuple[Axis, ...]:
-        """Those that the arrays have."""
+        """The axes that the arrays have."""
         return self.axes[-self.rank :]
 
     @property

@@ -51,7 +51,7 @@ def _taps(problem: Convolution) -> Iterator[_Tap]:
 
 
 def _originals(problem: Convolution) -> Iterator[tuple[Any, ...]]:
-    """For each axis whose padding is a copy, the index that extends an activation along it."""
+    """The index that extends an activation along each axis whose padding is a copy."""
     for place, axis in enumerate(problem.own_axes, 2):
         if axis.padding is not Padding.ZEROS:
             originals = np.pad(np.arange(axis.input), axis.copies, _NUMPY_MODES[axis.padding])

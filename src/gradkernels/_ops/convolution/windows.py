@@ -1,4 +1,4 @@
-"""From other ways to state a convolution's window, "SAME" and PyTorch's, to the operators' own."""
+"""Translations of a convolution's window from "SAME" and PyTorch's terms to the operators' own."""
 
 from typing import Any, NamedTuple
 
@@ -76,7 +76,7 @@ class Transposition(NamedTuple):
     size: Shape
     """The spatial sizes of the transposed convolution's result."""
     covered: Shape
-    """Those of the plain convolution's input. Output padding beyond it holds only the bias."""
+    """The sizes of the plain convolution's input. Output padding beyond it holds only the bias."""
 
 
 def transposition(inputs: Shape, taps: Shape, plain: Window, output_padding: Any) -> Transposition:

@@ -15,7 +15,10 @@ from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._ops.convolution.problem import BiasGradient
 
 _TASK_ELEMENTS = 1 << 15
+"""The elements that a task adds up, unless that would make too many pieces."""
+
 _MOST_PIECES = 128
+"""The limit on the partial sums of a channel, which bounds the workspace."""
 
 _SHORT_SUM = 16
 """Additions into one float32 lane before it goes to float64."""
@@ -23,13 +26,16 @@ _SHORT_SUM = 16
 
 @dataclass(frozen=True)
 class SumPieces(Kernel):
-    """A piece is a range of the positions of all samples. `partial` is [piece][channel]."""
+    """partial[piece][channel] = Σ dy over a *piece*, which is a range of all samples' positions.
+
+    Each lane adds `_SHORT_SUM` positions in order in float32, and those sums in float64.
+    """
 
     dy: Pointer
     partial: Pointer
     channels: int
     positions: int
-    """Of one sample."""
+    """The positions of one sample."""
     all_positions: int
     piece_positions: int
     channels_last: bool
@@ -69,7 +75,7 @@ class SumPieces(Kernel):
 
 
 def plan(problem: BiasGradient, setting: Setting) -> Program:
-    """The pieces depend on the problem alone, and so the bits do not on the threads."""
+    """Plan the sum. The pieces depend on the problem alone, so the threads change no bits."""
     memory, channels = Memory(setting), problem.shape[problem.channel_axis]
     positions = math.prod(problem.inputs[0].spatial)
     last = positions == 1 or (channels > 1 and setting.buffers["dy"].channels_last)

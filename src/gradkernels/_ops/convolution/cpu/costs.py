@@ -18,7 +18,8 @@ from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Brick
 
 MOST_SCRATCH_BYTES = 48 << 20
-"""Of a thread's patches, levels and sums. With the smaller buffers, a thread stays under 64 MiB."""
+"""The limit on a thread's patches, levels and sums. With the smaller buffers, a thread then stays
+under 64 MiB."""
 
 
 def overflow(floats: Any) -> Any:

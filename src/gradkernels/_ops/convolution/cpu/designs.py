@@ -44,11 +44,12 @@ class Design(ABC):
     block_multiples: PerChannelAxis
     """Smaller blocks have multiples of so many channels."""
     units: Shape = (1, 1, 1, 1)
-    """Along each axis, bricks are made of whole pieces of so many positions, such as tiles."""
+    """The positions in the smallest piece of a brick, such as a tile, along each axis."""
     label: str = ""
     """The start of the plan's `tiling`, which `explain` prints."""
     is_strict: bool = False
-    """Only bricks that end where the positions do, so that no zero of theirs meets an infinity."""
+    """Whether bricks must end where the positions do, so that no zero of theirs meets an
+    infinity."""
 
     @abstractmethod
     def least_cycles(self) -> float:

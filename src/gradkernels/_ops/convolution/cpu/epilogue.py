@@ -29,7 +29,7 @@ class Epilogue:
 
     @staticmethod
     def of(memory: Memory, finish: Finish, size: int) -> "Epilogue":
-        """For a patch of `size` elements."""
+        """Lay out the epilogue of a patch of `size` elements."""
         activator, residual = Activator.of(finish.activation), finish.residual
         affine = (memory.array("scale"), memory.array("shift")) if finish.is_scaled else ()
         if residual is None:
@@ -67,7 +67,7 @@ def _scale(sums: View, scale: Pointer, shift: Pointer, sizes: Shape) -> None:
 
 @outlined
 def _activate(activator: Activator, sums: View, addends: Pointer | None, sizes: Shape) -> None:
-    """Row by row along the channels or the width. Rows that follow each other are one."""
+    """Add and activate row by row, along the channels or the width. Adjoining rows are one."""
     is_planar = sums.strides[CHANNEL] > 1
 
     def innermost_last(values: Shape) -> Shape:

@@ -19,7 +19,7 @@ _STAGED_ELEMENTS = 1 << 13
 """A block of the filter that fits the first-level cache."""
 
 _MOST_STAGED_ELEMENTS = 1 << 20
-"""Up to here, a block has whole cache lines of inputs all the same."""
+"""The largest block of the filter that is still given whole cache lines of inputs."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class Filter:
 
     @property
     def taps(self) -> int:
-        """The live ones."""
+        """How many taps meet more than padding."""
         return self.runs * self.run
 
     def boxes(
         self, block: Block, packed: Pointer, strides: Shape
     ) -> Iterator[tuple[View, View, Shape]]:
-        """For `move`: a block's parts here and in `packed`, which has `strides`, and sizes."""
+        """The arguments of `move` for a block: its parts here and in `packed`, and their sizes."""
         taps_inside = (self.tap_stride == 1) & (self.run > 1)
 
         def axes(group: int, tap: int, input: int, output: int, unused: int = 0) -> Shape:
@@ -105,7 +105,7 @@ class Arrangement(Protocol):
 
 @dataclass(frozen=True)
 class PackFilter(Kernel):
-    """A task is some inputs of one panel of outputs."""
+    """Puts the filter into the form that a forward reads. A task is some inputs of one panel."""
 
     staging: Staging
     blocks: Blocks

@@ -48,16 +48,16 @@ class Activation(NamedTuple):
     channels_last: bool
     dtype: DType
     padded_axes: tuple[Axis, ...] = ()
-    """If any of its padding is a copy: the three axes whose input it is."""
+    """The three axes whose input it is, if any of its padding is a copy."""
     is_folded: bool = False
-    """It is a padded dx. Its positions start in the padding, which has a gradient too."""
+    """Whether it is a padded dx, whose positions start in the padding, which has a gradient too."""
     finish: Finish | None = None
     parts: tuple["Activation", ...] = ()
-    """If it is a concatenation: the two tensors that hold it."""
+    """The two tensors that hold it, if it is a concatenation."""
 
     @property
     def strides(self) -> Shape:
-        """Along `sizes`, then along the channels."""
+        """The strides along `sizes`, and then along the channels."""
         if self.channels_last:
             return dense_strides((*self.sizes, self.channels))
         sample, channel, *spatial = dense_strides((self.sizes[0], self.channels, *self.sizes[1:]))
@@ -137,9 +137,9 @@ class FilterLayout(NamedTuple):
     size: int
     strides: PerChannelAxis
     tap_stride: int
-    """In every filter format, the axes of taps are one."""
+    """The stride between taps. In every filter format, their axes are as one."""
     live_taps: NumpyArray
-    """Their places along that axis, as rows of neighbours."""
+    """The places of the taps that meet more than padding, as rows of neighbours."""
 
     @staticmethod
     def of(problem: Convolution) -> "FilterLayout":
@@ -177,12 +177,12 @@ class Geometry:
 
     @cached_property
     def taps(self) -> int:
-        """The live ones."""
+        """How many taps meet more than padding."""
         return math.prod(len(axis.shifts) for axis in self.axes)
 
     @cached_property
     def positions(self) -> Shape:
-        """Along the samples and each axis."""
+        """The numbers of positions along the samples and each axis."""
         return self.source.sizes[0], *(axis.positions for axis in self.axes)
 
     def groups_as_outputs(self) -> "Geometry":

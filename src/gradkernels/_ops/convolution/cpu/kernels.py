@@ -39,7 +39,7 @@ class BrickForward(Protocol):
 
 @dataclass(frozen=True)
 class ForwardKernel(Kernel):
-    """A task is a brick and a block."""
+    """The loop of a forward. A task computes one brick of positions for one block of outputs."""
 
     algorithm: BrickForward
     bricks: Bricks
@@ -120,7 +120,11 @@ def _object_unless_finite(sums: View, taps: int, size: PerChannelAxis, objection
 
 @dataclass(frozen=True)
 class FilterGradientKernel(Kernel):
-    """A task is a split and a block. `result` has a whole filter for each split."""
+    """The loop of a filter gradient. A task adds up one split for one block of channels.
+
+    Its bricks are added in order, `bricks_per_carry` of them in float32 and those sums in float64.
+    `result` has a whole filter for each split.
+    """
 
     algorithm: BrickFilterGradient
     sums: View

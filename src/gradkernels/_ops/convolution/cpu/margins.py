@@ -39,7 +39,7 @@ RIM = "rim"
 
 
 class Box(NamedTuple):
-    """From `lows` up to `highs`, along samples, depth, height and width."""
+    """The positions from `lows` up to `highs`, along samples, depth, height and width."""
 
     lows: Shape
     highs: Shape
@@ -53,7 +53,7 @@ class Region(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Along one axis, coordinate j of `span` is at place `start + j · direction`."""
+    """A stretch of one axis. Coordinate j of `span` is at place `start + j · direction`."""
 
     span: range
     start: int = 0
@@ -119,7 +119,7 @@ def _box(samples: int, spans: Sequence[range]) -> Box:
 
 
 def _rows(samples: int, layout: Pieced) -> Iterator[Shape]:
-    """For `Margins.table`, each combination of the axes' pieces."""
+    """The rows of `Margins.table`, one for each combination of the axes' pieces."""
     sample, *spatial, channel = layout.strides
     for chosen in itertools.product(*layout.axes):
         spans, starts, directions = zip(*chosen, strict=True)
@@ -129,7 +129,7 @@ def _rows(samples: int, layout: Pieced) -> Iterator[Shape]:
 
 
 _ROW = 3 * CHANNEL + 2
-"""Of `Margins.table`: four lows, four highs, five strides and an offset."""
+"""The words in a row of `Margins.table`: four lows, four highs, five strides and an offset."""
 
 
 @dataclass(frozen=True)
@@ -138,9 +138,9 @@ class Margins:
 
     memory: Pointer
     extent: Box
-    """Of the core and the regions together."""
+    """The box of the core and the regions together."""
     table: Pointer
-    """For each region its box, then its view's strides and offset."""
+    """Each region's box, then its view's strides and offset."""
     count: int
 
     def meeting(self, box: Box) -> Iterator[Region]:

@@ -66,12 +66,12 @@ class Patch:
     origin_scales: Shape
     steps: Shape
     starts: Pointer
-    """Four for each segment."""
+    """The first element of each segment, as four coordinates."""
     segments: int
     margins: Margins | None
     epilogue: Epilogue | None
     joined: tuple[Part, ...]
-    """If the tensor is a concatenation: what stands in for `tensor`."""
+    """The parts that stand in for `tensor`, if it is a concatenation."""
 
     @staticmethod
     def of(
@@ -81,7 +81,7 @@ class Patch:
         storage: Storage,
         copies: int = 1,
     ) -> "Patch":
-        """Its scratch has room for so many `copies` side by side."""
+        """Lay out a patch, with scratch for so many `copies` side by side."""
         lengths, starts, strides, steps = zip(*axes, strict=True)
         segments = np.array(list(itertools.product(*starts)))
         core, margins = regions(memory, activation)
@@ -121,7 +121,7 @@ class Patch:
         return View(tensor.memory, tuple(strides)), packed.at(skipped), tuple(sizes)
 
     def sources(self, first: int, channels: int) -> Iterator[tuple["Patch", int, int]]:
-        """For each `joined` tensor with some of these channels, its patch and its share of them."""
+        """The patch of each `joined` tensor with some of these channels, and its share of them."""
         for (box, view), low, high in self.joined:
             start, end = maximum(first, low), minimum(first + channels, high)
             packed = self.packed + (start - first) * self.storage.strides[CHANNEL]

@@ -24,7 +24,7 @@ _MIDDLE_SUM = 64
 """Sums from registers that are added up in float32 before they go to float64."""
 
 _KEPT_SHARE = 0.04
-"""Of a forward's time. A filter that is packed in less is not worth the memory to keep it."""
+"""The share of a forward's time from which packing the filter is worth the memory to keep it."""
 
 
 def _describe(design: Design, cut: Cut) -> str:

@@ -13,13 +13,13 @@ class Prices(NamedTuple):
 
     product_call: float = 100.0
     tile_store: float = 2.0
-    """For each vector of a register tile, and twice more for each of its rows."""
+    """Storing a vector of a register tile. Each of its rows counts as two more."""
     broadcast: float = 0.15
-    """For each scalar of the left matrix, besides its multiply-adds."""
+    """Loading a scalar of the left matrix, besides its multiply-adds."""
     shifted_vector: float = 1.0
-    """The same for a vector of positions, which straddles two cache lines."""
+    """Loading a vector of positions, which straddles two cache lines."""
     channel_vector: float = 1.1
-    """The same for a vector of a depthwise layer's channels."""
+    """Loading a vector of a depthwise layer's channels."""
     summed_lanes: float = 1.1
     """A factor on products of two matrices of vectors, both from the second-level cache."""
     crowding: float = 0.08
@@ -30,36 +30,36 @@ class Prices(NamedTuple):
     transposed_vector: float = 4.0
     single_element: float = 1.5
     fetched_element: float = 0.25
-    """From beyond the second-level cache."""
+    """Fetching an element from beyond the second-level cache."""
     jump: float = 60.0
     """The latency that shows where a patch's part of the tensor stops being contiguous."""
     partial_position: float = 2.0
-    """For each position of a channels-last tensor of which a patch takes only some channels."""
+    """A position of a channels-last tensor of which a patch takes only some channels."""
     spilled_patch: float = 2.0
-    """For a vector of a direct patch, and each doubling of the patches beyond the cache."""
+    """A vector of a direct patch, for each doubling of the patches beyond the cache."""
     packed_weight: float = 0.5
     spilled_weight: float = 0.2
-    """Besides, for each doubling of the packed filter beyond half the second-level cache."""
+    """A weight, for each doubling of the packed filter beyond half the second-level cache."""
     reread_weight: float = 0.1
     """Every brick of a direct forward goes through the packed filter."""
     transformed_vector: float = 2.5
     """Written to a level of Winograd's scratch and read again, in cache."""
     spilled_vector: float = 2.5
-    """The same, for each doubling of the scratch beyond half the second-level cache."""
+    """A transformed vector, for each doubling of the scratch beyond half the second-level cache."""
     distant_vector: float = 1.5
-    """And besides, for each doubling beyond four such caches."""
+    """A transformed vector, for each further doubling beyond four second-level caches."""
     stored_vector: float = 1.7
-    """For each such doubling of an array that all tasks share, at the points."""
+    """A vector of an array that all tasks share at Winograd's points, for each such doubling."""
     prefetched_vector: float = 0.5
     staged_vector: float = 6.0
-    """Of the filter, between its own format and a ladder's."""
+    """Moving a vector of the filter between its own format and that of Winograd's transform."""
     filter_vector: float = 1.7
     """Written to a level of the filter's ladder and read again."""
     task: float = 2000.0
     partial_vector: float = 12.0
-    """Of a filter gradient's partial sum: writing it, and adding it in later."""
+    """Writing a vector of a filter gradient's partial sum, and adding it in later."""
     partial_line: float = 10.0
-    """For each piece of a filter gradient that a task writes, besides its elements."""
+    """A contiguous piece of a filter gradient that a task writes, besides its elements."""
 
 
 _ZEN = Prices()
@@ -95,9 +95,9 @@ _XEON = Prices(
     partial_vector=10.0,
     partial_line=34.0,
 )
-"""Fitted on Ice Lake."""
+"""The prices of Intel's servers, fitted on Ice Lake."""
 
 
 def prices() -> Prices:
-    """Those of the processor that plans are made for."""
+    """The prices of the processor that plans are made for."""
     return _XEON if target.current().is_xeon else _ZEN

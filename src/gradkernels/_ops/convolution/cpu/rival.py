@@ -15,7 +15,7 @@ from gradkernels._ops.convolution.cpu.prices import prices
 
 
 def rival_cycles(geometry: Geometry, terms_per_lane: int) -> float:
-    """For a library whose instructions add so many products to each lane."""
+    """The cycles of a library whose instructions add so many products to each lane."""
     (groups, inputs, outputs), price, lanes = geometry.channels, prices(), target.current().lanes
     source, result = geometry.source, geometry.result
     live = source.sizes[0] * math.prod(

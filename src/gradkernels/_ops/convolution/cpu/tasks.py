@@ -20,6 +20,7 @@ Brick = Sequence[Any]
 _AXES = PerChannelAxis._fields
 
 _SIDES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2048)
+"""The longest sides that bricks are tried with. Near the best, time changes little."""
 
 
 class Bricks(NamedTuple):
@@ -67,20 +68,20 @@ class Block(NamedTuple):
     whole: PerChannelAxis
 
     def with_inputs(self, first: int, count: int) -> "Block":
-        """The same outputs, and other inputs."""
+        """A block of the same outputs, and other inputs."""
         return Block(
             self.first._replace(inputs=first), self.size._replace(inputs=count), self.whole
         )
 
     @property
     def source(self) -> tuple[int, int]:
-        """Its first channel in the source, and how many it has."""
+        """The block's first channel in the source, and how many it has."""
         first = self.first.groups * self.whole.inputs + self.first.inputs
         return first, self.size.groups * self.size.inputs
 
     @property
     def result(self) -> tuple[int, int]:
-        """Its first channel in the result, and how many it has."""
+        """The block's first channel in the result, and how many it has."""
         first = self.first.groups * self.whole.outputs + self.first.outputs
         return first, self.size.groups * self.size.outputs
 

@@ -27,7 +27,7 @@ def _within_box(box_depth, box_height, box_width, POSITIONS: tl.constexpr, INDEX
 
 @triton.jit
 def _corner(box, depth, height, width, box_batch, box_depth, box_height, box_width):
-    """Of a box, by its number. Boxes are numbered in the order of memory."""
+    """The corner of a box, by its number. Boxes are numbered in the order of memory."""
     across, down = ceiling(width, box_width), ceiling(height, box_height)
     deep, row = ceiling(depth, box_depth), box // across
     n, d = row // down // deep * box_batch, row // down % deep * box_depth
@@ -48,7 +48,7 @@ def _offset(
     n, channel, d, h, w, channels, depth, height, width,
     CHANNELS_LAST: tl.constexpr, VECTOR: tl.constexpr,
 ):  # fmt: skip
-    """Of an element of a dense activation. It is linear in the coordinates."""
+    """The offset of an element of a dense activation. It is linear in the coordinates."""
     if CHANNELS_LAST:
         offset = (((n * depth + d) * height + h) * width + w) * multiple(channels, VECTOR) + channel
     else:

@@ -23,23 +23,24 @@ from gradkernels._ops.convolution.problem import FilterGradient
 _WARPS = 8
 
 _ROWS = 128
-"""Of a matrix tile: 64 for each of Hopper's two groups of 4 warps. With as many columns, a thread
-holds 128 sums in its 255 registers."""
+"""The rows of a matrix tile: 64 for each of Hopper's two groups of 4 warps. With as many columns, a
+thread holds 128 sums in its 255 registers."""
 
 _CHAIN_TERMS = 512
-"""We allow 1e-8 of the sum for each term that a matrix unit truncates. A float32 product is three
-terms, and counts as four."""
+"""The terms that a matrix unit adds up in a row, with 1e-8 of the sum allowed for each that it
+truncates. A float32 product is three terms, and counts as four."""
 
 _BUNDLE_CHANNELS = 32
-"""Narrow groups share a tile up to this width, where a position's halves fill two sectors."""
+"""The width up to which narrow groups share a tile. A position's halves then fill two sectors."""
 
 _THIN_OUTPUTS = 4
-"""A group of one input and so few outputs would leave nearly all of a matrix tile unused."""
+"""The most outputs of a thin group. With one input, they would leave a matrix tile unused."""
 
 _LEAST_STEPS = 8
-"""A shorter split would spend its time filling the pipeline and writing its partial sums."""
+"""The boxes in the shortest split. Less would go on filling the pipeline and writing its sums."""
 
 _MOST_PARTIAL_BYTES = 64 << 20
+"""The limit on the workspace that the partial sums of all splits take."""
 
 
 class _Cover(NamedTuple):
@@ -47,7 +48,7 @@ class _Cover(NamedTuple):
 
     kernel: Any
     arguments: dict[str, Any]
-    """Those that the other kernel lacks, or takes in another sense."""
+    """The kernel's arguments that the other kernel lacks, or takes in another sense."""
     description: str
     tiles: int
     split_elements: int
@@ -60,7 +61,7 @@ class _Cover(NamedTuple):
 
 
 def _splits(cover: _Cover, boxes: int) -> int:
-    """As few as fill the chip's waves well and keep each sum short, within the memory allowed."""
+    """The fewest splits that fill the chip's waves and keep each sum short, as memory allows."""
     allowed = max(_MOST_PARTIAL_BYTES // (4 * cover.split_elements), 1)
     fewest = min(ceiling(boxes, cover.most_steps), allowed)
     wave = PROCESSORS * cover.resident
@@ -104,7 +105,7 @@ def _sum_splits(
 def _program(
     work: SlidingSum, cover: _Cover, layout: SlidingSum, bundled: int, memory: TritonMemory
 ) -> TritonProgram:
-    """`layout` and `bundled` say how the partial sums lie, in the terms of `sum_splits`."""
+    """Plan the launches. `layout` and `bundled` say how the partial sums lie for `sum_splits`."""
     positions = cover.arguments["POSITIONS"]
     box = work.best_box(positions, cover.arguments.get("RUN", 1))
     boxes = work.boxes(box)
@@ -152,7 +153,7 @@ def _program(
 
 
 def _vector(side: Factor, channels: int, row: int, dtype: DType) -> int:
-    """Of the loads from an array whose tiles start at multiples of `channels` and of `row`."""
+    """The loads' width for an array whose tiles start at multiples of `channels` and `row`."""
     return vector(dtype, channels if side.channels_last else row)
 
 

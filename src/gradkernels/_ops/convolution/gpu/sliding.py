@@ -10,18 +10,18 @@ from gradkernels._ops.convolution.problem import Axis, FilterGradient
 
 
 class Factor(NamedTuple):
-    """One of the two arrays."""
+    """One of the two arrays whose products are summed: x or dy."""
 
     name: str
     channels: int
-    """Of a group."""
+    """The channels of a group."""
     channels_last: bool
     filter_step: int
-    """Between its channels in dw."""
+    """The stride between its channels in dw."""
 
 
 class SlidingSum(NamedTuple):
-    """Along each axis, `output` is the fixed array's size and `input` the sliding one's."""
+    """The sum of dw. An axis's `output` is the fixed array's size, and `input` the other's."""
 
     batch: int
     groups: int
@@ -87,7 +87,7 @@ def _merged(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
 
 
 def sliding_sum(problem: FilterGradient, setting: Setting) -> SlidingSum:
-    """With dy fixed and x sliding."""
+    """State a filter gradient with dy fixed and x sliding."""
     shape, letters = problem.results[0].shape, problem.filter_format
     step = {letter: math.prod(shape[axis + 1 :]) for axis, letter in enumerate(letters)}
 

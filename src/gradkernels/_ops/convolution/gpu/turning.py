@@ -20,11 +20,11 @@ from gradkernels._ops.convolution.gpu import kernels
 from gradkernels._ops.convolution.problem import FilterGradient
 
 _SIDE = 64
-"""Of a tile: a cache line of halves either way."""
+"""The side of a tile: a cache line of halves either way."""
 
 _FEWEST_FLOPS = 512
-"""For each element of x and dy. An H100 does about 1,000 while it copies one, and without the copy
-is expected to multiply at a third of its rate."""
+"""The operations for each element of x and dy from which copying pays. An H100 does about 1,000
+while it copies one, and without the copy is expected to multiply at a third of its rate."""
 
 
 def _turn(port: Port, memory: TritonMemory, is_last: bool) -> tuple[TritonLaunch, Extent]:

@@ -15,18 +15,18 @@ from gradkernels._ops.convolution.cpu.tasks import Brick
 
 
 class PatchCosts(NamedTuple):
-    """Each is an array, with an element for each candidate brick."""
+    """The costs of a brick's two patches, as arrays with an element for each candidate brick."""
 
     positions: Any
     """The length of `SourcePatch.positions`."""
     source_cycles: Any
     result_cycles: Any
     slowdown: Any
-    """Of the arithmetic, once the patches outgrow the cache."""
+    """The factor by which the arithmetic slows down, once the patches outgrow the cache."""
 
 
 def _source_cycles(layout: Layout, lengths: Brick, channels: int, in_place: bool) -> Any:
-    """Of one segment. A thin layer picks each phase of a stride out of whole rows."""
+    """What packing a segment takes. A thin layer picks each phase of a stride out of whole rows."""
     tensor, taps = layout.geometry.source, layout.geometry.axes[-1]
     skip = taps.source_stride if layout.thin else 1
     singly = skip > MOST_SKIPPED or (skip > 1 and taps.positions < layout.vector)
@@ -37,7 +37,7 @@ def _source_cycles(layout: Layout, lengths: Brick, channels: int, in_place: bool
 def patch_costs(
     layout: Layout, brick: Brick, step: PerChannelAxis, route: Route | None = None
 ) -> PatchCosts:
-    """For a block of `step` channels. Only a forward has a `route`."""
+    """Price the patches for a block of `step` channels. Only a forward has a `route`."""
     geometry, (segments, lengths) = layout.geometry, layout.source_extent(brick)
     sources = min(layout.block_sources(step), geometry.source.channels)
     results = min(step.groups * step.outputs, geometry.result.channels)

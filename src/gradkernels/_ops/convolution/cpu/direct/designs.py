@@ -27,22 +27,23 @@ from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick
 
 _WIDE_CHANNELS = 256
-"""Of a wide forward's block of outputs, and of its chunk of inputs."""
+"""The most outputs in a wide forward's block, and the most inputs in its chunk."""
 
 _MOST_SUMMED_OUTPUTS = 128
-"""Of a wide filter gradient's block."""
+"""The most outputs in a wide filter gradient's block."""
 
 _GROUPED_CHANNELS = 128
-"""Of a wide block that has several groups."""
+"""The most channels in a wide block that has several groups."""
 
 _THIN_CHANNELS = 32
-"""Of a block or a chunk. Fewer would use only parts of a channels-last tensor's cache lines."""
+"""The channels in a thin layer's block or chunk. Fewer would use only parts of a channels-last
+tensor's cache lines."""
 
 _FEW_POSITIONS = 1024
-"""Up to so many are about one brick, so that a task can pack the filter which it uses."""
+"""The most positions that are about one brick, so that a task can pack the filter which it uses."""
 
 _MOST_PANEL_BYTES = 8 << 20
-"""Of the part that such a task packs at a time."""
+"""The limit on the part of the filter that a task packs for itself at a time."""
 
 _MOST_SUMS = 1 << 16
 """float32 elements that a task accumulates in: a quarter of a megabyte."""
@@ -51,12 +52,13 @@ _PAIRING = 1.15
 """What pairing up bfloat16 multiplies the cost of packing by."""
 
 _SHORT_RUN_TERMS = 4096
-"""With fewer terms behind each run of a block in the filter, writing that run costs more than its
-sums do. A block then takes a whole vector of inputs, if they are the filter's innermost axis."""
+"""The terms behind a contiguous piece of a block in the filter, below which writing that piece
+costs more than its sums do. A block then takes a whole vector of inputs, if they are the filter's
+innermost axis."""
 
 
 def _block_groups(layout: Layout) -> int:
-    """Narrow groups share a block, so that it takes long pieces of a channels-last tensor."""
+    """The groups in a block. Narrow ones share it, for long pieces of a channels-last tensor."""
     (groups, *channels), source = layout.geometry.channels, layout.geometry.source
     if layout.thin:
         return even_step(groups, _THIN_CHANNELS // max(channels))
@@ -65,7 +67,7 @@ def _block_groups(layout: Layout) -> int:
 
 
 class DirectForwardDesign(ForwardDesign):
-    """A block has all of a group's inputs, and some panels of its outputs.
+    """A direct forward, whose block has all of a group's inputs and some panels of its outputs.
 
     If it `packs_in_task`, a block is one panel, and the packed filter never leaves the caches.
     """
@@ -110,7 +112,7 @@ class DirectForwardDesign(ForwardDesign):
         return max(divisors, key=lambda size: size % self.layout.vector == 0, default=inputs)
 
     def _product_cycles(self, route: Route, rows: Any, step: PerChannelAxis) -> Any:
-        """Of all runs for a block, each with so many rows."""
+        """What the products of all runs take for a block, each with so many rows."""
         columns = ceil_div(min(step.outputs, self.blocks.whole.outputs), self.layout.column)
         depth = self.geometry.taps * self.chunk / route.run_count
         count = route.run_count * step.inputs // self.chunk
@@ -118,7 +120,7 @@ class DirectForwardDesign(ForwardDesign):
         return count * (step.groups * product + prices().listed_row * rows)
 
     def _least_cycles(self, route: Route) -> float:
-        """Without packing the filter, and as if all positions were one brick."""
+        """What a route takes without packing the filter, and as if all positions were one brick."""
         geometry = self.geometry
         rows = geometry.positions[0] * math.prod(map(terms, route.runs)) / geometry.taps
         rows *= self.layout.column / self.layout.vector
@@ -147,7 +149,7 @@ class DirectForwardDesign(ForwardDesign):
 
 
 def direct_forward_designs(geometry: Geometry, lanes: Lanes) -> Iterator[Design]:
-    """A filter that outweighs the activations may also be packed by the tasks that use it."""
+    """The direct forwards. In one, the tasks pack a filter that outweighs the activations."""
     is_heavy = overflow(geometry.taps * math.prod(geometry.channels)) > 0
     if is_heavy and lanes is Lanes.COLUMNS and math.prod(geometry.positions) <= _FEW_POSITIONS:
         design = DirectForwardDesign(geometry, lanes, packs_in_task=True)
@@ -157,7 +159,7 @@ def direct_forward_designs(geometry: Geometry, lanes: Lanes) -> Iterator[Design]
 
 
 class DirectFilterGradientDesign(FilterGradientDesign):
-    """A block has as many channels as leave its sums in the second-level cache."""
+    """A direct filter gradient, in blocks whose sums stay in the second-level cache."""
 
     def __init__(self, geometry: Geometry, lanes: Lanes, is_strict: bool) -> None:
         if is_strict and lanes is Lanes.DEPTH:
@@ -185,7 +187,7 @@ class DirectFilterGradientDesign(FilterGradientDesign):
         return PerChannelAxis(groups, inputs, outputs)
 
     def _thin_step(self) -> PerChannelAxis:
-        """Each sum is a whole vector. If a group's fit, a block takes several groups."""
+        """A thin layer's block. Each sum is a vector, and if a group's fit, it has several."""
         whole = self.geometry.channels
         channel_pairs = max(_MOST_SUMS // (self.geometry.taps * self.layout.vector), 1)
         outputs = even_step(whole.outputs, min(_THIN_CHANNELS, channel_pairs))

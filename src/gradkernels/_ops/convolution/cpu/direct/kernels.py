@@ -50,9 +50,11 @@ from gradkernels._ops.convolution.cpu.tasks import Block
 
 @dataclass(frozen=True)
 class DirectForward:
-    """Computes each segment of the result, by chunks of inputs and by runs, and unpacks it.
+    """The direct forward of a brick: y[position][output] = Σ x[position + tap, input] · w.
 
-    There are several chunks only where there is one segment, so each is packed once.
+    It computes each segment of the result's patch (`layout.py`) and unpacks it. Terms are added by
+    chunks of inputs, then by runs (`runs.py`), then in the order of the packed filter's rows. There
+    are several chunks only where there is one segment, so each is packed once.
     """
 
     source: Placed
@@ -62,12 +64,13 @@ class DirectForward:
     product: Product
     weights: PackedFilter
     staging: Staging | None
-    """If each task packs its own panel of the filter."""
+    """Scratch for the filter, if each task packs its own panel of it."""
     reads_padding: int
     adds_up: int
-    """1 unless each element of the result is in exactly one run. It then starts as the bias."""
+    """1 if an element of the result may be in several runs, or in none. It then starts as the
+    bias."""
     biases: Pointer
-    """Scratch for a block's, in whole vectors."""
+    """Scratch for a block's biases, in whole vectors."""
     wishes: Wishlist
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
@@ -103,7 +106,7 @@ class DirectForward:
                 (pack if with_zeros else pack_inside)(self.source.patch, work.origin, *channels)
 
     def _wish(self, work: Work, following: Work) -> None:
-        """What is written in place is needed as soon as its brick starts."""
+        """List what to prefetch. A result that is written in place is needed a brick sooner."""
         self.wishes.clear()
         chunk = self.weights.chunk
         is_last = (first := work.block.first.inputs + chunk) == work.block.whole.inputs
@@ -166,18 +169,23 @@ class FillWithBias(Kernel):
 
 @dataclass(frozen=True)
 class DirectFilterGradient:
-    """Packs x and dy, and adds their product to [group][tap and input][column] of vectors."""
+    """The direct filter gradient of a brick: dw += Σ x[position + tap, input] · dy[position].
+
+    The sums are vectors, [group][tap and input][column], and take the positions in order. In a thin
+    layer each lane has its own positions, and `collect` adds up the lanes.
+    """
 
     x: Patch
     dy: Patch
     product: Product
     group_strides: Shape
-    """In the product's three matrices."""
+    """The strides between groups in the product's three matrices."""
     sums: Pointer
     sum_count: int
     wishes: Wishlist
     halves: Shape
-    """If the product is in pairs: how far apart the brick's two halves are in `x` and in `dy`."""
+    """The distance between the brick's two halves in `x` and in `dy`, if the product is in
+    pairs."""
 
     def begin(self, block: Block) -> None:
         self.x.clear()

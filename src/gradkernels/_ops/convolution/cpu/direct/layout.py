@@ -38,14 +38,14 @@ class Segments(NamedTuple):
     """
 
     stride: int
-    """In the source, between positions."""
+    """The stride between positions, in the source."""
     step: int
-    """In the source, between a segment's elements."""
+    """The stride between a segment's elements, in the source."""
     starts: Shape
-    """In the source, each segment's first element."""
+    """The first element of each segment, in the source."""
     segment: Shape
     place: Shape
-    """For each tap, its segment, and where in it the first position's element lies."""
+    """Each tap's segment, and where in it the first position's element lies."""
 
     @staticmethod
     def of(taps: Taps, step: int, classes: Sequence[int]) -> "Segments":
@@ -73,15 +73,15 @@ class SourcePatch(NamedTuple):
 
     patch: Patch
     sides: Shape
-    """Of the box of positions. In a thin layer, a plane is one row of vectors of positions."""
+    """The sizes of the box of positions. In a thin layer, a plane is one row of vectors of them."""
     strides: Shape
-    """Between those."""
+    """The patch's strides between positions, along each of `sides`."""
     taps: NumpyArray
     """The offset of each tap and input channel of one group: [tap][input]."""
 
     @property
     def positions(self) -> NumpyArray:
-        """The offset of each."""
+        """The offset of each position in the patch."""
         return outer_sum(list(map(np.multiply, map(np.arange, self.sides), self.strides)))
 
 
@@ -106,7 +106,7 @@ class Layout:
 
     @cached_property
     def _options(self) -> list[tuple[Segments, Segments]]:
-        """For each axis, two ways to hold the source: shared among the taps, and a copy for each.
+        """Two ways to hold the source along each axis: shared among the taps, and a copy for each.
 
         `_shares` chooses between them. Shared, there is one copy, unless it is split into phases:
         the elements whose index leaves one remainder by the stride. A thin layer needs that. And a

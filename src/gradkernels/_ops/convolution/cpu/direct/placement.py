@@ -17,7 +17,7 @@ from gradkernels._ops.convolution.cpu.geometry import Activation
 from gradkernels._ops.convolution.cpu.patches import Patch
 
 AT_ONCE = 8
-"""Offsets in one store."""
+"""The offsets that one store writes to a table of rows: 64 bytes."""
 
 
 def fits_in_place(tensor: Activation) -> bool:
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
     offsets: Pointer
     strides: Shape
-    """Between positions."""
+    """The matrix's strides between positions."""
 
 
 @dataclass(frozen=True)

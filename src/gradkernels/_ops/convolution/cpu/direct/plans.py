@@ -36,14 +36,14 @@ from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forw
 from gradkernels._ops.convolution.cpu.tasks import Cut
 
 _PACKED_INPUTS, _PACKED_ELEMENTS = 256, 1 << 18
-"""The most in a task that packs the filter. Short pieces of it are slow to fetch."""
+"""The most inputs and weights in a task that packs the filter. Short pieces are slow to fetch."""
 
 _MOST_TAPS_IN_TURN = 9
-"""Where the filter has the taps innermost, their rows are written in turn. More are staged."""
+"""The most taps whose rows are written in turn, if they are innermost. More are staged."""
 
 
 def _depth_order(design: DirectForwardDesign) -> tuple[NumpyArray, NumpyArray]:
-    """For each tap, its first input's place along the products' depth, and the step to the next."""
+    """The place of each tap's first input along the products' depth, and the step to the next."""
     starts, sizes, within = TapOrder.of(design.route.runs)
     if design.layout.thin:
         return starts * design.chunk + within, sizes
@@ -89,7 +89,7 @@ def _placed(
 
 
 def _runs(design: DirectForwardDesign, result: Patch) -> Runs:
-    """A thin layer's rows are vectors that cover whole planes of the brick."""
+    """The runs as tables. A thin layer's rows are vectors that cover planes of the brick."""
     axes = [[AxisRun((0,), 0, range(design.geometry.positions[0]))], *design.route.runs]
     for axis in (2, WIDTH) if design.layout.thin else ():
         axes[axis] = [run._replace(positions=EVERYWHERE) for run in axes[axis]]

@@ -15,7 +15,7 @@ from gradkernels._ops.convolution.cpu.direct.runs import AxisRun, runs_apart, ru
 from gradkernels._ops.convolution.cpu.geometry import Geometry, Taps
 
 _WIDEST_WINDOW = 7
-"""Its weights and a tile's sums fit in 16 registers."""
+"""The most taps that share their loads. Their weights and a tile's sums fit in 16 registers."""
 
 _MOST_GAPS = 8
 """The longest stride whose phases share a patch although some have no taps."""
@@ -42,7 +42,7 @@ class Route:
 
     @cached_property
     def _gaps(self) -> list[bool]:
-        """For each axis, whether some phases have no taps, as where a stride exceeds the filter."""
+        """Whether each axis has phases without taps, as where a stride exceeds the filter."""
         return [len(set(taps.phases)) < taps.result_stride for taps in self.geometry.axes]
 
     @cached_property
@@ -60,7 +60,7 @@ class Route:
 
     @property
     def segments(self) -> int:
-        """Of the result's patch."""
+        """How many segments the result's patch has."""
         along = zip(self.geometry.axes, self.interleaved, strict=True)
         return math.prod(1 if together else len(set(taps.phases)) for taps, together in along)
 
@@ -76,14 +76,14 @@ class Route:
 
 
 def _window(taps: Taps) -> int:
-    """In a depthwise layer, neighbouring positions share all but one of a row's elements."""
+    """The taps that share their loads: in a depthwise layer, all of a short and dense row."""
     count = len(taps.shifts)
     is_dense = max(taps.shifts) - min(taps.shifts) < count <= _WIDEST_WINDOW
     return count if is_dense and taps.source_stride == taps.result_stride == 1 else 1
 
 
 def routes(geometry: Geometry, lanes: Lanes) -> Iterator[Route]:
-    """With all taps together, and then apart up to each axis that has zeros for padding."""
+    """The routes with all taps together, and then apart up to each axis with zero padding."""
     source, result, axes = geometry.source, geometry.result, geometry.axes
     window = _window(axes[-1]) if lanes is Lanes.DIAGONAL else 1
     width = round_up(axes[-1].positions, MOST_ROWS if window > 1 else 1)

@@ -46,7 +46,7 @@ def _within(size: int, stride: int, start: int, positions: range) -> range:
 
 
 def runs_together(taps: Taps, result_size: int | None) -> list[AxisRun]:
-    """One for each phase. Without a `result_size`, their positions may pass the result's end."""
+    """A run for each phase. Without a `result_size`, their positions may pass the result's end."""
     numbers = sorted(range(len(taps.phases)), key=taps.phases.__getitem__)
     runs = []
     for phase, members in itertools.groupby(numbers, taps.phases.__getitem__):
@@ -58,7 +58,7 @@ def runs_together(taps: Taps, result_size: int | None) -> list[AxisRun]:
 
 
 def runs_apart(taps: Taps, together: Sequence[AxisRun], source_size: int) -> list[AxisRun]:
-    """One for each tap."""
+    """A run for each tap."""
     return [
         AxisRun((tap,), phase, _within(source_size, taps.source_stride, taps.shifts[tap], where))
         for members, phase, where in together
@@ -78,7 +78,7 @@ class TapOrder(NamedTuple):
     """The taps of all earlier runs."""
     run_sizes: NumpyArray
     within: NumpyArray
-    """Its place in its run."""
+    """The tap's place in its run."""
 
     @staticmethod
     def of(axes: Sequence[Sequence[AxisRun]]) -> "TapOrder":
@@ -102,13 +102,13 @@ class Run(NamedTuple):
     taps: int
     corner: Shape
     sizes: Shape
-    """Of the box of its positions."""
+    """The box of its positions: its first, and its sizes."""
     place: int
     """The offset of its phase in the result."""
 
 
 _FIELDS = 5
-"""Of each of `Runs.entries`."""
+"""The words in each of `Runs.entries`."""
 
 
 @dataclass(frozen=True)
@@ -116,16 +116,16 @@ class Runs:
     """The runs as tables, by segment of the result's patch."""
 
     entries: Pointer
-    """For a run of an axis: the taps before it, its own, its positions' ends, and its place."""
+    """The runs of each axis: the taps before one, its own, its positions' ends, and its place."""
     edges: Pointer
     """Where the entries of each segment of each axis start."""
     segments: Shape
     taps: Shape
-    """Along the samples and each axis."""
+    """The numbers of segments and of taps, along the samples and each axis."""
 
     @staticmethod
     def of(axes: Sequence[Sequence[AxisRun]], phase_strides: Shape) -> "Runs":
-        """Along an axis whose stride is 0, each phase is a segment. Otherwise there is one."""
+        """Make the tables. An axis has a segment for each phase if its stride is 0, else one."""
         entries: list[Shape] = []
         edges: list[int] = []
         segments, taps = [], []

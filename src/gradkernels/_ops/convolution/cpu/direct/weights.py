@@ -10,7 +10,7 @@ from gradkernels._ops.convolution.cpu.tasks import Block
 
 @dataclass(frozen=True)
 class PackedFilter:
-    """[group][panel][chunk of inputs][run][tap and input][panel's outputs].
+    """The filter, as [group][panel][chunk of inputs][run][tap and input][panel's outputs].
 
     Taps are outermost in a run, but not in a thin layer, where an input's taps share cache lines.
     """
@@ -19,17 +19,17 @@ class PackedFilter:
     group_stride: int
     panel_stride: int
     input_stride: int
-    """All three are 0 if there is room for one chunk of a panel, which a task packs for itself."""
+    """The three strides are 0 if each task packs one chunk of a panel for itself."""
     panel: int
     chunk: int
     """The outputs in one panel, and the inputs in one chunk."""
     rows: Pointer
-    """For each tap, the row of its first input, and the rows from one input to the next."""
+    """The row of each tap's first input, and the rows from one input to the next."""
     is_in_order: int
     """1 if the rows are [tap][input] in the filter's own order of taps."""
 
     def start(self, block: Block) -> Pointer:
-        """Of the chunk that has a block's first input."""
+        """The address of the chunk that has a block's first input."""
         group, input, output = block.first
         index = group, output // self.panel, input - input % self.chunk
         return self.memory + dot(index, (self.group_stride, self.panel_stride, self.input_stride))
@@ -40,7 +40,7 @@ class PackedFilter:
 
 @outlined
 def _place(packed: PackedFilter, staging: Staging, block: Block) -> None:
-    """The block lies within a chunk. Rows that are in order need no staging."""
+    """Pack a block that lies within a chunk. Rows that are in order need no staging."""
     filter, panel = staging.filter, packed.panel
     start = packed.start(block)
     for is_in_order in branch(packed.is_in_order > 0):

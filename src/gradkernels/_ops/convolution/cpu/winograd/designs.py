@@ -29,23 +29,24 @@ from gradkernels._ops.convolution.cpu.winograd.repair import repair_floats
 from gradkernels._ops.convolution.cpu.winograd.tiles import Role, Tiling, phases, tilings
 
 _MOST_OUTPUTS = 256
-"""Of a forward's block."""
+"""The most outputs in a forward's block."""
 
 _MOST_WEIGHT_BYTES = 128 << 20
-"""Of the transformed filter. A larger one may take 2.5 times the float32 filter: the least tile."""
+"""The limit on the transformed filter. A larger one may take 2.5 times the float32 filter, which is
+what the smallest tile needs."""
 
 _MOST_STORED_BYTES = 32 << 20
-"""Of the activations at the points. Beyond a last-level cache, storing them gains nothing."""
+"""The limit on the activations at the points. Beyond a last-level cache, storing gains nothing."""
 
 _MOST_CHANNELS = 64
-"""On each side of a filter gradient's block, for a 3-D filter. Larger ones repeat fewer
+"""The most inputs, and outputs, in a block of a 3D filter's gradient. Larger blocks repeat fewer
 transforms, but their sums leave the caches."""
 
 _MOST_SHARED_TILES = 1 << 19
-"""Whose outliers a first step lists for blocks with fewer inputs: the lists take up to 8 MiB."""
+"""The most tiles whose outliers a first step lists for smaller blocks: up to 8 MiB of lists."""
 
 _LADDER_SHARE = 0.4
-"""Of the second-level cache, for the levels of a block of the filter."""
+"""The share of the second-level cache that a block of the filter takes while it is transformed."""
 
 
 def _vector_cycles(floats: Any) -> Any:
@@ -61,7 +62,7 @@ def _storing_cycles(floats: int) -> float:
 
 
 def _fetching_cycles(floats: Any) -> Any:
-    """For each vector of an array of `floats` that the products go through, fetching ahead."""
+    """What the products take to fetch ahead each vector of an array of `floats`."""
     return prices().prefetched_vector * (1 + overflow(floats))
 
 
@@ -87,7 +88,7 @@ def _transform_cycles(*together: LevelSizes, other_floats: Any = 0) -> Any:
 
 
 class WinogradDesign(Design):
-    """What all the ways share. A brick's sides count stretches of tiles."""
+    """What Winograd's four designs share. A brick's sides count stretches of tiles."""
 
     _stored = 0
     """The elements of the activations that it stores at the points."""
@@ -111,7 +112,7 @@ class WinogradDesign(Design):
 
     @cached_property
     def _ladder(self) -> tuple[int, int]:
-        """For one weight at each tap: the elements that a ladder holds, and those it writes."""
+        """The elements that the transform of one weight at each tap holds, and those it writes."""
         held, written, outer = math.prod(t.tile.taps for t in self.tilings), 0, 1
         for axis, points in enumerate(self.points):
             size = points * math.prod(t.tile.taps for t in self.tilings[axis + 1 :]) * (points > 1)
@@ -133,7 +134,7 @@ class WinogradDesign(Design):
         )
 
     def _least_cycles(self, rows: int, depth: int) -> float:
-        """Of products of this shape, and of taking each operand to the points once."""
+        """What products of this shape take, with taking each operand to the points once."""
         groups, inputs, outputs = self.geometry.channels
         columns = ceil_div(outputs, self.vector)
         product = product_cycles(Lanes.COLUMNS, rows, columns, depth)
@@ -153,7 +154,7 @@ class WinogradDesign(Design):
 
 
 class WinogradForwardDesign(WinogradDesign, ForwardDesign):
-    """A block has all of a group's inputs, and some panels of its outputs."""
+    """A forward with the filter at the points. A block has all inputs, and panels of outputs."""
 
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
         super().__init__(geometry, tilings)
@@ -184,7 +185,7 @@ class WinogradForwardDesign(WinogradDesign, ForwardDesign):
 
 
 class StoredForwardDesign(WinogradDesign, ForwardDesign):
-    """A block is one panel, whose weights are transformed again for each brick."""
+    """A forward with the source at the points. Each brick transforms its panel of weights anew."""
 
     filter_cycles = 0.0
 
@@ -224,7 +225,7 @@ class StoredForwardDesign(WinogradDesign, ForwardDesign):
 
 
 class WinogradFilterGradientDesign(WinogradDesign, FilterGradientDesign):
-    """The more points a tile has, the fewer channels a block has."""
+    """A filter gradient summed at the points. The more points, the fewer channels in a block."""
 
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
         super().__init__(geometry, tilings)
@@ -237,7 +238,7 @@ class WinogradFilterGradientDesign(WinogradDesign, FilterGradientDesign):
         self.block_multiples = PerChannelAxis(1, self.vector, self.vector)
 
     def _smaller_blocks(self) -> Iterator[Blocks]:
-        """Each lies within a largest block, among whose inputs outliers are looked for."""
+        """The blocks within a largest one, among whose inputs outliers are looked for."""
         (whole, largest), (groups, count, _) = self.blocks, self.blocks.counts
         if groups * count * self._all_tiles <= _MOST_SHARED_TILES:
             for _, step in super()._smaller_blocks():
@@ -265,7 +266,7 @@ class WinogradFilterGradientDesign(WinogradDesign, FilterGradientDesign):
 
 
 class StoredFilterGradientDesign(WinogradDesign):
-    """A block is a chunk of inputs and a panel. Bricks serve only to store the activations."""
+    """A filter gradient with both activations at the points. Bricks serve only to store them."""
 
     def __init__(self, geometry: Geometry, tilings: tuple[Tiling, ...]) -> None:
         super().__init__(geometry, tilings)
@@ -282,7 +283,7 @@ class StoredFilterGradientDesign(WinogradDesign):
         return self._least_cycles(rows, self._all_tiles) + float(storing)
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        """With a block's share of the transforms."""
+        """The cycles of one brick's products, with a block's share of the transforms."""
         x, dy = self.levels(brick, step.inputs, step.outputs)
         tiles, points = math.prod(x.tiles), math.prod(self.points)
         shape = x.phases * step.inputs, step.outputs // self.vector, self._all_tiles
@@ -311,7 +312,7 @@ class StoredFilterGradientDesign(WinogradDesign):
 
 
 def winograd_designs(geometry: Geometry, of_filter: bool) -> Iterator[Design]:
-    """For each choice of tiles, with the filter at the points or with the activations there."""
+    """The designs for each choice of tiles: with the filter at the points, or the activations."""
     if not of_filter and any(axis.source_stride > 1 for axis in geometry.axes):
         raise DeclinedError("the convolution is strided")
     kinds = (

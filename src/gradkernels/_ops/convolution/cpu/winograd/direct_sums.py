@@ -46,7 +46,7 @@ from gradkernels._ops.convolution.cpu.winograd.outliers import listed
 from gradkernels._ops.convolution.cpu.winograd.windows import Windows
 
 _STRIP = 512
-"""Positions. With 64 channels, both patches then fit in half a second-level cache."""
+"""The positions in a strip. With 64 channels, both patches fit in half a second-level cache."""
 
 
 def tap_offsets(geometry: Geometry, strides: Shape, phase_stride: int) -> NumpyArray:
@@ -89,7 +89,7 @@ class DirectSums:
     x: Patch
     dy: Patch
     product: Product
-    """Its rows are all of a block's inputs and taps."""
+    """The product whose rows are all of a block's inputs and taps."""
     taps: int
     is_fresh: Pointer
     """1 if the next product starts its result anew."""
@@ -98,7 +98,7 @@ class DirectSums:
     def of(
         memory: Memory, geometry: Geometry, x: LevelSizes, dy: LevelSizes, panels: Panels
     ) -> "DirectSums":
-        """With the blocks of `x` and `dy`, and the columns of `panels`."""
+        """Lay out the sums for the blocks of `x` and `dy`, with the columns of `panels`."""
 
         def patch(levels: LevelSizes, axes: list[PatchAxis]) -> Patch:
             strides = dense_strides([*(axis.length for axis in axes), levels.pitch])
@@ -124,7 +124,7 @@ class DirectSums:
 
     @property
     def sums(self) -> View:
-        """[input][tap][output]."""
+        """The product's result, as [input][tap][output]."""
         return View(self.product.result.memory, (self.taps * self.pitch, self.pitch, 1))
 
     def begin(self) -> None:

@@ -41,7 +41,7 @@ class TransformedFilter:
     panel: int
     """The outputs in one panel."""
     norms: Norms
-    """Those of each group follow each other."""
+    """The filter's norms, group after group."""
 
     def norms_of(self, block: Block) -> Norms:
         groups, _, outputs = block.first
@@ -54,7 +54,7 @@ class TransformedFilter:
 
 @dataclass(frozen=True)
 class FilterTransform:
-    """Takes each staged block down its ladder."""
+    """Takes each staged block of the filter to the points, W = G·w, and notes its norms."""
 
     weights: TransformedFilter
     points: Shape
@@ -88,7 +88,11 @@ class Result:
 
 @dataclass(frozen=True)
 class WinogradForward:
-    """The source descends its ladder while the result ascends its own."""
+    """The forward of a brick: y = Aᵀ Σ (Bx ⊙ Gw), with the inputs added in order.
+
+    The source descends its ladder while the result ascends its own. At a point, they are
+    [tile][input] and [tile][output].
+    """
 
     source: Levels
     result: Result
@@ -125,7 +129,7 @@ class Gradient:
     sums: View
 
     def sort_taps(self) -> None:
-        """Without phases, the top is the `sums` themselves."""
+        """Gather the taps from among the phases. Without phases, the top is `sums` itself."""
         top, (sum_count, size, _, _) = self.ladder.top, self.sums.strides
         with when(top.integer() != self.sums.memory.integer()):
             for tap in loop(sum_count // size):
@@ -135,7 +139,11 @@ class Gradient:
 
 @dataclass(frozen=True)
 class WinogradFilterGradient:
-    """The sums stay at the points, [point][phase][input][output], until they are collected."""
+    """The filter gradient of a brick: dw = Gᵀ Σ (Bx ⊙ A dy), with the tiles added in order.
+
+    The sums stay at the points, [point][phase][input][output], until they are collected. Tiles that
+    have an outlier are left out there, and their direct sums are added last.
+    """
 
     x: Levels
     dy: Levels
@@ -170,7 +178,7 @@ class WinogradFilterGradient:
             multiply(self.product.on(x, dy, sums, block.size.outputs), fresh, ahead)
 
     def _load_x(self, work: Work) -> Pointer:
-        """Returns the list of the tiles that have an outlier."""
+        """Load a brick of x, and return the list of its tiles that have an outlier."""
         (group, input, _), windows = work.block.first, self.outliers.windows
         tiles = self.outliers.list_for(group, work.brick, input)
         if self.outliers.is_own:
@@ -182,7 +190,7 @@ class WinogradFilterGradient:
         return tiles
 
     def collect(self, block: Block) -> None:
-        """A piece of each point at a time, so that the levels stay in cache."""
+        """Take the sums back from the points, a piece at a time so that they stay in cache."""
         top, levels = self.gradient.ladder
         for first, run in blocks(self.size, levels[0].along.run):
             piece = Ladder(top + first, levels).with_run(run)

@@ -34,7 +34,7 @@ class Level(NamedTuple):
     is_skipped: int
     """1 if the level is the memory above it, as along an axis of one tap."""
     kept: int = 0
-    """If it has room for each point of the axes above: the distance between those."""
+    """The distance between the points of the axes above, if it has room for each of them."""
 
 
 class Gauge(NamedTuple):
@@ -42,11 +42,11 @@ class Gauge(NamedTuple):
 
     peaks: Pointer
     weights: Pointer
-    """For each point of the depth and the height together."""
+    """The weight of each point of the depth and the height together."""
 
     @staticmethod
     def of(memory: Memory, tilings: Sequence[Tiling], role: Role, size: int) -> "Gauge":
-        """For `size` elements at each point."""
+        """Lay out the peaks of an array that has `size` elements at each point."""
         weights = np.outer(*(point_weights(tiling.tile, role) for tiling in tilings[:2]))
         return Gauge(memory.scratch(size), table(weights, DType.FLOAT32))
 
@@ -58,7 +58,7 @@ class Ladder(NamedTuple):
     levels: tuple[Level, ...]
 
     def keeping(self, points: Pointer) -> "Ladder":
-        """With the last level, which keeps all its points, at `points`."""
+        """The same ladder with its last level, which keeps all its points, at `points`."""
         *upper, last = self.levels
         return Ladder(self.top, (*upper, last._replace(buffer=points)))
 
@@ -131,7 +131,7 @@ def filter_ladder(
     run: int,
     point_stride: int | None = None,
 ) -> Ladder:
-    """For a block of the filter, [tap][`run` elements]. Each level is [point][taps to come][run].
+    """The ladder of a block of the filter, [tap][`run`]. A level is [point][taps to come][run].
 
     With a `point_stride`, the last level keeps its points, that far apart.
     """

@@ -1,5 +1,7 @@
 """The ladder of an activation's brick, and the slabs through which it meets the tensor.
 
+A ladder is the three passes, one for each axis, that take an array to Winograd's points or back. A
+*slab* is some rows of the brick, packed.
 Each level is [point][tiles so far][axes to come][phase][channel]. docs/winograd.md has the loops.
 """
 
@@ -49,13 +51,13 @@ class Levels:
 
     slab: Patch
     sides: Shape
-    """Of the activation's part under a brick."""
+    """The sizes of the activation's part under a brick."""
     sample_stride: int
-    """Between samples in level 0."""
+    """The stride between samples in level 0."""
     is_flat: int
     """1 if the depth has one tap. Then a slab is a sample of level 0 itself."""
     ladder: Ladder
-    """It starts from level 0, which `load` fills and `store` empties."""
+    """The passes that start from level 0, which `load` fills and `store` empties."""
 
     @property
     def pitch(self) -> int:
@@ -146,7 +148,7 @@ class LevelSizes:
             math.prod(self.tiles[: level + 2]) * math.prod(self.sides[level + 2 :]) * self.pitch
             for level in range(3)
         ]
-        """In each level, the elements of one point."""
+        """The elements of one point, in each level."""
         self.sizes = [t.tile.points * n for t, n in zip(tilings, self.point_sizes, strict=True)]
         self.is_flat = tilings[0].tile.points == 1
 
@@ -191,7 +193,7 @@ class LevelSizes:
         return Patch.of(memory, self.tensor, [PatchAxis(1), *axes], storage, copies)
 
     def _depth_pass(self, slab: Patch, point_step: int) -> Pass:
-        """Between the slab and level 0. An element of a tile is one plane of the slab.
+        """The pass between the slab and level 0. An element of a tile is one plane of the slab.
 
         The pass loops over the stretches along the depth, and over the `dilation` tiles that are
         interleaved in each. In level 0 a tile has room for all the brick's rows, not just a slab's.
@@ -204,7 +206,7 @@ class LevelSizes:
         return Pass.of(tile, self.role, counts, slab.lengths[2] * row, elements, points)
 
     def _pass(self, level: int, point_step: int) -> Pass:
-        """Between one point of the level before and `level`: along the height, or the width.
+        """The pass from a point of the level before to `level`: along the height or the width.
 
         The pass loops over the tiles of the axes that are done, and over this axis's stretches. An
         element of a tile is a whole row along the height, and one position along the width. Tiles

@@ -42,8 +42,8 @@ the roughest tiles, a fill value of 10 among standard normal ones reaches the fi
 error. But so do many of a video decoder's tiles, so it counts only where it meets a zero of dy."""
 
 _OVER_ZEROS = 3.0
-"""A dy over a window of zeros is an outlier if it is so many times the largest over other windows.
-Ordinary ones seldom are, so the edge of a zero background stays with Winograd."""
+"""The ratio to the largest dy over other windows from which a dy over zeros is an outlier.
+Ordinary ones seldom reach it, so the edge of a zero background stays with Winograd."""
 
 
 @dataclass(frozen=True)
@@ -53,17 +53,17 @@ class Outliers:
     windows: Windows
     lists: Pointer
     is_own: bool
-    """Each task finds its own, and there is only one list, in scratch."""
+    """Whether each task finds its own outliers. Then there is only one list, in scratch."""
     bricks: int
     set_size: int
     inputs: int
     outputs: int
-    """Both of a group."""
+    """The channels of a group."""
     dy: View
 
     @property
     def sets(self) -> int:
-        """Of a group."""
+        """How many sets a group's inputs make."""
         return ceil_div(self.inputs, self.set_size)
 
     def list_for(self, group: int, brick: int, input: int) -> Pointer:
@@ -135,7 +135,7 @@ def leave_out(tiles: Pointer, x: Pointer, pitch: int) -> None:
 
 @dataclass(frozen=True)
 class FindOutliers(Kernel):
-    """A task fills one list. It packs x in parts of `step` inputs."""
+    """Fills the lists of `Outliers`, one in each task. It packs x in parts of `step` inputs."""
 
     outliers: Outliers
     x: Levels

@@ -55,7 +55,7 @@ from gradkernels._ops.convolution.cpu.winograd.survey import filter_survey, term
 from gradkernels._ops.convolution.cpu.winograd.windows import Windows
 
 _FETCHED_CACHES = 2.0
-"""What a brick fetches for the next one may spill into the last-level cache, and still gain."""
+"""The second-level caches that a brick may prefetch for the next. Spilling from it still gains."""
 
 _COLLECTED = 512
 """Sums of each point that go back to the taps together."""
@@ -170,7 +170,7 @@ def stored_forward(design: StoredForwardDesign, setting: Setting) -> Program:
 def _gradient(
     design: WinogradDesign, memory: Memory, step: PerChannelAxis, point_stride: int | None = None
 ) -> Gradient:
-    """The ladder's top is [tile's tap][phase][input][output]."""
+    """Lay out a block of dw. Its ladder's top is [tile's tap][phase][input][output]."""
     (_, inputs, outputs), taps = step, [tiling.tile.taps for tiling in design.tilings]
     size, run = inputs * outputs, design.phases * inputs * outputs
     tap_stride = odd_lines(run)
@@ -217,7 +217,7 @@ def _review(
     product: Product,
     bricks: int,
 ) -> GradientReview:
-    """For sums that take the `product` of so many `bricks` in float32."""
+    """The check of sums that take the `product` of so many `bricks` in float32."""
     direct = DirectSums.of(memory, design.geometry, *sizes, product.result)
     return GradientReview.of(
         memory, design.geometry, sizes[0], direct, (bricks, product.left.depth)

@@ -80,7 +80,7 @@ _OF_SUMS, _OF_MAGNITUDES = 6.0, 2.5
 filters and data the worst error is under half of what is allowed."""
 
 _WEIGHT_SCALE = 2.0**40
-"""Weights are multiplied by it before they are squared, so that those of a channel that has
+"""The factor on weights before they are squared, so that those of a channel that has
 decayed to 1e-30 do not vanish. Those above 1e7 overflow instead, and are then summed directly."""
 
 
@@ -121,9 +121,9 @@ class _Doubt(NamedTuple):
 
     tile: Any
     row: Any
-    """In the brick."""
+    """The position's row in the brick."""
     offset: Any
-    """In the result's patch, if that started at the sample's first row."""
+    """Its offset in the result's patch, if that started at the sample's first row."""
 
 
 _DOUBT = len(_Doubt._fields)
@@ -144,16 +144,17 @@ class Repair:
 
     windows: Windows
     gauge: Gauge
-    """Its peaks are [tile][output]. They are replaced by the noise, in the units of `allowed`."""
+    """The peaks, [tile][output]. They are replaced by the noise, in the units of `allowed`."""
     rounding: float
     factors: Pointer
-    """For each output, what turns a peak into noise; then, what turns a magnitude into it."""
+    """The factor that turns each output's peak into noise; then those that turn a magnitude into
+    it."""
     slab_strides: Shape
     doubts: Pointer
     allowed: Pointer
-    """For each doubt, its window's magnitude / its gain."""
+    """Each doubt's allowed noise: its window's magnitude / its gain."""
     first_doubts: Pointer
-    """For each sample, and for the end of the last."""
+    """The number of each sample's first doubt, and then the count of all."""
     packed_tiles: Pointer
     """How many tiles the product reads, and then their numbers."""
     source: Patch
@@ -165,7 +166,7 @@ class Repair:
     def of(
         memory: Memory, geometry: Geometry, x: LevelSizes, y: LevelSizes, slab: Patch, panel: int
     ) -> "Repair":
-        """For a result that leaves through `slab`, and products of `panel` outputs at a time."""
+        """Lay it out for a result that leaves through `slab`, and products of `panel` outputs."""
         positions, tiles = math.prod(y.sides), math.prod(y.tiles)
         chunk = min(staged_inputs(geometry, panel), x.pitch)
         strides = dense_strides((*x.sides, chunk))
@@ -324,7 +325,7 @@ def _tile_patch(repair: Repair, origin: Shape, tile: int) -> tuple[Patch, Shape]
 
 @outlined
 def finish(repair: Repair, corner: Shape, slab: Patch, outputs: int, bias: Pointer | None) -> None:
-    """In some packed rows of the result, replace what has too much noise, and add the bias."""
+    """Replace what has too much noise in some packed rows of the result, and add the bias."""
     (sample, _, first_row, _), (_, depth, height, width) = corner, slab.lengths
     for number in loop(repair.first_doubts[sample], repair.first_doubts[sample + 1]):
         tile, row, offset = (repair.doubts[number * _DOUBT + i] for i in range(_DOUBT))

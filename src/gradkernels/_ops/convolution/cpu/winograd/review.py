@@ -10,6 +10,7 @@ A *square* is a vector of inputs by a vector of outputs. It is *suspect* if all 
 are small, or if random draws find only small terms for a tap that is far too small. Its small taps
 are then summed directly (`tap_sums.py`), or if those are many, all of it (`direct_sums.py`). Each
 decision rests on one square, and not on the blocks, which change with the number of threads.
+A *split* is the bricks that one task adds up, and a *strip* a box of a few tiles.
 """
 
 import math
@@ -52,40 +53,41 @@ from gradkernels._ops.convolution.cpu.winograd.terms import Random, Terms
 from gradkernels._ops.convolution.cpu.winograd.tiles import LARGEST, Role, gains, rounding
 
 _TINY = 12.0
-"""A tap is *tiny* below its peak times this, its gain and `rounding`. That is several times the
-largest rounding error that was measured, and one ordinary tap in 10,000 is tiny."""
+"""The share of the peak below which a tap is *tiny*, in units of its gain and `rounding`. It is
+several times the largest rounding error that was measured. One ordinary tap in 10,000 is tiny."""
 
 _SMALL = 0.01
-"""A tap is *small* below its peak times this. If the norm of its terms is small too, its error is
-above about 1e-4 of that norm, and it is summed directly."""
+"""The share of the peak below which a tap is *small*. If the norm of its terms is small too, its
+error is above about 1e-4 of that norm, and it is summed directly."""
 
 _ALL_SMALL, _CHANCE = 0.1, 1e-5
-"""If all taps of a pair are below its peak times the first, some value has met only zeros, and they
-all count as small. With few taps the share is lower, so that it happens only with that chance."""
+"""The share of the peak below which all taps of a pair show that some value has met only zeros.
+They then all count as small. With few taps the share is lower, so that ordinary pairs are below it
+only with that chance."""
 
 _LEAST_PEAK = 1e-36
-"""Subnormal numbers round as coarsely as a peak of about this size would make them."""
+"""The least peak that counts. Subnormal sums round more coarsely than their own peak says."""
 
 _DOUBTED = 2e-7
-"""Times the positions and the peak: below this, a single tap is *doubted*, and terms are drawn for
-it. For ordinary taps that takes about 0.5% of the time."""
+"""The share of the peak, for each position, below which a single tap is *doubted*. Terms are drawn
+for such a tap, and on normal data that takes about 0.5% of the time."""
 
 _DRAWS, _RUN = 8, 4
 """The most draws for a tap, and the neighbouring positions in each. A normal tap seldom fails."""
 
 _SAMPLED = 4096
-"""Among more positions, each drawn term stands for several, so that `_DRAWS` are still enough."""
+"""The positions beyond which each drawn term stands for several, so that `_DRAWS` stay enough."""
 
 
 @dataclass(frozen=True)
 class GradientReview:
-    """Checks the sums of one task."""
+    """The check of one task's sums, with the scratch to sum some of them again."""
 
     gauge: Gauge
-    """Its peaks are [phase][input][output]."""
+    """The peaks, [phase][input][output]."""
     phases: int
     inputs: int
-    """The most in a block."""
+    """The most inputs in a block."""
     tiny: float
     """The share of the peak below which a tap is tiny, for one float32 sum."""
     all_small: float
@@ -98,7 +100,7 @@ class GradientReview:
     def of(
         memory: Memory, geometry: Geometry, x: LevelSizes, direct: DirectSums, sizes: Shape
     ) -> "GradientReview":
-        """For float32 sums at the points whose `sizes` are the bricks, and the tiles of each."""
+        """Lay it out for float32 sums whose `sizes` are the bricks, and the tiles of each."""
         bricks, tiles = sizes
         gain = math.prod(gains(tiling.tile, Role.FILTER).max() for tiling in x.tilings)
         additions = min(tiles, SHORT_SUM) + bricks * ceil_div(tiles, SHORT_SUM)
@@ -134,13 +136,13 @@ class _Task(NamedTuple):
     positions: int
     tiny: float
     doubted: float
-    """Like `tiny`, a share of the peak."""
+    """The shares of the peak below which a tap is tiny, and doubted."""
 
     def at(self, tap: int, input: int, output: int) -> Pointer:
         return self.sums.at((0, tap, input, output)).memory
 
     def _peaks(self, input: int, output: int) -> Vector:
-        """Those of a vector of pairs, over all phases; 0 in the lanes beyond the block."""
+        """The peaks of a vector of pairs, over all phases; 0 in the lanes beyond the block."""
         review, peak = self.review, Var(splat(0.0))
         for phase in loop(review.phases):
             place = (phase * review.inputs + input) * review.direct.pitch + output
@@ -149,7 +151,7 @@ class _Task(NamedTuple):
         return select(first_lanes(outputs, vector_lanes()), peak.value, 0.0)
 
     def pairs(self, input: int, output: int) -> "_Pairs":
-        """Those of an input with a vector of outputs."""
+        """Measure the pairs of an input with a vector of outputs."""
         peaks, largest, smallest = self._peaks(input, output), Var(splat(0.0)), Var(splat(math.inf))
         for number in loop(self.review.direct.taps):
             size = abs(self.at(number, input, output).load(0))

@@ -35,7 +35,7 @@ class Stored:
 
     memory: Pointer
     channels: int
-    """Of a group."""
+    """The channels of a group."""
     chunk: int
     chunk_stride: int
     point_stride: int
@@ -43,7 +43,7 @@ class Stored:
 
     @property
     def chunks(self) -> int:
-        """Of a group."""
+        """How many chunks a group has."""
         return ceil_div(self.channels, self.chunk)
 
     def start(self, group: int, chunk: int, brick: int = 0) -> Pointer:
@@ -53,16 +53,16 @@ class Stored:
 
 @dataclass(frozen=True)
 class Store(Kernel):
-    """A task takes one chunk of a brick to the points."""
+    """Fills a `Stored` with Bx or A dy. A task takes one chunk of a brick to the points."""
 
     levels: Levels
     points: Shape
     bricks: Bricks
     stored: Stored
     windows: Windows | None = None
-    """For a forward: the magnitudes of all tasks, side by side."""
+    """Room for the magnitudes of all tasks, side by side, if this is a forward's source."""
     outliers: Outliers | None = None
-    """For the x of a filter gradient. Its sets are the chunks."""
+    """The lists of tiles, if this is the x of a filter gradient. Their sets are the chunks."""
 
     def run(self, task: int) -> None:
         stored, levels = self.stored, self.levels
@@ -88,7 +88,10 @@ class Store(Kernel):
 
 @dataclass(frozen=True)
 class StoredForward:
-    """A block is a panel. Its sums stay at the points, and are added to a chunk at a time."""
+    """The forward from a stored source: y = Aᵀ Σ (Bx ⊙ Gw), for one panel of outputs.
+
+    The sums stay at the points, [point][tile][output]. They take the inputs in order, by chunks.
+    """
 
     source: Stored
     magnitudes: Pointer
@@ -151,7 +154,11 @@ class StoredForward:
 
 @dataclass(frozen=True)
 class StoredFilterGradient:
-    """A block is a chunk of x and one of dy. All tiles are one sum, which goes straight back up."""
+    """The filter gradient from stored activations: dw = Gᵀ Σ (Bx ⊙ A dy), for a chunk of each.
+
+    At a point, all tiles are one sum in their order, [phase][input][output], which goes straight
+    back up the ladder. Tiles that have an outlier are summed directly, and added last.
+    """
 
     x: Stored
     dy: Stored
@@ -159,7 +166,7 @@ class StoredFilterGradient:
     product: Product
     gradient: Gradient
     bricks: Bricks
-    """Those in which the activations were stored."""
+    """The bricks in which the activations were stored."""
     outliers: Outliers
     review: GradientReview
     dw: Filter

@@ -1,9 +1,9 @@
-"""A *survey*: a look at the operands before Winograd runs, for values whose sums should be exact.
+"""The check of the operands before Winograd runs, for values whose sums should be exact.
 
 A direct sum of whole numbers is exact, and a sum of terms of one sign has that sign. Winograd's
 transforms keep neither. So it runs only on *ordinary* operands, which have both signs and a
 fraction, and hands all others to a direct kernel. Learned filters and real gradients prove
-themselves ordinary within a few elements, so a survey costs next to nothing.
+themselves ordinary within a few elements, so the check costs next to nothing.
 """
 
 import math
@@ -21,13 +21,15 @@ from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.convolution.cpu.winograd.terms import Random, Terms
 
 _GRAIN = 2.0**-8
-"""Multiples of this count as whole numbers: Sobel's and Haar's filters have exact sums too."""
+"""The unit of whole numbers, so small that Sobel's and Haar's filters count as whole too."""
 
 _FEWEST_DRAWS, _MOST_DRAWS = 64, 4096
 _POSITIONS_PER_DRAW = 16
-"""Sparser operands go to the direct kernel at once, since many of their taps have no term."""
+"""The limits on the draws. Operands that are too sparse for them go to the direct kernel at once,
+since many of their taps have no term."""
 
 _CYCLES_PER_TASK = 200
+"""About what ordinary operands take, which decides how many threads the step gets."""
 
 
 class _Evidence:
@@ -37,7 +39,7 @@ class _Evidence:
         self._positive, self._negative, self._fraction = Var(False), Var(False), Var(False)
 
     def see(self, *factors: Any) -> None:
-        """A term. It has the factors' signs, and a fraction if one of them has."""
+        """Take in a term. It has the factors' signs, and a fraction if one of them has."""
         term = math.prod(factors[1:], start=factors[0])
         self._positive.value |= term > 0.0
         self._negative.value |= term < 0.0
@@ -57,7 +59,7 @@ class _Evidence:
 
 @dataclass(frozen=True)
 class SurveyFilter(Kernel):
-    """A task is a channel of the result. Its weights must be ordinary, or all zero."""
+    """Objects unless the weights are ordinary or all zero. A task is a channel of the result."""
 
     filter: Filter
     channels: PerChannelAxis
@@ -84,9 +86,9 @@ def filter_survey(geometry: Geometry, memory: Memory, objection: Pointer) -> Ste
 
 @dataclass(frozen=True)
 class SurveyTerms(Kernel):
-    """A task is a group. It draws terms x · dy of the filter gradient, a window at a time.
+    """Draws terms x · dy of the filter gradient, a window at a time. A task is a group.
 
-    They must be ordinary, and for each tap one must not be zero. A survey that runs out of draws
+    They must be ordinary, and for each tap one must not be zero. A task that runs out of draws
     objects, so bad luck costs time and never accuracy.
     """
 

@@ -37,7 +37,7 @@ MOST_LISTED = 4
 """The list has room for one in so many taps. With more, a matrix product of all is faster."""
 
 _PACKED_TOGETHER = 3.0
-"""From so many wanted channels, a whole vector of channels is packed faster than they are."""
+"""The wanted channels from which a whole vector of channels is packed in place of single ones."""
 
 
 class Tap(NamedTuple):
@@ -63,14 +63,14 @@ class TapSums:
     """1 for each channel that the list names."""
     count: Pointer
     indices: Pointer
-    """For each entry, its tap's number, input and output."""
+    """Each entry's tap: its number, input and output."""
     norms: Pointer
-    """For each entry, what is `small`, and in that unit the sum of its terms' squares."""
+    """Each entry's `small`, and in that unit the sum of its terms' squares."""
     sums: Pointer
 
     @staticmethod
     def of(memory: Memory, geometry: Geometry, x: LevelSizes, outputs: int) -> "TapSums":
-        """For blocks with the inputs of `x` and so many `outputs`."""
+        """Lay it out for blocks with the inputs of `x` and so many `outputs`."""
         (of_x, of_dy), lanes = strip_axes(x), target.current().lanes
         samples, *sides = (axis.length for axis in of_x)
         phase = round_up(math.prod(sides), lanes)

@@ -23,14 +23,14 @@ class Random:
 
 
 class _Window(NamedTuple):
-    """Along an axis, tap k of position p meets x[p · stride + first + k · dilation]."""
+    """One axis: tap k of position p meets x[p · stride + first + k · dilation]."""
 
     taps: int
     stride: int
     first: int
     dilation: int
     size: int
-    """Of x."""
+    """The length of x along the axis."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Terms:
 
     x: View
     joined: tuple[Part, ...]
-    """If x is a concatenation: what stands in for it."""
+    """The parts that stand in for x, if it is a concatenation."""
     dy: View
     positions: Shape
     windows: tuple[_Window, ...]
@@ -56,11 +56,11 @@ class Terms:
 
     @property
     def taps(self) -> Shape:
-        """Along each axis."""
+        """The numbers of taps along each axis."""
         return tuple(window.taps for window in self.windows)
 
     def draw(self, random: Random) -> list[int]:
-        """A position."""
+        """A random position."""
         return [random.below(size) for size in self.positions]
 
     def dy_at(self, position: list[int], output: int) -> Any:

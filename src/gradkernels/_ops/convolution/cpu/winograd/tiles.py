@@ -30,21 +30,24 @@ _FINITE_POINTS = {
     7: "1/4 -1/4 7/8 -7/8 7/4 -7/4",
     8: "0 1/2 -1/2 1 -1 2 -2",
 }
-"""Besides infinity. Among small fractions, these amplify rounding errors least."""
+"""The points besides infinity, by the count of all. Among small fractions, these amplify rounding
+errors least."""
 
 _MOST_AMPLIFICATION = 15
-"""Of all axes together. A direct sum is off by 3e-7, so this uses under half of the 1e-5 that is
-allowed. It admits 8 × 7 points, or 7 × 6 × 6."""
+"""The limit on the `amplification` of all axes together. A direct sum is off by 3e-7, so this uses
+under half of the 1e-5 that is allowed. It admits 8 × 7 points, or 7 × 6 × 6."""
 
 LARGEST = 1e30
-"""A larger magnitude could overflow in a transform."""
+"""The largest magnitude that is sure not to overflow in a transform."""
 
 _MOST_PHASES = 64
+"""The limit on the product of the strides: 4 along each of three axes."""
 
 _CANDIDATES = 5
+"""The choices of tiles that the cost model is asked about, besides the smallest."""
 
 _TILES_PER_FILTER = 8
-"""Taking a weight to a point costs as much as multiplying it with so many tiles."""
+"""The tiles whose products with a weight cost as much as taking that weight to a point."""
 
 
 class Role(Enum):
@@ -71,7 +74,7 @@ class Tile(NamedTuple):
 
 
 _RESULTS = {1: [1], 2: [3, 4, 5], 3: [2, 3, 4, 5, 6], 4: [2, 3, 4, 5], 5: [2, 3, 4], 7: [2]}
-"""For each number of taps."""
+"""The numbers of results that a tile may have, for each number of taps."""
 
 TILES = tuple(Tile(results, taps) for taps, counts in _RESULTS.items() for results in counts)
 
@@ -87,7 +90,7 @@ def _with_roots(roots: list[Fraction], size: int) -> tuple[Fraction, ...]:
 
 @functools.cache
 def matrix(tile: Tile, role: Role) -> Matrix:
-    """B holds the Lagrange polynomials, made monic; A and G evaluate, and G takes B's scale."""
+    """A tile's matrix. B has the monic Lagrange polynomials; A and G evaluate, and G rescales."""
     points, size = list(map(Fraction, _FINITE_POINTS[tile.points].split())), tile.columns(role)
     others = [[other for other in points if other != point] for point in points]
     if role is Role.SOURCE:
@@ -119,7 +122,7 @@ def gains(tile: Tile, role: Role) -> NumpyArray:
 
 @functools.cache
 def point_weights(tile: Tile, role: Role) -> NumpyArray:
-    """For each point, the most with which it enters any result or tap, over the gain of that."""
+    """The most with which each point enters any result or tap, over the gain of that."""
     return np.asarray((abs(np.array(matrix(tile, role), float)) / gains(tile, role)).max(1))
 
 
@@ -139,7 +142,7 @@ class Tiling(NamedTuple):
     dilation: int
     stride: int
     shifts: tuple[int, ...]
-    """For each phase, the source element under the first result's first tap."""
+    """Each phase's source element under the first result's first tap."""
     is_flipped: bool
     """The filter's last tap comes first, as in the input gradient."""
 
@@ -174,7 +177,7 @@ def phases(tilings: Sequence[Tiling]) -> int:
 
 @functools.lru_cache(maxsize=64)
 def _accurate(taps: Shape) -> NumpyArray:
-    """For each choice of a tile along the three axes, whether its errors are small enough."""
+    """Whether the errors are small enough, for each choice of a tile along the three axes."""
     factors: list[Any] = [
         [amplification(tile) for tile in TILES if tile.taps == count] for count in taps
     ]

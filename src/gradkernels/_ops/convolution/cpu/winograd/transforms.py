@@ -25,9 +25,9 @@ class Steps(NamedTuple):
     """The strides of one of a pass's two arrays."""
 
     within: int
-    """Between the elements of a tile, or between points."""
+    """The stride between the elements of a tile, or between points."""
     loops: tuple[int, int]
-    """Between tiles, in each of the pass's two loops."""
+    """The strides between tiles, in each of the pass's two loops."""
     first: int = 0
     """Where a tile's first element lies."""
 

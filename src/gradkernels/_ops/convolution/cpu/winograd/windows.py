@@ -42,12 +42,12 @@ class TileAxis(NamedTuple):
     tiles: int
     results: int
     taps: int
-    """Of a window. With a stride, a last position of which only some phases count is left out."""
+    """The taps of a window. With a stride, one that only some phases have is left out."""
     span: int
     """The windows that cover a tile: one for each result, and one more for such a position."""
     dilation: int
     inverse_gains: Pointer
-    """For each result of a tile, 1 / how much it amplifies rounding errors; then NaN."""
+    """1 / how much each result of a tile amplifies rounding errors; then NaN."""
 
     def first(self, tile: int) -> int:
         """The place of a tile's first result in the brick."""
@@ -78,13 +78,13 @@ class Windows:
     sides: Shape
     axes: tuple[TileAxis, ...]
     positions: Shape
-    """Of the whole convolution. A brick's results beyond them do not count."""
+    """The positions of the whole convolution. A brick's results beyond them do not count."""
     largest: Pointer
-    """For each tile, its largest magnitude."""
+    """Each tile's largest magnitude."""
     allowed: Pointer
-    """For each tile, the least over its results of the window's magnitude / the result's gain."""
+    """Each tile's least ratio of a window's magnitude to its result's gain."""
     columns: Pointer
-    """Scratch for both, for each column of a row of tiles."""
+    """Scratch for `largest` and `allowed`, for each column of a row of tiles."""
 
     @staticmethod
     def of(memory: Memory, source: LevelSizes, geometry: Geometry) -> "Windows":
@@ -111,18 +111,18 @@ class Windows:
 
     @property
     def tiles(self) -> int:
-        """In a brick. They are numbered like the rows of the products."""
+        """How many tiles a brick has. They are numbered like the rows of the products."""
         return self.sides[0] * math.prod(axis.tiles for axis in self.axes)
 
     def at(self, magnitudes: Pointer) -> "Windows":
-        """With the magnitudes elsewhere."""
+        """The same windows, with the magnitudes elsewhere."""
         return replace(self, magnitudes=magnitudes)
 
     def clear(self) -> None:
         fill_zeros(self.magnitudes, self.size)
 
     def offset(self, place: Shape) -> int:
-        """Of a position of the brick."""
+        """The offset of a position of the brick among the magnitudes."""
         return dot(place, dense_strides(self.sides))
 
     def corner(self, tile: int) -> Shape:
@@ -198,7 +198,7 @@ def measure(windows: Windows, origin: Shape) -> None:
 
 
 def _slide(windows: Windows) -> None:
-    """In place, an axis at a time. Windows that wrap round an edge are those of no result."""
+    """Take each window's maximum in place. Windows that wrap round an edge have no result."""
     magnitudes, size = windows.magnitudes, windows.size
     magnitudes.store(size, splat(0.0))
     for axis, stride in zip(windows.axes, dense_strides(windows.sides)[1:], strict=True):
