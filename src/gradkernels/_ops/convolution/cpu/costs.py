@@ -55,15 +55,17 @@ def moving_cycles(
     A `planar` patch has a plane for each channel. `picks` says that it skips along the width.
     """
     lanes, rows = target.current().lanes, math.prod(sides[:WIDTH])
-    points, turns = rows * sides[WIDTH], planar == tensor.channels_last and tensor.channels > 1
-    per_vector = prices().transposed_vector if turns else prices().copied_vector
+    points, transposes = rows * sides[WIDTH], planar == tensor.channels_last and tensor.channels > 1
+    per_vector = prices().transposed_vector if transposes else prices().copied_vector
     work: Any
     if in_place:
         work = 0
-    elif (turns and not worth_turning(channels, lanes)) or (picks and not tensor.channels_last):
+    elif (transposes and not worth_turning(channels, lanes)) or (
+        picks and not tensor.channels_last
+    ):
         work = prices().single_element * points * channels
     elif planar:
-        lines = round_up(channels, lanes) if turns else channels
+        lines = round_up(channels, lanes) if transposes else channels
         work = rows * lines * (ceil_div(sides[WIDTH], lanes) * per_vector + 2)
     else:
         work = points * ceil_div(channels, lanes) * per_vector

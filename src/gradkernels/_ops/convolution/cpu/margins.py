@@ -160,13 +160,13 @@ def move_face(source: View, result: View, sizes: Shape) -> None:
     """`move`, for a box that may be too narrow to be worth transposing. That goes by columns."""
     is_narrow = sizes[WIDTH] < vector_lanes() // 4
 
-    def turned(values: Shape) -> Shape:
+    def swapped(values: Shape) -> Shape:
         sample, depth, height, width, channel = values
         rows = select(is_narrow, width, height), select(is_narrow, height, width)
         return sample, depth, *rows, channel
 
-    old, new = (View(view.memory, turned(view.strides)) for view in (source, result))
-    move(old, new, turned(sizes))
+    old, new = (View(view.memory, swapped(view.strides)) for view in (source, result))
+    move(old, new, swapped(sizes))
 
 
 def regions(memory: Memory, tensor: Activation) -> tuple[Box, Margins | None]:

@@ -43,6 +43,7 @@ from gradkernels._ops.convolution.cpu.winograd.kernels import (
 from gradkernels._ops.convolution.cpu.winograd.ladders import filter_ladder
 from gradkernels._ops.convolution.cpu.winograd.levels import LevelSizes
 from gradkernels._ops.convolution.cpu.winograd.outliers import FindOutliers, Outliers
+from gradkernels._ops.convolution.cpu.winograd.precheck import filter_check, terms_check
 from gradkernels._ops.convolution.cpu.winograd.repair import Norms, Repair
 from gradkernels._ops.convolution.cpu.winograd.review import GradientReview
 from gradkernels._ops.convolution.cpu.winograd.stored import (
@@ -51,7 +52,6 @@ from gradkernels._ops.convolution.cpu.winograd.stored import (
     StoredFilterGradient,
     StoredForward,
 )
-from gradkernels._ops.convolution.cpu.winograd.survey import filter_survey, terms_survey
 from gradkernels._ops.convolution.cpu.winograd.windows import Windows
 
 _FETCHED_CACHES = 2.0
@@ -61,11 +61,11 @@ _COLLECTED = 512
 """Sums of each point that go back to the taps together."""
 
 
-def _surveyed(design: WinogradDesign, memory: Memory, survey: Callable[..., Step]) -> list[Step]:
+def _prechecks(design: WinogradDesign, memory: Memory, check: Callable[..., Step]) -> list[Step]:
     """The step that sends whole numbers and the like to a direct kernel; none if forced."""
     if memory.setting.forced:
         return []
-    return [survey(design.geometry, memory, memory.objection(Caution.DIRECT))]
+    return [check(design.geometry, memory, memory.objection(Caution.DIRECT))]
 
 
 def _wishes(memory: Memory, *both: LevelSizes) -> Wishlist:
@@ -98,7 +98,7 @@ def forward(design: WinogradForwardDesign, setting: Setting) -> Program:
     """Plan the filter's transform, and a product at each point of each brick."""
     geometry, panel, memory = design.geometry, design.panel, Memory(setting)
     cut, (groups, inputs, outputs) = design.cut_for(setting.threads), geometry.channels
-    steps = _surveyed(design, memory, filter_survey)
+    steps = _prechecks(design, memory, filter_check)
     group_stride = math.prod(design.points) * design.point_stride
     packed = memory.shared(groups * group_stride)
     staging = Staging.of(geometry, memory, staged_inputs(geometry, panel), panel)
@@ -142,7 +142,7 @@ def stored_forward(design: StoredForwardDesign, setting: Setting) -> Program:
     """Plan the source's transform, and for each panel a filter's transform and its products."""
     geometry, cut, memory = design.geometry, design.cut_for(setting.threads), Memory(setting)
     (groups, inputs, _), panel = geometry.channels, cut.blocks.step.outputs
-    steps = _surveyed(design, memory, filter_survey)
+    steps = _prechecks(design, memory, filter_check)
     x, y = design.levels(cut.brick, design.chunk, panel)
     point_stride, chunks = odd_lines(y.point_sizes[-1]), ceil_div(inputs, design.chunk)
     result = _result(design, memory, (x, y), point_stride)
@@ -227,7 +227,7 @@ def _review(
 def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> Program:
     """Plan sums at each point over the tiles of all bricks."""
     memory, cut = Memory(setting), design.cut_for(setting.threads)
-    steps = _surveyed(design, memory, terms_survey)
+    steps = _prechecks(design, memory, terms_check)
     x, dy = design.levels(cut.brick, *cut.blocks.step[1:])
     size, tiles = x.phases * x.channels * dy.pitch, math.prod(x.tiles)
     point_stride = odd_lines(size)
@@ -260,7 +260,7 @@ def filter_gradient(design: WinogradFilterGradientDesign, setting: Setting) -> P
 def stored_filter_gradient(design: StoredFilterGradientDesign, setting: Setting) -> Program:
     """Plan both activations' transforms, and for each block one product at each point."""
     geometry, memory, cut = design.geometry, Memory(setting), design.cut_for(setting.threads)
-    steps = _surveyed(design, memory, terms_survey)
+    steps = _prechecks(design, memory, terms_check)
     sizes = design.levels(cut.brick, *cut.blocks.step[1:])
     outliers = _outliers(design, memory, sizes[0], cut.bricks, False)
     x, x_step = _store(design, memory, sizes[0], cut.bricks, outliers=outliers)

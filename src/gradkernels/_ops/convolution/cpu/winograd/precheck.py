@@ -58,7 +58,7 @@ class _Evidence:
 
 
 @dataclass(frozen=True)
-class SurveyFilter(Kernel):
+class CheckFilter(Kernel):
     """Objects unless the weights are ordinary or all zero. A task is a channel of the result."""
 
     filter: Filter
@@ -77,15 +77,15 @@ class SurveyFilter(Kernel):
             self.objection[0] = 1
 
 
-def filter_survey(geometry: Geometry, memory: Memory, objection: Pointer) -> Step:
+def filter_check(geometry: Geometry, memory: Memory, objection: Pointer) -> Step:
     """The step before a forward or an input gradient."""
-    kernel = SurveyFilter(Filter.of(geometry, memory.array("filter")), geometry.channels, objection)
+    kernel = CheckFilter(Filter.of(geometry, memory.array("filter")), geometry.channels, objection)
     tasks = geometry.result.channels
     return Step(kernel, tasks, tasks * _CYCLES_PER_TASK)
 
 
 @dataclass(frozen=True)
-class SurveyTerms(Kernel):
+class CheckTerms(Kernel):
     """Draws terms x · dy of the filter gradient, a window at a time. A task is a group.
 
     They must be ordinary, and for each tap one must not be zero. A task that runs out of draws
@@ -125,11 +125,11 @@ class SurveyTerms(Kernel):
             self.objection[0] = 1
 
 
-def terms_survey(geometry: Geometry, memory: Memory, objection: Pointer) -> Step:
+def terms_check(geometry: Geometry, memory: Memory, objection: Pointer) -> Step:
     """The step before a filter gradient."""
     draws = math.prod(geometry.positions) // _POSITIONS_PER_DRAW
     draws = min(max(draws, _FEWEST_DRAWS), _MOST_DRAWS)
     is_wanted = memory.scratch(geometry.taps, DType.INT64)
-    kernel = SurveyTerms(Terms.of(geometry, memory), geometry.channels, draws, is_wanted, objection)
+    kernel = CheckTerms(Terms.of(geometry, memory), geometry.channels, draws, is_wanted, objection)
     groups = geometry.channels.groups
     return Step(kernel, groups, groups * geometry.taps * _CYCLES_PER_TASK)
