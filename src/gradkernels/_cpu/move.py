@@ -43,7 +43,7 @@ class _Way(IntEnum):
     ELEMENTS = auto()
 
 
-def worth_turning(channels: int, lanes: int) -> bool:
+def worth_transposing(channels: int, lanes: int) -> bool:
     """Whether there are enough channels for a transposition to beat copying single elements."""
     return 5 * channels > lanes
 
@@ -55,7 +55,7 @@ def move(source: View, result: View, sizes: tuple[int, ...]) -> None:
     from_lines, from_points = (stride == 1 for stride in source.strides[WIDTH:])
     to_lines, to_points = (stride == 1 for stride in result.strides[WIDTH:])
     along_channels = from_points & to_points & (channels > 1)
-    transposes = worth_turning(channels, lanes)
+    transposes = worth_transposing(channels, lanes)
     way, skip = int(_Way.ELEMENTS), source.strides[WIDTH]
     for fits, better in (
         ((skip > 1) & (skip <= MOST_SKIPPED) & to_lines & (width >= lanes), _Way.SKIPPING),

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, round_up
-from gradkernels._cpu.move import worth_turning
+from gradkernels._cpu.move import worth_transposing
 from gradkernels._cpu.product import ROW_MULTIPLE, SHORT_SUM, Lanes, panel_width
 from gradkernels._cpu.view import WIDTH
 from gradkernels._ops.convolution.cpu.geometry import Activation, Geometry, PerChannelAxis
@@ -60,7 +60,7 @@ def moving_cycles(
     work: Any
     if in_place:
         work = 0
-    elif (transposes and not worth_turning(channels, lanes)) or (
+    elif (transposes and not worth_transposing(channels, lanes)) or (
         picks and not tensor.channels_last
     ):
         work = prices().single_element * points * channels
