@@ -12,7 +12,7 @@ import gradkernels as gk
 from gradkernels._core.dtypes import DType
 from gradkernels._core.operator import describer
 from gradkernels._gpu import chips
-from gradkernels._ops.convolution.gpu import turning
+from gradkernels._ops.convolution.gpu import transposing
 from gradkernels._ops.normalisation.gpu import plans as norm_plans
 from gradkernels._ops.resampling.gpu import plans as resampling_plans
 from tests.gpu import catalogue, device
@@ -109,7 +109,7 @@ def test_the_filter_gradient_follows_cudnns_switch_for_tf32(cases_on_device):
 @on_device
 @pytest.mark.parametrize("dtype", [FLOAT16, HIFLOAT8, TYPES[0]], ids=str)
 def test_hopper_multiplies_channels_last_copies(dtype, layout, retune):
-    retune(turning, _FEWEST_FLOPS=0)
+    retune(transposing, _FEWEST_FLOPS=0)
     case = Conv((2, 72, 1, 5, 14), 8, (1, 1, 2)).filter_gradient(dtype, layout, all=small_integers)
     names = [launch.kernel.fn.__name__ for launch in catalogue.launches(case.describe())]
     is_copied = dtype is HIFLOAT8 or (dtype is FLOAT16 and layout == "first")

@@ -17,7 +17,7 @@ from gradkernels._gpu.tables import Table
 from gradkernels._gpu.tiles import PROCESSORS, SHORT_SUM, ceiling, covering, fitting, vector
 from gradkernels._ops.convolution.gpu import kernels
 from gradkernels._ops.convolution.gpu.sliding import Factor, SlidingSum, sliding_sum
-from gradkernels._ops.convolution.gpu.turning import turning_first
+from gradkernels._ops.convolution.gpu.transposing import transposing_first
 from gradkernels._ops.convolution.problem import FilterGradient
 
 _WARPS = 8
@@ -286,6 +286,6 @@ def _zero_padded(planner: Callable[..., Plan], problem: FilterGradient, setting:
 
 _PLANNERS: dict[str, Callable[..., Plan]] = {
     "thin": _thin,
-    "direct": partial(turning_first, _direct),
+    "direct": partial(transposing_first, _direct),
 }
 BACK_END = Triton({name: partial(_zero_padded, it) for name, it in _PLANNERS.items()})

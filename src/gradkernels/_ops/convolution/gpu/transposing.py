@@ -27,8 +27,8 @@ _FEWEST_FLOPS = 512
 while it copies one, and without the copy is expected to multiply at a third of its rate."""
 
 
-def _turn(port: Port, memory: TritonMemory, is_last: bool) -> tuple[TritonLaunch, Extent]:
-    """The launch, and the copy that it makes."""
+def _transpose(port: Port, memory: TritonMemory, is_last: bool) -> tuple[TritonLaunch, Extent]:
+    """The launch that copies an input to channels-last halves, and that copy."""
     source, positions = memory.array(port.name), math.prod(port.spatial)
     batch, channels = (port.shape[axis] for axis in port.order(channels_last=False)[:2])
     is_encoded = source.dtype is DType.HIFLOAT8
@@ -49,7 +49,7 @@ def _turn(port: Port, memory: TritonMemory, is_last: bool) -> tuple[TritonLaunch
     return TritonLaunch(kernels.to_channels_last, programs, arguments), copy
 
 
-def turning_first(
+def transposing_first(
     planner: Callable[[FilterGradient, Setting], TritonProgram],
     problem: FilterGradient,
     setting: Setting,
@@ -66,7 +66,7 @@ def turning_first(
     buffers, launches, copies = dict(setting.buffers), [], {}
     for port in problem.inputs:
         if not (given := buffers[port.name]).channels_last or dtype is DType.HIFLOAT8:
-            launch, copies[given.slot] = _turn(port, memory, given.channels_last)
+            launch, copies[given.slot] = _transpose(port, memory, given.channels_last)
             buffers[port.name] = given._replace(dtype=copies[given.slot].dtype, channels_last=True)
             launches.append(launch)
     main = planner(problem, replace(setting, buffers=buffers)).on_copies(
