@@ -13,7 +13,7 @@ from gradkernels._cpu.indexing import ceil_div, round_up
 from gradkernels._cpu.move import worth_transposing
 from gradkernels._cpu.product import ROW_MULTIPLE, SHORT_SUM, Lanes, panel_width
 from gradkernels._cpu.view import WIDTH
-from gradkernels._ops.convolution.cpu.geometry import Activation, Geometry, PerChannelAxis
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap, Geometry, PerChannelAxis
 from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Brick
 
@@ -43,7 +43,7 @@ def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any, window: in
 
 
 def moving_cycles(
-    tensor: Activation,
+    tensor: FeatureMap,
     sides: Brick,
     channels: int,
     planar: bool,

@@ -24,7 +24,7 @@ from gradkernels._cpu.jit import Pointer, Var, loop, minimum, splat
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.program import Memory, Program, Step, table
 from gradkernels._cpu.view import View
-from gradkernels._ops.convolution.cpu.geometry import Activation, Geometry
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap, Geometry
 from gradkernels._ops.convolution.cpu.margins import RIM, Piece, Pieced, move_face, pieces, shells
 from gradkernels._ops.convolution.problem import Axis, Convolution, InputGradient
 
@@ -103,7 +103,7 @@ class Fold(Kernel):
         move_face(sums, self.dx.at((sample, *corner)), (1, *sizes, self.channels))
 
 
-def _folding_steps(dx: Activation, layouts: list[Pieced], memory: Memory) -> Iterator[Step]:
+def _folding_steps(dx: FeatureMap, layouts: list[Pieced], memory: Memory) -> Iterator[Step]:
     """One for each face of dx that has a rim."""
     positions = max(_TASK_ELEMENTS // dx.channels, 1)
     scratch, view = memory.scratch(positions * dx.channels), View(memory.array(dx.name), dx.strides)

@@ -20,7 +20,7 @@ from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer
 from gradkernels._cpu.indexing import ceil_div, dense_strides, outer_sum
-from gradkernels._ops import activations
+from gradkernels._ops.activations import Activation
 from gradkernels._ops.convolution.problem import (
     Axis,
     Convolution,
@@ -33,13 +33,13 @@ from gradkernels._ops.convolution.problem import (
 class Finish(NamedTuple):
     """What is done to a result as it is stored: activation(result · scale + shift + residual)."""
 
-    activation: activations.Activation
-    residual: "Activation | None"
+    activation: Activation
+    residual: "FeatureMap | None"
     is_scaled: bool
 
 
-class Activation(NamedTuple):
-    """One of the call's dense tensors."""
+class FeatureMap(NamedTuple):
+    """One of the call's dense tensors of samples, positions and channels, such as x or dy."""
 
     name: str
     sizes: Shape
@@ -52,7 +52,7 @@ class Activation(NamedTuple):
     is_folded: bool = False
     """Whether it is a padded dx, whose positions start in the padding, which has a gradient too."""
     finish: Finish | None = None
-    parts: tuple["Activation", ...] = ()
+    parts: tuple["FeatureMap", ...] = ()
     """The two tensors that hold it, if it is a concatenation."""
 
     @property
@@ -169,8 +169,8 @@ def _runs(live: tuple[range, ...], taps: Shape) -> NumpyArray:
 class Geometry:
     """A convolution as its kernels see it."""
 
-    source: Activation
-    result: Activation
+    source: FeatureMap
+    result: FeatureMap
     channels: PerChannelAxis
     axes: tuple[Taps, ...]
     filter: FilterLayout
@@ -198,7 +198,7 @@ class Geometry:
         backward = isinstance(problem, InputGradient)
         ports = [port for port in (*problem.inputs, *problem.results) if port and port.channel_axis]
         tensors = {
-            port.name: Activation(
+            port.name: FeatureMap(
                 port.name,
                 (problem.batch, *[1] * (3 - problem.rank), *port.spatial),
                 port.shape[problem.data_format.index("C")],

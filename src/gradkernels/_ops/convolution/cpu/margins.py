@@ -31,7 +31,7 @@ from gradkernels._cpu.jit import Pointer, loop, select, vector_lanes, when
 from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
-from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap
 from gradkernels._ops.convolution.problem import Axis, Padding
 
 RIM = "rim"
@@ -93,7 +93,7 @@ class Pieced(NamedTuple):
     axes: Sequence[Sequence[Piece]]
 
 
-def shells(dx: Activation) -> tuple[list[Pieced], int]:
+def shells(dx: FeatureMap) -> tuple[list[Pieced], int]:
     """The rim's shells, which have the channels last, and the elements in all of them."""
     layouts, size = [], 0
     for number, axis in enumerate(dx.padded_axes):
@@ -169,7 +169,7 @@ def move_face(source: View, result: View, sizes: Shape) -> None:
     move(old, new, swapped(sizes))
 
 
-def regions(memory: Memory, tensor: Activation) -> tuple[Box, Margins | None]:
+def regions(memory: Memory, tensor: FeatureMap) -> tuple[Box, Margins | None]:
     """A tensor's core, and its margins unless it is padded only with zeros."""
     core, samples, axes = Box((0, 0, 0, 0), tensor.sizes), tensor.sizes[0], tensor.padded_axes
     if not axes:
@@ -198,7 +198,7 @@ class Part(NamedTuple):
         return functools.reduce(operator.and_, ((a <= i) & (i < b) for a, i, b in along))
 
 
-def parts_of(memory: Memory, tensor: Activation) -> tuple[Part, ...]:
+def parts_of(memory: Memory, tensor: FeatureMap) -> tuple[Part, ...]:
     """Empty unless the tensor is a concatenation."""
     found = []
     for number, part in enumerate(tensor.parts):

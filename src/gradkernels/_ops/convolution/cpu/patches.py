@@ -27,7 +27,7 @@ from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
 from gradkernels._ops.convolution.cpu.epilogue import Epilogue
-from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap
 from gradkernels._ops.convolution.cpu.margins import Box, Margins, Part, Region, parts_of, regions
 
 
@@ -76,7 +76,7 @@ class Patch:
     @staticmethod
     def of(
         memory: Memory,
-        activation: Activation,
+        features: FeatureMap,
         axes: Sequence[PatchAxis],
         storage: Storage,
         copies: int = 1,
@@ -84,14 +84,14 @@ class Patch:
         """Lay out a patch, with scratch for so many `copies` side by side."""
         lengths, starts, strides, steps = zip(*axes, strict=True)
         segments = np.array(list(itertools.product(*starts)))
-        core, margins = regions(memory, activation)
-        if margins and activation.is_folded:
+        core, margins = regions(memory, features)
+        if margins and features.is_folded:
             segments += margins.extent.lows
-        tensor = View(memory.array(activation.name), activation.strides)
+        tensor = View(memory.array(features.name), features.strides)
         sampling = lengths, strides, steps, table(segments), len(segments)
         packed = memory.scratch(copies * storage.size)
-        epilogue = activation.finish and Epilogue.of(memory, activation.finish, storage.size)
-        joined = parts_of(memory, activation)
+        epilogue = features.finish and Epilogue.of(memory, features.finish, storage.size)
+        joined = parts_of(memory, features)
         return Patch(tensor, core, packed, storage, *sampling, margins, epilogue, joined)
 
     def clear(self) -> None:

@@ -13,14 +13,14 @@ from gradkernels._cpu.indexing import dot, grid
 from gradkernels._cpu.jit import Pointer, Var, loop, outlined, select, splat
 from gradkernels._cpu.jit.values import constant
 from gradkernels._cpu.view import WIDTH
-from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap
 from gradkernels._ops.convolution.cpu.patches import Patch
 
 AT_ONCE = 8
 """The offsets that one store writes to a table of rows: 64 bytes."""
 
 
-def fits_in_place(tensor: Activation) -> bool:
+def fits_in_place(tensor: FeatureMap) -> bool:
     """Whether packing it, or unpacking it, would only copy."""
     is_plain = not (tensor.padded_axes or tensor.finish or tensor.parts)
     return is_plain and tensor.channels_last and tensor.dtype is DType.FLOAT32

@@ -29,7 +29,7 @@ from gradkernels._ops.convolution.cpu.direct.placement import AT_ONCE, Placed, R
 from gradkernels._ops.convolution.cpu.direct.runs import EVERYWHERE, AxisRun, Runs, TapOrder
 from gradkernels._ops.convolution.cpu.direct.weights import PackedFilter
 from gradkernels._ops.convolution.cpu.filters import Staging, packing_step, staged_inputs
-from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap
 from gradkernels._ops.convolution.cpu.kernels import FiniteReview
 from gradkernels._ops.convolution.cpu.patches import Patch
 from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forward_program
@@ -97,7 +97,7 @@ def _runs(design: DirectForwardDesign, result: Patch) -> Runs:
     return Runs.of(axes, tuple(map(operator.mul, result.storage.strides, interleaved)))
 
 
-def _background_step(result: Activation, view: View, memory: Memory) -> Step:
+def _background_step(result: FeatureMap, view: View, memory: Memory) -> Step:
     """The step that gives every element of the result the value that a sum of no terms has."""
     size, bias = math.prod(result.sizes) * result.channels, memory.optional_array("bias")
     if bias is None:

@@ -24,7 +24,7 @@ from gradkernels._cpu.indexing import (
 from gradkernels._cpu.jit import Pointer, loop, select, when
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import WIDTH
-from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap
 from gradkernels._ops.convolution.cpu.patches import (
     Patch,
     PatchAxis,
@@ -131,7 +131,7 @@ class LevelSizes:
     """The sizes of an activation's levels, for a brick and a block of channels."""
 
     def __init__(
-        self, tensor: Activation, role: Role, tilings: Sequence[Tiling], brick: Brick, channels: int
+        self, tensor: FeatureMap, role: Role, tilings: Sequence[Tiling], brick: Brick, channels: int
     ) -> None:
         self.tensor, self.role, self.tilings, self.brick = tensor, role, tilings, brick
         self.channels = channels
