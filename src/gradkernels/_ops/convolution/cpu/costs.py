@@ -10,15 +10,16 @@ import numpy as np
 
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, round_up
-from gradkernels._cpu.move import worth_turning
+from gradkernels._cpu.move import worth_transposing
 from gradkernels._cpu.product import ROW_MULTIPLE, SHORT_SUM, Lanes, panel_width
 from gradkernels._cpu.view import WIDTH
-from gradkernels._ops.convolution.cpu.geometry import Activation, Geometry, PerChannelAxis
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap, Geometry, PerChannelAxis
 from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Brick
 
 MOST_SCRATCH_BYTES = 48 << 20
-"""Of a thread's patches, levels and sums. With the smaller buffers, a thread stays under 64 MiB."""
+"""The limit on a thread's patches, levels and sums. With the smaller buffers, a thread then stays
+under 64 MiB."""
 
 
 def overflow(floats: Any) -> Any:
@@ -42,7 +43,7 @@ def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any, window: in
 
 
 def moving_cycles(
-    tensor: Activation,
+    tensor: FeatureMap,
     sides: Brick,
     channels: int,
     planar: bool,
@@ -54,15 +55,17 @@ def moving_cycles(
     A `planar` patch has a plane for each channel. `picks` says that it skips along the width.
     """
     lanes, rows = target.current().lanes, math.prod(sides[:WIDTH])
-    points, turns = rows * sides[WIDTH], planar == tensor.channels_last and tensor.channels > 1
-    per_vector = prices().transposed_vector if turns else prices().copied_vector
+    points, transposes = rows * sides[WIDTH], planar == tensor.channels_last and tensor.channels > 1
+    per_vector = prices().transposed_vector if transposes else prices().copied_vector
     work: Any
     if in_place:
         work = 0
-    elif (turns and not worth_turning(channels, lanes)) or (picks and not tensor.channels_last):
+    elif (transposes and not worth_transposing(channels, lanes)) or (
+        picks and not tensor.channels_last
+    ):
         work = prices().single_element * points * channels
     elif planar:
-        lines = round_up(channels, lanes) if turns else channels
+        lines = round_up(channels, lanes) if transposes else channels
         work = rows * lines * (ceil_div(sides[WIDTH], lanes) * per_vector + 2)
     else:
         work = points * ceil_div(channels, lanes) * per_vector

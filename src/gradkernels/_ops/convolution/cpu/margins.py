@@ -31,7 +31,7 @@ from gradkernels._cpu.jit import Pointer, loop, select, vector_lanes, when
 from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
-from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap
 from gradkernels._ops.convolution.problem import Axis, Padding
 
 RIM = "rim"
@@ -39,7 +39,7 @@ RIM = "rim"
 
 
 class Box(NamedTuple):
-    """From `lows` up to `highs`, along samples, depth, height and width."""
+    """The positions from `lows` up to `highs`, along samples, depth, height and width."""
 
     lows: Shape
     highs: Shape
@@ -53,7 +53,7 @@ class Region(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Along one axis, coordinate j of `span` is at place `start + j · direction`."""
+    """A stretch of one axis. Coordinate j of `span` is at place `start + j · direction`."""
 
     span: range
     start: int = 0
@@ -93,7 +93,7 @@ class Pieced(NamedTuple):
     axes: Sequence[Sequence[Piece]]
 
 
-def shells(dx: Activation) -> tuple[list[Pieced], int]:
+def shells(dx: FeatureMap) -> tuple[list[Pieced], int]:
     """The rim's shells, which have the channels last, and the elements in all of them."""
     layouts, size = [], 0
     for number, axis in enumerate(dx.padded_axes):
@@ -119,7 +119,7 @@ def _box(samples: int, spans: Sequence[range]) -> Box:
 
 
 def _rows(samples: int, layout: Pieced) -> Iterator[Shape]:
-    """For `Margins.table`, each combination of the axes' pieces."""
+    """The rows of `Margins.table`, one for each combination of the axes' pieces."""
     sample, *spatial, channel = layout.strides
     for chosen in itertools.product(*layout.axes):
         spans, starts, directions = zip(*chosen, strict=True)
@@ -129,7 +129,7 @@ def _rows(samples: int, layout: Pieced) -> Iterator[Shape]:
 
 
 _ROW = 3 * CHANNEL + 2
-"""Of `Margins.table`: four lows, four highs, five strides and an offset."""
+"""The words in a row of `Margins.table`: four lows, four highs, five strides and an offset."""
 
 
 @dataclass(frozen=True)
@@ -138,9 +138,9 @@ class Margins:
 
     memory: Pointer
     extent: Box
-    """Of the core and the regions together."""
+    """The box of the core and the regions together."""
     table: Pointer
-    """For each region its box, then its view's strides and offset."""
+    """Each region's box, then its view's strides and offset."""
     count: int
 
     def meeting(self, box: Box) -> Iterator[Region]:
@@ -160,16 +160,16 @@ def move_face(source: View, result: View, sizes: Shape) -> None:
     """`move`, for a box that may be too narrow to be worth transposing. That goes by columns."""
     is_narrow = sizes[WIDTH] < vector_lanes() // 4
 
-    def turned(values: Shape) -> Shape:
+    def swapped(values: Shape) -> Shape:
         sample, depth, height, width, channel = values
         rows = select(is_narrow, width, height), select(is_narrow, height, width)
         return sample, depth, *rows, channel
 
-    old, new = (View(view.memory, turned(view.strides)) for view in (source, result))
-    move(old, new, turned(sizes))
+    old, new = (View(view.memory, swapped(view.strides)) for view in (source, result))
+    move(old, new, swapped(sizes))
 
 
-def regions(memory: Memory, tensor: Activation) -> tuple[Box, Margins | None]:
+def regions(memory: Memory, tensor: FeatureMap) -> tuple[Box, Margins | None]:
     """A tensor's core, and its margins unless it is padded only with zeros."""
     core, samples, axes = Box((0, 0, 0, 0), tensor.sizes), tensor.sizes[0], tensor.padded_axes
     if not axes:
@@ -198,7 +198,7 @@ class Part(NamedTuple):
         return functools.reduce(operator.and_, ((a <= i) & (i < b) for a, i, b in along))
 
 
-def parts_of(memory: Memory, tensor: Activation) -> tuple[Part, ...]:
+def parts_of(memory: Memory, tensor: FeatureMap) -> tuple[Part, ...]:
     """Empty unless the tensor is a concatenation."""
     found = []
     for number, part in enumerate(tensor.parts):

@@ -27,7 +27,7 @@ from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
 from gradkernels._ops.convolution.cpu.epilogue import Epilogue
-from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap
 from gradkernels._ops.convolution.cpu.margins import Box, Margins, Part, Region, parts_of, regions
 
 
@@ -66,32 +66,32 @@ class Patch:
     origin_scales: Shape
     steps: Shape
     starts: Pointer
-    """Four for each segment."""
+    """The first element of each segment, as four coordinates."""
     segments: int
     margins: Margins | None
     epilogue: Epilogue | None
     joined: tuple[Part, ...]
-    """If the tensor is a concatenation: what stands in for `tensor`."""
+    """The parts that stand in for `tensor`, if it is a concatenation."""
 
     @staticmethod
     def of(
         memory: Memory,
-        activation: Activation,
+        features: FeatureMap,
         axes: Sequence[PatchAxis],
         storage: Storage,
         copies: int = 1,
     ) -> "Patch":
-        """Its scratch has room for so many `copies` side by side."""
+        """Lay out a patch, with scratch for so many `copies` side by side."""
         lengths, starts, strides, steps = zip(*axes, strict=True)
         segments = np.array(list(itertools.product(*starts)))
-        core, margins = regions(memory, activation)
-        if margins and activation.is_folded:
+        core, margins = regions(memory, features)
+        if margins and features.is_folded:
             segments += margins.extent.lows
-        tensor = View(memory.array(activation.name), activation.strides)
+        tensor = View(memory.array(features.name), features.strides)
         sampling = lengths, strides, steps, table(segments), len(segments)
         packed = memory.scratch(copies * storage.size)
-        epilogue = activation.finish and Epilogue.of(memory, activation.finish, storage.size)
-        joined = parts_of(memory, activation)
+        epilogue = features.finish and Epilogue.of(memory, features.finish, storage.size)
+        joined = parts_of(memory, features)
         return Patch(tensor, core, packed, storage, *sampling, margins, epilogue, joined)
 
     def clear(self) -> None:
@@ -121,7 +121,7 @@ class Patch:
         return View(tensor.memory, tuple(strides)), packed.at(skipped), tuple(sizes)
 
     def sources(self, first: int, channels: int) -> Iterator[tuple["Patch", int, int]]:
-        """For each `joined` tensor with some of these channels, its patch and its share of them."""
+        """The patch of each `joined` tensor with some of these channels, and its share of them."""
         for (box, view), low, high in self.joined:
             start, end = maximum(first, low), minimum(first + channels, high)
             packed = self.packed + (start - first) * self.storage.strides[CHANNEL]
