@@ -25,7 +25,7 @@ def start() -> None:
             importlib.reload(front_end)
         front_end.enable()
         if os.environ.get(FOLDER_VARIABLE):
-            from gradkernels.torch._enable import survey  # noqa: F401
+            from gradkernels.torch._enable import uncovered  # noqa: F401
     except Exception as error:
         import logging
 

@@ -23,15 +23,7 @@ def _clean_state():
 @pytest.fixture
 def no_rules(monkeypatch):
     """Under `enable`, the kernels take every call that they can, however small."""
-    for rule in (
-        "few_flops",
-        "slower_by_model",
-        "few_elements",
-        "few_rows",
-        "slower_scatter",
-        "slower_type",
-        "lone_image",
-    ):
+    for rule in [it for it in vars(Cpu) if it.startswith(("few_", "slower_", "lone_"))]:
         monkeypatch.setattr(Cpu, rule, getattr(Device, rule))
 
 

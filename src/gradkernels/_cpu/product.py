@@ -126,17 +126,8 @@ class Arithmetic:
     window: Const[int] = 1
     """The steps come in windows of so many, each as far from the last as a tile's rows are from
     each other. A tile then loads an element once for all the rows that it belongs to."""
-    in_bits: bool = False
-    """The elements are sets of 32 bits. A product is their AND, and a sum their OR."""
-
-    def add(self, a: Vector, b: Vector) -> Vector:
-        if self.in_bits:
-            return (a.reinterpret("i32") | b.reinterpret("i32")).reinterpret("float")
-        return a + b
 
     def add_product(self, a: Vector, b: Vector, sum_: Vector) -> Vector:
-        if self.in_bits:
-            return self.add(a.reinterpret("i32") & b.reinterpret("i32"), sum_)
         return (add_products if self.in_pairs else fma)(a, b, sum_)
 
 
@@ -287,14 +278,14 @@ def _store(
 ) -> None:
     """Two rows may be the same one, so both read their addends before either is stored."""
     column = result.column if tile.arithmetic.lanes is Lanes.ROWS else vector_lanes()
-    earlier, add = Pointer.to(DType.FLOAT32, addends.address), tile.arithmetic.add
+    earlier = Pointer.to(DType.FLOAT32, addends.address)
     for adds in branch(addends.address != 0):
         for first in range(0, tile.rows, ROW_MULTIPLE):
             totals = []
             for row in range(first, first + ROW_MULTIPLE):
                 line, other = result.memory + places[row] * result.row, places[row] * addends.row
                 for c, sum_ in enumerate(sums[row]):
-                    total = add(earlier.load(other + c * column), sum_) if adds else sum_
+                    total = earlier.load(other + c * column) + sum_ if adds else sum_
                     totals.append((line + c * column, total))
             for place, total in totals:
                 place.store(0, total)
