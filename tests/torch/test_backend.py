@@ -61,13 +61,13 @@ def test_a_network(graphs, trains, channels_last):
 
 
 def test_activations_between_convolutions_are_channels_last(graphs, monkeypatch):
-    layouts, attempting = [], binding._attempting
+    layouts, attempting = [], binding._attempted
 
-    def noting(name, ours, stock):
+    def noting(name, stock):
         layouts.extend([stock.channels_last] if name == "convolution" else [])
-        return attempting(name, ours, stock)
+        return attempting(name, stock)
 
-    monkeypatch.setattr(binding, "_attempting", noting)
+    monkeypatch.setattr(binding, "_attempted", noting)
     with torch.inference_mode():
         assert compiled(Net().eval())(X).is_contiguous()
     assert layouts == [True, True, True, False]

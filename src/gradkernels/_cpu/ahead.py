@@ -46,7 +46,7 @@ class Ahead(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wishlist:
+class PrefetchList:
     """Scratch in which a task lists the cache lines to prefetch, up to `capacity` of them."""
 
     length: Pointer
@@ -54,11 +54,11 @@ class Wishlist:
     capacity: int
 
     @staticmethod
-    def of(memory: Memory, floats: int, caches: float = 0.5) -> "Wishlist":
+    def of(memory: Memory, floats: int, caches: float = 0.5) -> "PrefetchList":
         """A list for about `floats` elements, and at most that many second-level `caches`."""
         capacity = min(floats // 4, int(target.current().cache_bytes * caches) // CACHE_LINE)
         length, addresses = (memory.scratch(n, DType.INT64) for n in (1, capacity + _AT_ONCE))
-        return Wishlist(length, addresses, capacity)
+        return PrefetchList(length, addresses, capacity)
 
     def clear(self) -> None:
         self.length[0] = 0
@@ -68,7 +68,7 @@ class Wishlist:
 
 
 @outlined
-def wish_for(wishes: Wishlist, box: View, sizes: tuple[int, ...]) -> None:
+def wish_for(wishes: PrefetchList, box: View, sizes: tuple[int, ...]) -> None:
     """List a box's cache lines in memory order. Inner axes that skip no line form one run."""
     counts, strides = list(sizes), list(box.strides)
     for a, b in itertools.combinations(range(len(counts)), 2):  # Sort by falling stride.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gradkernels._core.arguments import Shape
-from gradkernels._cpu.ahead import Wishlist, wish_for
+from gradkernels._cpu.ahead import PrefetchList, wish_for
 from gradkernels._cpu.indexing import dot, even_step, fill_zeros, odd_lines
 from gradkernels._cpu.jit import Pointer, loop, select, when
 from gradkernels._cpu.kernel import Kernel
@@ -90,7 +90,7 @@ class Staging:
         for box in self._boxes(block):
             move(*box)
 
-    def wish(self, wishes: Wishlist, block: Block) -> None:
+    def wish(self, wishes: PrefetchList, block: Block) -> None:
         """List the lines of the filter that `fill` will read."""
         for here, _, sizes in self._boxes(block):
             wish_for(wishes, here, sizes)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradkernels._core.arguments import Shape
-from gradkernels._cpu.ahead import Wishlist, wish_for
+from gradkernels._cpu.ahead import PrefetchList, wish_for
 from gradkernels._cpu.indexing import ceil_div, fill_zeros, grid
 from gradkernels._cpu.jit import (
     Pointer,
@@ -207,7 +207,7 @@ def _residual(patch: Patch, origin: Shape, segment: int, first_channel: int) -> 
 
 @outlined
 def wish_for_patch(
-    wishes: Wishlist, patch: Patch, origin: Shape, first_channel: int, channels: int
+    wishes: PrefetchList, patch: Patch, origin: Shape, first_channel: int, channels: int
 ) -> None:
     """List the lines of the tensor, and of a residual, that packing or unpacking will touch."""
     if patch.joined:

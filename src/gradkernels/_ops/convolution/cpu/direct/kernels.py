@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import pairs
-from gradkernels._cpu.ahead import Wishlist
+from gradkernels._cpu.ahead import PrefetchList
 from gradkernels._cpu.indexing import blocks, round_up, unravel, vectors
 from gradkernels._cpu.jit import (
     Pointer,
@@ -71,7 +71,7 @@ class DirectForward:
     bias."""
     biases: Pointer
     """Scratch for a block's biases, in whole vectors."""
-    wishes: Wishlist
+    wishes: PrefetchList
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
         (_, origin, block), result = work, self.result
@@ -182,7 +182,7 @@ class DirectFilterGradient:
     """The strides between groups in the product's three matrices."""
     sums: Pointer
     sum_count: int
-    wishes: Wishlist
+    wishes: PrefetchList
     halves: Shape
     """The distance between the brick's two halves in `x` and in `dy`, if the product is in
     pairs."""

@@ -9,7 +9,7 @@ from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Caution, Setting
-from gradkernels._cpu.ahead import Wishlist
+from gradkernels._cpu.ahead import PrefetchList
 from gradkernels._cpu.clear import clearing_step
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step
 from gradkernels._cpu.product import Arithmetic, Gathered, Panels, Product, panel_width
@@ -155,7 +155,7 @@ def forward(design: DirectForwardDesign, cut: Cut, setting: Setting) -> Program:
         int(design.route.reads_padding),
         int(design.route.adds_up),
         memory.scratch(groups * outputs + layout.vector),
-        Wishlist.of(memory, wished),
+        PrefetchList.of(memory, wished),
     )
     return forward_program(design, cut, memory, steps, algorithm)
 
@@ -184,7 +184,7 @@ def filter_gradient(design: DirectFilterGradientDesign, cut: Cut, setting: Setti
     result = Panels(products, width * vector, columns * vector, vector)
     product = Product(Arithmetic(design.lanes, bool(halves)), left, right, result, width)
     group_strides = inputs * x.storage.strides[CHANNEL], outputs * channel, group_products
-    wishes = Wishlist.of(memory, x.storage.size + dy.storage.size)
+    wishes = PrefetchList.of(memory, x.storage.size + dy.storage.size)
     algorithm = DirectFilterGradient(
         x, dy, product, group_strides, sums, groups * group_sums, wishes, halves
     )

@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 
 from gradkernels._core.arguments import Shape
-from gradkernels._cpu.ahead import Wishlist
+from gradkernels._cpu.ahead import PrefetchList
 from gradkernels._cpu.indexing import blocks
 from gradkernels._cpu.jit import Pointer, loop, vector_lanes, when
 from gradkernels._cpu.product import Product, multiply
@@ -99,7 +99,7 @@ class WinogradForward:
     points: Shape
     product: Product
     weights: TransformedFilter
-    wishes: Wishlist
+    wishes: PrefetchList
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
         source, result, weights, block = self.source, self.result.levels, self.weights, work.block
@@ -155,7 +155,7 @@ class WinogradFilterGradient:
     gradient: Gradient
     outliers: Outliers
     review: GradientReview
-    wishes: Wishlist
+    wishes: PrefetchList
 
     def begin(self, block: Block) -> None:
         self.x.clear_unless_filled(block.size.inputs)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from gradkernels._core.arguments import Shape
 from gradkernels._cpu import target
-from gradkernels._cpu.ahead import Wishlist
+from gradkernels._cpu.ahead import PrefetchList
 from gradkernels._cpu.indexing import (
     blocks,
     even_step,
@@ -117,7 +117,7 @@ class Levels:
             finish(corner, slab)
             unpack(slab, start, 0, *channels)
 
-    def wish(self, wishes: Wishlist, origin: Shape, channels: tuple[int, int]) -> None:
+    def wish(self, wishes: PrefetchList, origin: Shape, channels: tuple[int, int]) -> None:
         """List the lines of the tensor that `load` or `store` will touch."""
         wish_for_patch(wishes, replace(self.slab, lengths=self.sides), origin, *channels)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Caution, Setting
-from gradkernels._cpu.ahead import Wishlist
+from gradkernels._cpu.ahead import PrefetchList
 from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, round_up
 from gradkernels._cpu.jit import Pointer
 from gradkernels._cpu.product import Arithmetic, Gathered, Lanes, Panels, Product, panel_width
@@ -68,9 +68,9 @@ def _prechecks(design: WinogradDesign, memory: Memory, check: Callable[..., Step
     return [check(design.geometry, memory, memory.objection(Caution.DIRECT))]
 
 
-def _wishes(memory: Memory, *both: LevelSizes) -> Wishlist:
+def _wishes(memory: Memory, *both: LevelSizes) -> PrefetchList:
     floats = sum(math.prod(sizes.sides) * sizes.pitch for sizes in both)
-    return Wishlist.of(memory, floats, _FETCHED_CACHES)
+    return PrefetchList.of(memory, floats, _FETCHED_CACHES)
 
 
 def _forward_product(
@@ -162,7 +162,7 @@ def stored_forward(design: StoredForwardDesign, cut: Cut, setting: Setting) -> P
         design.points,
         _forward_product(design, x, panel, Panels(sums, panel, y.pitch, design.vector)),
         point_stride,
-        Wishlist.of(memory, geometry.taps * design.chunk * panel),
+        PrefetchList.of(memory, geometry.taps * design.chunk * panel),
     )
     return forward_program(design, cut, memory, [*steps, step], algorithm)
 
@@ -281,7 +281,7 @@ def stored_filter_gradient(
         outliers,
         review,
         Filter.of(geometry, memory.array("dw")),
-        Wishlist.of(memory, gradient.sums.strides[0]),
+        PrefetchList.of(memory, gradient.sums.strides[0]),
     )
     whole = cut._replace(bricks=Bricks(geometry.positions, (1, 1, 1, 1)))
     steps += x_step, dy_step

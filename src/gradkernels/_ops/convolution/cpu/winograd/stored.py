@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from gradkernels._core.arguments import Shape
-from gradkernels._cpu.ahead import Wishlist, wish_for
+from gradkernels._cpu.ahead import PrefetchList, wish_for
 from gradkernels._cpu.finite import larger
 from gradkernels._cpu.indexing import ceil_div, unravel, vectors
 from gradkernels._cpu.jit import Pointer, branch, loop, minimum, when
@@ -104,7 +104,7 @@ class StoredForward:
     points: Shape
     product: Product
     point_stride: int
-    wishes: Wishlist
+    wishes: PrefetchList
 
     def compute(self, work: Work, following: Work, bias: Pointer | None) -> None:
         for chunk in loop(self.source.chunks):
@@ -170,7 +170,7 @@ class StoredFilterGradient:
     outliers: Outliers
     review: GradientReview
     dw: Filter
-    wishes: Wishlist
+    wishes: PrefetchList
 
     def begin(self, block: Block) -> None:
         self.review.begin()
