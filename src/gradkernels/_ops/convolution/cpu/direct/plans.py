@@ -9,7 +9,7 @@ from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Caution, Setting
-from gradkernels._cpu.ahead import Wishlist
+from gradkernels._cpu.ahead import PrefetchList
 from gradkernels._cpu.clear import clearing_step
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step
 from gradkernels._cpu.product import Arithmetic, Gathered, Panels, Product, panel_width
@@ -29,21 +29,21 @@ from gradkernels._ops.convolution.cpu.direct.placement import AT_ONCE, Placed, R
 from gradkernels._ops.convolution.cpu.direct.runs import EVERYWHERE, AxisRun, Runs, Span, TapOrder
 from gradkernels._ops.convolution.cpu.direct.weights import PackedFilter
 from gradkernels._ops.convolution.cpu.filters import Staging, packing_step, staged_inputs
-from gradkernels._ops.convolution.cpu.geometry import Activation
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap
 from gradkernels._ops.convolution.cpu.kernels import FiniteReview
 from gradkernels._ops.convolution.cpu.patches import Patch
 from gradkernels._ops.convolution.cpu.plans import filter_gradient_program, forward_program
 from gradkernels._ops.convolution.cpu.tasks import Cut
 
 _PACKED_INPUTS, _PACKED_ELEMENTS = 256, 1 << 18
-"""The most in a task that packs the filter. Short pieces of it are slow to fetch."""
+"""The most inputs and weights in a task that packs the filter. Short pieces are slow to fetch."""
 
 _MOST_TAPS_IN_TURN = 9
-"""Where the filter has the taps innermost, their rows are written in turn. More are staged."""
+"""The most taps whose rows are written in turn, if they are innermost. More are staged."""
 
 
 def _depth_order(design: DirectForwardDesign) -> tuple[NumpyArray, NumpyArray]:
-    """For each tap, its first input's place along the products' depth, and the step to the next."""
+    """The place of each tap's first input along the products' depth, and the step to the next."""
     starts, sizes, within = TapOrder.of(design.route.runs)
     if design.layout.thin:
         return starts * design.chunk + within, sizes
@@ -89,7 +89,7 @@ def _placed(
 
 
 def _runs(design: DirectForwardDesign, result: Patch) -> Runs:
-    """A thin layer's rows are vectors that cover whole planes of the brick."""
+    """The runs as tables. A thin layer's rows are vectors that cover planes of the brick."""
     axes = [[AxisRun((0,), 0, Span(0, design.geometry.positions[0]))], *design.route.runs]
     for axis in (2, WIDTH) if design.layout.thin else ():
         axes[axis] = [run._replace(positions=EVERYWHERE) for run in axes[axis]]
@@ -97,7 +97,7 @@ def _runs(design: DirectForwardDesign, result: Patch) -> Runs:
     return Runs.of(axes, tuple(map(operator.mul, result.storage.strides, interleaved)))
 
 
-def _background_step(result: Activation, view: View, memory: Memory) -> Step:
+def _background_step(result: FeatureMap, view: View, memory: Memory) -> Step:
     """The step that gives every element of the result the value that a sum of no terms has."""
     size, bias = math.prod(result.sizes) * result.channels, memory.optional_array("bias")
     if bias is None:
@@ -155,7 +155,7 @@ def forward(design: DirectForwardDesign, cut: Cut, setting: Setting) -> Program:
         int(design.route.reads_padding),
         int(design.route.adds_up),
         memory.scratch(groups * outputs + layout.vector),
-        Wishlist.of(memory, wished),
+        PrefetchList.of(memory, wished),
     )
     return forward_program(design, cut, memory, steps, algorithm)
 
@@ -184,7 +184,7 @@ def filter_gradient(design: DirectFilterGradientDesign, cut: Cut, setting: Setti
     result = Panels(products, width * vector, columns * vector, vector)
     product = Product(Arithmetic(design.lanes, bool(halves)), left, right, result, width)
     group_strides = inputs * x.storage.strides[CHANNEL], outputs * channel, group_products
-    wishes = Wishlist.of(memory, x.storage.size + dy.storage.size)
+    wishes = PrefetchList.of(memory, x.storage.size + dy.storage.size)
     algorithm = DirectFilterGradient(
         x, dy, product, group_strides, sums, groups * group_sums, wishes, halves
     )
