@@ -86,6 +86,14 @@ def test_a_replay_follows_the_settings(run_in_python, monkeypatch):
         misses()
 
 
+def test_all_routes_together_keep_a_bounded_number_of_plans(run_in_python, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_RECORDED_CALLS", 5)
+    replay.forget_routes()
+    for side in range(2, 12):
+        gk.avg_pool2d(image((1, 1, 2, side)), 1), gk.avg_pool3d(image((1, 1, 1, 2, side)), 1)
+        assert 0 < sum(map(len, replay._every.values())) <= 5
+
+
 def test_threads_that_share_a_route_do_not_meet():
     images, w = [image((1, 24, 20, 20)) for _ in range(8)], image((24, 24, 3, 3))
 

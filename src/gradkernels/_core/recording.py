@@ -90,6 +90,11 @@ class Recorder:
         self._is_first = False
         self._stock: Callable[..., Any] | None = None
 
+    @property
+    def call_count(self) -> int:
+        """How many calls of the kernels it has recorded."""
+        return len(self._calls)
+
     def count_as(self, account: ledger.Account) -> None:
         """In a replay, count the calls that follow as one call under `account`."""
         self._account, self._is_first = account, True

@@ -113,8 +113,15 @@ _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 _every: weakref.WeakValueDictionary[int, Routes] = weakref.WeakValueDictionary()
 
 
+_MOST_RECORDED_CALLS = 4 * KEPT_CALLS
+"""The calls of the kernels that all routes may have together. Each keeps a plan of some KiB."""
+_recorded_calls = 0
+
+
 def forget_routes() -> None:
     """Drop the routes of all replayers."""
+    global _recorded_calls
+    _recorded_calls = 0
     for reference in _every.valuerefs():  # A copy, since another thread may be adding one.
         if routes := reference():
             routes.clear()
@@ -129,6 +136,7 @@ def _miss(
     routes: Routes, function: Function, key: bytes | None, addresses: bytes, args: Any, kwargs: Any
 ) -> Any:
     """Run a call that has no route, and make one if it has a key."""
+    global _recorded_calls
     is_recording, kwargs = key is not None and (key in routes or not routes.waits), kwargs or {}
     recorder = Recorder(array("q", addresses), is_recording)
     results = function(recorder, *args, **kwargs)
@@ -141,7 +149,10 @@ def _miss(
         _learn(results)
         if len(routes) >= KEPT_CALLS:
             routes.clear()
-        routes[key] = recorder.route(results) if is_recording else None
+        if _recorded_calls >= _MOST_RECORDED_CALLS:
+            forget_routes()
+        routes[key] = route = recorder.route(results) if is_recording else None
+        _recorded_calls += recorder.call_count if route and not route.stock else 0
     return results
 
 
