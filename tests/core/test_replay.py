@@ -114,8 +114,9 @@ def test_a_signal_is_handled_between_the_calls_of_a_route():
         return recorder.run_as_it_is(describer(gk.avg_pool2d)(x, 1))
 
     def interrupt(*_):
-        if arrays[1, 0, 0, 0, 0]:  # A slow handler would itself be interrupted, without end.
+        if arrays[1, 0, 0, 0, 0]:
             raise KeyboardInterrupt
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)  # A periodic one would flood an emulator.
 
     replayed, arrays = replay.replayer(chain), image((3, 4, 16, 128, 128))
     for _ in range(2):
@@ -123,7 +124,7 @@ def test_a_signal_is_handled_between_the_calls_of_a_route():
     arrays[1:] = 0
     before = signal.signal(signal.SIGVTALRM, interrupt)
     try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
         with pytest.raises(KeyboardInterrupt):
             replayed(*arrays)
     finally:

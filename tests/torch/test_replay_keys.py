@@ -1,9 +1,13 @@
 """What PyTorch's settings, modes and tracer do to a call that would otherwise be replayed."""
 
+import contextlib
 import gc
+import sys
 import warnings
 import weakref
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,6 +19,7 @@ import gradkernels.torch as gkt
 from gradkernels._core import dispatch
 from gradkernels.torch import _pool
 from gradkernels.torch._compile import stretches
+from tests.support.examples import THREADED, every_operator
 from tests.torch.compiled import check, compiled, leaves
 from tests.torch.helpers import last
 
@@ -126,3 +131,40 @@ def test_a_compiled_model_leaves_no_memory_behind():
     torch.compiler.reset()
     gc.collect()
     assert all(it() is None for it in held)
+
+
+@every_operator
+def test_every_operator_is_replayed(operator, run_in_python):
+    case = THREADED[operator]()
+    case.run(), case.run()
+    run_in_python.clear()
+    case.run()
+    assert not run_in_python
+
+
+def test_a_call_on_a_device_is_never_replayed(run_in_python, monkeypatch):
+    bind, x = dispatch.bind, torch.randn(1, 2, 4, 4)
+    monkeypatch.setattr(dispatch, "bind", lambda *given: replace(bind(*given), gpu="cpu"))
+    for _ in range(4):
+        torch.ops.gradkernels.avg_pool2d(x, [2, 2])
+    assert len(run_in_python) == 4
+
+
+def test_calls_that_fail_or_have_no_key_leak_no_references():
+    x = torch.randn(1, 2, 4, 4)
+    dy, indices = gk.max_pool(x, 2, return_indices=True)
+    wrong, sparse = indices + 99, x.to_sparse()
+
+    def run(count):
+        for _ in range(count):
+            gk.max_pool_grad(dy, indices, x.shape, 2), gk.avg_pool2d(x, np.int64(2))
+            with contextlib.suppress(IndexError):
+                gk.max_pool_grad(dy, wrong, x.shape, 2)
+            with contextlib.suppress(gk.InvalidArgumentError):
+                gk.avg_pool2d(sparse, kernel_size=2)
+        gc.collect()
+        return sys.getallocatedblocks(), *map(sys.getrefcount, (x, dy, wrong, sparse, None, True))
+
+    run(5)
+    before, after = run(5), run(500)
+    assert max(abs(a - b) for a, b in zip(before, after, strict=True)) < 100
