@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gradkernels._core import ledger
 from gradkernels._core.settings import LOG
 from gradkernels._cpu import llvm
-from gradkernels._cpu.jit import cache
+from gradkernels._cpu.jit import cache, coff
 from gradkernels._cpu.jit.module import Module
 from gradkernels._cpu.target import Target
 
@@ -91,7 +91,7 @@ def _load(binding: Any, written: Module) -> int:
     # llvmlite's memory manager keeps code and constants together, as the small code model needs.
     empty = binding.parse_assembly("")
     engine = binding.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
-    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.add_object_file(binding.ObjectFileRef.from_data(coff.repaired(code)))
     engine.finalize_object()
     for address, name in written.callees.items():
         ctypes.c_void_p.from_address(engine.get_global_value_address(name)).value = address
