@@ -123,7 +123,7 @@ def test_the_report_says_why_a_call_went_to_pytorch(monkeypatch):
     x, w = torch.randn(2, 2, 4, 4, 4), torch.randn(2, 2, 3, 3, 3)
     calls = {
         "float64": lambda: functional.conv3d(x.double(), w.double()),
-        "too small to gain": lambda: functional.conv3d(x, w),
+        "one small image": lambda: functional.interpolate(x[:, :, 0], (5, 5), mode="bilinear"),
         "too few rows to gain": lambda: torch.ops.aten.avg_pool2d_backward(
             torch.ones(1, 1, 500), torch.ones(1, 1, 50_000), (1, 100), (), 0, False, True, None
         ),

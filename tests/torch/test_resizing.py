@@ -178,13 +178,16 @@ def test_other_types_go_to_pytorch(ours, dtype):
     assert (gkt.report().count(), gkt.report().count(ran_on="PyTorch")) == (0, 1)
 
 
-def test_small_calls_go_to_pytorch_and_large_ones_do_not():
-    for side, ran_on in (3, "PyTorch"), (300, "gradkernels"):
-        x = torch.randn(1, 8, side, side, requires_grad=True)
-        with gkt.enable():
-            y = functional.interpolate(x, scale_factor=2)
-            functional.adaptive_avg_pool2d(y, 5).sum().backward()
-        assert gkt.report().count(ran_on=ran_on) == 4
+@pytest.mark.parametrize(
+    ("shape", "handed_back"), [((1, 8, 3, 3), 0), ((1, 3, 90, 90), 1), ((1, 3, 300, 300), 0)]
+)
+def test_of_small_calls_only_the_resizing_of_one_image_goes_to_pytorch(shape, handed_back):
+    x = torch.randn(shape, requires_grad=True)
+    with gkt.enable():
+        y = functional.interpolate(x, scale_factor=2)
+        functional.adaptive_avg_pool2d(y, 5).sum().backward()
+    counts = gkt.report().count(), gkt.report().count(ran_on="PyTorch")
+    assert counts == (4 - handed_back, handed_back)
 
 
 def test_transforms_and_compilation(ours):

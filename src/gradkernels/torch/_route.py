@@ -110,7 +110,9 @@ def handed_back(
     """`stock(*arguments)`, now and in a replay. It is counted, given a `name` and a `reason`."""
     account = ledger.Account(name, ledger.PYTORCHS, str(reason)) if name and reason else None
     recorder.give_up()
-    recorder.fall_back(None if isinstance(reason, Passing) else stock, account)
+    # `torch.jit.trace` names values after the frames that it finds, and compares two runs.
+    is_passing = isinstance(reason, Passing) or _internals.in_jit_trace()
+    recorder.fall_back(None if is_passing else stock, account)
     start = ledger.now()
     try:
         return stock(*arguments)

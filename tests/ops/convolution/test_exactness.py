@@ -161,7 +161,7 @@ def test_without_winograd_no_bit_depends_on_later_frames(monkeypatch, switch):
     if switch == "variable":
         monkeypatch.setenv("GRADKERNELS_WINOGRAD", "0")
     else:
-        monkeypatch.setattr(settings, "winograd", False)
+        monkeypatch.setitem(settings.chosen, "winograd", False)
     assert leak() == 0
     assert case.explain().declined["winograd"] == "it is switched off"
 
