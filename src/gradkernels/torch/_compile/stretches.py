@@ -17,7 +17,7 @@ from gradkernels._core.replay import MOST_ARRAYS, Recorder
 from gradkernels.torch import _internals, _pool, _route
 from gradkernels.torch._compile.binding import Bound
 from gradkernels.torch._graph import internals
-from gradkernels.torch._graph.nodes import value
+from gradkernels.torch._graph.nodes import equal, is_view, value
 
 Nodes = Sequence[fx.Node]
 
@@ -96,8 +96,9 @@ class _Stretch:
 
 
 def _may_go_first(node: fx.Node, members: Nodes) -> bool:
-    """Whether a step that PyTorch runs may move before a stretch: it is small, pure and apart."""
-    is_small = isinstance(value(node), (int, torch.SymInt)) or getattr(value(node), "ndim", 2) < 2
+    """Whether a step of PyTorch's may go before a stretch: a pure one, for a view or a vector."""
+    long_axes = [it for it in getattr(value(node), "shape", (0, 0)) if not equal([it], [1])]
+    is_small = isinstance(value(node), (int, torch.SymInt)) or len(long_axes) < 2 or is_view(node)
     is_pure = node.op == "get_attr" or not (internals.writes(node) or internals.is_foreign(node))
     return is_small and is_pure and not any(it in members for it in node.all_input_nodes)
 

@@ -44,6 +44,10 @@ class Device:
         """
         return None
 
+    def slower_product(self, input: Tensor, sizes: Sequence[int]) -> str | None:
+        """The reason against a matrix product, given its rows, its depth and its columns."""
+        return None
+
     def few_elements(self, family: str, input: Tensor) -> str | None:
         """The reason against fusing a norm of this input in eager mode."""
         return None

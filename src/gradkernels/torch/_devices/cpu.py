@@ -23,6 +23,9 @@ from gradkernels.torch._devices.base import Device
 FEWEST_FLOPS = 4_000_000
 """The smallest convolution that repays a fused module's Python, or oneDNN's preparations."""
 
+SHORTEST_SIDE = 8
+"""The least size of a matrix product. Packing a filter does not pay for fewer rows."""
+
 _K, _M = 1 << 10, 1 << 20
 
 FEWEST_ELEMENTS = {
@@ -99,6 +102,12 @@ class Cpu(Device):
         dtype, terms = (DType.BFLOAT16, 2) if has_dots else (DType.FLOAT32, 1)
         ours = handicap(problems, Buffer(0, dtype, is_last), default_caution(), terms)
         return _SLOWER if ours > MOST_HANDICAP[terms] else None
+
+    def slower_product(self, input: Tensor, sizes: Sequence[int]) -> str | None:
+        """PyTorch's library is near the limit on Intel's and Apple's processors, not on AMD's."""
+        is_taken = input.dtype == torch.float32 and "sse4a" in target.current().features
+        is_large = min(sizes) >= SHORTEST_SIDE and 2 * math.prod(sizes) >= FEWEST_FLOPS
+        return None if is_taken and is_large else _SLOWER
 
     def few_elements(self, family: str, input: Tensor) -> str | None:
         is_last = input.ndim > 3 and input.stride(1) < input.stride(-1)

@@ -1,6 +1,6 @@
-"""Convolutions of ranks 1 to 3, and their transposes."""
+"""Convolutions of ranks 1 to 3, their transposes, and linear layers."""
 
-from gradkernels.torch._ops.convolution import aten, folding, lowering, module  # noqa: F401
+from gradkernels.torch._ops.convolution import aten, folding, linear, lowering, module  # noqa: F401
 from gradkernels.torch._ops.spellings import AFTER_AUTOGRAD
 
-AFTER_AUTOGRAD += [lowering.lower, folding.fold]
+AFTER_AUTOGRAD += [lowering.lower, folding.fold, linear.lower]

@@ -1,7 +1,9 @@
 """Folding a convolution's neighbours into it: what it reads, and what is done to its result.
 
     prologue    pad(x), cat([x, appendix])
-    epilogue    activation(batch norm in evaluation(y) + residual)
+    epilogue    activation(y · scale + shift + residual)
+
+The scale and the shift come from a batch norm in evaluation, or from one that is written out.
 
 A result is folded only if nothing else reads it, a backward pass included. So no gradient changes.
 """
@@ -165,6 +167,33 @@ def _fold_batch_norm(node: Any, norm: Any) -> fx.Node | None:
     )
 
 
+def _for_each_channel(operand: Any, y: Any) -> bool:
+    """Whether the operand is float32 like y, and has one value for each of its channels."""
+    if not nodes.is_for_kernels(operand) or {value(it).dtype for it in (operand, y)} != {
+        torch.float32
+    }:
+        return False
+    shape, (_, channels, *spatial) = value(operand).shape, value(y).shape
+    whole = [*[1] * (value(y).ndim - len(shape)), *shape]
+    return nodes.equal(whole, [1, channels, *[1] * len(spatial)])
+
+
+def _fold_vector(node: Any, user: Any, operand: Any) -> fx.Node | None:
+    """Fold a factor for each channel, and then an addend, as a frozen batch norm has them."""
+    (scale, shift), zeros = node.args[5:] or (None, None), aten.zeros_like.default
+    is_factor = user.target is aten.mul.Tensor and scale is None
+    if not (is_factor or (user.target is aten.add.Tensor and shift and shift.target is zeros)):
+        return None
+    with node.graph.inserting_before(user):
+        vector = node.graph.call_function(aten.view.default, (operand, [-1]))
+        affine = (
+            (vector, node.graph.call_function(zeros, (vector,))) if is_factor else (scale, vector)
+        )
+    for made in affine:
+        made.meta = {**user.meta, "val": value(operand).flatten()}
+    return _absorb(user, node, node.target, *node.args[:5], *affine)
+
+
 def _fold_reader(node: Any) -> fx.Node | None:
     """The forward that also does what the node's one reader does, if there is such."""
     (user, *others), (*factors, residual) = node.users, node.args[:5]
@@ -177,11 +206,14 @@ def _fold_reader(node: Any) -> fx.Node | None:
         return new
     if (activation := activations.of_node(user, node)) and not activation.function.learns_slopes:
         return _absorb(user, node, replace(node.target, activation=activation), *node.args)
-    if user.target is aten.add.Tensor and residual is None and not user.kwargs:
+    if user.target in (aten.add.Tensor, aten.mul.Tensor) and residual is None and not user.kwargs:
         other = user.args[user.args[0] is node]
+        if other is not node and _for_each_channel(other, node):
+            return _fold_vector(node, user, other)
         is_later = isinstance(other, fx.Node) and isinstance(other.target, Forward) and other > node
         if (
-            other is not node
+            user.target is aten.add.Tensor
+            and other is not node
             and nodes.alike(other, node)
             and not (is_later and len(other.users) == 1)
         ):
