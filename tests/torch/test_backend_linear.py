@@ -49,7 +49,7 @@ TRAPS = {
     "factors of its own": lambda x, w, b: torch.addmm(b, x[0], w, beta=2, alpha=3),
     "a bias for each element": lambda x, w, b: torch.addmm(x[1] + b, x[0], w),
     "matrices with gaps": lambda x, w, b: F.linear(x[0, ::2, 1:], w[::2, 1:], b[::2]),
-    "a gradient with no strides": lambda x, w, b: F.linear(x, w, b).sum(),
+    "a gradient with no strides": lambda x, w, b: F.linear(x, w, b).sum()[None],
     "changed in place afterwards": lambda x, w, b: F.linear(x[0], w, b).mul_(2),
 }
 
