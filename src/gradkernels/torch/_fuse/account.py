@@ -38,8 +38,9 @@ def _chains(module: Any) -> Iterator[list[Any]]:
 def _activations(model: nn.Module) -> dict[int, str | None]:
     """For the identity of each layer in a chain, the activation that it may take over."""
     found: dict[int, str | None] = {}
-    for run in (run for module in model.modules() for run in _chains(module)):
+    for module, run in ((it, run) for it in model.modules() for run in _chains(it)):
         for place, layer in enumerate(run):
+            layer = module if layers.of_function(layer) else layer  # It stands for its functions.
             following = chain.activation_among(run[place + 1 :])
             found[id(layer)] = following[1].name if following else found.get(id(layer))
     return found
@@ -61,6 +62,8 @@ def _outcome(layer: Any, taken: dict[int, str | None]) -> tuple[str, str] | None
     """
     alone = layers.gain_alone(layer)
     if not layers.takes_activation(layer):
+        if (activation := taken.get(id(layer))) and not layers.may_stand_between(layer):
+            return "fused", f"with {activation}"
         kinds = [kind for kind, it in MODULES.items() if it.takes_activation]
         if isinstance(layer, (*kinds, nn.SyncBatchNorm)):
             return "left", "fuse has no kernel for exactly this class"

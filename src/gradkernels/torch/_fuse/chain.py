@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from gradkernels._ops.activations import Activation
 from gradkernels.torch import _internals
@@ -26,10 +27,16 @@ def activation_among(following: Sequence[Layer]) -> tuple[int, Activation] | Non
 
 def _by_kernel(layer: Any, activation: Activation, input: Any, *arguments: Any) -> Tensor | None:
     """A layer's activated result; None if the layers should run themselves."""
-    fusable = layers.fusable(_internals.class_of(layer))
+    if isinstance(layer, layers.Bound):
+        fusable, given = layers.of_function(layer), [*layer.arguments, *layer.options.values()]
+        own = [it for it in given if hasattr(type(it), "__torch_function__")]
+    elif isinstance(layer, Module):
+        fusable, own = layers.fusable(_internals.class_of(layer)), _internals.tensors_of(layer)
+    else:
+        return None
     if fusable is None or not isinstance(input, Tensor) or _internals.in_symbolic_trace():
         return None
-    tensors = input, *arguments, *_internals.tensors_of(layer), weight_of(activation)
+    tensors = input, *arguments, *own, weight_of(activation)
     if watchers.would_notice(fusable.skipped, layer, *tensors):
         return None
     return fusable.run(layer, activation, input, *arguments)
@@ -48,7 +55,7 @@ def in_turn(first: Iterable[Layer], input: Any, *further: Layer) -> Any:
     while rest:
         layer, result = rest.pop(0), None
         found = activation_among(rest) if layers.takes_activation(layer) else None
-        if found and watchers.is_untouched(layer):
+        if found and (not isinstance(layer, Module) or watchers.is_untouched(layer)):
             result = _by_kernel(layer, found[1], input)
             if result is not None:
                 rest.pop(found[0])

@@ -126,8 +126,9 @@ class _Rewriter(ast.NodeTransformer):
         match node:
             case ast.Call(layer, [input, *rest], options) if not isinstance(input, ast.Starred):
                 text = ast.unparse(layer)
-                if rest or options:
-                    roles = (ACTIVATION,) if ACTIVATION in roles else ()
+                if rest or options:  # `bound` takes those before the input is worked out.
+                    takers = ACTIVATION, *[NORM] * _is_setting(input)
+                    roles = tuple(role for role in roles if role in takers)
                 has_role = any((text, role) in self._roles for role in roles)
                 return has_role and all(map(_is_setting, [layer, *rest, *options]))
         return False
@@ -191,7 +192,12 @@ class _Rewriter(ast.NodeTransformer):
         """
         *_, norm = chain = self._chain(step.value)
         looks_inside = any(f"{ast.unparse(it.func)}." in ast.unparse(choice.test) for it in chain)
-        if looks_inside or _reads(step, name) != _reads(norm.args[0], name):
+        if (
+            looks_inside
+            or norm.args[1:]
+            or norm.keywords
+            or _reads(step, name) != _reads(norm.args[0], name)
+        ):
             return None
         before = ast.copy_location(ast.Assign(step.targets, norm.args[0]), step)
         norm.args[0] = ast.Name(name, ast.Load())
@@ -243,9 +249,12 @@ class _Rewriter(ast.NodeTransformer):
         if binds or not chain:
             return self.generic_visit(node)
         calls = [*reversed(chain), node]
-        layers = [call.func for call in calls]
-        if node.args[1:] or node.keywords:
-            layers[-1] = self._helper("bound", node, [node.func, *node.args[1:]], node.keywords)
+        layers = [
+            self._helper("bound", it, [it.func, *it.args[1:]], it.keywords)
+            if it.args[1:] or it.keywords
+            else it.func
+            for it in calls
+        ]
         early = sum(not hasattr(call, "is_late") for call in calls)
         before, input = ast.List(layers[:early], ast.Load()), self.visit(calls[0].args[0])
         return self._helper("in_turn", node, [before, input, *layers[early:]])

@@ -1,6 +1,7 @@
 """Recognising layers: those that have a kernel, activations, and what may lie between the two."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -9,7 +10,7 @@ from gradkernels._ops.activations import Activation
 from gradkernels.torch._fuse.watchers import is_untouched
 from gradkernels.torch._internals import class_of
 from gradkernels.torch._ops import activation as activations
-from gradkernels.torch._ops.spellings import MODULES, Fusable, Originals
+from gradkernels.torch._ops.spellings import FUNCTIONS, MODULES, Fusable, Originals
 
 Layer = Callable[..., Any]
 
@@ -30,7 +31,15 @@ def fusable(kind: type) -> Fusable | None:
 
 def takes_activation(layer: object) -> bool:
     """Whether the layer has a kernel that can also apply the activation after it."""
+    if isinstance(layer, (Bound, FunctionType)):
+        return of_function(layer) is not None
     return class_of(layer) in MODULES and MODULES[class_of(layer)].takes_activation
+
+
+def of_function(layer: Any) -> Fusable | None:
+    """How the kernels stand in for a function, which may be `Bound`."""
+    function = layer.function if isinstance(layer, Bound) else layer
+    return FUNCTIONS.get(function) if isinstance(function, FunctionType) else None
 
 
 def gain_alone(module: nn.Module) -> str | None:

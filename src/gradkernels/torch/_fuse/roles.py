@@ -11,6 +11,7 @@ from torch import nn
 from gradkernels.torch import _internals
 from gradkernels.torch._fuse import layers, source
 from gradkernels.torch._fuse.dataflow import ACTIVATION, BETWEEN, NORM, SEQUENCE, Roles
+from gradkernels.torch._ops.spellings import FUNCTIONS
 
 
 def _members(module: object) -> list[Any]:
@@ -69,12 +70,16 @@ def _norms_among_children(module: nn.Module) -> set[str]:
 def roles_in(module: nn.Module) -> Roles:
     """The roles of what the module's methods call or walk."""
     found, names = set(), _norms_among_children(module)
-    for method in source.methods_of(type(module)) if names else ():
+    has_norms = bool(names)
+    names |= {it.__name__ for it in FUNCTIONS}  # A module may also call a norm's function itself.
+    for method in source.methods_of(type(module)):
         used = {name for code in source.codes_in(method.__code__) for name in code.co_names}
-        tree = source.tree_of(method) if names & used or isinstance(module, nn.Sequential) else None
+        is_worth_reading = names & used or (has_norms and isinstance(module, nn.Sequential))
+        tree = source.tree_of(method) if is_worth_reading else None
         for node in ast.walk(tree) if tree else ():
             match node:
                 case ast.Call(func=expression) | ast.For(iter=expression):
                     roles = map(_role_of, candidates(expression, method, module))
                     found |= {(ast.unparse(expression), role) for role in roles if role}
-    return frozenset(found)
+    is_paired = has_norms or {NORM, ACTIVATION} <= {role for _, role in found}
+    return frozenset(found if is_paired else ())

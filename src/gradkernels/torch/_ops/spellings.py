@@ -99,6 +99,10 @@ class Fusable(NamedTuple):
 
 MODULES: dict[type, Fusable] = {}
 
+FUNCTIONS: dict[Any, Fusable] = {}
+"""The same for PyTorch's functions. In the module's place, a stand-in gets a call's other
+`arguments` and `options`, as attributes."""
+
 FORMULAS: list[tuple[Any, Any]] = []
 """The ways in which programs write a norm out, in x, axis and eps, each with its class of calls."""
 

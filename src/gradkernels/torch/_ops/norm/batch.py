@@ -93,6 +93,10 @@ class BatchNorm(Norm):
             input, *running, module.weight, module.bias, measures, momentum, module.eps, counter
         )
 
+    def has_plain_types(self) -> bool:
+        are_alike = (self.running_mean is None) == (self.running_var is None)
+        return are_alike and type(self.training) is bool and super().has_plain_types()
+
     @property
     def vectors(self) -> list[Any]:
         return [self.weight, self.bias, self.running_mean, self.running_var]

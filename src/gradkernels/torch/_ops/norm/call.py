@@ -20,6 +20,7 @@ from gradkernels.torch import _internals, _report, _route, _tensors
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops import activation as activations
 from gradkernels.torch._ops.spellings import (
+    FUNCTIONS,
     KEEPING_LAYOUT,
     MODULES,
     NAMES,
@@ -62,13 +63,29 @@ class Norm:
     ) -> None:
         """Enter the kind as a function of `torch.nn.functional`, and as the modules around it."""
         KINDS[cls.name] = cls
-        cls.arguments = list(inspect.signature(getattr(functional, cls.name)).parameters)[1:]
+        _, *parameters = inspect.signature(
+            function := getattr(functional, cls.name)
+        ).parameters.values()
+        cls.arguments, defaults = [it.name for it in parameters], [it.default for it in parameters]
         _report.operators.add(cls.name)
 
         def run(module: Any, activation: Activation, input: Tensor) -> Tensor | None:
             call = None if _route.unreadable(input) else cls.of_module(module, input)
             return None if call is None else call.fused(activation)
 
+        def run_function(bound: Any, activation: Activation, input: Tensor) -> Tensor | None:
+            named = cls.arguments[len(bound.arguments) :]
+            if len(bound.arguments) > len(defaults) or any(it not in named for it in bound.options):
+                return None
+            rest = map(bound.options.get, named, defaults[len(bound.arguments) :])
+            given = [*bound.arguments, *rest]
+            if _route.unreadable(input) or any(it is inspect.Parameter.empty for it in given):
+                return None
+            call = cls(input, *given)  # type: ignore[call-arg]
+            return call.fused(activation) if call.has_plain_types() else None
+
+        called = Originals(cls.name, f"nn.functional.{cls.name}")
+        FUNCTIONS[function] = Fusable(function, run_function, called, True)
         for kind in modules:
             skipped = [f"nn.{kind.__name__}.{it}" for it in ("forward", *also_skipped)]
             skipped += cls.name, f"nn.functional.{cls.name}"
@@ -79,6 +96,10 @@ class Norm:
     def of_module(cls, module: Any, input: Tensor) -> "Norm | None":
         """The call that a module makes; None if it would raise or warn first."""
         return cls(input, *[getattr(module, name) for name in cls.arguments])  # type: ignore[call-arg]
+
+    def has_plain_types(self) -> bool:
+        """Whether a function's arguments are of the types that a module would pass."""
+        return all(it is None or isinstance(it, Tensor) for it in self.vectors)
 
     def stock(self) -> Any:
         """The result by PyTorch's own function."""
