@@ -1,11 +1,12 @@
-"""What a forward's sums go through in scratch, before they are rounded and stored."""
+"""The epilogue: what a forward's sums go through as they are rounded and stored."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from gradkernels._core.arguments import Shape
+from gradkernels._core.dtypes import DType
 from gradkernels._cpu.indexing import grid, vectors
-from gradkernels._cpu.jit import Pointer, branch, fma, outlined, select, splat
+from gradkernels._cpu.jit import Pointer, Var, branch, either, fma, outlined, select, splat
 from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
@@ -15,7 +16,7 @@ from gradkernels._ops.traced_activations import Activator
 
 @dataclass(frozen=True)
 class Epilogue:
-    """sums = activation(sums · scale + shift + residual).
+    """result = activation(sums · scale + shift + residual).
 
     It never reads the result, so a row may be stored twice, and a call may start again.
     """
@@ -37,51 +38,60 @@ class Epilogue:
         view = View(memory.array(residual.name), residual.strides)
         return Epilogue(activator, view, memory.scratch(size), affine)
 
-    def apply(self, sums: View, residual: View | None, sizes: Shape, channel: int) -> None:
-        """Change a box of sums in place. It starts at `channel`, and `residual` where it does."""
-        if self.affine:
-            scale, shift = self.affine
-            _scale(sums, scale + channel, shift + channel, sizes)
+    def store(
+        self, sums: View, result: View, residual: View | None, sizes: Shape, first: int
+    ) -> None:
+        """Finish a box of sums, which starts at channel `first`, and store it in `result`.
+
+        That is one pass along the sums' innermost axis, the channels or else the width. A residual
+        or a result that is not float32 and dense along that axis goes through scratch.
+        """
+        is_planar = sums.strides[CHANNEL] > 1
+
+        def suits(tensor: View) -> Any:
+            step = select(is_planar, tensor.strides[WIDTH], tensor.strides[CHANNEL])
+            return tensor.memory.dtype is DType.FLOAT32 and step == 1
+
+        def unless_moved(tensor: View, scratch: View) -> View:
+            pair = ((it.memory.integer(), it.strides) for it in (tensor, scratch))
+            address, strides = either(suits(tensor), *pair)
+            return View(Pointer.to(DType.FLOAT32, address), strides)
+
         if residual and self.addends:
-            move(residual, View(self.addends, sums.strides), sizes)
-        _activate(self.activator, sums, self.addends, sizes)
+            addends = View(self.addends, sums.strides)
+            for is_used in branch(suits(residual)):
+                if not is_used:
+                    move(residual, addends, sizes)
+            residual = unless_moved(residual, addends)
+        affine = tuple(vector + first for vector in self.affine)
+        _finish(self.activator, (sums, unless_moved(result, sums), residual), affine, sizes)
+        for is_stored in branch(suits(result)):
+            if not is_stored:
+                move(sums, result, sizes)
 
 
 @outlined
-def _scale(sums: View, scale: Pointer, shift: Pointer, sizes: Shape) -> None:
-    def change(row: Pointer, offset: int, count: int | None, factor: Any, addend: Any) -> None:
-        row.store(offset, fma(row.load(offset, count), factor, addend), count)
-
-    for is_planar in branch(sums.strides[CHANNEL] > 1):
-        if is_planar:
-            for *index, channel in grid(*sizes[:WIDTH], sizes[CHANNEL]):
-                row = sums.at((*index, 0, channel)).memory
-                for offset, count in vectors(sizes[WIDTH]):
-                    change(row, offset, count, splat(scale[channel]), splat(shift[channel]))
-        else:
-            for position in grid(*sizes[:CHANNEL]):
-                for offset, count in vectors(sizes[CHANNEL]):
-                    affine = scale.load(offset, count), shift.load(offset, count)
-                    change(sums.at(position).memory, offset, count, *affine)
-
-
-@outlined
-def _activate(activator: Activator, sums: View, addends: Pointer | None, sizes: Shape) -> None:
-    """Add and activate row by row, along the channels or the width. Adjoining rows are one."""
-    is_planar = sums.strides[CHANNEL] > 1
+def _finish(
+    activator: Activator, boxes: tuple[Any, ...], affine: tuple[Pointer, ...], sizes: Shape
+) -> None:
+    """result = activation(sums · scale + shift + residual), for `boxes` of those three."""
+    is_planar = boxes[0].strides[CHANNEL] > 1
 
     def innermost_last(values: Shape) -> Shape:
         width_last = values[CHANNEL], *values[:CHANNEL]
         return tuple(select(is_planar, *pair) for pair in zip(width_last, values, strict=True))
 
-    box = View(sums.memory, innermost_last(sums.strides))
-    *outer, rows, length = innermost_last(sizes)
-    joined = box.strides[-2] == length
-    rows, length = select(joined, 1, rows), select(joined, rows * length, length)
+    views = [box and View(box.memory, innermost_last(box.strides)) for box in boxes]
+    *outer, length = innermost_last(sizes)
     for activation in activator.chosen():
-        for index in grid(*outer, rows):
-            first = box.offset(index)
-            for offset, count in vectors(first + length, first):
-                z = box.memory.load(offset, count)
-                z = z + addends.load(offset, count) if addends else z
-                box.memory.store(offset, activation.apply(z), count)
+        for index in grid(*outer):
+            sums, result, residual = (view and view.at(index).memory for view in views)
+            for offset, count in vectors(length):
+                z = Var(sums.load(offset, count))
+                for of_row in branch(is_planar) if affine else ():
+                    terms = (
+                        splat(it[index[0]]) if of_row else it.load(offset, count) for it in affine
+                    )
+                    z.value = fma(z.value, *terms)
+                z.value = z.value + residual.load(offset, count) if residual else z.value
+                result.store(offset, activation.apply(z.value), count)

@@ -191,12 +191,13 @@ def pack_inside(patch: Patch, origin: Shape, first_channel: int, channels: int) 
 
 @outlined
 def unpack(patch: Patch, origin: Shape, segment: int, first_channel: int, channels: int) -> None:
-    """Write one segment to the tensor and its margins. An epilogue changes it in scratch first."""
+    """Write one segment to the tensor and its margins. An epilogue may change it in scratch."""
     for tensor, packed, sizes in patch.parts(origin, segment, first_channel):
         if epilogue := patch.epilogue:
             residual = _residual(patch, origin, segment, first_channel)
-            epilogue.apply(packed, residual, (*sizes, channels), first_channel)
-        move(packed, tensor, (*sizes, channels))
+            epilogue.store(packed, tensor, residual, (*sizes, channels), first_channel)
+        else:
+            move(packed, tensor, (*sizes, channels))
 
 
 def _residual(patch: Patch, origin: Shape, segment: int, first_channel: int) -> View | None:
