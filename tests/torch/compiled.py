@@ -8,7 +8,7 @@ from gradkernels.torch._compile import internals, stretches
 from tests.support.checks import assert_all_accurate
 from tests.torch.helpers import cotangent
 
-_PLUMBING = {"getitem", "view", "_unsafe_view", "expand", "permute", "_scale", "_shift"}
+_PLUMBING = {"getitem", "view", "_unsafe_view", "expand", "permute"}
 
 
 def noted_graphs(monkeypatch):

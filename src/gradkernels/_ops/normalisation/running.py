@@ -1,12 +1,13 @@
-"""Blending a batch's statistics into the running ones, in place."""
+"""A batch norm's running statistics: blending a batch's in, and making an affine map of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradkernels._core.arrays import Array, operand
+from gradkernels._core.arrays import Array, operand, optional_operand
 from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.call import Call
+from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import BackEnds, Implementations
 from gradkernels._core.problem import Port, Problem
 
@@ -31,13 +32,43 @@ class Blending(Problem):
         return [Port("running", (self.channels,))]
 
 
-def _on_cpu() -> Implementations:
-    from gradkernels._ops.normalisation.cpu.parameters import blending_plan
+@dataclass(frozen=True)
+class Freezing(Problem):
+    """scale = gamma / √(variance + eps) and shift = beta - mean · scale, in float32."""
 
-    return {"direct": blending_plan}
+    channels: int
+    eps: float
+    other_type: DType
+    """The type that an input may have instead of the mean's."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        names = "mean", "variance", "gamma", "beta"
+        return [Port(name, (self.channels,), 0, 0, self.other_type) for name in names]
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return [Port(it, (self.channels,), other_type=DType.FLOAT32) for it in ("scale", "shift")]
+
+
+def _on_cpu() -> Implementations:
+    from gradkernels._ops.normalisation.cpu.parameters import statistics_plan
+
+    return {"direct": statistics_plan}
 
 
 _BACK_ENDS, _blending = BackEnds(_on_cpu), remembered(Blending)
+
+
+def freeze(mean: Array, variance: Array, gamma: Array, beta: Array, eps: float) -> Call[Any]:
+    """The call for a `Freezing`. `gamma` and `beta` may be None."""
+    names, given = ("mean", "variance", "gamma", "beta"), (mean, variance, gamma, beta)
+    inputs = tuple(map(optional_operand, names, given))
+    first, *others = [it.form.dtype for it in inputs if it]
+    problem = Freezing(mean.shape[0], eps, next((it for it in others if it is not first), first))
+    call: Call[Any] = Call(problem, inputs, None, None)
+    call.back_ends = _BACK_ENDS
+    return call
 
 
 def blend(

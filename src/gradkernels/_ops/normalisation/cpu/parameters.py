@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from gradkernels._core.dtypes import DType
 from gradkernels._core.plan import Setting
 from gradkernels._cpu.indexing import vectors
-from gradkernels._cpu.jit import Pointer, fma
+from gradkernels._cpu.jit import Pointer, fma, sqrt
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.partials import adding_step
 from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._ops.normalisation.cpu.elements import FixedActivator
 from gradkernels._ops.normalisation.problem import Normalisation
-from gradkernels._ops.normalisation.running import Blending
+from gradkernels._ops.normalisation.running import Blending, Freezing
 
 MOST_PARTIAL_SUMS = 256
 """The most partial sums that a channel has, which bounds the workspace and the last step's work."""
@@ -61,9 +61,39 @@ class Blend(Kernel):
             self.running.store(channel, blended, count)
 
 
-def blending_plan(problem: Blending, setting: Setting) -> Program:
-    """The plan that blends statistics."""
+@dataclass(frozen=True)
+class Freeze(Kernel):
+    """scale = gamma / √(variance + eps) and shift = beta - mean · scale, in one task."""
+
+    statistics: tuple[Pointer, ...]
+    gamma: Pointer | None
+    beta: Pointer | None
+    results: tuple[Pointer, ...]
+    channels: int
+    eps: float
+
+    def run(self, task: int) -> None:
+        for channel, count in vectors(self.channels):
+            mean, variance = (it.load(channel, count) for it in self.statistics)
+            scale = (self.gamma.load(channel, count) if self.gamma else 1.0) / sqrt(
+                variance + self.eps
+            )
+            shift = fma(-mean, scale, self.beta.load(channel, count) if self.beta else 0.0)
+            for result, value in zip(self.results, (scale, shift), strict=True):
+                result.store(channel, value, count)
+
+
+def statistics_plan(problem: Blending | Freezing, setting: Setting) -> Program:
+    """The plan for either problem of running statistics."""
     memory = Memory(setting)
-    arrays = memory.array("found"), memory.array("running")
-    kernel = Blend(*arrays, problem.channels, problem.share, problem.kept)
+    kernel: Kernel
+    if isinstance(problem, Blending):
+        arrays = memory.array("found"), memory.array("running")
+        kernel = Blend(*arrays, problem.channels, problem.share, problem.kept)
+    else:
+        given, made = (
+            tuple(map(memory.array, it)) for it in (("mean", "variance"), ("scale", "shift"))
+        )
+        gamma, beta = map(memory.optional_array, ("gamma", "beta"))
+        kernel = Freeze(given, gamma, beta, made, problem.channels, problem.eps)
     return Program("one task", memory, [Step(kernel, 1, problem.channels)])

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from gradkernels._core.arguments import Shape
 from gradkernels._ops.activations import activation_of
@@ -131,20 +131,8 @@ def _absorb(user: fx.Node, node: fx.Node, target: Any, *arguments: Any) -> fx.No
     return new
 
 
-def _scale(gamma: Tensor | None, variance: Tensor, eps: float) -> Tensor:
-    rstd = variance.float().add(eps).rsqrt_()
-    return rstd if gamma is None else rstd.mul_(gamma)
-
-
-def _shift(beta: Tensor | None, mean: Tensor, scale: Tensor) -> Tensor:
-    return -mean * scale if beta is None else torch.addcmul(beta, mean, scale, value=-1)
-
-
 def _fold_batch_norm(node: Any, norm: Any) -> fx.Node | None:
-    """Fold a batch norm in evaluation into the convolution before it.
-
-    Its scale and shift are worked out on every call, so they follow any change of the model.
-    """
+    """Fold a batch norm in evaluation into the convolution before it."""
     given = spelling.arguments_of(norm) or {}
     result, *others = norm.users
     if given["running_mean"] is None or given["slopes"] is not None or given["x"] is not node:
@@ -153,18 +141,12 @@ def _fold_batch_norm(node: Any, norm: Any) -> fx.Node | None:
         return None
     if nodes.is_last(result) is None or given["data_format"].upper().endswith("C"):
         return None
-    with node.graph.inserting_before(norm):
-        scale = node.graph.call_function(
-            _scale, (given["gamma"], given["running_variance"], given["eps"])
-        )
-        shift = node.graph.call_function(_shift, (given["beta"], given["running_mean"], scale))
-    scale.meta, shift.meta = (
-        {**result.meta, "val": value(given["running_mean"])} for _ in range(2)
-    )
+    if not isinstance(given["eps"], float):
+        return None
     activation = activation_of(given["activation"], given["slope"])
-    return _absorb(
-        result, node, replace(node.target, activation=activation), *node.args, scale, shift
-    )
+    vectors = [given[it] for it in ("running_mean", "running_variance", "gamma", "beta")]
+    target = replace(node.target, activation=activation, eps=given["eps"])
+    return _absorb(result, node, target, *node.args, *vectors)
 
 
 def _for_each_channel(operand: Any, y: Any) -> bool:
@@ -180,6 +162,8 @@ def _for_each_channel(operand: Any, y: Any) -> bool:
 
 def _fold_vector(node: Any, user: Any, operand: Any) -> fx.Node | None:
     """Fold a factor for each channel, and then an addend, as a frozen batch norm has them."""
+    if node.target.eps is not None:
+        return None
     (scale, shift), zeros = node.args[5:] or (None, None), aten.zeros_like.default
     is_factor = user.target is aten.mul.Tensor and scale is None
     if not (is_factor or (user.target is aten.add.Tensor and shift and shift.target is zeros)):

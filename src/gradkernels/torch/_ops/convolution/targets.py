@@ -16,6 +16,7 @@ from gradkernels._ops.activations import Activation
 from gradkernels._ops.convolution import any_rank, graphed, windows
 from gradkernels._ops.convolution.bias import _channel_sum
 from gradkernels._ops.convolution.problem import Attributes, Padding, data_formats
+from gradkernels._ops.normalisation.running import freeze
 from gradkernels.torch._graph.nodes import Kernel
 from gradkernels.torch._ops import activation as activations
 from gradkernels.torch._ops.convolution.stock import Sliding, as_filter
@@ -65,20 +66,31 @@ class Target(Sliding, Kernel):
 
 @dataclass(frozen=True)
 class Forward(Target):
-    """A convolution of (x, appendix, weight, bias, residual), and perhaps a scale and a shift."""
+    """A convolution of (x, appendix, weight, bias, residual), and perhaps of an affine map.
+
+    That is a scale and a shift; or, with an `eps`, a batch norm's mean, variance, gamma and beta.
+    Those are read on every call, so the result follows any change of the model.
+    """
 
     activation: Activation = Activation()  # noqa: RUF009
+    eps: float | None = None
 
     def __call__(self, *arguments: Any) -> Tensor:
         x, appendix, weight, bias, residual, *affine = arguments
         y = self.stock_forward(self._joined(x, appendix), weight, bias)
         column = -1, *[1] * len(self.modes)
-        y = y * affine[0].view(column) + affine[1].view(column) if affine else y
+        if self.eps is not None:
+            vectors = [it if it is None else it.float() for it in affine]
+            y = torch.batch_norm(y.float(), *vectors[2:], *vectors[:2], False, 0.0, self.eps, False)
+        elif affine:
+            y = y * affine[0].view(column) + affine[1].view(column)
         y = activations.stock(self.activation, y if residual is None else y + residual)
         return in_layout(y.to(x.dtype), self.channels_last)
 
     def run(self, recorder: Recorder, *arguments: Any) -> Any:
         x, appendix, weight, *terms = arguments
+        if self.eps is not None:
+            terms[2:] = recorder.run_as_it_is(freeze(*terms[2:], eps=self.eps))
         filter, order = as_filter(weight)
         given = self.attributes(order), self.activation
         call = graphed.forward(self._parts(x, appendix), self.axis, filter, *given, *terms)
