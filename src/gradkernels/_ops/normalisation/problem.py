@@ -179,3 +179,42 @@ def channel_axis(shape: Shape, data_format: Any) -> int:
     if not 2 <= len(shape) <= 8:
         raise invalid("x", shape, "have 2 to 8 axes")
     return len(shape) - 1 if is_last else 1
+
+
+@dataclass(frozen=True)
+class Blending(Problem):
+    """running = found · share + running · kept, for each channel.
+
+    If `kept` is None, `running` is not read: it becomes `found` · `share` in its own type.
+    """
+
+    channels: int
+    share: float
+    kept: float | None
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        return [Port("found", (self.channels,), channel_axis=0, batch_axes=0)]
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return [Port("running", (self.channels,))]
+
+
+@dataclass(frozen=True)
+class Freezing(Problem):
+    """scale = gamma / √(variance + eps) and shift = beta - mean · scale, in float32."""
+
+    channels: int
+    eps: float
+    other_type: DType
+    """The type that an input may have instead of the mean's."""
+
+    @cached_property
+    def inputs(self) -> Sequence[Port]:
+        names = "mean", "variance", "gamma", "beta"
+        return [Port(name, (self.channels,), 0, 0, self.other_type) for name in names]
+
+    @cached_property
+    def results(self) -> Sequence[Port]:
+        return [Port(it, (self.channels,), other_type=DType.FLOAT32) for it in ("scale", "shift")]

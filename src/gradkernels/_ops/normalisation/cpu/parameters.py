@@ -10,8 +10,7 @@ from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.partials import adding_step
 from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._ops.normalisation.cpu.elements import FixedActivator
-from gradkernels._ops.normalisation.problem import Normalisation
-from gradkernels._ops.normalisation.running import Blending, Freezing
+from gradkernels._ops.normalisation.problem import Blending, Freezing, Normalisation
 
 MOST_PARTIAL_SUMS = 256
 """The most partial sums that a channel has, which bounds the workspace and the last step's work."""

@@ -173,7 +173,7 @@ def _fold_vector(node: Any, user: Any, operand: Any) -> fx.Node | None:
         affine = (
             (vector, node.graph.call_function(zeros, (vector,))) if is_factor else (scale, vector)
         )
-    for made in affine:
+    for made in filter(None, affine):
         made.meta = {**user.meta, "val": value(operand).flatten()}
     return _absorb(user, node, node.target, *node.args[:5], *affine)
 

@@ -80,8 +80,8 @@ class Forward(Target):
         y = self.stock_forward(self._joined(x, appendix), weight, bias)
         column = -1, *[1] * len(self.modes)
         if self.eps is not None:
-            vectors = [it if it is None else it.float() for it in affine]
-            y = torch.batch_norm(y.float(), *vectors[2:], *vectors[:2], False, 0.0, self.eps, False)
+            mean, variance, gamma, beta = (it if it is None else it.float() for it in affine)
+            y = torch.batch_norm(y.float(), gamma, beta, mean, variance, False, 0, self.eps, False)
         elif affine:
             y = y * affine[0].view(column) + affine[1].view(column)
         y = activations.stock(self.activation, y if residual is None else y + residual)
@@ -90,7 +90,7 @@ class Forward(Target):
     def run(self, recorder: Recorder, *arguments: Any) -> Any:
         x, appendix, weight, *terms = arguments
         if self.eps is not None:
-            terms[2:] = recorder.run_as_it_is(freeze(*terms[2:], eps=self.eps))
+            terms[2:] = recorder.run_as_it_is(freeze(terms[2:], self.eps))
         filter, order = as_filter(weight)
         given = self.attributes(order), self.activation
         call = graphed.forward(self._parts(x, appendix), self.axis, filter, *given, *terms)
