@@ -71,6 +71,7 @@ def chains_run(method, context=""):
 
 FUSED = [
     "return self.act(self.norm(x))",
+    "return self.act(self.norm(x, y))",
     "return self.conv(self.act(self.drop(self.norm(self.conv(x))), 0.2, inplace=True))",
     "h = self.norm(x); h = self.drop(h); h = self.act(h); return h",
     "h = self.norm(x); y = self.conv(self.act(h)); return x + y",
@@ -91,7 +92,6 @@ NOT_FUSED = [
     "h = self.norm(x); return c and self.act(h)",
     "y = h = self.norm(x); h = self.act(h); return y + h",
     "return self.act(h := self.norm(x)) + h",
-    "return self.act(self.norm(x, y))",
     "return self.act(self.norm(x), self.conv(y))",
     "return self.act(self.conv(self.norm(x)))",
     "later = lambda: h; h = self.norm(x); y = self.act(h); return later()",
