@@ -128,7 +128,8 @@ def test_the_chart_names_what_it_shows(command, tmp_path, rivals, title):
 
 def test_the_chart_of_models_has_a_bar_for_each_peer_that_ran(tmp_path):
     def raced(name, **peers):
-        return StepResult("inference", "step", name, "float32", "first", 2, peers, 0, 1, 0, {}, 0)
+        unused = 0, {}, 0, 0, {}
+        return StepResult("inference", "step", name, "float32", "first", 2, peers, 0, 1, *unused)
 
     results = [raced("U-Net", eager=4, openvino=3), raced("VAE", eager=16)]
     chart.draw(results, "a CPU", tmp_path / "chart.svg")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 
 import pytest
 import torch
@@ -70,7 +71,53 @@ def test_compiled_inference_races_a_runtime(command, monkeypatch, tmp_path):
 
 def test_a_runtime_is_refused_outside_inference(command):
     status, _, error = command("bench bicubic --peers openvino")
-    assert (status, "only in the suite inference" in error) == (2, True)
+    assert (status, "only in the suites of inference" in error) == (2, True)
+
+
+def test_inductor_is_refused_for_layers_and_without_a_compiler(command, monkeypatch, tmp_path):
+    status, _, error = command("bench bicubic --peers inductor")
+    assert (status, "only whole networks" in error) == (2, True)
+    monkeypatch.setenv("CXX", str(tmp_path / "c++"))
+    status, _, error = command("bench thin-inference --peers inductor")
+    assert (status, "needs a C++ compiler" in error, "CXX" in error) == (2, True, True)
+
+
+@pytest.mark.parametrize("suite", ["thin-inference", "thin-training"])
+def test_inductor_gets_images_channels_last_and_is_frozen_in_inference(
+    command, monkeypatch, tmp_path, suite
+):
+    """The compiler is a stand-in that notes how it is called: the real one takes many seconds."""
+    compiled, calls = [], set()
+
+    def note(model, inputs):
+        calls.add((inputs[0].is_contiguous(), torch._inductor.config.freezing))
+
+    monkeypatch.setenv("CXX", sys.executable)
+    monkeypatch.setattr(
+        nn.Module, "compile", lambda it, **_: compiled.append(it.register_forward_pre_hook(note))
+    )
+    small = Network((1, 8, 6, 6), lambda: nn.AvgPool2d(3))
+    monkeypatch.setitem(NETWORK_SUITES[suite].entries, "small", small)
+    words = f"bench {suite} --layer small --dtypes float32 --peers inductor --json"
+    status, out, _ = command(words, tmp_path / "report.json")
+    assert (status, len(compiled), calls) == (0, 1, {(False, suite == "thin-inference")})
+    assert not torch._inductor.config.freezing
+    assert "inductor 1st s" in out
+    for result in json.loads((tmp_path / "report.json").read_text())["results"]:
+        assert min(result["first_seconds"], result["peer_first_seconds"]["inductor"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("ResNet-50", 25_557_032), ("EfficientNet-B0", 5_288_548), ("MobileNetV3", 5_483_032),
+     ("ConvNeXt-nano", 15_593_560)],
+)  # fmt: skip
+def test_each_classifier_has_as_many_parameters_as_in_timm(name, parameters):
+    network = NETWORK_SUITES["thin-inference"].entries[name]
+    with torch.device("meta"):
+        model = network.build().eval()
+        assert model(torch.empty(network.x)).shape == (1, 1000)
+    assert sum(it.numel() for it in model.parameters()) == parameters
 
 
 @pytest.mark.parametrize("name", NETWORK_SUITES["inference"].entries)

@@ -24,7 +24,7 @@ class Device:
 
     full_size = False
     """Whether the named layers run at their models' sizes."""
-    peers: tuple[str, ...] = "eager", "compile", "jax", "openvino", "onnxruntime"
+    peers: tuple[str, ...] = "eager", "compile", "jax", "inductor", "openvino", "onnxruntime"
     """The names of the peers that can run here."""
     default_peers: tuple[str, ...] = ("eager",)
     tf32 = False

@@ -6,11 +6,13 @@ import ctypes
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch._inductor.config
 
 import gradkernels.torch as ours
 from gradkernels._bench import peers, runtimes, timing
@@ -154,23 +156,45 @@ def _built(network: Network, trains: bool) -> tuple[_Whole, NumpyArray]:
     for parameter in model.parameters():
         if not parameter.any():  # A layer of zeros would hide every gradient before it.
             torch.nn.init.normal_(parameter, std=0.02)
+    if not trains:  # Under untrained running statistics, the input fades from layer to layer.
+        swa_utils: Any = torch.optim.swa_utils
+        swa_utils.update_bn([torch.randn(network.x)], model)
     return model, _Step(network, trains, copy.deepcopy(model).double(), DType.FLOAT64).results()
 
 
-def _prepared(stock: _Step, who: str, layout: str, route: str) -> _Step:
-    """The step on a copy of the stock model in `layout`, as "ours" or a peer runs it."""
-    model, context = copy.deepcopy(stock.model), stock.context
-    for parameter in model.parameters():
-        parameter.data = _in_layout(parameter.data, layout)
+def _prepared(stock: _Step, who: str, route: str) -> _Step:
+    """The step as "ours" or a peer runs it. That changes the model."""
+    model, context = stock.model, stock.context
     if who in peers.RUNTIMES:
         model = runtimes.converted(who, model, torch.randn(stock.network.x))
-    elif who == "compile":
+    elif who in ("compile", "inductor"):
         model.compile(dynamic=False)
+        if who == "inductor" and not stock.trains:  # Dynamo reads this too, so it is no option.
+            context = functools.partial(torch._inductor.config.patch, freezing=True)
     elif who == "ours" and route == "compile":
         model.compile(backend="gradkernels")
     elif who == "ours":
         model, context = ours.fuse(model), ours.enable
-    return replace(stock, model=model, layout=layout, context=context)
+    return replace(stock, model=model, context=context)
+
+
+def _started(stock: _Step, who: str, layout: str, route: str) -> tuple[_Step, float]:
+    """A side's step on a copy of the model in `layout`, and the seconds to its first result."""
+    model = copy.deepcopy(stock.model)
+    for parameter in model.parameters():
+        parameter.data = _in_layout(parameter.data, layout)
+    start = time.perf_counter()
+    step = _prepared(replace(stock, model=model, layout=layout), who, route)
+    step.time(1)
+    return step, time.perf_counter() - start
+
+
+def _sides(case: Case[Network], names: Sequence[str], layout: str) -> dict[str, tuple[str, str]]:
+    """Those who race in a layout's row, each with the layout that it runs in."""
+    has_runtimes = (case.direction, case.dtype, layout) == ("forward", DType.FLOAT32, "first")
+    able = dict.fromkeys(["ours", "eager", "compile", *peers.RUNTIMES * has_runtimes], layout)
+    able["inductor"] = "last" if len(case.subject.x) == 4 else layout
+    return {who: (who, able[who]) for who in ("ours", *names) if who in able}
 
 
 def race(case: Case[Network], conditions: Conditions) -> Iterator[StepResult]:
@@ -180,27 +204,28 @@ def race(case: Case[Network], conditions: Conditions) -> Iterator[StepResult]:
     is_float32_inference = case.dtype is DType.FLOAT32 and not trains
     tolerance = _OUTPUT_TOLERANCE if is_float32_inference else _TOLERANCES[case.dtype]
     peers.forget_compilations([*names, route])
-    steps, errors = {}, {}
+    steps, first_seconds, errors = dict[tuple[str, str], _Step](), {}, {}
     for layout in layouts:
         progress.begin(f"{case.name}, {case.dtype}, channels {layout}")
         model, expected = _built(case.subject, trains)
         stock = _Step(case.subject, trains, model, case.dtype)
-        steps["ours", layout] = _prepared(stock, "ours", layout, route)
-        errors[layout] = relative_error(steps["ours", layout].results(), expected)
-        has_runtimes = is_float32_inference and layout == "first"  # They choose their own layout.
-        able = "eager", "compile", *(peers.RUNTIMES if has_runtimes else ())
-        for peer in filter(able.__contains__, names):
+        for who, side in _sides(case, names, layout).items():
             try:
-                (step := _prepared(stock, peer, layout, route)).time(1)
-                steps[peer, layout] = step
+                if side not in steps:
+                    steps[side], first_seconds[side] = _started(stock, *side, route)
             except Exception as error:  # An unsupported type or operator, or no C++ compiler.
-                progress.failed(peer, error)
-    medians = timing.interleaved({key: step.time for key, step in steps.items()})
+                if who == "ours":
+                    raise
+                progress.failed(who, error)
+        # A copy starts the inputs afresh.
+        errors[layout] = relative_error(replace(steps["ours", layout]).results(), expected)
+    medians = timing.interleaved({side: step.time for side, step in steps.items()})
     for layout in layouts:
-        seconds = {who: medians[who, at] for who, at in steps if at == layout}
+        sides = {who: side for who, side in _sides(case, names, layout).items() if side in steps}
+        seconds = {who: medians[side] for who, side in sides.items()}
+        firsts = {who: first_seconds[side] for who, side in sides.items()}
         serial = steps["ours", layout].serial_share()
-        peaks = {
-            who: steps[who, layout].peak_bytes() for who in seconds if who not in peers.RUNTIMES
-        }
-        figures = seconds.pop("ours"), seconds, errors[layout], tolerance
-        yield StepResult(*case.labels(layout), *figures, peaks.pop("ours"), peaks, serial)
+        peaks = {who: steps[sides[who]].peak_bytes() for who in sides if who not in peers.RUNTIMES}
+        figures: tuple[Any, ...] = seconds.pop("ours"), seconds, errors[layout], tolerance
+        figures += peaks.pop("ours"), peaks, serial, firsts.pop("ours"), firsts
+        yield StepResult(*case.labels(layout), *figures)

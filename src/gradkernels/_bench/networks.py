@@ -1,6 +1,7 @@
 """The suites of PyTorch modules: whole models, and layers that are easy to be slow on.
 
-The models are from MONAI and diffusers, small enough to train on a CPU. Nothing is downloaded.
+The models are from MONAI, diffusers and `classifiers.py`, small enough to train on a CPU. Nothing
+is downloaded.
 """
 
 import importlib
@@ -99,6 +100,21 @@ def _networks(n: int) -> dict[str, Network]:
     }
 
 
+def _thin_networks(images: int, volumes: int) -> dict[str, Network]:
+    """Networks of pointwise and depthwise layers, at a batch of so many images or volumes."""
+
+    def classifier(name: str) -> Network:
+        return _imported("gradkernels._bench.classifiers", name, (images, 3, 224, 224))
+
+    return {
+        "ResNet-50": classifier("resnet_50"),
+        "EfficientNet-B0": classifier("efficientnet_b0"),
+        "MobileNetV3": classifier("mobilenet_v3"),
+        "ConvNeXt-nano": classifier("convnext_nano"),
+        "MedNeXt": _monai("MedNextS", (volumes, 1, 32, 48, 48), in_channels=1, out_channels=4),
+    }
+
+
 def _sequence(*layers: tuple[Any, ...]) -> Callable[[], Any]:
     """A builder of an `nn.Sequential`. Each layer is the name of its class, and its arguments."""
 
@@ -138,6 +154,12 @@ _suite = partial(Suite, by_default=False, direction="step", dtypes=(DType.FLOAT3
 NETWORK_SUITES = {
     "training": _suite("training steps of seven networks at batch 2", _networks(2)),
     "inference": _suite("their forwards at batch 1", _networks(1), direction="forward"),
+    "thin-training": _suite(
+        "training steps of five networks of pointwise and depthwise layers", _thin_networks(4, 2)
+    ),
+    "thin-inference": _suite(
+        "their forwards at batch 1", _thin_networks(1, 1), direction="forward"
+    ),
     "models": _suite("training steps of three smaller models at batch 2", _models(2)),
     "models-batch-1": _suite("the same at batch 1, where PyTorch is slower", _models(1)),
     "awkward": _suite("layers with little work for each plan, table or call", _AWKWARD),

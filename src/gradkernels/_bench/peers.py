@@ -114,6 +114,7 @@ class Peer(NamedTuple):
 PEERS = {
     "eager": Peer("PyTorch eager", "torch", "bench", eager),
     "compile": Peer("torch.compile", "torch", "bench", compiled),
+    "inductor": Peer("Inductor", "torch", "bench"),
     "jax": Peer("JAX", "jax", "jax", jitted),
     "deterministic": Peer("deterministic cuDNN", "torch", "gpu", deterministic),
     "openvino": Peer("OpenVINO", "openvino", "runtimes"),
@@ -121,7 +122,7 @@ PEERS = {
 }
 
 RUNTIMES = "openvino", "onnxruntime"
-"""The peers that race only in the suite "inference", and there by default if installed."""
+"""The peers that race only in whole networks' inference, and there by default if installed."""
 
 
 def share_threads(names: Sequence[str], threads: int | None) -> None:
@@ -137,7 +138,7 @@ def share_threads(names: Sequence[str], threads: int | None) -> None:
 
 def forget_compilations(names: Sequence[str]) -> None:
     """Reset `torch.compile`, which after a few shapes would refuse the same function."""
-    if "compile" in names:
+    if "compile" in names or "inductor" in names:
         import torch
 
         torch.compiler.reset()

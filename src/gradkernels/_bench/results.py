@@ -60,6 +60,9 @@ class StepResult(Result):
     peer_peak_bytes: dict[str, int]
     serial_share: float
     """Of the time in the operators that the kernels take, the share outside parallel loops."""
+    first_seconds: float
+    """The time from the stock model to the first step's result, with all compiling."""
+    peer_first_seconds: dict[str, float]
 
 
 class Summary(NamedTuple):

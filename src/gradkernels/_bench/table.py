@@ -41,6 +41,8 @@ def _row(result: Result, peers: Sequence[str]) -> list[tuple[str, str]]:
         row += ("workspace", _bytes(result.workspace_bytes)), ("kernel", result.implementation)
     elif isinstance(result, StepResult):
         row.append(("serial", f"{result.serial_share:.1%}"))
+        firsts = {"our": result.first_seconds, **result.peer_first_seconds}
+        row += [(f"{w} 1st s", f"{firsts[w]:.2f}" if w in firsts else "-") for w in ("our", *peers)]
         peaks = {"our": result.peak_bytes, **result.peer_peak_bytes}
         peers = [peer for peer in peers if peer not in RUNTIMES]
         row += [(f"{w} peak", _bytes(peaks[w]) if w in peaks else "-") for w in ("our", *peers)]

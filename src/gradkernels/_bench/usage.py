@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,16 @@ def require(purpose: str, extra: str, *packages: str) -> None:
         raise UsageError(
             f"{purpose} needs {' and '.join(missing)}: "
             f'run `pip install ".[{extra}]"` in a checkout of gradkernels'
+        )
+
+
+def require_compiler(purpose: str) -> None:
+    """Refuse `purpose` unless the C++ compiler that Inductor would call is there."""
+    name = os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    if not shutil.which(name):
+        raise UsageError(
+            f"{purpose} needs a C++ compiler, but there is no {name}: "
+            "install one, or name yours in the environment variable CXX"
         )
 
 

@@ -20,7 +20,14 @@ from gradkernels._bench.networks import Network
 from gradkernels._bench.peers import PEERS, RUNTIMES, share_threads
 from gradkernels._bench.progress import Progress
 from gradkernels._bench.results import Result, grouped, summarise
-from gradkernels._bench.usage import UsageError, check_writable, installed, require, torch_device
+from gradkernels._bench.usage import (
+    UsageError,
+    check_writable,
+    installed,
+    require,
+    require_compiler,
+    torch_device,
+)
 from gradkernels._cli.selection import ALL_SUITES, DEVICES, add_list, add_selection, selected
 from gradkernels._core.dtypes import DType
 
@@ -31,7 +38,8 @@ _EXAMPLES = """examples:
   gradkernels bench bicubic --peers eager,jax --chart bicubic.png
   gradkernels bench conv3d x=2,64,24,24,24 out_channels=64 kernel=3 padding=1
   gradkernels bench models --peers eager,compile
-  gradkernels bench inference --route compile --dtypes float32"""
+  gradkernels bench inference --route compile --dtypes float32
+  gradkernels bench thin-inference --route compile --peers eager,inductor"""
 
 _CHART_SUFFIXES = ".png", ".svg", ".pdf"
 
@@ -147,14 +155,19 @@ def _check_subject(case: Case[Any], device: str) -> None:
 
 def _peers(given: argparse.Namespace, device: Device, cases: Sequence[Case[Any]]) -> list[str]:
     """The names of the peers: those given, or the usual installed ones. JAX's suites add JAX."""
-    infers = any(case.suite == "inference" for case in cases)
+    networks = [case for case in cases if isinstance(case.subject, Network)]
+    infers = any(case.direction == "forward" for case in networks)
     for name in given.peers or ():
         if name not in device.peers:
             raise UsageError(
                 f"the peers on {given.device} are {', '.join(device.peers)}; got {name}"
             )
         if name in RUNTIMES and not infers:
-            raise UsageError(f"the peer {name} races only in the suite inference")
+            raise UsageError(f"the peer {name} races only in the suites of inference")
+        if name == "inductor":
+            if not networks:
+                raise UsageError("the peer inductor races only whole networks; layers take compile")
+            require_compiler("the peer inductor")
         require(f"the peer {name}", PEERS[name].extra, PEERS[name].package)
     if (names := given.peers) is None:
         usual = *device.default_peers, *(RUNTIMES if infers else ())
