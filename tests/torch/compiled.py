@@ -1,22 +1,28 @@
 """Running a function under the back end and in eager float64, and seeing what the graph became."""
 
 import copy
+from dataclasses import replace
 
 import torch
 
 from gradkernels.torch._compile import internals, stretches
+from gradkernels.torch._ops.elementwise import grouping
 from tests.support.checks import assert_all_accurate
 from tests.torch.helpers import cotangent
 
-_PLUMBING = {"getitem", "view", "_unsafe_view", "expand", "permute"}
+_PLUMBING = {"getitem", "view", "_unsafe_view", "expand", "permute", "unsqueeze"}
 
 
-def noted_graphs(monkeypatch):
-    """For each graph that is compiled from now on, the names of its calls, but for views."""
+def noted_graphs(monkeypatch, opens_chains=True):
+    """For each graph that is compiled from now on, the names of its calls, but for views.
+
+    If it `opens_chains`, an elementwise kernel is listed by its steps, which nothing has folded in.
+    """
     seen, before, boxed, join = [], {}, internals.boxed, stretches.join
 
     def calls(graph):
         names = (it.target.__name__ for it in graph.nodes if it.op == "call_function")
+        names = (name for it in names for name in it.split())
         return [name for it in names if (name := it.partition(".")[0]) not in _PLUMBING]
 
     def noting(module):
@@ -27,7 +33,12 @@ def noted_graphs(monkeypatch):
         before[graph] = calls(graph)
         join(graph)
 
+    def opened(group, *ends, target=grouping._target):
+        return replace(target(group, *ends), name=" ".join(it.target.__name__ for it in group))
+
     torch.compiler.reset()
+    if opens_chains:
+        monkeypatch.setattr(grouping, "_target", opened)
     monkeypatch.setattr(internals, "boxed", noting)
     monkeypatch.setattr(stretches, "join", joining)
     return seen

@@ -10,12 +10,16 @@ from gradkernels._cpu.program import Step
 _TASK_COLUMNS = 1024
 
 
-def add_rows(rows: Pointer, count: int, pitch: int, size: int, result: Pointer) -> None:
+def add_rows(
+    rows: Pointer, count: int, pitch: int, size: int, result: Pointer, divisor: int | None = None
+) -> None:
     """result[i] = Σ rows[row · pitch + i] over `count` rows, in order and in float64."""
     for column, width in vectors(size):
         running = Var(convert(rows.load(column, width), "double"))
         for row in loop(1, count):
             running.value += convert(rows.load(row * pitch + column, width), "double")
+        if divisor is not None:
+            running.value /= convert(divisor, "double")
         result.store(column, running.value, width)
 
 
@@ -27,14 +31,18 @@ class AddRows(Kernel):
     count: int
     pitch: int
     size: int
+    divisor: int | None
 
     def run(self, task: int) -> None:
         first = task * _TASK_COLUMNS
         size = minimum(self.size - first, _TASK_COLUMNS)
         for rows, result in self.pairs:
-            add_rows(rows + first, self.count, self.pitch, size, result + first)
+            add_rows(rows + first, self.count, self.pitch, size, result + first, self.divisor)
 
 
-def adding_step(count: int, pitch: int, size: int, *pairs: tuple[Pointer, Pointer]) -> Step:
+def adding_step(
+    count: int, pitch: int, size: int, *pairs: tuple[Pointer, Pointer], divisor: int | None = None
+) -> Step:
     """The step that adds up `count` rows of `size` partial sums into a result, for each pair."""
-    return Step(AddRows(pairs, count, pitch, size), ceil_div(size, _TASK_COLUMNS), count * size / 2)
+    kernel = AddRows(pairs, count, pitch, size, divisor)
+    return Step(kernel, ceil_div(size, _TASK_COLUMNS), count * size / 2)

@@ -17,6 +17,7 @@ from gradkernels.torch import _available, _registered  # noqa: F401
 from gradkernels.torch._enable import disable, enable
 from gradkernels.torch._fuse import fuse
 from gradkernels.torch._modules import GroupNormSwish
+from gradkernels.torch._ops import elementwise as _elementwise  # noqa: F401
 from gradkernels.torch._ops.avg_pool import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,

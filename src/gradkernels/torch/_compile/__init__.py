@@ -1,8 +1,8 @@
 """`torch.compile(model, backend="gradkernels")`, which PyTorch finds by its entry point.
 
 The operators' own passes run first on Dynamo's graph, where a fused operator brings its gradient
-along, and then on the functional graph that AOTAutograd makes of that. No code is generated:
-each node calls a kernel, or PyTorch.
+along, and then on the functional graph that AOTAutograd makes of that. In the end each node
+calls a kernel, or PyTorch.
 """
 
 import functools
@@ -18,7 +18,12 @@ from gradkernels.torch import _pool
 from gradkernels.torch._compile import binding, internals, layout, reuse, stretches
 from gradkernels.torch._devices.cpu import obstacle
 from gradkernels.torch._graph import motion, nodes, tidying
-from gradkernels.torch._ops.spellings import AFTER_AUTOGRAD, BEFORE_AUTOGRAD, IN_GRAPHS
+from gradkernels.torch._ops.spellings import (
+    AFTER_AUTOGRAD,
+    BEFORE_AUTOGRAD,
+    BEFORE_RUNNING,
+    IN_GRAPHS,
+)
 
 _SUBSTITUTES = IN_GRAPHS | dict.fromkeys([functional.pad, torch._C._nn.pad], tidying.pad)
 
@@ -64,9 +69,8 @@ def _bound(module: fx.GraphModule) -> fx.GraphModule:
     """A copy of the graph, and of those within it, that is only fit to run."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    reuse.work_in_place(graph)
-    binding.bind(graph)
-    stretches.join(graph)
+    for change in *BEFORE_RUNNING, reuse.work_in_place, binding.bind, stretches.join:
+        change(graph)
     twin = fx.GraphModule(module, graph)
     for name, part in _regions(twin).items():
         setattr(twin, name, _bound(part))

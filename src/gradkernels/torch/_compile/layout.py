@@ -2,8 +2,9 @@
 
 A `Kernel` node, such as a convolution, reads and writes either layout, and most other operators
 pass their input's on. So kernel nodes cut the graph into *regions*, each of which has one layout. A
-region becomes channels-last if all its activations come from kernel nodes, and nothing in it reads
-strides. Any other keeps the strides that tracing saw, and so do the graph's inputs and outputs.
+region becomes channels-last if all its activations come from kernel nodes or are broadcast, and
+nothing in it reads strides. Any other keeps the strides that tracing saw, and so do the graph's
+inputs and outputs.
 """
 
 import operator
@@ -79,11 +80,12 @@ def _region(start: fx.Node) -> set[fx.Node]:
     return found
 
 
-def _may_change(node: fx.Node) -> bool:
+def _may_change(node: Any) -> bool:
     if _chooses(node):
         has_source = internals.hint(value(node).shape[1]) >= device_of(value(node)).fewest_channels
     else:
-        has_source = _passes_on(node)
+        is_broadcast = node.target is aten.expand.default and not _activations(node.args[0])
+        has_source = _passes_on(node) or is_broadcast
     if isinstance(value(node), (tuple, list)) and not nodes.is_view(node):
         return has_source
     return has_source and all(
@@ -100,5 +102,6 @@ def choose(graph: fx.Graph) -> None:
         seen |= (region := _region(start))
         if all(map(_may_change, region)):
             for node in region:
+                node.meta[nodes.MADE_LAST] = True
                 if isinstance(node.target, Kernel):
                     node.target = replace(node.target, channels_last=True)

@@ -16,13 +16,16 @@ from torch import Tensor, fx
 from gradkernels._core.recording import MOST_ARRAYS, Recorder
 from gradkernels.torch import _internals, _pool, _route
 from gradkernels.torch._compile.binding import Bound
-from gradkernels.torch._graph import internals
+from gradkernels.torch._graph import internals, nodes
 from gradkernels.torch._graph.nodes import equal, is_view, value
 
 Nodes = Sequence[fx.Node]
 
-_MOST_NODES = MOST_ARRAYS // 12
-"""The most kernel nodes of a stretch. None has more than twelve arguments and results."""
+_MOST_NODES = MOST_ARRAYS // nodes.MOST_OPERANDS
+"""The most kernel nodes of a stretch."""
+
+_RESHAPES = "view", "_unsafe_view", "permute", "t", "transpose", "squeeze", "unsqueeze", "expand"
+"""The views that start where their tensor does. In a route they cost nothing."""
 
 
 def _replayer(function: Callable[..., Any], is_stretch: bool) -> Callable[..., Any]:
@@ -60,16 +63,11 @@ class _Stretch:
     """The nodes of a stretch, as a graph of their own."""
 
     def __init__(self, members: Nodes, inputs: Nodes, outputs: Nodes) -> None:
-        graph = fx.Graph()
-        copies = {it: graph.placeholder(it.name) for it in inputs}
-        self._bound: dict[fx.Node, Bound] = {}
-        for member in members:
-            copies[member] = copy = graph.node_copy(member, copies.__getitem__)
-            copy.meta = {}
-            if isinstance(member.target, Bound):
-                self._bound[copy], copy.target = member.target, _alone(member.target)
-        graph.output(tuple(copies[it] for it in outputs))
+        graph = nodes.extracted(members, inputs, outputs)
         self._nodes = list(graph.nodes)
+        self._bound = {it: it.target for it in self._nodes if isinstance(it.target, Bound)}
+        for node, bound in self._bound.items():
+            node.target = _alone(bound)
         self._one_by_one = fx.GraphModule(torch.nn.Module(), graph).forward
 
     def run(self, recorder: Recorder, *inputs: Any) -> Any:
@@ -88,7 +86,7 @@ class _Stretch:
                 recorder.keep_only(list(_tensors(values.values())))
                 values[node] = bound.run(recorder, *args, **kwargs)
             else:
-                values[node] = operator.getitem(*args)
+                values[node] = node.target(*args, **kwargs)
             for read in (node, *node.all_input_nodes):
                 if max(read.users, default=node) is node:
                     del values[read]
@@ -103,6 +101,10 @@ def _may_go_first(node: fx.Node, members: Nodes) -> bool:
     return is_small and is_pure and not any(it in members for it in node.all_input_nodes)
 
 
+def _reshapes(node: fx.Node) -> bool:
+    return internals.aten_name(node.target).partition(".")[0] in _RESHAPES
+
+
 def _stretches(graph: fx.Graph) -> Iterator[list[fx.Node]]:
     """The nodes of each stretch. Small steps of PyTorch's that would cut one move before it."""
     members: list[fx.Node] = []
@@ -114,6 +116,8 @@ def _stretches(graph: fx.Graph) -> Iterator[list[fx.Node]]:
             members += [node, *(it for it in node.users if it.target is operator.getitem)]
         elif not members or node in members:
             continue
+        elif _reshapes(node) and node.args[0] in members:
+            members.append(node)
         elif node.op != "output" and _may_go_first(node, members):
             members[0].prepend(node)
         else:
@@ -122,17 +126,23 @@ def _stretches(graph: fx.Graph) -> Iterator[list[fx.Node]]:
 
 
 def join(graph: fx.Graph) -> None:
-    """Replace each stretch by one node. The graph is then only fit to run."""
+    """Replace each stretch by one node. The graph is then only fit to run.
+
+    A stretch returns whole arrays. So a view that is read outside it is made there again.
+    """
     for members in list(_stretches(graph)):
         read = (source for member in members for source in member.all_input_nodes)
         inputs = [it for it in dict.fromkeys(read) if it not in members]
-        outputs = [it for it in members if any(user not in members for user in it.users)]
+        inside, outputs = set(members), list[fx.Node]()
+        for member in reversed(members):
+            if not inside.issuperset(member.users):
+                inside.remove(member) if _reshapes(member) else outputs.insert(0, member)
         target = functools.partial(_replayer(_Stretch(members, inputs, outputs).run, True))
         target.__name__ = "stretch"  # type: ignore[attr-defined]
         with graph.inserting_before(members[0]):
             whole = graph.call_function(target, tuple(inputs))
             for index, output in enumerate(outputs):
                 part = graph.call_function(operator.getitem, (whole, index))
-                output.replace_all_uses_with(part, lambda user: user not in members)  # noqa: B023
-        for member in reversed(members):
+                output.replace_all_uses_with(part, lambda user: user not in inside)  # noqa: B023
+        for member in filter(inside.__contains__, reversed(members)):
             graph.erase_node(member)

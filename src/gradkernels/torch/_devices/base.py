@@ -48,6 +48,10 @@ class Device:
         """The reason against a matrix product, given its rows, its depth and its columns."""
         return None
 
+    def slower_chain(self, elements: int, steps: int, varies: bool) -> str | None:
+        """The reason against one kernel for elementwise steps, whose shape perhaps `varies`."""
+        return None
+
     def few_elements(self, family: str, input: Tensor) -> str | None:
         """The reason against fusing a norm of this input in eager mode."""
         return None

@@ -26,6 +26,9 @@ FEWEST_FLOPS = 4_000_000
 SHORTEST_SIDE = 8
 """The least size of a matrix product. Packing a filter does not pay for fewer rows."""
 
+FEWEST_SPARED = 2_000_000
+"""The intermediate elements that a chain must spare to repay planning it for each new shape."""
+
 _K, _M = 1 << 10, 1 << 20
 
 FEWEST_ELEMENTS = {
@@ -108,6 +111,9 @@ class Cpu(Device):
         is_taken = input.dtype == torch.float32 and "sse4a" in target.current().features
         is_large = min(sizes) >= SHORTEST_SIDE and 2 * math.prod(sizes) >= FEWEST_FLOPS
         return None if is_taken and is_large else _SLOWER
+
+    def slower_chain(self, elements: int, steps: int, varies: bool) -> str | None:
+        return _TOO_SMALL if varies and elements * (steps - 1) < FEWEST_SPARED else None
 
     def few_elements(self, family: str, input: Tensor) -> str | None:
         is_last = input.ndim > 3 and input.stride(1) < input.stride(-1)

@@ -1,7 +1,8 @@
 """Questions about a graph's nodes that several passes ask."""
 
+import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,6 +12,12 @@ from torch import Tensor, fx
 from gradkernels._core.recording import Recorder
 from gradkernels.torch._graph import internals
 from gradkernels.torch._tensors import KERNEL_TYPES
+
+MOST_OPERANDS = 12
+"""The most arguments and results that a kernel node has together."""
+
+MADE_LAST = "made channels-last"
+"""The key in a node's `meta` that is set if the back end has changed its layout."""
 
 _SEEING_OFFSETS = "as_strided", "view_as_complex", "view.dtype", "sym_storage_offset"
 """The operators that can tell where in its storage a tensor starts."""
@@ -113,6 +120,24 @@ def is_last(node: Any) -> bool | None:
     return _is_dense(tensor, [0, *range(2, rank), 1]) or None
 
 
+def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    """The strides of a tensor without gaps whose axes lie in `order`, the outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return strides
+
+
+def memory_order(node: fx.Node) -> tuple[int, ...] | None:
+    """The order for which a node's tensor has `dense_strides` when the graph runs, if it has."""
+    tensor, hint = value(node), internals.hint
+    if node.meta.get(MADE_LAST):
+        return 0, *range(2, tensor.ndim), 1
+    keys = [(-hint(tensor.stride(it)), -hint(size)) for it, size in enumerate(tensor.shape)]
+    order = tuple(sorted(range(tensor.ndim), key=keys.__getitem__))
+    return order if equal(dense_strides(tensor.shape, order), tensor.stride()) else None
+
+
 def is_view(node: fx.Node) -> bool:
     """Whether the node may share the memory of its first argument."""
     if node.target is operator.getitem:
@@ -173,6 +198,25 @@ def may_stand_in(source: fx.Node, copy: fx.Node, trains: bool) -> bool:
             return False
         node = node.prev
     return not trains
+
+
+def extracted(
+    members: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
+) -> fx.Graph:
+    """A copy of some nodes as a graph of their own, without what tracing noted."""
+    graph = fx.Graph()
+    copies = {it: graph.placeholder(it.name) for it in inputs}
+    for member in members:
+        copies[member] = graph.node_copy(member, copies.__getitem__)
+        copies[member].meta = {}
+    graph.output(tuple(copies[it] for it in outputs))
+    return graph
+
+
+def as_function(graph: fx.Graph) -> Callable[..., Any]:
+    """The function that runs a graph. Its code is generated when it is first called."""
+    module = functools.cache(lambda: fx.GraphModule(torch.nn.Module(), graph))
+    return lambda *arguments: module().forward(*arguments)
 
 
 def replace(old: fx.Node, target: Any, *arguments: Any) -> fx.Node:

@@ -112,6 +112,9 @@ BEFORE_AUTOGRAD: list[Callable[[fx.Graph], None]] = []
 AFTER_AUTOGRAD: list[Callable[[fx.Graph, bool], None]] = []
 """Passes over a functional graph of ATen's operators. They are told whether it has a backward."""
 
+BEFORE_RUNNING: list[Callable[[fx.Graph], None]] = []
+"""Passes over a forward's or a backward's own graph, once its layouts have been chosen."""
+
 IN_GRAPHS: dict[object, Callable[..., Any]] = {}
 """Functions of PyTorch's that a compiled graph calls ours for, since AOTAutograd would take them
 apart or foresee another layout than eager mode gives."""
