@@ -30,13 +30,13 @@ PADDINGS = "zeros", "replicate", "reflect", "circular"
 
 _DIRECTIONS = (
     "forward", "gradient", "input_gradient", "filter_gradient", "fused", "without_indices",
-    "lookup", "bias_gradient", "contiguous",
+    "lookup", "bias_gradient", "contiguous", "with_residual", "residual_gradient",
 )  # fmt: skip
 
 
 def directions(layer):
     """The layer's methods that make a case, by name."""
-    return {name: getattr(layer, name) for name in _DIRECTIONS if hasattr(layer, name)}
+    return {name: getattr(layer, name) for name in _DIRECTIONS if getattr(layer, name, None)}
 
 
 def cases(layer, dtype=FLOAT32, layout="first", **fills):
@@ -106,6 +106,23 @@ class Normalised:
         mean, rstd = (it if it is None else it.astype(FLOAT32) for it in plain.reference()[1:3])
         dy = _activation("dy", self.x, dtype, layout, fills)
         return Case(gk.norm_grad, case.arguments | {"dy": dy, "mean": mean, "rstd": rstd})
+
+    def _with(self, name, make_case, port):
+        """The method that adds an activation to another's case, if the kind takes a residual."""
+
+        def extended(dtype=FLOAT32, layout="first", **fills):
+            further = {port: _activation(port, self.x, dtype, layout, fills)}
+            return Case(DECLARED[name], make_case(dtype, layout, **fills).arguments | further)
+
+        return extended if self.kind in KINDS[:4] else None
+
+    @property
+    def with_residual(self):
+        return self._with("_residual_norm", self.forward, "residual")
+
+    @property
+    def residual_gradient(self):
+        return self._with("_residual_norm_grad", self.gradient, "z")
 
 
 @dataclass(frozen=True)

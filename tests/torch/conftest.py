@@ -9,6 +9,7 @@ from gradkernels.torch import _report
 from gradkernels.torch._devices.base import Device
 from gradkernels.torch._devices.cpu import Cpu
 from gradkernels.torch._fuse import chain
+from gradkernels.torch._ops.norm.direct import Direct
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,7 @@ def graphs(no_rules, monkeypatch):
 @pytest.fixture
 def calls(no_rules, monkeypatch):
     """The activation of each norm that a fused model runs on the kernels; None for none."""
-    made, by_kernel = [], chain._by_kernel
+    made, by_kernel, directly = [], chain._by_kernel, Direct.run
 
     def spy(layer, activation, input, *further):
         result = by_kernel(layer, activation, input, *further)
@@ -46,5 +47,13 @@ def calls(no_rules, monkeypatch):
             made.append(None if activation.is_identity else activation.name)
         return result
 
+    def spy_on_direct(self, layer, activation, input, residual):
+        result = directly(self, layer, activation, input, residual)
+        if result is not None:
+            name = None if activation.is_identity else activation.name
+            made.append(name if residual is None else f"residual and {name}")
+        return result
+
     monkeypatch.setattr(chain, "_by_kernel", spy)
+    monkeypatch.setattr(Direct, "run", spy_on_direct)
     return made

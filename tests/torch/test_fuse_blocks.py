@@ -34,6 +34,9 @@ class Bottleneck(nn.Module):
         return self.relu(out)
 
 
+BOTTLENECK = ["relu", "relu", "residual and relu"]
+
+
 def negated(method):
     @functools.wraps(method)
     def wrapper(self, x):
@@ -67,17 +70,17 @@ class Elaborate(Bottleneck):
 @both_formats
 def test_a_block_with_a_shared_activation(calls, channels_last):
     check(Bottleneck(), last(IMAGE) if channels_last else IMAGE)
-    assert calls == ["relu", "relu"] * 2
+    assert calls == BOTTLENECK * 2
 
 
 def test_a_result_may_change_in_place(calls):
     check(Bottleneck(nn.InstanceNorm2d), IMAGE)
-    assert calls == ["relu", "relu", None] * 2
+    assert calls == BOTTLENECK * 2
 
 
 def test_a_method_keeps_its_context(calls):
     check(Elaborate(), IMAGE)
-    assert calls == ["relu", "relu", "leaky_relu", "leaky_relu", "gelu"] * 2
+    assert calls == [*BOTTLENECK, "leaky_relu", "leaky_relu", "gelu"] * 2
 
 
 def test_copies_are_fused_and_independent(calls):
@@ -87,7 +90,7 @@ def test_copies_are_fused_and_independent(calls):
     twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded
     results = model_step(model, IMAGE)
     assert all(same_bits(model_step(twin, IMAGE), results) for twin in twins)
-    assert calls == ["relu", "relu", "swish"] * 4
+    assert calls == [*BOTTLENECK, "swish"] * 4
 
 
 class Choosy(nn.Module):
@@ -170,9 +173,12 @@ def test_monai_blocks(calls):
 
     for block, expected in [
         (blocks.UnetBasicBlock(2, 8, 8, 1, 1, "instance"), ["leaky_relu"] * 2),
-        (blocks.UnetResBlock(2, 8, 4, 1, 1, "instance"), ["leaky_relu", None, None]),
+        (
+            blocks.UnetResBlock(2, 8, 4, 1, 1, "instance"),
+            ["leaky_relu", None, "residual and leaky_relu"],
+        ),
         (blocks.ResBlock(2, 8, ("group", {"num_groups": 2})), ["relu"] * 2),
-        (ResNetBlock(8, 8, 2), ["relu"]),
+        (ResNetBlock(8, 8, 2), ["relu", "residual and relu"]),
         (blocks.Convolution(2, 8, 8, dropout=0.0), ["prelu"]),
     ]:
         calls.clear()
@@ -243,6 +249,7 @@ def test_fuse_can_tell_what_it_did(capsys):
         {
             "plain": Elaborate(),
             "block": Bottleneck(),
+            "spare": nn.ModuleDict({"norms": nn.Sequential(nn.GroupNorm(2, 8), nn.Tanh())}),
             "typed": type("Typed", (Bottleneck,), {"forward": typed["forward"]})(),
             "row": nn.Sequential(
                 *(nn.GroupNorm(2, 8), nn.SiLU(), nn.InstanceNorm2d(8), nn.SyncBatchNorm(8)),
@@ -260,7 +267,8 @@ def test_fuse_can_tell_what_it_did(capsys):
             "plain.norms.1": "fused with leaky_relu",
             "plain.layers.0": "fused with gelu",
             "block.second": "fused with relu",
-            "block.third": "left no known activation is the only reader of its result",
+            "block.third": "fused with a residual and relu",
+            "spare.norms.0": "left no known activation is the only reader of its result",
             "typed.first": "left the source of Typed.forward is not available",
             "row.0": "fused with swish",
             "row.2": "fused alone",

@@ -8,7 +8,7 @@ from types import FunctionType, SimpleNamespace
 
 import pytest
 
-from gradkernels.torch._fuse import dataflow, marks, source
+from gradkernels.torch._fuse import dataflow, marks, source, waits
 from gradkernels.torch._fuse.layers import Bound
 
 ROLES = frozenset(
@@ -48,7 +48,10 @@ def defined(bodies, folder):
 
 
 def chains_run(method, context=""):
-    """How often the rewritten method calls `in_turn`, on the path where it does so most."""
+    """How often the rewritten method calls `in_turn`, on the path where it does so most.
+
+    A sum counts 100, and so does its activation.
+    """
     calls = []
 
     def in_turn(first, input, *further):
@@ -57,12 +60,24 @@ def chains_run(method, context=""):
             input = layer(input)
         return input
 
+    def waiting(first, input, *further):
+        return waits.Waiting([*first, *further], input)
+
+    def past(value, function):
+        waits.settled(value)
+        return function
+
+    def ended(first, value, *further):
+        calls[-1] += 100 * len([*first, *further, "sum"])
+        return waits.ended(first, value, *further)
+
+    helpers = {it.__name__: it for it in (in_turn, waiting, past, ended, waits.plus, waits.settled)}
     rewritten = FunctionType(method.__code__, method.__globals__, None, method.__defaults__)
     marks._add_chains(rewritten, ROLES)
     for flag, c in itertools.product([False, True], repeat=2):
         calls.append(0)
         stock, ours, unmarked = Recorder(flag), Recorder(flag), Recorder(flag)
-        vars(ours)[dataflow.MARK] = SimpleNamespace(in_turn=in_turn, bound=Bound)
+        vars(ours)[dataflow.MARK] = SimpleNamespace(**helpers, bound=Bound)
         expected = method(stock, c), stock.log
         assert (rewritten(ours, c), ours.log) == expected, context
         assert (rewritten(unmarked, c), unmarked.log) == expected, context
@@ -107,7 +122,30 @@ NOT_FUSED = [
 
 @pytest.mark.parametrize("body", FUSED + NOT_FUSED)
 def test_only_a_result_that_nothing_else_reads_is_fused(body, tmp_path):
-    assert chains_run(*defined([body], tmp_path)) == (body in FUSED)
+    assert chains_run(*defined([body], tmp_path)) % 100 == (body in FUSED)
+
+
+SUMS = {
+    "h = self.norm(x); h += y; h = self.act(h); return h": 2,
+    "h = self.norm(x)\nif c: y = self.conv(y)\nh += y; return self.conv(self.act(h))": 2,
+    "h = self.norm(x)\nif c: h = self.conv(h)\nif self.flag: h = 5\nreturn self.act(y + h)": 2,
+    "h = self.norm(x); h = self.conv(h); h = self.norm(h); h += self.conv(x); return h": 1,
+    "h = self.norm(x)\nif c: h = self.drop(h)\ny = h + x; return self.act(y, 0.1)": 2,
+    "return self.act(self.norm(self.conv(x)) + self.conv(self.conv(x)))": 2,
+    "return self.conv(x) + self.drop(self.norm(y))": 1,
+    "h = self.norm(x); h += h; y = self.act(h); return y, h": 1,
+    "h = self.norm(x); y = h + x; return y, h": 0,
+    "h = self.norm(x); return self.act(h + x, h)": 0,
+    "h = self.norm(x); x += 1; h += x; return h": 0,
+    "h = self.norm(x)\nif c: return h\nreturn h + x": 0,
+    "if c: h = self.norm(x)\nreturn h + x": 0,
+    "h = self.norm(x); y = locals()['h']; return h + y": 0,
+}
+
+
+@pytest.mark.parametrize("body", SUMS)
+def test_a_norm_waits_for_a_sum_that_alone_reads_it(body, tmp_path):
+    assert chains_run(*defined([body], tmp_path)) == 100 * SUMS[body]
 
 
 def test_a_value_that_outlives_its_iteration_is_not_activated_twice(tmp_path):
@@ -159,6 +197,7 @@ def test_random_methods(tmp_path):
     bodies = [f"{random_block(draw, 2)}\nreturn {draw.choice('xyh')}" for _ in range(200)]
     counts = list(map(chains_run, defined(bodies, tmp_path), bodies))
     assert sum(map(bool, counts)) > len(counts) / 3
+    assert sum(it >= 100 for it in counts) > 5
 
 
 def test_a_source_that_has_changed_since_the_import_is_not_read(tmp_path):

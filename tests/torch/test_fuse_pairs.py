@@ -23,6 +23,7 @@ NORMS = {
     "channel layer": lambda: ConvNeXtNorm(8),
     "channel": lambda: WanNorm(8, 1, 1),
 }
+DIRECT = "group", "instance", "batch"
 ACTIVATIONS = {
     "relu": lambda: nn.ReLU(inplace=True),
     "leaky_relu": lambda: nn.LeakyReLU(0.2, inplace=True),
@@ -75,8 +76,8 @@ def test_half_precision_keeps_pytorchs_types(calls, norm, autocast):
 
 
 @every_norm
-def test_a_small_input_stays_with_pytorch_and_a_large_one_does_not(norm, monkeypatch):
-    stock = nn.Sequential(norm(), nn.ReLU())
+def test_a_small_input_stays_with_pytorch_unless_the_call_is_direct(norm, monkeypatch):
+    stock = nn.Sequential(norm(), nn.PReLU())
     fused = gkt.fuse(copy.deepcopy(stock))
     assert same_bits(model_step(fused, IMAGE), model_step(stock, IMAGE))
     assert gkt.report().count() == 0
@@ -84,6 +85,9 @@ def test_a_small_input_stays_with_pytorch_and_a_large_one_does_not(norm, monkeyp
     monkeypatch.setattr(rules, "FEWEST_ELEMENTS", lowered)
     fused(IMAGE)
     assert gkt.report().count("norm") == 1
+    monkeypatch.undo()
+    gkt.fuse(nn.Sequential(norm(), nn.ReLU())).eval()(IMAGE)
+    assert gkt.report().count("norm") == 1 + (norm in [NORMS[it] for it in DIRECT])
 
 
 @pytest.mark.parametrize(
@@ -139,7 +143,9 @@ CHANGES = {
     "own forward": lambda m: setattr(m[1], "forward", torch.tanh),
     "other bounds": lambda m: m.__setitem__(1, nn.Hardtanh(0, 5)),
     "layer between": lambda m: m.insert(1, nn.Softplus()),
-    "activation removed": lambda m: m.pop(1),
+    "activation replaced": lambda m: m.__setitem__(1, nn.Tanh()),
+    "the norm's own forward": lambda m: setattr(m[0], "forward", m[0].forward),
+    "the norm's own check": lambda m: setattr(m[0], "_check_input_dim", id),
     "norm removed": lambda m: m.__setitem__(0, nn.Identity()),
     "parametrisation": lambda m: nn.utils.parametrizations.weight_norm(m[0]),
 }
@@ -149,6 +155,7 @@ CHANGES = {
 def test_a_change_after_fusing_is_honoured(calls, change):
     stock = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU())
     fused = gkt.fuse(copy.deepcopy(stock))
+    model_step(copy.deepcopy(fused), IMAGE), calls.clear()  # Its verdict is now remembered.
     change(stock), change(fused)
     assert same_bits(model_step(fused, IMAGE), model_step(stock, IMAGE))
     assert not calls
@@ -156,8 +163,31 @@ def test_a_change_after_fusing_is_honoured(calls, change):
 
 def test_a_patched_forward_of_pytorchs_is_honoured(calls, monkeypatch):
     model = gkt.fuse(nn.Sequential(nn.BatchNorm2d(8), nn.ReLU()))
-    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: -x.abs())
-    assert (model(IMAGE).max() <= 0, calls) == (True, [])
+    model(IMAGE), calls.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(nn.ReLU, "forward", lambda self, x: -x.abs())
+        assert (model(IMAGE).max() <= 0, calls) == (True, [])
+    with nn.modules.module.register_module_forward_hook(lambda *it: -it[2].abs()):
+        assert (model(IMAGE).max() <= 0, calls) == (True, [])
+
+
+def test_settings_may_change_between_calls():
+    stock = nn.Sequential(nn.BatchNorm2d(8), nn.Dropout(0.0), nn.LeakyReLU())
+    fused = gkt.fuse(copy.deepcopy(stock))
+    for place, name, value in [
+        (2, "negative_slope", 0.5),
+        (0, "eps", 1.0),
+        (0, "momentum", 0.5),
+        (0, "momentum", None),
+        (0, "training", False),
+        (0, "bias", None),
+        (1, "p", 1.0),
+    ]:
+        for _ in range(2):
+            sides = [model_step(model, IMAGE) for model in (fused, stock)]
+            torch.testing.assert_close(*sides, rtol=1e-4, atol=1e-4)
+        for model in fused, stock:
+            setattr(model[place], name, value)
 
 
 UNUSUAL = {

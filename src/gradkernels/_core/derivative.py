@@ -13,7 +13,7 @@ class Tape(Protocol):
     attributes: dict[str, Any]
     """The arguments other than arrays."""
     further_results: Sequence[Array]
-    """The call's results after the first."""
+    """The call's results after the first; then the first, if a rule `reads_result`."""
 
     def shape(self, name: str) -> Shape:
         """An input's shape."""
@@ -42,6 +42,8 @@ class Rule(NamedTuple):
     """From the tape and the result's gradient, in the call's type, to those gradients."""
     holds_for: Callable[[dict[str, Any]], bool] = lambda attributes: True
     """Whether it applies to a call with these attributes."""
+    reads_result: bool = False
+    """Whether the first result must be kept, of an operator that has several."""
 
 
 def wanted_rules(rules: Sequence[Rule], tape: Tape) -> list[Rule]:

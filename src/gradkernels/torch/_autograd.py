@@ -5,7 +5,7 @@ drops forward-mode tangents without a word.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from gradkernels._core.derivative import by_rules, wanted_rules
 from gradkernels._core.operator import Operator, operator_of
 from gradkernels._core.problem import Port
 from gradkernels.torch import _internals, _tensors
-from gradkernels.torch._ops.spellings import STAND_INS
 
 
 def _registered(operator: Operator) -> Any:
@@ -91,6 +90,40 @@ def _by_formula(operator: Operator, tape: _Tape, gradients: Sequence[Any]) -> di
     return {name: it for name, it in zip(tape.needed, found, strict=True) if it is not None}
 
 
+def _by_tape(
+    operator: Operator, tape: _Tape, dy: Any, further: Sequence[Any], has_formula: bool = True
+) -> dict[str, Tensor]:
+    """The inputs' gradients, given those of the first result and of the `further` ones."""
+    found, first = {}, dy
+    needs_formula = has_formula and dy is not None and _is_transformed(dy)
+    if operator.derivative and dy is not None and not needs_formula:
+        found, first = by_rules(operator.derivative, tape, dy), None
+    if any(gradient is not None for gradient in (first, *further)):
+        for name, part in _by_formula(operator, tape, (first, *further)).items():
+            found[name] = found[name] + part if name in found else part
+    return {  # One that is broadcast, or passes straight through, is not worth a copy.
+        name: it if it is dy or 0 in it.stride() else tape.stored_like(name, it)
+        for name, it in found.items()
+        if tape.needs(name)
+    }
+
+
+def _taped(arguments: dict[str, Any]) -> tuple[_Tape, dict[str, Tensor]]:
+    """The tape of a call with these arguments, and the tensors among them."""
+    inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    attributes = {name: value for name, value in arguments.items() if name not in inputs}
+    return _Tape(attributes, inputs), inputs
+
+
+def gradients_of(
+    function: Any, arguments: dict[str, Any], further_results: Sequence[Any], *gradients: Any
+) -> dict[str, Tensor]:
+    """The backward pass of a call that ran outside the dispatcher, from its results' gradients."""
+    tape, inputs = _taped(arguments)
+    tape.tensors, tape.further_results = inputs, further_results
+    return _by_tape(operator_of(function), tape, gradients[0], gradients[1:])
+
+
 class _Derivative(torch.autograd.Function):
     """An operator's node in autograd. It saves only what the wanted gradients read."""
 
@@ -99,11 +132,12 @@ class _Derivative(torch.autograd.Function):
         ctx: Any, operator: Operator, compute: Any, arguments: dict[str, Any], *tensors: Tensor
     ) -> Any:
         results = compute()
-        inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-        attributes = {name: value for name, value in arguments.items() if name not in inputs}
-        ctx.operator, ctx.tape, ctx.names = operator, _Tape(attributes, inputs), list(inputs)
+        ctx.tape, inputs = _taped(arguments)
+        ctx.operator, ctx.names = operator, list(inputs)
         further = () if isinstance(results, Tensor) else results[1:]
-        read = {name for rule in wanted_rules(operator.derivative, ctx.tape) for name in rule.reads}
+        rules = wanted_rules(operator.derivative, ctx.tape)
+        read = {name for rule in rules for name in rule.reads}
+        further = (*further, results[0]) if any(it.reads_result for it in rules) else further
         ctx.has_formula = any(map(_is_float, further)) or not operator.derivative
         ctx.kept = [name for name in inputs if name in read or ctx.has_formula]
         ctx.save_for_backward(*(inputs[name] for name in ctx.kept), *further)
@@ -117,19 +151,8 @@ class _Derivative(torch.autograd.Function):
         operator, tape, saved = ctx.operator, copy.copy(ctx.tape), ctx.saved_tensors
         tape.tensors = dict(zip(ctx.kept, saved, strict=False))
         tape.further_results = saved[len(ctx.kept) :]
-        found, dy = {}, None
-        needs_formula = ctx.has_formula and first is not None and _is_transformed(first)
-        if operator.derivative and first is not None and not needs_formula:
-            dy, first = first.to(ctx.dtype), None
-            found = by_rules(operator.derivative, tape, dy)
-        if any(gradient is not None for gradient in (first, *further)):
-            for name, part in _by_formula(operator, tape, (first, *further)).items():
-                found[name] = found[name] + part if name in found else part
-        wanted = {  # One that is broadcast, or passes straight through, is not worth a copy.
-            name: it if it is dy or 0 in it.stride() else tape.stored_like(name, it)
-            for name, it in found.items()
-            if tape.needs(name)
-        }
+        dy = first.to(ctx.dtype) if operator.derivative and first is not None else first
+        wanted = _by_tape(operator, tape, dy, further, ctx.has_formula)
         return None, None, None, *map(wanted.get, ctx.names)
 
 
@@ -140,7 +163,9 @@ def _is_transformed(tensor: Tensor) -> bool:
     return _internals.in_function_transform() and _tensors.records(tensor)
 
 
-def kernel(operator: Operator, direct: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(
+    operator: Operator, direct: Callable[..., Any], stand_ins: Mapping[Any, Any]
+) -> Callable[..., Any]:
     """What the dispatcher calls to run `operator` and record its derivative as history.
 
     Where nothing lies between it and `direct`, it saves the second way through the dispatcher.
@@ -149,14 +174,14 @@ def kernel(operator: Operator, direct: Callable[..., Any]) -> Callable[..., Any]
     registered, or_gpu = _registered(operator), bool(operator.back_ends.gpu)
     defaults = {name: default for name, (_, default) in _internals.arguments_of(registered).items()}
 
-    def by_stand_in(*args: Any, **kwargs: Any) -> Tensor:
+    def by_stand_in(*args: Any, **kwargs: Any) -> Any:
         call = operator.describe(*args, **kwargs)
-        if type(call.problem) not in STAND_INS:
+        if type(call.problem) not in stand_ins:
             raise NotImplementedError(
                 f"torch.ops.{registered} does not support forward-mode differentiation or "
                 "torch.func. The functions of gradkernels.torch do, by handing calls to PyTorch"
             )
-        return STAND_INS[type(call.problem)](call.problem, *(it and it.array for it in call.inputs))
+        return stand_ins[type(call.problem)](call.problem, *(it and it.array for it in call.inputs))
 
     def differentiate(keys: Any, *args: Any, **kwargs: Any) -> Any:
         def compute() -> Any:

@@ -14,6 +14,8 @@ from torch.autograd import forward_ad
 F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_is_fx_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
 
 
 def untraced(kernel: F) -> F:
@@ -71,7 +73,7 @@ def is_tracing() -> bool:
 
 def in_symbolic_trace() -> bool:
     """Whether `torch.fx.symbolic_trace` is recording. Even reading a parameter is a step then."""
-    return not is_tracing() and torch.fx._symbolic_trace.is_fx_symbolic_tracing() and not modes()
+    return not is_tracing() and _is_fx_tracing() and not modes()
 
 
 def in_jit_trace() -> bool:
@@ -141,6 +143,13 @@ def arguments_of(operator: Any) -> dict[str, tuple[bool, Any]]:
     return {it.name: ("Tensor" in str(it.type), it.default_value) for it in arguments}
 
 
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+"""A module's attributes that hold the hooks on its calls."""
+
+COMMON_HOOKS = [f"nn.modules.module._global{it}" for it in HOOKS]
+"""The paths under `torch` of the hooks on all modules' calls."""
+
+
 def has_call_hooks(module: torch.nn.Module) -> bool:
     """Whether a hook of its own, or of all modules, watches its calls. Dynamo can follow this."""
     common = torch.nn.modules.module
@@ -172,6 +181,12 @@ def tensors_of(module: torch.nn.Module) -> list[Tensor | None]:
     return [*module._parameters.values(), *module._buffers.values()]
 
 
+def named_tensors_of(module: torch.nn.Module) -> list[Any]:
+    """The names of a module's own parameters and buffers, and then those tensors."""
+    parameters, buffers = module._parameters, module._buffers
+    return [*parameters, *buffers, *parameters.values(), *buffers.values()]
+
+
 def modes() -> list[object]:
     """The active `TorchFunctionMode`s and, unless Dynamo is tracing, `TorchDispatchMode`s."""
     found = [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
@@ -186,6 +201,15 @@ def in_checkpoint() -> bool:
         return False
     hooks = _C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and getattr(hooks[1], "__module__", "") == "torch.utils.checkpoint"
+
+
+def is_quiet(input: object) -> bool:
+    """Whether the input is a plain tensor, and no tracer, mode or checkpoint follows the calls."""
+    if _is_dynamo_compiling() or type(input) is not Tensor or _C._is_tracing():
+        return False
+    if _C._len_torch_function_stack() or _C._len_torch_dispatch_stack() or _is_fx_tracing():
+        return False
+    return _C._autograd._top_saved_tensors_default_hooks(False) is None or not in_checkpoint()
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:

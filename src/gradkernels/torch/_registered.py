@@ -16,6 +16,7 @@ from gradkernels._core.operator import OPERATORS, Operator, run_recorded
 from gradkernels._core.recording import Recorder
 from gradkernels._ops import contiguous  # noqa: F401
 from gradkernels._ops.convolution import any_rank  # noqa: F401
+from gradkernels._ops.normalisation import residual  # noqa: F401
 from gradkernels.torch import _autograd, _flops, _internals, _report, _route
 from gradkernels.torch._ops.spellings import STAND_INS
 
@@ -35,6 +36,8 @@ _TYPES: dict[object, str] = {
 _TYPES |= {kind | None: f"{word}?" for kind, word in _TYPES.items()}  # type: ignore[operator]
 
 _COUNTED_AS = {
+    "_residual_norm": "norm",
+    "_residual_norm_grad": "norm_grad",
     "_convolution": "conv{}d",
     "_convolution_backprop_filter": "conv{}d_backprop_filter",
     "_convolution_backprop_input": "conv{}d_backprop_input",
@@ -138,7 +141,7 @@ def _register(function: Callable[..., Any], operator: Operator) -> None:
     _define(operator.name, _schema(function), kernel, fake)
     _library.impl(operator.name, replayed, "CPU")
     RECORDED[getattr(torch.ops.gradkernels, operator.name).default] = recorded
-    autograd = _internals.untraced(_autograd.kernel(operator, replayed))
+    autograd = _internals.untraced(_autograd.kernel(operator, replayed, STAND_INS))
     _library.impl(operator.name, autograd, "Autograd", with_keyset=True)
     if "conv" in operator.name:  # PyTorch counts only matrix products and convolutions.
         _flops.register(getattr(torch.ops.gradkernels, operator.name), flops)

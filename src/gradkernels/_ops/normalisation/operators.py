@@ -53,17 +53,22 @@ def _example(batch: int) -> dict[str, Any]:
     return arrays | {"kind": "instance", "data_format": "NCHW", "activation": "prelu"}
 
 
-def _gradients(tape: Tape, dy: Array) -> Any:
-    mean, rstd, _ = tape.further_results
+def gradients(tape: Tape, dy: Array, function: Any = None, **further: Any) -> Any:
+    """The gradients of a `norm` by `norm_grad`, or by a `function` with `further` arguments."""
+    mean, rstd, *_ = tape.further_results
     if "running_mean" not in tape.attributes:  # Then it is an array.
         mean = rstd = None
     elif not KINDS[tape.attributes["kind"].lower()].is_centred:
         mean = None
-    return tape.apply(norm_grad, dy=tape.stored_like("x", dy), mean=mean, rstd=rstd)
+    dy = tape.stored_like("x", dy)
+    return tape.apply(function or norm_grad, dy=dy, mean=mean, rstd=rstd, **further)
 
 
 def _refuse(tape: Tape, dy: Array) -> Any:
     raise NotImplementedError("norm has no derivative by running_mean or running_variance")
+
+
+NOT_BY_STATISTICS = Rule(PARAMETERS[3:], [], _refuse)
 
 
 @declare(
@@ -130,8 +135,8 @@ def norm_grad(
     reference=reference.forward,
     back_ends=BackEnds(on_cpu),
     derivative=[
-        Rule(["x", *PARAMETERS[:3]], ["x", *PARAMETERS], _gradients),
-        Rule(PARAMETERS[3:], [], _refuse),
+        Rule(["x", *PARAMETERS[:3]], ["x", *PARAMETERS], gradients),
+        NOT_BY_STATISTICS,
     ],
     example=_example,
 )

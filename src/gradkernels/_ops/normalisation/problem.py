@@ -94,6 +94,12 @@ class Normalisation(Problem):
         """
         return self.positions == 1 or (self.channels > 1 and channels_last)
 
+    def _further_inputs(self) -> list[Port]:
+        return []
+
+    def _further_results(self) -> list[Port | None]:
+        return []
+
     def _features(self, name: str) -> Port:
         return Port(name, self.shape, self.channel_axis, why=f"that of {named('x')}")
 
@@ -119,7 +125,7 @@ class NormForward(Normalisation):
 
     @cached_property
     def inputs(self) -> Sequence[Port]:
-        return self._features("x"), *self._parameters(*self.parameters)
+        return self._features("x"), *self._parameters(*self.parameters), *self._further_inputs()
 
     @cached_property
     def results(self) -> Sequence[Port | None]:
@@ -127,7 +133,7 @@ class NormForward(Normalisation):
         has = {"mean": is_centred, "rstd": True}
         has |= {"variance": over != "position"} if self.returns_variance else {}
         statistics = [self._statistic(it) if has[it] and not is_given else None for it in has]
-        return self._features("y"), *statistics
+        return self._features("y"), *statistics, *self._further_results()
 
 
 @dataclass(frozen=True)
@@ -144,7 +150,7 @@ class NormGradient(Normalisation):
         statistics = zip(map(self._statistic, ("mean", "rstd")), self.is_flat, strict=True)
         saved = [p._replace(shape=(math.prod(p.shape),)) if flat else p for p, flat in statistics]
         x, parameters = self._features("x"), self._parameters(*self.parameters)
-        return self._features("dy"), *saved, x, *parameters
+        return self._features("dy"), *saved, x, *parameters, *self._further_inputs()
 
     @cached_property
     def results(self) -> Sequence[Port | None]:
@@ -152,7 +158,30 @@ class NormGradient(Normalisation):
             Port(f"d{name}", (self.channels,), typed_like=name) if is_wanted else None
             for name, is_wanted in zip(PARAMETERS, self.wanted, strict=False)
         ]
-        return self._features("dx"), *parameters
+        return self._features("dx"), *parameters, *self._further_results()
+
+
+@dataclass(frozen=True)
+class ResidualNorm(NormForward):
+    """The forward in which a residual is added before the activation. That sum is z."""
+
+    returns_z: bool
+
+    def _further_inputs(self) -> list[Port]:
+        return [self._features("residual")]
+
+    def _further_results(self) -> list[Port | None]:
+        return [self._features("z") if self.returns_z else None]
+
+
+class ResidualNormGradient(NormGradient):
+    """The gradient that reads z, since x alone does not tell it, and also gives the residual's."""
+
+    def _further_inputs(self) -> list[Port]:
+        return [self._features("z")]
+
+    def _further_results(self) -> list[Port | None]:
+        return [self._features("dresidual")]
 
 
 class GroupNormSwish(NormForward):
@@ -169,6 +198,8 @@ class GroupNormSwishGradient(NormGradient):
 
 forward = remembered(NormForward)
 gradient = remembered(NormGradient)
+residual_forward = remembered(ResidualNorm)
+residual_gradient = remembered(ResidualNormGradient)
 group_norm_swish = remembered(GroupNormSwish)
 group_norm_swish_gradient = remembered(GroupNormSwishGradient)
 

@@ -44,8 +44,12 @@ def forward(
     slopes: Array | None = None,
     running_mean: Array | None = None,
     running_variance: Array | None = None,
+    residual: Array | None = None,
 ) -> Sequence[Array]:
-    """y = activation(gamma·(x − mean)·rstd + beta); mean; rstd; the biased variance."""
+    """y = activation(z); mean; rstd; the biased variance; z = gamma·(x − mean)·rstd + beta.
+
+    A residual is added to z, which is a result only then.
+    """
     values = grouped(problem, x)
     if problem.statistics.is_given:
         mean, variance = per_set(problem, running_mean), per_set(problem, running_variance)
@@ -57,10 +61,12 @@ def forward(
     else:
         rstd = 1 / (variance + problem.eps) ** 0.5
     z = per_channel(problem, gamma, 1) * ((values - mean) * rstd) + per_channel(problem, beta)
+    z = z if residual is None else z + grouped(problem, residual)
     slope = per_channel(problem, slopes, problem.activation.slope)
     y = problem.activation.function.value(ON_ARRAYS, z, slope)
     statistics = zip(problem.results[1:], (mean, rstd, variance), strict=False)
-    return y.reshape(x.shape), *(port and it.reshape(port.shape) for port, it in statistics)
+    further = [port and it.reshape(port.shape) for port, it in statistics]
+    return y.reshape(x.shape), *further, *[z.reshape(x.shape)] * (residual is not None)
 
 
 def gradient(
@@ -74,13 +80,18 @@ def gradient(
     slopes: Array | None = None,
     running_mean: Array | None = None,
     running_variance: Array | None = None,
+    given_z: Array | None = None,
 ) -> Sequence[Array]:
-    """dx, dgamma, dbeta and dslopes, with the statistics as given. `g` is the gradient of z."""
+    """dx, dgamma, dbeta and dslopes, with the statistics as given. `g` is the gradient of z.
+
+    If z is given, g is the last result.
+    """
     if running_variance is not None:
         mean, rstd = running_mean, 1 / (running_variance + problem.eps) ** 0.5
     factor, weight = per_set(problem, rstd), per_channel(problem, gamma, 1)
     normalised = (grouped(problem, x) - per_set(problem, mean)) * factor
     z, dy = weight * normalised + per_channel(problem, beta), grouped(problem, dy)
+    z = z if given_z is None else grouped(problem, given_z)
     slope = per_channel(problem, slopes, problem.activation.slope)
     g = problem.activation.function.gradient(ON_ARRAYS, dy, z, slope)
     dx = scaled = weight * g
@@ -90,4 +101,4 @@ def gradient(
         dx = dx - normalised * _where(~(factor >= problem.clamped_from), along, 0)
     terms = g * normalised, g, _where(~(z > 0), dy * z, 0)
     sums = [term.sum(axis=(0, 3)).ravel() for term in terms[: len(problem.wanted)]]
-    return (factor * dx).reshape(x.shape), *sums
+    return (factor * dx).reshape(x.shape), *sums, *[g.reshape(x.shape)] * (given_z is not None)

@@ -22,9 +22,10 @@ def fuse(model: Model, *, verbose: bool = False) -> Model:
     """Run each normalisation that feeds only an activation as one kernel with it; return `model`.
 
     That covers group, instance, batch, layer and RMS norm before any activation of `norm`'s, in
-    an `nn.Sequential` or in any module's own methods. Convolutions whose `padding_mode` is not
-    "zeros" then pad as they read. The model's modules, their classes and their parameters stay,
-    and a call that anything watches, such as a hook, runs layer by layer as before.
+    an `nn.Sequential` or in any module's own methods. The first three also take a residual that is
+    added in between. Convolutions whose `padding_mode` is not "zeros" then pad as they read.
+    The model's modules, their classes and their parameters stay, and a call that anything watches,
+    such as a hook, runs layer by layer as before.
     With `verbose` it prints what it fused, what it left, and why.
 
     Raises:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from gradkernels._ops.activations import Activation
+from gradkernels.torch._fuse.dataflow import IN_PLACE, REVERSED
 from gradkernels.torch._fuse.watchers import is_untouched
 from gradkernels.torch._internals import class_of
 from gradkernels.torch._ops import activation as activations
@@ -15,7 +16,7 @@ from gradkernels.torch._ops.spellings import FUNCTIONS, MODULES, Fusable, Origin
 Layer = Callable[..., Any]
 
 _BETWEEN = nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
-_CALLED_BETWEEN = Originals(
+CALLED_BETWEEN = Originals(
     *(f"nn.{it.__name__}.forward" for it in _BETWEEN), "nn.functional.dropout"
 )
 
@@ -29,11 +30,22 @@ def fusable(kind: type) -> Fusable | None:
     return None
 
 
-def takes_activation(layer: object) -> bool:
-    """Whether the layer has a kernel that can also apply the activation after it."""
+def of_norm(layer: object) -> Fusable | None:
+    """How the kernels stand in for a layer, if they can also apply the activation after it."""
     if isinstance(layer, (Bound, FunctionType)):
-        return of_function(layer) is not None
-    return class_of(layer) in MODULES and MODULES[class_of(layer)].takes_activation
+        return of_function(layer)
+    known = MODULES.get(class_of(layer))
+    return known if known and known.takes_activation else None
+
+
+def takes_activation(layer: object) -> bool:
+    return of_norm(layer) is not None
+
+
+def gains_last(layer: object) -> bool:
+    """Whether the layer is a norm whose direct call is worth making at the end of a chain."""
+    known = of_norm(layer)
+    return bool(known and known.direct and known.direct.gains_last)
 
 
 def of_function(layer: Any) -> Fusable | None:
@@ -58,6 +70,19 @@ class Bound:
         return self.function(input, *self.arguments, **self.options)
 
 
+class Sum(NamedTuple):
+    """The layer that adds `other` to its input z, as `z + other`, `z += other` or `other + z`."""
+
+    other: Any
+    how: str
+
+    def __call__(self, z: Any) -> Any:
+        if self.how == IN_PLACE:
+            z += self.other
+            return z
+        return self.other + z if self.how == REVERSED else z + self.other
+
+
 def computed_by(layer: object) -> Activation | None:
     """What the layer computes, if the kernels have that activation."""
     if isinstance(layer, nn.Module):
@@ -69,10 +94,14 @@ def computed_by(layer: object) -> Activation | None:
 
 def may_stand_between(layer: object) -> bool:
     """Whether the layer is an identity or a dropout, which some activations may overtake."""
-    return class_of(layer) in _BETWEEN and is_untouched(layer) and _CALLED_BETWEEN.are_in_place()
+    return class_of(layer) in _BETWEEN and is_untouched(layer) and CALLED_BETWEEN.are_in_place()
+
+
+def is_idle(between: Any) -> bool:
+    """Whether a layer that `may_stand_between` does nothing."""
+    return class_of(between) is nn.Identity or not between.training or between.p == 0
 
 
 def commutes(between: Any, activation: Activation) -> bool:
     """Whether the activation may go before a layer that stands between it and its norm."""
-    does_nothing = class_of(between) is nn.Identity or not between.training or between.p == 0
-    return does_nothing or activation.function.is_rectifier
+    return activation.function.is_rectifier or is_idle(between)

@@ -23,7 +23,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from gradkernels.torch._fuse import chain, dataflow, layers, roles, source, written
+from gradkernels.torch._fuse import chain, layers, residuals, roles, source, waits, written
 from gradkernels.torch._fuse.dataflow import MARK, Roles
 from gradkernels.torch._ops.spellings import MODULES, NO_GAIN
 
@@ -38,11 +38,14 @@ class Mark:
     name this class, so its place and its arguments never change.
     """
 
-    in_turn, shortcut, bound = (
-        staticmethod(chain.in_turn),
-        staticmethod(chain.shortcut),
-        layers.Bound,
+    in_turn, shortcut = staticmethod(chain.in_turn), staticmethod(chain.shortcut)
+    waiting, settled = staticmethod(waits.waiting), staticmethod(waits.settled)
+    past, plus, ended = (
+        staticmethod(waits.past),
+        staticmethod(waits.plus),
+        staticmethod(waits.ended),
     )
+    bound = layers.Bound
 
     def __init__(self, kind: type[nn.Module], found: Iterable[tuple[str, str]]) -> None:
         self.kind, self.roles = kind, frozenset(found)
@@ -83,7 +86,7 @@ def _add_chains(method: FunctionType, found: Roles) -> None:
         return
     _served[method], branch = served | found, _if_marked(method, tree)
     branch.orelse = copy.deepcopy(tree.body)
-    if dataflow.rewrite(tree, source.code_of(method), served | found):
+    if residuals.rewrite(tree, source.code_of(method), served | found):
         branch.body, tree.body = tree.body, [branch]
         source.replace_code(method, tree)
 

@@ -28,7 +28,9 @@ def _role_of(value: object) -> str | None:
     if layers.computed_by(value):
         return ACTIVATION
     initials = "".join((_role_of(member) or "?")[0] for member in _members(value))
-    return SEQUENCE if re.search("nb*a", initials) else None
+    ends = re.search("nb*$", initials) if isinstance(value, nn.Sequential) else None
+    is_last = ends and layers.gains_last(_members(value)[ends.start()])
+    return SEQUENCE if is_last or re.search("nb*a", initials) else None
 
 
 def _listed(module: nn.Module) -> Iterator[nn.Module]:
@@ -81,5 +83,7 @@ def roles_in(module: nn.Module) -> Roles:
                 case ast.Call(func=expression) | ast.For(iter=expression):
                     roles = map(_role_of, candidates(expression, method, module))
                     found |= {(ast.unparse(expression), role) for role in roles if role}
+    if not has_norms:  # A function's activation may be an identity, and the norm then runs alone.
+        found |= {(text, ACTIVATION) for text, role in found if role == BETWEEN}
     is_paired = has_norms or {NORM, ACTIVATION} <= {role for _, role in found}
     return frozenset(found if is_paired else ())

@@ -15,13 +15,13 @@ from gradkernels.torch._ops.spellings import Originals
 
 _TRACERS = "torch.FakeTensor", "torch.FunctionalTensor"
 
-_METHODS = "forward", "_call_impl", "_compiled_call_impl"
+METHODS = "forward", "_call_impl", "_compiled_call_impl"
 """The methods that a layer's call goes through. An attribute of its own would hide them."""
 
 
 def is_untouched(module: Any) -> bool:
     """Whether calling the module runs the methods of its class, and nothing else."""
-    if any(name in module.__dict__ for name in _METHODS) or _internals.has_call_hooks(module):
+    if any(name in module.__dict__ for name in METHODS) or _internals.has_call_hooks(module):
         return False
     calls = type(module).__call__, type(module)._call_impl
     return _internals.is_tracing() or all(map(is_pytorchs, calls))

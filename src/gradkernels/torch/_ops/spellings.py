@@ -67,7 +67,7 @@ class Originals:
     """Functions that a kernel would skip, given by their paths under `torch`."""
 
     def __init__(self, *paths: str) -> None:
-        self._places = []
+        self.paths, self._places = paths, []
         for owner, _, name in (f".{path}".rpartition(".") for path in paths):
             holder = operator.attrgetter(owner[1:])(torch) if owner else torch
             found = getattr(holder, name)
@@ -95,6 +95,8 @@ class Fusable(NamedTuple):
     """What is fused, in words, if the module gains over `enable` even without an activation."""
     is_inherited: bool = False
     """Whether it holds for subclasses."""
+    direct: Any = None
+    """A faster stand-in for plain eager calls, which also adds a residual: `norm/direct.py`."""
 
 
 MODULES: dict[type, Fusable] = {}

@@ -117,7 +117,7 @@ class Passes(ABC):
 
 @dataclass(frozen=True)
 class ForwardPasses(Passes):
-    """y = activation(z), where z = gamma · (x - mean) · rstd + beta.
+    """y = activation(z), where z = gamma · (x - mean) · rstd + beta, plus any residual.
 
     The moments are taken in float64 about the group's first element, so that neither a large mean
     nor constant data cancels. The terms are the mean and rstd before they are rounded.
@@ -128,6 +128,9 @@ class ForwardPasses(Passes):
     y: Pointer
     variance: Pointer | None
     eps: float
+    residual: Pointer | None
+    z: Pointer | None
+    """Where z is stored for the gradient, if it is."""
 
     @property
     def sum_count(self) -> int:
@@ -165,7 +168,13 @@ class ForwardPasses(Passes):
     def write(self, at: Span, coefficients: Sequence[Vector]) -> None:
         mean, scale, shift, *slopes = coefficients
         at.prefetch(self.x, self.y)
-        at.store(self.y, self.activation.apply(fma(at.load(self.x) - mean, scale, shift), slopes))
+        z = fma(at.load(self.x) - mean, scale, shift)
+        if self.residual:
+            at.prefetch(self.residual)
+            z += at.load(self.residual)
+        if self.z:
+            at.store(self.z, z)
+        at.store(self.y, self.activation.apply(z, slopes))
 
 
 @dataclass(frozen=True)
@@ -181,8 +190,10 @@ class GradientPasses(Passes):
 
     dy: Pointer
     dx: Pointer
+    z: Pointer | None = None
+    """The stored z, if it has a residual in it and so does not follow from x."""
     kept: Pointer | None = None
-    """Scratch that carries g from the first pass to the second, indexed like x."""
+    """What carries g to the second pass, indexed like x: scratch, or the residual's gradient."""
 
     @property
     def sum_count(self) -> int:
@@ -198,18 +209,22 @@ class GradientPasses(Passes):
 
     def _for_g(self, groups: Groups, channels: Channels) -> list[Vector]:
         """The scale and shift from x - mean to the activation's argument, and any slopes."""
-        if self.activation.function is Function:
-            return []
+        if self.activation.function is Function or self.z:
+            return self._slopes(channels)
         line = self._weight(groups, channels), channels.load(self.beta)
         return [*map(self.activation.scaled, line), *self._slopes(channels)]
 
     def _g(self, at: Span, deviation: Vector, for_g: Sequence[Vector]) -> list[Vector]:
         """g, and the slopes' summand."""
         dy = at.load(self.dy)
-        if not for_g:
+        if self.z:
+            at.prefetch(self.z)
+            t, slopes = self.activation.scaled(at.load(self.z)), for_g
+        elif for_g:
+            t, slopes = fma(deviation, *for_g[:2]), for_g[2:]
+        else:
             return [dy]
-        t = fma(deviation, *for_g[:2])
-        return [self.activation.gradient(dy, t, for_g[2:]), *self.activation.slope_summands(dy, t)]
+        return [self.activation.gradient(dy, t, slopes), *self.activation.slope_summands(dy, t)]
 
     def first_coefficients(self, groups: Groups, channels: Channels) -> Sequence[Any]:
         scale = [] if self.has_second_pass else [self._weight(groups, channels)]
@@ -223,8 +238,9 @@ class GradientPasses(Passes):
         if not self.has_second_pass:
             at.prefetch(self.dx)
             at.store(self.dx, coefficients[-1] * g)
-        elif self.kept:
+        elif self.kept and not self.z:
             at._replace(ahead=0).prefetch(self.dx)
+        if self.kept:
             at.store(self.kept, g)
         return g, g * deviation, *further
 
@@ -245,6 +261,8 @@ class GradientPasses(Passes):
         deviation = at.load(self.x) - mean
         if not self.kept:
             at.prefetch(self.x, self.dy, self.dx)
+        elif self.z:
+            at.prefetch(self.x, self.kept, self.dx)
         g = at.load(self.kept) if self.kept else self._g(at, deviation, for_g)[0]
         # scale · g is rounded like its average, so that a group of one element gives exactly 0.
         at.store(self.dx, fma(deviation, -slope, scale * g - offset))

@@ -80,9 +80,11 @@ class _Planner:
             run = math.gcd(positions * channels, sweeps.period(channels, target.current().lanes))
         if isinstance(problem, NormForward):
             results = memory.written_once("y", self._size, run), memory.optional_array("variance")
-            return ForwardPasses(*shared, *results, problem.added_eps)
+            around = map(memory.optional_array, ("residual", "z"))
+            return ForwardPasses(*shared, *results, problem.added_eps, *around)
         dx = memory.written_once("dx", self._size, run)
-        return GradientPasses(*shared, memory.array("dy"), dx)
+        around = map(memory.optional_array, ("z", "dresidual"))
+        return GradientPasses(*shared, memory.array("dy"), dx, *around)
 
     def _sweep(self, passes: Passes, channels: int, samples: int) -> sweeps.Sweep:
         """The sweep over regions of at most `channels` channels and `samples` samples."""
@@ -129,7 +131,8 @@ class _Planner:
             return self.streaming()
         memory, passes, sums = self.memory, self._passes(), pieces.number * channel_step
         partial, finish = parameters.gradient_steps(self.problem, memory, pool_blocks)
-        is_costly = isinstance(passes, GradientPasses) and passes.activation.function.is_costly
+        would_recompute = isinstance(passes, GradientPasses) and not passes.kept
+        is_costly = would_recompute and passes.activation.function.is_costly
         kernel = kernels.Resident(
             passes,
             self._sweep(passes, channel_step, samples),

@@ -41,7 +41,7 @@ def _shares(momentum: float, terms: int) -> tuple[float, float]:
 
     The variance found is biased, and the running one is not.
     """
-    return momentum, momentum * terms / (terms - 1)
+    return float(momentum), momentum * terms / (terms - 1)
 
 
 def _track(running: Sequence[Any], found: Sequence[Tensor], terms: int, momentum: float) -> None:
@@ -62,6 +62,8 @@ class BatchNorm(Norm):
     """A batch norm. In `training` it takes the input's statistics, and the running ones follow."""
 
     name, family, axis = "batch_norm", "batch norm", 1
+    kind, num_groups, takes_residual = "batch", None, True
+    settings = "training", "eps", "momentum", "track_running_stats", "num_features"
 
     input: Tensor
     running_mean: Any
@@ -106,6 +108,10 @@ class BatchNorm(Norm):
         return self.training and any(it is not None for it in self.vectors[2:])
 
     @property
+    def is_affine(self) -> bool:
+        return not self.training
+
+    @property
     def _terms(self) -> int:
         """The elements that share a mean."""
         return math.prod(self.input.shape[2:]) * self.input.shape[0]
@@ -139,17 +145,39 @@ class BatchNorm(Norm):
                 self.running_var.float(),
             )
 
+    @property
+    def given(self) -> tuple[Any, Any]:
+        return (None, None) if self.training else (self.running_mean, self.running_var)
+
+    def is_direct(self) -> bool:
+        x, running = self.input, [it for it in self.vectors[2:] if it is not None]
+        if self.moves_statistics and (self.kind != "batch" or self.momentum is None):
+            return False
+        is_last = self.kind == "batch" and _is_channels_last(x)
+        is_dense = (x.movedim(1, -1) if is_last else x).is_contiguous()
+        return is_dense and all(it.is_contiguous() for it in running)
+
+    def track(self, recorder: Recorder, mean: Tensor, variance: Tensor) -> None:
+        """Move the running statistics towards the batch's, by the kernels."""
+        shares = _shares(self.momentum, self._terms)
+        for kept, found, share in zip(self.vectors[2:], (mean, variance), shares, strict=True):
+            if kept is not None:
+                call = blend(found, share, kept, 1.0 - self.momentum)
+                recorder.run_as_it_is(call, is_in_place=True)
+
     def run(self, activation: Activation) -> Tensor:
-        kind, running = self.name.removesuffix("_norm"), (self.running_mean, self.running_var)
+        kind, running = self.kind, (self.running_mean, self.running_var)
         keeps_layout = kind == "batch" and _is_channels_last(self.input)
         x = self.input if keeps_layout else _tensors.contiguous(self.input)
-        parameters, momentum = (self.weight, self.bias), self.momentum
+        parameters, momentum, residual = (self.weight, self.bias), self.momentum, self.residual
         if not self.training:
-            return normalised(x, parameters, "batch", self.eps, activation, running)[0]
+            return normalised(
+                x, parameters, "batch", self.eps, activation, running, None, residual
+            )[0]
         if self.counter is not None:
             self.counter.add_(1)
             momentum = 1 / float(self.counter) if momentum is None else momentum
-        y, *found = normalised(x, parameters, kind, self.eps, activation)
+        y, *found = normalised(x, parameters, kind, self.eps, activation, residual=residual)
         if self.moves_statistics:
             found = found if kind == "batch" else [it.detach().mean(0) for it in found]
             _track(running, found, self._terms, real("momentum", momentum))
@@ -162,6 +190,7 @@ class InstanceNorm(BatchNorm):
     """An instance norm. The running statistics follow the average of the samples' own."""
 
     name, family = "instance_norm", "instance norm"
+    kind = "instance"
 
     @property
     def use_input_stats(self) -> bool:
@@ -250,10 +279,7 @@ def _forward(recorder: Recorder, input: Tensor, *arguments: Any) -> Any:
         it if it.dtype == statistics else recorder.run(blend(it, 1.0), False, statistics)
         for it in (mean, rstd)
     ]
-    shares = _shares(momentum, checked._terms)
-    for kept, found, share in zip(running, (mean, variance), shares, strict=False):
-        if kept is not None:
-            recorder.run_as_it_is(blend(found, share, kept, 1 - momentum), is_in_place=True)
+    checked.track(recorder, mean, variance)
     return y, *saved
 
 
@@ -271,7 +297,7 @@ def _backward(recorder: Recorder, dy: Tensor, input: Tensor, *arguments: Any) ->
 
 
 _CHECK = "_check_input_dim"
-BatchNorm.spell(*list(_RANKS)[:3], also_skipped=[_CHECK])
+BatchNorm.spell(*list(_RANKS)[:3], also_skipped=[_CHECK], gains_last=True)
 InstanceNorm.spell(
     *list(_RANKS)[3:], also_skipped=[_CHECK, "_apply_instance_norm"], is_worth_alone=True
 )

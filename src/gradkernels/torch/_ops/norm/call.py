@@ -19,6 +19,7 @@ from gradkernels._ops.activations import Activation
 from gradkernels.torch import _internals, _report, _route, _tensors
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops import activation as activations
+from gradkernels.torch._ops.norm.direct import Direct
 from gradkernels.torch._ops.spellings import (
     FUNCTIONS,
     KEEPING_LAYOUT,
@@ -49,6 +50,10 @@ class Norm:
     """The names of the function's arguments after the input."""
     family: ClassVar[str]
     """Under this name, a device knows the size from which fusing pays."""
+    takes_residual: ClassVar[bool] = False
+    """Whether the kind's kernels can add a residual. It then has what `direct.py` reads, too."""
+    settings: ClassVar[tuple[str, ...]] = ()
+    """For such a kind, what `of_module` reads of a module, besides its parameters and buffers."""
 
     input: Tensor
     weight: Any
@@ -56,10 +61,16 @@ class Norm:
     eps: Any
     axis: Any
     """The axis of the channels. None where no further `Terms` can join the weight and the bias."""
+    residual: Any = None
+    """A tensor like the norm's result, which is added to that before the activation."""
 
     @classmethod
     def spell(
-        cls, *modules: type, also_skipped: Sequence[str] = (), is_worth_alone: bool = False
+        cls,
+        *modules: Any,
+        also_skipped: Sequence[str] = (),
+        is_worth_alone: bool = False,
+        gains_last: bool = False,
     ) -> None:
         """Enter the kind as a function of `torch.nn.functional`, and as the modules around it."""
         KINDS[cls.name] = cls
@@ -68,29 +79,33 @@ class Norm:
         ).parameters.values()
         cls.arguments, defaults = [it.name for it in parameters], [it.default for it in parameters]
         _report.operators.add(cls.name)
+        called = Originals(cls.name, f"nn.functional.{cls.name}")
 
-        def run(module: Any, activation: Activation, input: Tensor) -> Tensor | None:
-            call = None if _route.unreadable(input) else cls.of_module(module, input)
-            return None if call is None else call.fused(activation)
-
-        def run_function(bound: Any, activation: Activation, input: Tensor) -> Tensor | None:
+        def of_function(bound: Any, input: Tensor) -> Norm | None:
             named = cls.arguments[len(bound.arguments) :]
             if len(bound.arguments) > len(defaults) or any(it not in named for it in bound.options):
                 return None
             rest = map(bound.options.get, named, defaults[len(bound.arguments) :])
             given = [*bound.arguments, *rest]
-            if _route.unreadable(input) or any(it is inspect.Parameter.empty for it in given):
+            if any(it is inspect.Parameter.empty for it in given):
                 return None
             call = cls(input, *given)  # type: ignore[call-arg]
-            return call.fused(activation) if call.has_plain_types() else None
+            return call if call.has_plain_types() else None
 
-        called = Originals(cls.name, f"nn.functional.{cls.name}")
-        FUNCTIONS[function] = Fusable(function, run_function, called, True)
+        def fusable(method: Any, call_of: Any, skipped: Originals, settings: Any) -> Fusable:
+            def run(layer: Any, activation: Activation, input: Tensor) -> Tensor | None:
+                call = None if _route.unreadable(input) else call_of(layer, input)
+                return None if call is None else call.fused(activation)
+
+            gain = (lambda _: "alone") if is_worth_alone else NO_GAIN
+            direct = Direct(call_of, settings, gains_last) if cls.takes_residual else None
+            return Fusable(method, run, skipped, True, gain, direct=direct)
+
+        FUNCTIONS[function] = fusable(function, of_function, called, None)
         for kind in modules:
             skipped = [f"nn.{kind.__name__}.{it}" for it in ("forward", *also_skipped)]
-            skipped += cls.name, f"nn.functional.{cls.name}"
-            gain = (lambda _: "alone") if is_worth_alone else NO_GAIN
-            MODULES[kind] = Fusable(kind.forward, run, Originals(*skipped), True, gain)  # type: ignore[attr-defined]
+            originals = Originals(*skipped, *called.paths)
+            MODULES[kind] = fusable(kind.forward, cls.of_module, originals, cls.settings)
 
     @classmethod
     def of_module(cls, module: Any, input: Tensor) -> "Norm | None":
@@ -131,6 +146,11 @@ class Norm:
 
     @property
     def moves_statistics(self) -> bool:
+        return False
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether its statistics are given, so that it only scales and shifts each channel."""
         return False
 
     def _odd_eps(self) -> str | None:
@@ -193,12 +213,16 @@ class Norm:
             return False
         return not _route.left_to_pytorch(self.operator(activation), self.input, is_implicit=True)
 
+    def has_kernel_types(self) -> bool:
+        """Whether the vectors are all of the input's type, or all float32."""
+        dtype, types = self.input.dtype, [it.dtype for it in self.vectors if it is not None]
+        return any(all(it == wanted for it in types) for wanted in (dtype, torch.float32))
+
     def fused(self, activation: Activation) -> Tensor | None:
         """The result for a fused module; None if its layers should run themselves."""
-        dtype, types = self.input.dtype, [it.dtype for it in self.vectors if it is not None]
-        if not any(all(it == wanted for it in types) for wanted in (dtype, torch.float32)):
+        if not self.has_kernel_types():
             return None
-        is_suited = self.suits(activations.weight_of(activation), dtype)
+        is_suited = self.suits(activations.weight_of(activation), self.input.dtype)
         return self.run(activation) if is_suited and self.is_worth_fusing(activation) else None
 
     def takes(self, operand: Any) -> bool:
@@ -277,6 +301,7 @@ def normalised(
     activation: Activation,
     running: tuple[Any, Any] = (None, None),
     groups: int | None = None,
+    residual: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The declared operator `norm` on x, which is (N, C, ...): y, the mean and the variance."""
     name, slope, slopes = None if activation.is_identity else activation.name, None, None
@@ -289,12 +314,18 @@ def normalised(
         slope = activation.slope
     weight, bias, *further = as_saved(x, *parameters, slopes, *running)
     attributes = kind, "NCHW", real("eps", eps, 0), name
+    operator, options = ops.norm.default, {"slope": slope, "num_groups": groups}
+    if residual is not None:
+        operator = ops._residual_norm.default
+        options |= {
+            "residual": residual,
+            "trains": _tensors.records(x, weight, bias, slopes, residual),
+        }
     with renaming(NAMES):
-        y, mean, _, variance = ops.norm.default(
-            x, weight, bias, *attributes, *further, slope=slope, num_groups=groups
-        )
+        y, mean, _, variance, *_ = operator(x, weight, bias, *attributes, *further, **options)
     narrow = None if slopes is None else _tensors.autocast_type(y)  # As autocast does a PReLU's.
     return y if narrow is None else y.to(narrow), mean, variance
 
 
 KEEPING_LAYOUT.update([ops.norm, ops.norm_grad, ops.group_norm_swish, ops.group_norm_swish_grad])
+KEEPING_LAYOUT.update([ops._residual_norm, ops._residual_norm_grad])

@@ -1,4 +1,4 @@
-"""Putting one differentiable call in the place of a norm, its scaling and its activation.
+"""Putting one differentiable call in the place of a norm, its scaling, residual and activation.
 
 This works on Dynamo's graph, before AOTAutograd, since the fused operator has its own gradient.
 """
@@ -33,7 +33,7 @@ class _Found(NamedTuple):
 
 
 class _Link(NamedTuple):
-    """A step after a norm: "mul", "add", "dropout", an `Activation`, or "" if it does nothing."""
+    """A step after a norm: "mul", "add", "residual", "dropout", an `Activation`, or "" if idle."""
 
     step: Any
     operand: Any
@@ -79,8 +79,27 @@ def _norm_ending_at(node: fx.Node) -> _Found | None:
     return None
 
 
+def _residual(z: fx.Node, node: fx.Node, call: Norm) -> _Link | None:
+    """The link of a node that adds a whole tensor to z, if the norm should take that over."""
+    name, operands = step_of(node)
+    if name != "add" or operands.count(z) != 1 or not call.takes_residual:
+        return None
+    other = operands[operands[0] is z]
+    if not (nodes.is_for_kernels(other) and nodes.laid_alike(z, other)):
+        return None
+    if call.is_affine and not value(node).requires_grad:  # A convolution's epilogue takes it all.
+        return None
+    if value(node).requires_grad != value(z).requires_grad:  # PyTorch would not save the input.
+        return None
+    is_spare = getattr(other.target, "__name__", "") == "fused_norm" and len(other.users) == 1
+    changes_other = value(node) is value(other)
+    return _Link("residual", other, [node]) if is_spare or not changes_other else None
+
+
 def _single(z: fx.Node, node: fx.Node, call: Norm) -> _Link | None:
     """The link that one node is, which alone reads z."""
+    if link := _residual(z, node, call):
+        return link
     if motion.returns_its_input(node) and value(node) is not value(z):  # As in `total += z`.
         return None
     if activation := activations.of_node(node, z):
@@ -136,6 +155,10 @@ def _links(found: _Found) -> list[_Link]:
             break
         if has_dropped and not (function and function.is_rectifier):
             break
+        is_added = any(it.step == "residual" for it in links)
+        is_cast = value(parts[-1]).dtype != call.input.dtype
+        if (is_added and (is_cast or not function)) or (link.step == "residual" and is_cast):
+            break
         if not motion.may_merge(parts, have_effects=has_dropped or call.moves_statistics):
             break
         links.append(link)
@@ -151,6 +174,7 @@ def _fused(make: Callable[..., Any], steps: list[Any], dtype: torch.dtype) -> Ca
         call: Norm = make(*arguments)
         pairs = list(zip(steps, operands, strict=True))
         call.absorb([pair for pair in pairs if pair[0] in ("mul", "add")], dtype)
+        call.residual = next((it for step, it in pairs if step == "residual"), None)
         last = [step._replace(slope=it) for step, it in pairs if isinstance(step, Activation)]
         return call.run(last[0] if last else Activation()).to(dtype)
 

@@ -23,6 +23,8 @@ class GroupNorm(Norm):
     """A group norm. Alone or with Swish it is `group_norm_swish`, which has GPU kernels too."""
 
     name, family, axis = "group_norm", "group norm", 1
+    kind, given, counter, takes_residual = "group", (None, None), None, True
+    settings = "eps", "num_groups"
 
     input: Tensor
     num_groups: int
@@ -31,9 +33,8 @@ class GroupNorm(Norm):
     eps: Any
 
     def operator(self, activation: Activation) -> str:
-        return (
-            "group_norm_swish" if activation.is_identity or activation.name == "swish" else "norm"
-        )
+        is_declared = activation.is_identity or activation.name == "swish"
+        return "group_norm_swish" if is_declared and self.residual is None else "norm"
 
     def stock(self) -> Any:
         # PyTorch's channels-last gradient crashes the process if the input needs none.
@@ -52,13 +53,18 @@ class GroupNorm(Norm):
         """No call with Swish is too small: channels-last, PyTorch's is inexact and can crash."""
         return activation.name != "swish" and super().is_too_small(activation)
 
+    def is_direct(self) -> bool:
+        x = self.input
+        return (x.movedim(1, -1) if _internals.suggests_channels_last(x) else x).is_contiguous()
+
     def run(self, activation: Activation) -> Tensor:
         x = _tensors.autocast(self.name, self.input)
         if x.layout == torch.strided:  # PyTorch saves it without gaps, and so perhaps a copy.
             x = _tensors.in_layout(x, _internals.suggests_channels_last(x))
         groups, parameters = integer("num_groups", self.num_groups, 1), (self.weight, self.bias)
         if self.operator(activation) == "norm":
-            return normalised(x, parameters, "group", self.eps, activation, groups=groups)[0]
+            further = self.given, groups, self.residual
+            return normalised(x, parameters, "group", self.eps, activation, *further)[0]
         attributes = groups, "NCHW", real("eps", self.eps, 0), activation.slope
         with renaming(NAMES):
             y: Tensor = ops.group_norm_swish.default(
