@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import gradkernels.torch as gkt
 from gradkernels._core.recording import Recorder
+from gradkernels.torch._devices.cpu import Cpu
 from tests.support.checks import threads
 from tests.torch.compiled import check, check_model, compiled, leaves, noted_graphs
 
@@ -172,16 +173,34 @@ def test_squeeze_and_excitation_leaves_pytorch_nothing(graphs, trains):
     assert gkt.report().count("elementwise") >= 3
 
 
-def test_views_do_not_cut_a_stretch(graphs, monkeypatch):
-    function, routes, route = (
-        compiled(lambda x: ((x + 1).t() * 2).t().view(-1) - 3),
-        [],
-        Recorder.route,
-    )
+@pytest.fixture
+def routes(monkeypatch):
+    """The number of kernels in each route that is made."""
+    counts, route = [], Recorder._own_route
     monkeypatch.setattr(
-        Recorder, "route", lambda it, y: routes.append(it.call_count) or route(it, y)
+        Recorder, "_own_route", lambda it, y: counts.append(it.call_count) or route(it, y)
     )
-    for _ in range(5):
-        x = torch.randn(6, 7)
-        assert torch.equal(function(x), (x + 1).flatten() * 2 - 3)
+    return counts
+
+
+def test_a_node_that_goes_to_pytorch_cuts_its_stretch_in_two(graphs, routes):
+    def function(x):
+        y = ((x + 1).view(4, 1, 5, 6) * 2).view(1, 4, 5, 6)
+        y = F.avg_pool2d(y, 2)
+        return ((y - 1).view(-1) * 3).view(2, -1) + 1
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Cpu, "few_rows", lambda *_: "a reason")
+        check(function, torch.randn(4, 30), runs=9)
+    assert sorted(it for it in routes if it > 1) == [2, 3]
+
+
+def test_a_lazily_negated_input_after_plain_ones():
+    function, x = compiled(lambda x: x * 2 + 1), torch.randn(9)
+    for given in x, x, x, x, x._neg_view(), x:
+        assert torch.equal(function(given), given * 2 + 1)
+
+
+def test_views_do_not_cut_a_stretch(graphs, routes):
+    check(lambda x: ((x + 1).t() * 2).t().view(-1) - 3, torch.randn(6, 7), runs=5)
     assert max(routes) == 3

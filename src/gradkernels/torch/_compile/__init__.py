@@ -77,24 +77,31 @@ def _bound(module: fx.GraphModule) -> fx.GraphModule:
     return twin
 
 
-def _runnable(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """The graph on the kernels. A run with tensors that they cannot read stays with PyTorch."""
+def _runnable(module: fx.GraphModule, is_guarded: bool) -> Callable[..., Any]:
+    """The graph on the kernels. A run with tensors that they cannot read stays with PyTorch.
+
+    If Dynamo's guards hold the inputs' classes and dispatch keys fixed, one look at them suffices.
+    """
     if any(node.target in _LAZY for part in _graphs(module) for node in part.graph.nodes):
         return internals.boxed(module)
-    direct = internals.boxed(_bound(module))
+    direct, are_plain = internals.boxed(_bound(module)), False
 
     @functools.wraps(direct)
     def run(arguments: list[Any]) -> Any:
-        return module(*arguments) if internals.needs_dispatcher(arguments) else direct(arguments)
+        nonlocal are_plain
+        if internals.is_watched() or not (are_plain or internals.are_plain(arguments)):
+            return module(*arguments)
+        are_plain = is_guarded
+        return direct(arguments)
 
     return run
 
 
-def _for_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def _for_inference(module: fx.GraphModule) -> Callable[..., Any]:
     for part in _graphs(module):
         _rewrite(part, trains=False)
         part.recompile()
-    run, pools = _runnable(module, inputs), _pool.Pools.shared()
+    run, pools = _runnable(module, True), _pool.Pools.shared()
 
     @functools.wraps(run)
     def with_pool(arguments: list[Any]) -> Any:

@@ -15,25 +15,27 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 _FIRST_RUN_CHECK = "_AnalyzeCustomOpInputOutputMode"
 """The mode under which AOTAutograd runs each graph once, to check users' operators."""
 
-Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
-
 
 def differentiated(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     rewrite_joint: Callable[[fx.GraphModule], None],
-    for_training: Compiler,
-    for_inference: Compiler,
+    for_training: Callable[[fx.GraphModule, bool], Callable[..., Any]],
+    for_inference: Callable[[fx.GraphModule], Callable[..., Any]],
 ) -> Callable[..., Any]:
-    """Run AOTAutograd. A forward then saves what it does in eager mode, and recomputes no more."""
+    """Run AOTAutograd. A forward then saves what it does in eager mode, and recomputes no more.
+
+    `for_training` is told whether its graph is the forward.
+    """
 
     def partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> Any:
         rewrite_joint(joint)
         return default_partition(joint, *arguments, **options)
 
     compiler = aot_autograd(
-        fw_compiler=for_training,
-        inference_compiler=for_inference,
+        fw_compiler=lambda graph, _: for_training(graph, True),
+        bw_compiler=lambda graph, _: for_training(graph, False),
+        inference_compiler=lambda graph, _: for_inference(graph),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
@@ -52,12 +54,15 @@ def boxed(module: fx.GraphModule) -> Callable[..., Any]:
     return run
 
 
-def needs_dispatcher(inputs: Sequence[Any]) -> bool:
-    """Whether a mode or a transform watches this run, or a tensor is more than its memory."""
+def is_watched() -> bool:
+    """Whether a mode or a transform watches this run."""
     modes = {type(mode).__name__ for mode in _get_current_dispatch_mode_stack()}
-    if modes - {_FIRST_RUN_CHECK} or torch._C._are_functorch_transforms_active():
-        return True
-    return any(
+    return bool(modes - {_FIRST_RUN_CHECK}) or torch._C._are_functorch_transforms_active()
+
+
+def are_plain(inputs: Sequence[Any]) -> bool:
+    """Whether no tensor among a graph's inputs is more than its memory."""
+    return not any(
         type(it) not in (Tensor, Parameter)
         or it._is_zerotensor()
         or it.is_neg()

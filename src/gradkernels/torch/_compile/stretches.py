@@ -1,8 +1,8 @@
 """Running each *stretch* of a graph, a run of nodes that the kernels take, as one native program.
 
 A stretch is a replayer (`_core/replay.py`). Its route has all its nodes' plans, and one arena for
-the arrays that only they read. Where a node goes to PyTorch, and under a profiler, the nodes run
-one by one instead, each with a replayer of its own.
+the arrays that only they read. A node that goes to PyTorch after all cuts it in two. Under a
+profiler the nodes run one by one, each with a replayer of its own.
 """
 
 import functools
@@ -63,34 +63,46 @@ class _Stretch:
     """The nodes of a stretch, as a graph of their own."""
 
     def __init__(self, members: Nodes, inputs: Nodes, outputs: Nodes) -> None:
-        graph = nodes.extracted(members, inputs, outputs)
-        self._nodes = list(graph.nodes)
-        self._bound = {it: it.target for it in self._nodes if isinstance(it.target, Bound)}
-        for node, bound in self._bound.items():
-            node.target = _alone(bound)
-        self._one_by_one = fx.GraphModule(torch.nn.Module(), graph).forward
+        self._nodes = list(nodes.extracted(members, inputs, outputs).nodes)
+        self._parts = self._nodes[len(inputs) : -1], self._nodes[: len(inputs)]
+        self._without = functools.cache(self._cut)
+
+    def _cut(self, outside: fx.Node | None) -> Callable[..., Any]:
+        """The stretch with one node outside it; or, for None, with all outside."""
+        graph = nodes.extracted(*self._parts, self._nodes[-1].args[0])
+        for node, copy in zip(self._nodes, graph.nodes, strict=True):
+            if isinstance(node.target, Bound) and outside in (None, node):
+                copy.target = _alone(node.target)
+        join(graph)
+        return fx.GraphModule(torch.nn.Module(), graph).forward
 
     def run(self, recorder: Recorder, *inputs: Any) -> Any:
         """The function of the stretch's replayer."""
-        records = recorder.is_recording and not _internals.is_profiling()
-        results = self._recorded(recorder, inputs) if records else self._one_by_one(*inputs)
-        recorder.fall_back(self._one_by_one)
+        if recorder.is_recording and not _internals.is_profiling():
+            results, obstacle = self._recorded(recorder, inputs)
+        else:
+            results, obstacle = self._without(None)(*inputs), None
+        recorder.fall_back(self._without(obstacle))
         return results
 
-    def _recorded(self, recorder: Recorder, inputs: Sequence[Any]) -> Any:
-        """Run the nodes in turn, and let go of each value after its last reader."""
-        values = dict(zip(self._nodes, inputs, strict=False))
-        for node in self._nodes[len(inputs) : -1]:
+    def _recorded(self, recorder: Recorder, inputs: Sequence[Any]) -> tuple[Any, fx.Node | None]:
+        """The results, and the first node that could not be recorded.
+
+        The nodes run in turn, and each value is let go after its last reader.
+        """
+        values, obstacle = dict(zip(self._nodes, inputs, strict=False)), None
+        for node in self._parts[0]:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            if bound := self._bound.get(node):
+            if isinstance(node.target, Bound):
                 recorder.keep_only(list(_tensors(values.values())))
-                values[node] = bound.run(recorder, *args, **kwargs)
+                values[node] = node.target.run(recorder, *args, **kwargs)
+                obstacle = obstacle or (None if recorder.is_recording else node)
             else:
                 values[node] = node.target(*args, **kwargs)
             for read in (node, *node.all_input_nodes):
                 if max(read.users, default=node) is node:
                     del values[read]
-        return tuple(values[it] for it in self._nodes[-1].args[0])
+        return tuple(values[it] for it in self._nodes[-1].args[0]), obstacle
 
 
 def _may_go_first(node: fx.Node, members: Nodes) -> bool:
