@@ -46,8 +46,7 @@ def test_the_product_overwrites_or_adds_to_its_result(lanes, along, fresh, run):
         (1, 2, 4, 6, 8, 10, 19), (1, 2, 3, 4, 5, 9), (1, 7, SHORT_SUM, 2 * SHORT_SUM + 1)
     ):
         memory, starts, steps = integers(800), *(rng.integers(0, 290, n) for n in (rows, depth))
-        own = np.arange(columns) * (lanes if along is Lanes.DIAGONAL else 0)
-        left = memory[outer_sum([starts, steps, own, np.arange(left_lanes)])]
+        left = memory[outer_sum([starts, steps, np.zeros(columns, int), np.arange(left_lanes)])]
         left = left.reshape(rows, depth, columns, left_lanes)
         right = integers(depth, columns, right_lanes)
         before = integers(round_up(rows, ROW_MULTIPLE), columns, lanes)

@@ -119,11 +119,11 @@ def test_a_full_stretch_leaves_no_kernel_outside_the_next(graphs, monkeypatch, m
 
 def test_a_compiled_model_leaves_no_memory_behind():
     torch.compiler.reset()
-    model = nn.Sequential(*[nn.Conv2d(32, 32, 3) for _ in range(2)])
+    model = nn.Sequential(*[nn.Conv2d(80, 80, 3) for _ in range(2)])
     ours = compiled(model)
     with torch.no_grad():
         for _ in range(4):
-            ours(torch.randn(1, 32, 7, 7))
+            ours(torch.randn(1, 80, 7, 7))
     filters = [it for pool in _pool.Pools.shared()._spare for it in pool.filters._items.values()]
     assert filters
     held = list(map(weakref.ref, [model[0].weight, *filters]))

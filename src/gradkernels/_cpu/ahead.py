@@ -33,6 +33,10 @@ class Ahead(NamedTuple):
         size = minimum(4 * floats, module.current().target.cache_bytes // 4)
         return self._replace(start=start.integer(), following=ceil_div(size, CACHE_LINE))
 
+    def after(self, lines: int) -> "Ahead":
+        """These lines but for so many of the first that are listed."""
+        return self._replace(addresses=self.addresses + lines, listed=self.listed - lines)
+
     def share(self, index: int, parts: int, count: int = 1) -> "Ahead":
         """The lines in `count` of `parts` equal shares, from the share at `index`."""
 
@@ -43,6 +47,19 @@ class Ahead(NamedTuple):
 
         (first, listed), (line, following) = part(self.listed), part(self.following)
         return Ahead(self.addresses + first, listed, self.start + line * CACHE_LINE, following)
+
+
+class Fetcher:
+    """Prefetches the listed lines, `rate` of them at a time. Too many at once would stall."""
+
+    def __init__(self, ahead: Ahead, rate: int) -> None:
+        self._ahead, self._rate, self._done = ahead, rate, Var(0)
+
+    def fetch(self) -> None:
+        first = self._done.value
+        self._done.value = end = minimum(first + self._rate, self._ahead.listed)
+        for line in loop(first, end):
+            Pointer.to(DType.FLOAT32, self._ahead.addresses[line]).prefetch(0, level=2)
 
 
 @dataclass(frozen=True)

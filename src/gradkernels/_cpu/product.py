@@ -13,7 +13,7 @@ import numpy as np
 from gradkernels._core.arrays import CACHE_LINE, NumpyArray
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu import target
-from gradkernels._cpu.ahead import Ahead
+from gradkernels._cpu.ahead import Ahead, Fetcher
 from gradkernels._cpu.indexing import ceil_div, even_step, grid, round_up
 from gradkernels._cpu.jit import (
     Const,
@@ -24,6 +24,7 @@ from gradkernels._cpu.jit import (
     cases,
     fma,
     loop,
+    maximum,
     minimum,
     module,
     outlined,
@@ -61,13 +62,6 @@ class Lanes(Enum):
     """The left's are vectors and the right's are scalars."""
     DEPTH = auto()
     """Both are vectors, and the caller adds up each result's lanes."""
-    DIAGONAL = auto()
-    """Both are vectors, and each column has a left matrix of its own, one vector after the last."""
-
-    @property
-    def hold_columns(self) -> bool:
-        """Whether the lanes of a result belong to different scalar columns."""
-        return self in (Lanes.COLUMNS, Lanes.DIAGONAL)
 
 
 class Gathered(NamedTuple):
@@ -105,8 +99,6 @@ def panel_width(lanes: Lanes, columns: int) -> int:
 
 def _most_columns(lanes: Lanes, registers: int) -> int:
     """With 16 registers, 6 × 2 leaves one to spare. Thin layers need 4 × 3's fewer left loads."""
-    if lanes is Lanes.DIAGONAL:
-        return 1
     return MOST_COLUMNS if registers == 32 else 2 if lanes is Lanes.COLUMNS else 3
 
 
@@ -123,9 +115,6 @@ class Arithmetic:
     lanes: Lanes
     in_pairs: bool = False
     """Both factors hold pairs of bfloat16."""
-    window: Const[int] = 1
-    """The steps come in windows of so many, each as far from the last as a tile's rows are from
-    each other. A tile then loads an element once for all the rows that it belongs to."""
 
     def add_product(self, a: Vector, b: Vector, sum_: Vector) -> Vector:
         return (add_products if self.in_pairs else fma)(a, b, sum_)
@@ -154,7 +143,7 @@ class Product(NamedTuple):
             left=self.left._replace(memory=left),
             right=self.right._replace(memory=right),
             result=self.result._replace(memory=result),
-            columns=ceil_div(outputs, vector_lanes() if self.lanes.hold_columns else 1),
+            columns=ceil_div(outputs, vector_lanes() if self.lanes is Lanes.COLUMNS else 1),
         )
 
 
@@ -167,11 +156,10 @@ def multiply(product: Product, fresh: bool, ahead: Ahead) -> None:
     """
     arithmetic, left, right, result, width, columns, bias = product
     lanes, registers = arithmetic.lanes, module.current().target.registers
-    part = even_step(left.depth, SHORT_SUM, arithmetic.window)
+    part = even_step(left.depth, SHORT_SUM)
     panels, parts = ceil_div(columns, width), ceil_div(left.depth, part)
     for panel, index in grid(panels, parts):
         first = index * part
-        own = left.memory + (panel * vector_lanes() if lanes is Lanes.DIAGONAL else 0)
         sums = result._replace(memory=result.memory + panel * result.panel)
         biases = Pointer.to(DType.FLOAT32, bias) + panel * width * vector_lanes()
         starts = (first == 0) & fresh
@@ -180,9 +168,7 @@ def multiply(product: Product, fresh: bool, ahead: Ahead) -> None:
             select(starts, 0, result.row),
         )
         operands = (
-            left._replace(
-                memory=own, steps=left.steps + first, depth=minimum(part, left.depth - first)
-            ),
+            left._replace(steps=left.steps + first, depth=minimum(part, left.depth - first)),
             right._replace(memory=right.memory + (panel * right.panel + first * right.row)),
             sums,
             earlier,
@@ -227,11 +213,8 @@ def _tile_sums(
     tile: _Tile, left: Gathered, right: Panels, ahead: Ahead | None
 ) -> list[list[Vector]]:
     """The register tile: rows of the right matrix stay in registers while the left's go by."""
-    lanes, window = tile.arithmetic.lanes, tile.arithmetic.window
+    lanes = tile.arithmetic.lanes
     rows = [left.memory + left.rows[row] for row in range(tile.rows)]
-    if window > 1:
-        pitch = left.steps[1] - left.steps[0]
-        rows = [rows[0] + row * pitch for row in range(tile.rows + window - 1)]
     column = {Lanes.ROWS: 1, Lanes.DEPTH: right.column}.get(lanes, vector_lanes())
     sums = [[Var(splat(0.0)) for _ in range(tile.columns)] for _ in range(tile.rows)]
 
@@ -239,37 +222,29 @@ def _tile_sums(
         return splat(memory[offset]) if is_scalar else memory.load(offset)
 
     def step(k: int) -> None:
-        lines, offset = [right.memory + (k + i) * right.row for i in range(window)], left.steps[k]
-        held = [
-            [element(line, c * column, lanes is Lanes.ROWS) for c in range(tile.columns)]
-            for line in lines
-        ]
-        for number, row in enumerate(rows):
+        line, offset = right.memory + k * right.row, left.steps[k]
+        held = [element(line, c * column, lanes is Lanes.ROWS) for c in range(tile.columns)]
+        for row, own in zip(rows, sums, strict=True):
             factor = element(row, offset, lanes is Lanes.COLUMNS)
-            for i in range(max(number + 1 - tile.rows, 0), min(number + 1, window)):
-                for other, sum_ in zip(held[i], sums[number - i], strict=True):
-                    sum_.value = pinned(tile.arithmetic.add_product(factor, other, sum_.value))
+            for other, sum_ in zip(held, own, strict=True):
+                sum_.value = pinned(tile.arithmetic.add_product(factor, other, sum_.value))
 
-    fetching = 0
+    done = 0
     if ahead:
-        following = minimum(round_up(ahead.following, window), left.depth)
-        fetching = minimum(following + round_up(ahead.listed, window), left.depth)
-        for k in loop(0, following, window):
-            for i in range(window):
-                Pointer.to(DType.FLOAT32, ahead.start + (k + i) * CACHE_LINE).prefetch(0)
+        following = minimum(ahead.following, left.depth)
+        done = left.depth - (left.depth - following) % _UNROLLED
+        turns = (done - following) // _UNROLLED
+        fetcher = Fetcher(ahead, ceil_div(ahead.listed, maximum(turns, 1)))
+        for k in loop(following):
+            Pointer.to(DType.FLOAT32, ahead.start + k * CACHE_LINE).prefetch(0)
             step(k)
-        for k in loop(following, fetching, window):
-            for i in range(window):
-                Pointer.to(DType.FLOAT32, ahead.addresses[k + i - following]).prefetch(0, level=2)
-            step(k)
-    unrolled = _UNROLLED if ahead and window == 1 else 1
-    rest = left.depth - (left.depth - fetching) % unrolled
-    for k in loop(fetching, rest, unrolled * window):
-        for i in range(unrolled):
-            step(k + i)
-    if unrolled > 1:
-        for k in loop(rest, left.depth):
-            step(k)
+        for k in loop(following, done, _UNROLLED):
+            fetcher.fetch()
+            for i in range(_UNROLLED):
+                step(k + i)
+        fetcher.fetch()
+    for k in loop(done, left.depth):
+        step(k)
     return [[sum_.value for sum_ in row] for row in sums]
 
 

@@ -69,7 +69,7 @@ def test_whole_numbers_in_both_parts_give_an_exact_filter_gradient():
 def test_a_kept_filter_is_used_again_and_never_stale(implementation, monkeypatch):
     monkeypatch.setattr(plans, "_KEPT_SHARE", 0)
     own = filter_cache.FilterCache()
-    x, w = torch.randn(1, 17, 23, 29), torch.randn(19, 17, 3, 3)
+    x, w = torch.randn(1, 17, 33, 39), torch.randn(19, 17, 3, 3)
     given = calls.attributes(2, (1,) * 4, (0,) * 4, (1,) * 4, 1, "NCHW", None)
 
     def convolve(recorder, x, w):

@@ -5,7 +5,7 @@ import pytest
 
 from gradkernels._cpu import target
 from tests.support.checks import assert_equal_values, same_bits, threads
-from tests.support.data import small_integers
+from tests.support.data import small_integers, with_value
 from tests.support.layers import Conv
 
 ONE, TWO, SAME = (1, 1), (2, 2), (1,) * 4
@@ -48,10 +48,37 @@ ROUTES = {
         f"a window of {taps}": (
             Conv((2, 32, 5, width), 32, (2, taps), ONE, (1, 0, 0, taps - 1), ONE, groups=32),
             "depthwise",
-            "written in place" if width == 16 else "bricks",
+            "read in place, written in place",
         )
         for taps, width in [(2, 16), (3, 5), (5, 19), (7, 16), (8, 16)]
     },
+    "strided windows": (
+        Conv((2, 21, 9, 33), 21, (3, 5), TWO, (1, 1, 2, 2), ONE, groups=21),
+        "depthwise",
+        "read in place, written in place",
+    ),
+    "dilated windows": (
+        Conv((1, 40, 7, 31), 40, (2, 3), (1, 3), (0, 2, 4, 1), (3, 2), groups=40),
+        "depthwise",
+        "read in place",
+    ),
+    "more windows than one sum takes": (
+        Conv((1, 18, 13, 17), 18, (12, 16), ONE, (6, 5, 8, 7), ONE, groups=18),
+        "depthwise",
+        "read in place",
+    ),
+    "dot products": (Conv((3, 2100, 1, 1), 21, ONE, ONE, (0,) * 4, ONE), "direct", "dot products"),
+    "dot products in groups": (
+        Conv((1, 15, 1, 2), 96, ONE, ONE, (0,) * 4, ONE, groups=3),
+        "direct",
+        "dot products",
+    ),
+    "dot products beside padding": (
+        Conv((1, 1, 1, 2), 24, ONE, ONE, (0, 0, 1, 1), ONE),
+        "direct",
+        "bricks",
+    ),
+    "a short last block": (Conv((3, 530, 7, 9), 144, ONE, ONE, (0,) * 4, ONE), "direct", "read in"),
     **{
         f"every {stride} elements": (
             Conv((1, 4, 3, 37 * stride), 5, (1, 3), (1, stride), (0,) * 4, ONE),
@@ -89,3 +116,10 @@ def test_it_has_the_same_bits_on_any_thread_count(name, direction, layout):
     alone = case.run()
     with threads(7):
         assert same_bits(case.run(), alone)
+
+
+def test_the_end_of_a_short_tile_spreads_no_infinity(layout):
+    layer = Conv((1, 16, 4, 11), 16, (3, 3), ONE, (0,) * 4, ONE, groups=16)
+    case = layer.filter_gradient(layout=layout, x=with_value((0, 2, 1, -1), np.inf))
+    (result,), (expected,) = case.run(), case.reference()
+    assert np.array_equal(np.isfinite(result), np.isfinite(expected))

@@ -79,7 +79,8 @@ class Value:
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
     __xor__ = __rxor__ = _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", reflected=True)
+    __rshift__ = _operator("lshr")
     __lt__, __le__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sle", "fcmp ole")
     __gt__, __ge__ = _operator("icmp sgt", "fcmp ogt"), _operator("icmp sge", "fcmp oge")
     __eq__ = _operator("icmp eq", "fcmp oeq")  # type: ignore[assignment]

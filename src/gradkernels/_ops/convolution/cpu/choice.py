@@ -19,13 +19,13 @@ from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer, Caution, Implementations, Plan, Setting
 from gradkernels._core.settings import get_num_threads
 from gradkernels._cpu import target
-from gradkernels._cpu.product import Lanes
 from gradkernels._ops.convolution.cpu.designs import Design
 from gradkernels._ops.convolution.cpu.direct.designs import (
     DirectFilterGradientDesign,
     direct_forward_designs,
 )
-from gradkernels._ops.convolution.cpu.geometry import Geometry
+from gradkernels._ops.convolution.cpu.direct.layout import Along
+from gradkernels._ops.convolution.cpu.geometry import Geometry, as_one_row
 from gradkernels._ops.convolution.cpu.recipes import Recipe, largest_alike
 from gradkernels._ops.convolution.cpu.rival import rival_cycles
 from gradkernels._ops.convolution.cpu.winograd.designs import winograd_designs
@@ -40,14 +40,12 @@ def _designs(name: str, geometry: Geometry, of_filter: bool, caution: Caution) -
         if caution >= Caution.DIRECT:
             raise DeclinedError("it is switched off")
         return winograd_designs(geometry, of_filter)
-    lanes = Lanes.COLUMNS
+    along = Along.POSITIONS if name == "thin" else Along.OUTPUTS
     if name == "depthwise":
-        geometry, lanes = geometry.groups_as_outputs(), Lanes.DIAGONAL
-    elif name == "thin":
-        lanes = Lanes.DEPTH if of_filter else Lanes.ROWS
+        geometry, along = geometry.groups_as_outputs(), Along.GROUPS
     if of_filter:
-        return iter([DirectFilterGradientDesign(geometry, lanes, caution is Caution.STRICT)])
-    return direct_forward_designs(geometry, lanes)
+        return iter([DirectFilterGradientDesign(geometry, along, caution is Caution.STRICT)])
+    return direct_forward_designs(geometry, along)
 
 
 class _Offer(NamedTuple):
@@ -131,8 +129,9 @@ def handicap(
 ) -> float:
     """Our modelled time over that of `rival_cycles`, with all tensors of one type and layout."""
     ours = theirs = 0.0
-    for problem in map(largest_alike, problems):
-        buffers = {port.name: layout for port in (*problem.inputs, *problem.results) if port}
+    for own in problems:
+        buffers = {port.name: layout for port in (*own.inputs, *own.results) if port}
+        problem = as_one_row(largest_alike(own), buffers)
         given = _tensors(problem, buffers), _NAMES, caution, get_num_threads(), target.current()
         winner = _contest(problem, *given).winner
         ours += winner.cut.cycles if winner else math.inf
@@ -143,6 +142,7 @@ def handicap(
 def _plan(name: str, problem: Convolution, setting: Setting) -> Plan:
     names, caution = ((name,), Caution.NONE) if setting.forced else (_NAMES, setting.caution)
     model = problem if caution is Caution.STRICT else largest_alike(problem)
+    model, problem = (as_one_row(it, setting.buffers) for it in (model, problem))
     tensors = _tensors(problem, setting.buffers)
     verdict = _contest(model, tensors, names, caution, setting.threads, target.current())
     if name in verdict.losers or verdict.winner is None:

@@ -28,13 +28,11 @@ def overflow(floats: Any) -> Any:
     return math.log2(max(halves, 1)) if type(halves) is float else np.log2(np.maximum(halves, 1))
 
 
-def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any, window: int = 1) -> Any:
+def product_cycles(lanes: Lanes, rows: Any, columns: int, depth: Any) -> Any:
     """What `multiply` takes."""
     width = panel_width(lanes, columns)
     if lanes is Lanes.COLUMNS:
         per_step = width / 2 + prices().broadcast
-    elif lanes is Lanes.DIAGONAL:
-        per_step = width / 2 + prices().channel_vector / window
     else:
         per_step = width / 2 + prices().shifted_vector
         per_step *= prices().summed_lanes if lanes is Lanes.DEPTH else 1

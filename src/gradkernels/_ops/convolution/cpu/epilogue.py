@@ -1,24 +1,42 @@
 """The epilogue: what a forward's sums go through as they are rounded and stored."""
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.indexing import grid, vectors
-from gradkernels._cpu.jit import Pointer, Var, branch, either, fma, outlined, select, splat
+from gradkernels._cpu.jit import (
+    Pointer,
+    Var,
+    branch,
+    either,
+    fma,
+    loop,
+    minimum,
+    outlined,
+    select,
+    splat,
+    vector_lanes,
+)
+from gradkernels._cpu.lanes import join, split
 from gradkernels._cpu.move import move
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
 from gradkernels._ops.convolution.cpu.geometry import Finish
 from gradkernels._ops.traced_activations import Activator
 
+_ROWS_AT_ONCE = 4
+"""The rows whose vectors are finished together. One alone would wait for each step of a sigmoid."""
+
 
 @dataclass(frozen=True)
 class Epilogue:
     """result = activation(sums · scale + shift + residual).
 
-    It never reads the result, so a row may be stored twice, and a call may start again.
+    It never reads what the result held before, so a call may start again.
     """
 
     activator: Activator
@@ -63,11 +81,17 @@ class Epilogue:
                 if not is_used:
                     move(residual, addends, sizes)
             residual = unless_moved(residual, addends)
-        affine = tuple(vector + first for vector in self.affine)
-        _finish(self.activator, (sums, unless_moved(result, sums), residual), affine, sizes)
+        self.finish(sums, unless_moved(result, sums), residual, sizes, first)
         for is_stored in branch(suits(result)):
             if not is_stored:
                 move(sums, result, sizes)
+
+    def finish(
+        self, sums: View, result: View, residual: View | None, sizes: Shape, first: int
+    ) -> None:
+        """`store`, for float32 boxes that are dense along one axis. `result` may be `sums`."""
+        affine = tuple(vector + first for vector in self.affine)
+        _finish(self.activator, (sums, result, residual), affine, sizes)
 
 
 @outlined
@@ -82,16 +106,28 @@ def _finish(
         return tuple(select(is_planar, *pair) for pair in zip(width_last, values, strict=True))
 
     views = [box and View(box.memory, innermost_last(box.strides)) for box in boxes]
-    *outer, length = innermost_last(sizes)
+    *outer, height, rows, length = innermost_last(sizes)
+    adjoin = functools.reduce(
+        operator.and_, [it.strides[2] == rows * it.strides[3] for it in views if it]
+    )
+    height, rows = select(adjoin, 1, height), select(adjoin, height * rows, rows)
     for activation in activator.chosen():
-        for index in grid(*outer):
-            sums, result, residual = (view and view.at(index).memory for view in views)
-            for offset, count in vectors(length):
-                z = Var(sums.load(offset, count))
-                for of_row in branch(is_planar) if affine else ():
-                    terms = (
-                        splat(it[index[0]]) if of_row else it.load(offset, count) for it in affine
-                    )
-                    z.value = fma(z.value, *terms)
-                z.value = z.value + residual.load(offset, count) if residual else z.value
-                result.store(offset, activation.apply(z.value), count)
+        for index in grid(*outer, height):
+            for first in loop(0, rows, _ROWS_AT_ONCE):
+                own = [minimum(first + i, rows - 1) for i in range(_ROWS_AT_ONCE)]
+                sums, results, residuals = (
+                    [view.at((*index, row)).memory for row in own] if view else [] for view in views
+                )
+                for offset, count in vectors(length):
+                    z = Var(join([row.load(offset, count) for row in sums]))
+                    for of_row in branch(is_planar) if affine else ():
+                        terms = (
+                            splat(it[index[0]]) if of_row else it.load(offset, count)
+                            for it in affine
+                        )
+                        z.value = fma(z.value, *(join([it] * _ROWS_AT_ONCE) for it in terms))
+                    if residuals:
+                        z.value += join([row.load(offset, count) for row in residuals])
+                    values = split(activation.apply(z.value), vector_lanes())
+                    for row, value in zip(results, values, strict=True):
+                        row.store(offset, value, count)

@@ -7,7 +7,7 @@ the forward's geometry, and reads dy where that writes y.
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,11 +19,13 @@ from gradkernels._core.caching import cached_property
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer
-from gradkernels._cpu.indexing import ceil_div, dense_strides, outer_sum
+from gradkernels._cpu import target
+from gradkernels._cpu.indexing import ceil_div, dense_strides, outer_sum, round_up
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.convolution.problem import (
     Axis,
     Convolution,
+    FilterGradient,
     FusedForward,
     InputGradient,
     Padding,
@@ -72,6 +74,27 @@ def live_taps(axis: Axis) -> range:
     first = min(axis.taps - 1, ceil_div(max(0, axis.before - reach), axis.dilation))
     end = min(axis.taps, ceil_div(axis.input + axis.before, axis.dilation))
     return range(first, max(end, first + 1))
+
+
+def is_pointwise(problem: Convolution) -> bool:
+    """Whether each result comes from the same position of one array, and from no other."""
+    axes = problem.axes
+    return not problem.joint and all(a[2:4] == (1, 1) and a.before == a.after == 0 for a in axes)
+
+
+def as_one_row(problem: Convolution, buffers: Mapping[str, Buffer]) -> Convolution:
+    """A channels-last pointwise problem with all its positions along the width; others as they are.
+
+    Bricks can then end anywhere.
+    """
+    if not is_pointwise(problem):
+        return problem
+    names = [it.name for it in (*problem.inputs, *problem.results) if it and it.channel_axis]
+    is_last = all(buffers[name].channels_last for name in names if name in buffers)
+    if not is_last or problem.positions == problem.batch:
+        return problem
+    axes = [Axis(size, size, 1, 1, 1, 0) for size in (1, 1, problem.positions)]
+    return replace(problem, batch=1, axes=tuple(axes))
 
 
 def _wraps(axis: Axis) -> bool:
@@ -185,6 +208,13 @@ class Geometry:
         """The numbers of positions along the samples and each axis."""
         return self.source.sizes[0], *(axis.positions for axis in self.axes)
 
+    @property
+    def is_one_row(self) -> bool:
+        """Whether it is pointwise, and all its positions follow each other along one axis."""
+        is_plain = all(axis[1:] == (1, (0,), 1, (0,)) for axis in self.axes)
+        is_row = max(self.positions) == math.prod(self.positions)
+        return is_plain and is_row and self.source.sizes == self.positions
+
     def groups_as_outputs(self) -> "Geometry":
         """A depthwise convolution as one group, whose outputs each have an input of their own."""
         if self.channels[1:] != (1, 1):
@@ -202,7 +232,7 @@ class Geometry:
                 port.name,
                 (problem.batch, *[1] * (3 - problem.rank), *port.spatial),
                 port.shape[problem.data_format.index("C")],
-                buffers[port.name].channels_last,
+                buffers[port.name].channels_last or math.prod(port.spatial) == 1,
                 buffers[port.name].dtype,
             )
             for port in ports
@@ -224,10 +254,26 @@ class Geometry:
             if residual or finish.is_scaled or not finish.activation.is_identity:
                 result = result._replace(finish=finish)
         groups = problem.groups
-        return Geometry(
+        geometry = Geometry(
             source,
             result,
             PerChannelAxis(groups, source.channels // groups, result.channels // groups),
             tuple(map(Taps.backward if backward else Taps.forward, problem.axes)),
             FilterLayout.of(problem),
         )
+        is_symmetric = isinstance(problem, FilterGradient) and is_pointwise(problem)
+        return geometry._facing_the_filter() if is_symmetric else geometry
+
+    def _facing_the_filter(self) -> "Geometry":
+        """A pointwise filter gradient, in which x and dy change places if x fills vectors better.
+
+        If both do equally, the vectors run along the filter's innermost axis.
+        """
+        (groups, inputs, outputs), (group, input, output) = self.channels, self.filter.strides
+        lanes = target.current().lanes
+        swapped, kept = round_up(inputs, lanes) * outputs, round_up(outputs, lanes) * inputs
+        if (swapped, input) >= (kept, output):
+            return self
+        filter = self.filter._replace(strides=PerChannelAxis(group, output, input))
+        channels = PerChannelAxis(groups, outputs, inputs)
+        return Geometry(self.result, self.source, channels, self.axes, filter)

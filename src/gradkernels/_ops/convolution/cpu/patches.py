@@ -94,6 +94,11 @@ class Patch:
         joined = parts_of(memory, features)
         return Patch(tensor, core, packed, storage, *sampling, margins, epilogue, joined)
 
+    @property
+    def points(self) -> int:
+        """The elements that it has of each channel."""
+        return self.segments * math.prod(self.lengths)
+
     def clear(self) -> None:
         """Zero everything, the gaps that `pack` never writes included."""
         fill_zeros(self.packed, self.storage.size)
@@ -155,7 +160,7 @@ def pack(patch: Patch, origin: Shape, first_channel: int, channels: int) -> None
     everything = Region(patch.margins.extent if patch.margins else patch.core, patch.tensor)
     for segment in loop(patch.segments):
         inside.value += math.prod(patch.clip(origin, segment, 0, everything)[2])
-    with when(inside.value < patch.segments * math.prod(patch.lengths)):
+    with when(inside.value < patch.points):
         for by_rows in branch((patch.storage.strides[CHANNEL] == 1) & (patch.segments == 1)):
             if by_rows:
                 _clear_around(patch, *patch.clip(origin, 0, 0, everything)[1:])
@@ -198,6 +203,15 @@ def unpack(patch: Patch, origin: Shape, segment: int, first_channel: int, channe
             epilogue.store(packed, tensor, residual, (*sizes, channels), first_channel)
         else:
             move(packed, tensor, (*sizes, channels))
+
+
+@outlined
+def finish_in_place(patch: Patch, origin: Shape, first_channel: int, channels: int) -> None:
+    """Put a patch that lies in the tensor itself through its epilogue."""
+    assert patch.epilogue
+    tensor, _, sizes = patch.clip(origin, 0, first_channel)
+    residual = _residual(patch, origin, 0, first_channel)
+    patch.epilogue.finish(tensor, tensor, residual, (*sizes, channels), first_channel)
 
 
 def _residual(patch: Patch, origin: Shape, segment: int, first_channel: int) -> View | None:

@@ -14,7 +14,6 @@ from gradkernels._core.arguments import Shape
 from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.plan import Setting
 from gradkernels._cpu.indexing import ceil_div, round_up
-from gradkernels._cpu.product import Lanes
 from gradkernels._cpu.program import Program
 from gradkernels._cpu.templates import Notes
 from gradkernels._ops.convolution.cpu.designs import Design
@@ -23,6 +22,7 @@ from gradkernels._ops.convolution.cpu.direct.designs import (
     DirectFilterGradientDesign,
     DirectForwardDesign,
 )
+from gradkernels._ops.convolution.cpu.direct.layout import Along
 from gradkernels._ops.convolution.cpu.geometry import Geometry, Taps, live_taps
 from gradkernels._ops.convolution.cpu.tasks import Bricks, Cut
 from gradkernels._ops.convolution.cpu.winograd import plans as winograd
@@ -96,7 +96,7 @@ class Recipe(NamedTuple):
 
     def _design(self, problem: Convolution, setting: Setting) -> Any:
         geometry = Geometry.of(problem, setting.buffers)
-        is_depthwise = self.choices[0] is Lanes.DIAGONAL
+        is_depthwise = self.choices[0] is Along.GROUPS
         return self.kind(geometry.groups_as_outputs() if is_depthwise else geometry, *self.choices)
 
     def _fitted(self, problem: Convolution) -> Cut:

@@ -34,24 +34,21 @@ def _source_cycles(layout: Layout, lengths: Brick, channels: int, in_place: bool
     return cycles if tensor.channels_last else cycles * ((1 + skip) / 2)
 
 
-def patch_costs(
-    layout: Layout, brick: Brick, step: PerChannelAxis, route: Route | None = None
-) -> PatchCosts:
-    """Price the patches for a block of `step` channels. Only a forward has a `route`."""
+def patch_costs(layout: Layout, brick: Brick, step: PerChannelAxis, route: Route) -> PatchCosts:
+    """Price the patches for a block of `step` channels."""
     geometry, (segments, lengths) = layout.geometry, layout.source_extent(brick)
     sources = min(layout.block_sources(step), geometry.source.channels)
     results = min(step.groups * step.outputs, geometry.result.channels)
-    positions, sides, reads, writes = math.prod(brick), list(brick), False, False
+    positions, sides = math.prod(brick), list(brick)
+    reads, writes = route.reads_in_place, route.writes_in_place
     if layout.thin:
         positions = brick[0] * brick[1] * layout.plane_vectors(brick, lengths[-1])
-    if route:
-        reads, writes = route.reads_in_place, route.writes_in_place
-        for axis, (taps, together) in enumerate(zip(geometry.axes, route.interleaved, strict=True)):
-            if together and taps.result_stride > 1:
-                sides[axis + 1] = sides[axis + 1] * taps.result_stride
+    for axis, (taps, together) in enumerate(zip(geometry.axes, route.interleaved, strict=True)):
+        if together and taps.result_stride > 1:
+            sides[axis + 1] = sides[axis + 1] * taps.result_stride
     source_room = segments * math.prod(lengths) * sources * (not reads)
     room = source_room + math.prod(sides) * results * (not writes)
-    if route and not route.reads_padding:
+    if not route.reads_padding:
         lengths = list(map(np.minimum, lengths, geometry.source.sizes))
     singly = layout.thin and geometry.axes[-1].result_stride > 1
     source = segments * _source_cycles(layout, lengths, sources, reads)

@@ -10,7 +10,7 @@ import numpy as np
 from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu import pairs, target
 from gradkernels._cpu.indexing import ceil_div, even_step, round_up
-from gradkernels._cpu.product import MOST_ROWS, Lanes, panel_width
+from gradkernels._cpu.product import Lanes, panel_width
 from gradkernels._ops.convolution.cpu.costs import (
     least_moving_cycles,
     overflow,
@@ -19,9 +19,11 @@ from gradkernels._ops.convolution.cpu.costs import (
 )
 from gradkernels._ops.convolution.cpu.designs import Design, FilterGradientDesign, ForwardDesign
 from gradkernels._ops.convolution.cpu.direct.costs import patch_costs
-from gradkernels._ops.convolution.cpu.direct.layout import Layout
-from gradkernels._ops.convolution.cpu.direct.routes import Route, routes
+from gradkernels._ops.convolution.cpu.direct.dots import dot_cycles
+from gradkernels._ops.convolution.cpu.direct.layout import Along, Layout
+from gradkernels._ops.convolution.cpu.direct.routes import Route, filter_gradient_route, routes
 from gradkernels._ops.convolution.cpu.direct.runs import terms
+from gradkernels._ops.convolution.cpu.direct.sliding import sliding_cycles
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
 from gradkernels._ops.convolution.cpu.prices import prices
 from gradkernels._ops.convolution.cpu.tasks import Blocks, Brick
@@ -41,6 +43,9 @@ tensor's cache lines."""
 
 _FEW_POSITIONS = 1024
 """The most positions that are about one brick, so that a task can pack the filter which it uses."""
+
+_MOST_DOTTED = 4
+"""The most positions for which reading the filter for each is faster than transposing it once."""
 
 _MOST_PANEL_BYTES = 8 << 20
 """The limit on the part of the filter that a task packs for itself at a time."""
@@ -66,6 +71,11 @@ def _block_groups(layout: Layout) -> int:
     return even_step(groups, _GROUPED_CHANNELS // max(channels)) if are_vectors else 1
 
 
+def _sliding_cycles(route: Route, sides: Brick, step: PerChannelAxis) -> Any:
+    channels = min(step.outputs, route.geometry.channels.outputs)
+    return sliding_cycles(route.geometry, route.runs[-1], sides, channels)
+
+
 class DirectForwardDesign(ForwardDesign):
     """A direct forward, whose block has all of a group's inputs and some panels of its outputs.
 
@@ -74,36 +84,51 @@ class DirectForwardDesign(ForwardDesign):
     """
 
     def __init__(
-        self, geometry: Geometry, lanes: Lanes, packs_in_task: bool = False, axes_apart: int = -1
+        self, geometry: Geometry, along: Along, packs_in_task: bool = False, axes_apart: int = -1
     ) -> None:
-        self.geometry, self.lanes, self.layout = geometry, lanes, Layout(geometry, lanes)
+        self.geometry, self.along, self.layout = geometry, along, Layout(geometry, along)
         self.packs_in_task = packs_in_task
         whole, thin = geometry.channels, self.layout.thin
-        self.panel_width = panel_width(lanes, ceil_div(whole.outputs, self.layout.column))
+        self.lanes = Lanes.ROWS if thin else Lanes.COLUMNS
+        has_panels = along in (Along.OUTPUTS, Along.POSITIONS)
+        self.panel_width = self._panel_width() if has_panels else 1
         self.panel = self.panel_width * self.layout.column
-        most = self.panel if packs_in_task else _THIN_CHANNELS if thin else _WIDE_CHANNELS
+        most = _THIN_CHANNELS if thin else _WIDE_CHANNELS
+        most = self.panel if packs_in_task and has_panels else most
         outputs = even_step(whole.outputs, most, self.panel)
         groups = 1 if packs_in_task else _block_groups(self.layout)
         self.blocks = Blocks(whole, PerChannelAxis(groups, whole.inputs, outputs))
         self.block_multiples = PerChannelAxis(1, whole.inputs, self.panel)
         weights = geometry.taps * whole.groups * whole.inputs * round_up(whole.outputs, self.panel)
-        self.filter_cycles = 0.0 if packs_in_task else 500 * whole.groups + packing_cycles(weights)
-        ways = list(routes(geometry, lanes))
-        self.chunk = self._chunk() if groups == 1 and ways[0].segments == 1 else whole.inputs
+        weights *= along is not Along.INPUTS
+        has_step = weights and not packs_in_task
+        self.filter_cycles = 500 * whole.groups + packing_cycles(weights) if has_step else 0.0
+        ways = list(routes(geometry, along))
+        has_chunks = has_panels and groups == 1 and ways[0].segments == 1
+        self.chunk = self._chunk() if has_chunks else whole.inputs
         ways = [route for route in ways if route.axes_apart == axes_apart] or ways
         self.route = min(ways, key=self._least_cycles) if len(ways) > 1 else ways[0]
         self._least_packing = self.filter_cycles or weights * prices().packed_weight
-        self.units = 1, 1, 1, MOST_ROWS if self.route.window > 1 else 1
         notes = {
             f"{self.route.run_count} runs, ": self.route.run_count > 1,
             "read in place, ": self.route.reads_in_place,
             "written in place, ": self.route.writes_in_place,
+            "dot products, ": along is Along.INPUTS,
             "filter packed by each task, ": packs_in_task,
         }
         self.label = "".join(filter(notes.__getitem__, notes))
 
     def choices(self) -> tuple[Any, ...]:
-        return self.lanes, self.packs_in_task, self.route.axes_apart
+        return self.along, self.packs_in_task, self.route.axes_apart
+
+    def _panel_width(self) -> int:
+        """The widest, unless each panel is a task, and two threads share narrower ones better."""
+        columns = ceil_div(self.geometry.channels.outputs, self.layout.column)
+        width = panel_width(self.lanes, columns)
+        if not self.packs_in_task or columns <= 2 * width or width < 4:
+            return width
+        halves = {it: ceil_div(columns, 2 * it) * it for it in (width, width - 1)}
+        return width - 1 if halves[width - 1] < 0.8 * halves[width] else width
 
     def _chunk(self) -> int:
         """The inputs that are packed together: a divisor of all, so that one table serves."""
@@ -122,7 +147,10 @@ class DirectForwardDesign(ForwardDesign):
         columns = ceil_div(min(step.outputs, self.blocks.whole.outputs), self.layout.column)
         depth = self.geometry.taps * self.chunk / route.run_count
         count = route.run_count * step.inputs // self.chunk
-        product = product_cycles(self.lanes, rows, columns, depth, route.window)
+        if self.along is Along.INPUTS:
+            product = dot_cycles(rows, columns, depth)
+        else:
+            product = product_cycles(self.lanes, rows, columns, depth)
         return count * (step.groups * product + prices().listed_row * rows)
 
     def _least_cycles(self, route: Route) -> float:
@@ -131,13 +159,14 @@ class DirectForwardDesign(ForwardDesign):
         rows = geometry.positions[0] * math.prod(map(terms, route.runs)) / geometry.taps
         rows *= self.layout.column / self.layout.vector
         moving = least_moving_cycles(geometry, route.reads_in_place, route.writes_in_place)
+        if self.along is Along.GROUPS:
+            return float(_sliding_cycles(route, geometry.positions, geometry.channels) + moving)
         return float(self._product_cycles(route, rows, geometry.channels) + moving)
 
     def least_cycles(self) -> float:
         return self._least_cycles(self.route) + self._least_packing
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        brick = [side * unit for side, unit in zip(brick, self.units, strict=True)]
         geometry, route = self.geometry, self.route
         part, chunks, rows = step._replace(inputs=self.chunk), step.inputs // self.chunk, 1.0
         costs = patch_costs(self.layout, brick, part, route)
@@ -146,47 +175,70 @@ class DirectForwardDesign(ForwardDesign):
             if (length := max(terms(runs) / len(taps.shifts), 1)) < taps.positions:
                 meets = np.minimum((length + side - 1) / taps.positions, 1)
                 meeting, rows = meeting * meets, rows * length / taps.positions / meets
-        products = costs.slowdown * self._product_cycles(route, rows * costs.positions, step)
+        if self.along is Along.GROUPS:
+            products = _sliding_cycles(route, brick, step)
+        else:
+            products = self._product_cycles(route, rows * costs.positions, step)
         weights = geometry.taps * math.prod(step)
         fetching = weights * prices().reread_weight * min(1 + overflow(weights), 3)
         packing = chunks * packing_cycles(weights // chunks) if self.packs_in_task else 0
         moving = chunks * costs.source_cycles + route.segments * costs.result_cycles
-        return moving + packing + meeting * (fetching + products)
+        return moving + packing + meeting * (fetching + costs.slowdown * products)
 
 
-def direct_forward_designs(geometry: Geometry, lanes: Lanes) -> Iterator[Design]:
-    """The direct forwards. In one, the tasks pack a filter that outweighs the activations."""
-    is_heavy = overflow(geometry.taps * math.prod(geometry.channels)) > 0
-    if is_heavy and lanes is Lanes.COLUMNS and math.prod(geometry.positions) <= _FEW_POSITIONS:
-        design = DirectForwardDesign(geometry, lanes, packs_in_task=True)
-        if 4 * geometry.taps * design.chunk * design.panel <= _MOST_PANEL_BYTES:
+def direct_forward_designs(geometry: Geometry, along: Along) -> Iterator[Design]:
+    """The direct forwards. Where positions are few, the tasks pack the filter or need not."""
+    positions, has_rows = math.prod(geometry.positions), geometry.filter.strides.inputs == 1
+    is_pointwise = geometry.taps == 1 and geometry.filter.size == math.prod(geometry.channels)
+    if along is Along.OUTPUTS and has_rows and is_pointwise and positions <= _MOST_DOTTED:
+        design = DirectForwardDesign(geometry, Along.INPUTS)
+        if not design.route.adds_up:
             yield design
-    yield DirectForwardDesign(geometry, lanes)
+    if along is not Along.POSITIONS and positions <= _FEW_POSITIONS:
+        design = DirectForwardDesign(geometry, along, packs_in_task=True)
+        is_heavy = overflow(geometry.taps * math.prod(geometry.channels)) > 0
+        packs_source_once = design.route.reads_in_place or design.blocks.total == 1
+        is_worth = (
+            is_heavy
+            or along is Along.GROUPS
+            or (packs_source_once and geometry.channels.groups == 1)
+        )
+        if is_worth and 4 * geometry.taps * design.chunk * design.panel <= _MOST_PANEL_BYTES:
+            yield design
+    yield DirectForwardDesign(geometry, along)
 
 
 class DirectFilterGradientDesign(FilterGradientDesign):
     """A direct filter gradient, in blocks whose sums stay in the second-level cache."""
 
-    def __init__(self, geometry: Geometry, lanes: Lanes, is_strict: bool) -> None:
-        if is_strict and lanes is Lanes.DEPTH:
+    def __init__(self, geometry: Geometry, along: Along, is_strict: bool) -> None:
+        if is_strict and along is Along.POSITIONS:
             raise DeclinedError("its vectors run on past the ends of rows, through zeros")
-        self.geometry, self.lanes, self.layout = geometry, lanes, Layout(geometry, lanes)
-        self.is_strict = is_strict
-        self._pairs_pay = lanes is Lanes.COLUMNS and pairs.pays_for(geometry.source.dtype)
+        self.geometry, self.along, self.layout = geometry, along, Layout(geometry, along)
+        self.is_strict, self.lanes = is_strict, Lanes.DEPTH if self.layout.thin else Lanes.COLUMNS
+        self._pairs_pay = along is Along.OUTPUTS and pairs.pays_for(geometry.source.dtype)
+        self.route = filter_gradient_route(geometry, along)
         step = self._thin_step() if self.layout.thin else self._wide_step()
         self.blocks = Blocks(geometry.channels, step)
         self.block_multiples = PerChannelAxis(1, self.layout.column, self.layout.column)
 
     def choices(self) -> tuple[Any, ...]:
-        return self.lanes, self.is_strict
+        return self.along, self.is_strict
 
     def _wide_step(self) -> PerChannelAxis:
         whole, vector = self.geometry.channels, self.layout.vector
         channel_pairs = max(_MOST_SUMS // (self.geometry.taps * vector), 1) * vector
-        outputs = even_step(whole.outputs, min(_MOST_SUMMED_OUTPUTS, channel_pairs), vector)
+        most = (
+            _WIDE_CHANNELS
+            if self.along is Along.GROUPS or self.route.writes_in_place
+            else _MOST_SUMMED_OUTPUTS
+        )
+        outputs = even_step(whole.outputs, min(most, channel_pairs), vector)
         most_inputs = channel_pairs // outputs
         in_vectors = 2 * most_inputs >= vector and whole.inputs > vector
-        inputs = even_step(whole.inputs, most_inputs, vector if in_vectors else 1)
+        inputs = min(
+            even_step(whole.inputs, most_inputs, vector if in_vectors else 1), whole.inputs
+        )
         is_short = inputs * math.prod(self.geometry.positions) < _SHORT_RUN_TERMS
         if is_short and inputs < vector and self.geometry.filter.strides.inputs == 1:
             inputs = min(vector, whole.inputs)
@@ -209,18 +261,24 @@ class DirectFilterGradientDesign(FilterGradientDesign):
         return PerChannelAxis(even_step(whole.groups, most_groups), inputs, outputs)
 
     def least_cycles(self) -> float:
+        route = self.route
+        moving = least_moving_cycles(self.geometry, route.reads_in_place, route.writes_in_place)
+        if self.along is Along.GROUPS:
+            return float(_sliding_cycles(route, self.sizes, self.geometry.channels) + moving)
         (groups, inputs, outputs), layout = self.geometry.channels, self.layout
         depth = math.prod(self.geometry.positions) / (layout.vector if layout.thin else 1)
         depth /= 2 if self._pairs_pay else 1
         rows, columns = self.geometry.taps * inputs, ceil_div(outputs, layout.column)
         products = groups * product_cycles(self.lanes, rows, columns, depth)
-        return float(products + least_moving_cycles(self.geometry))
+        return float(products + moving)
 
     def brick_cycles(self, brick: Brick, step: PerChannelAxis) -> Any:
-        costs, in_pairs = patch_costs(self.layout, brick, step), self.in_pairs(brick)
+        costs, in_pairs = patch_costs(self.layout, brick, step, self.route), self.in_pairs(brick)
         rows, columns = self.geometry.taps * step.inputs, step.outputs // self.layout.column
         depth = np.where(in_pairs, costs.positions / 2, costs.positions)
         packing = (costs.source_cycles + costs.result_cycles) * np.where(in_pairs, _PAIRING, 1)
+        if self.along is Along.GROUPS:
+            return packing + costs.slowdown * _sliding_cycles(self.route, brick, step)
         products = step.groups * product_cycles(self.lanes, rows, columns, depth)
         return packing + costs.slowdown * products
 

@@ -8,6 +8,7 @@ copied for each tap.
 import math
 import operator
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +18,23 @@ from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.caching import cached_property
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, dense_strides, odd_lines, outer_sum, round_up
-from gradkernels._cpu.product import Lanes
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import CHANNEL, WIDTH
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis, Taps
 from gradkernels._ops.convolution.cpu.patches import Patch, PatchAxis, Storage
 from gradkernels._ops.convolution.cpu.tasks import Block, Brick
+
+
+class Along(Enum):
+    """What the lanes of a vector run along."""
+
+    OUTPUTS = auto()
+    POSITIONS = auto()
+    """For a *thin* layer, which has too few outputs."""
+    GROUPS = auto()
+    """For a depthwise layer (`sliding.py`)."""
+    INPUTS = auto()
+    """For a pointwise layer at very few positions (`dots.py`)."""
 
 
 class Segments(NamedTuple):
@@ -85,9 +97,9 @@ class SourcePatch(NamedTuple):
         return outer_sum(list(map(np.multiply, map(np.arange, self.sides), self.strides)))
 
 
-def source_channels(block: Block, lanes: Lanes) -> tuple[int, int]:
+def source_channels(block: Block, along: Along) -> tuple[int, int]:
     """A block's first channel in the source, and how many; a depthwise one's are its outputs."""
-    return block.result if lanes is Lanes.DIAGONAL else block.source
+    return block.result if along is Along.GROUPS else block.source
 
 
 class Layout:
@@ -98,9 +110,9 @@ class Layout:
     run on across the ends of rows.
     """
 
-    def __init__(self, geometry: Geometry, lanes: Lanes) -> None:
+    def __init__(self, geometry: Geometry, along: Along) -> None:
         self.geometry, self.vector = geometry, target.current().lanes
-        self.thin, self._is_depthwise = not lanes.hold_columns, lanes is Lanes.DIAGONAL
+        self.along, self.thin = along, along is Along.POSITIONS
         self.column = 1 if self.thin else self.vector
         """The outputs in one column of the product."""
 
@@ -131,11 +143,11 @@ class Layout:
 
     def is_planar(self, channels: int) -> bool:
         """Whether a source patch of so many channels has a plane for each."""
-        return self.thin or (channels < self.vector and not self._is_depthwise)
+        return self.thin or (channels < self.vector and self.along is Along.OUTPUTS)
 
     def block_sources(self, step: PerChannelAxis) -> int:
         """The source's channels in a block."""
-        return step.outputs if self._is_depthwise else step.groups * step.inputs
+        return step.outputs if self.along is Along.GROUPS else step.groups * step.inputs
 
     def plane_vectors(self, brick: Brick, pitch: Any) -> Any:
         """The vectors that cover a plane of a thin brick, whose rows are `pitch` apart."""

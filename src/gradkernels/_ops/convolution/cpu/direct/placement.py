@@ -10,19 +10,22 @@ from typing import NamedTuple
 from gradkernels._core.arguments import Shape
 from gradkernels._core.dtypes import DType
 from gradkernels._cpu.indexing import dot, grid
-from gradkernels._cpu.jit import Pointer, Var, loop, outlined, select, splat
+from gradkernels._cpu.jit import Pointer, Var, branch, loop, outlined, select, splat, when
 from gradkernels._cpu.jit.values import constant
 from gradkernels._cpu.view import WIDTH
 from gradkernels._ops.convolution.cpu.geometry import FeatureMap
-from gradkernels._ops.convolution.cpu.patches import Patch
+from gradkernels._ops.convolution.cpu.patches import Patch, pack, pack_inside
 
 AT_ONCE = 8
 """The offsets that one store writes to a table of rows: 64 bytes."""
 
 
 def fits_in_place(tensor: FeatureMap) -> bool:
-    """Whether packing it, or unpacking it, would only copy."""
-    is_plain = not (tensor.padded_axes or tensor.finish or tensor.parts)
+    """Whether packing it, or unpacking it, would only copy. An epilogue can work in place."""
+    residual = tensor.finish and tensor.finish.residual
+    is_plain = not (
+        tensor.padded_axes or tensor.parts or (residual and not fits_in_place(residual))
+    )
     return is_plain and tensor.channels_last and tensor.dtype is DType.FLOAT32
 
 
@@ -43,10 +46,22 @@ class Placed:
     """1 if the patch's storage is the tensor itself."""
     rows: Rows
 
+    @property
+    def is_float32(self) -> bool:
+        """Whether the tensor and any residual are. If not, it is never in place."""
+        residual = self.patch.epilogue and self.patch.epilogue.residual
+        return all(it.memory.dtype is DType.FLOAT32 for it in (self.patch.tensor, residual) if it)
+
+    def pack(self, origin: Shape, channels: tuple[int, int], with_zeros: int) -> None:
+        """Fill the patch unless it is in place, and if `with_zeros` is 1, its padding too."""
+        with when(self.is_in_place == 0):
+            for is_padded in branch(with_zeros > 0):
+                (pack if is_padded else pack_inside)(self.patch, origin, *channels)
+
     def start(self, origin: Shape, channel: int, corner: Shape = (0, 0, 0, 0)) -> Pointer:
         """The place of the position at `corner` of the brick at `origin`."""
         patch, within = self.patch, dot(corner, self.rows.strides)
-        if patch.tensor.memory.dtype is not DType.FLOAT32:
+        if not self.is_float32:
             return patch.packed + within
         own = patch.tensor.memory + (dot(origin, self.rows.strides) + channel)
         return own.moved(select(self.is_in_place > 0, own.address, patch.packed.address)) + within

@@ -12,7 +12,7 @@ from gradkernels._core.plan import Caution, Setting
 from gradkernels._cpu.ahead import PrefetchList
 from gradkernels._cpu.clear import clearing_step
 from gradkernels._cpu.indexing import ceil_div, dense_strides, even_step
-from gradkernels._cpu.product import Arithmetic, Gathered, Panels, Product, panel_width
+from gradkernels._cpu.product import SHORT_SUM, Arithmetic, Gathered, Panels, Product, panel_width
 from gradkernels._cpu.program import Memory, Program, Step, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
 from gradkernels._ops.convolution.cpu.direct.designs import (
@@ -24,9 +24,11 @@ from gradkernels._ops.convolution.cpu.direct.kernels import (
     DirectForward,
     FillWithBias,
 )
-from gradkernels._ops.convolution.cpu.direct.layout import SourcePatch
+from gradkernels._ops.convolution.cpu.direct.layout import Along, Layout, SourcePatch
 from gradkernels._ops.convolution.cpu.direct.placement import AT_ONCE, Placed, Rows
+from gradkernels._ops.convolution.cpu.direct.routes import Route
 from gradkernels._ops.convolution.cpu.direct.runs import EVERYWHERE, AxisRun, Runs, Span, TapOrder
+from gradkernels._ops.convolution.cpu.direct.sliding import Sliding
 from gradkernels._ops.convolution.cpu.direct.weights import PackedFilter
 from gradkernels._ops.convolution.cpu.filters import Staging, packing_step, staged_inputs
 from gradkernels._ops.convolution.cpu.geometry import FeatureMap
@@ -51,14 +53,17 @@ def _depth_order(design: DirectForwardDesign) -> tuple[NumpyArray, NumpyArray]:
 
 
 def _packed_filter(
-    design: DirectForwardDesign, memory: Memory, firsts: NumpyArray, steps: NumpyArray
+    design: DirectForwardDesign, memory: Memory, panel: int, firsts: NumpyArray, steps: NumpyArray
 ) -> PackedFilter:
     """The product's right matrix, with its rows in the order of the depth."""
     (groups, inputs, outputs), taps = design.geometry.channels, design.geometry.taps
-    panel, chunk = design.panel, design.chunk
+    chunk, filter = design.chunk, design.geometry.filter
     is_in_order = (firsts == np.arange(taps) * chunk).all() and (chunk == 1 or steps.max() == 1)
-    is_crowded = design.geometry.filter.tap_stride == 1 and taps > _MOST_TAPS_IN_TURN
+    is_crowded = filter.tap_stride == 1 and taps > _MOST_TAPS_IN_TURN
     rows = panel, chunk, table(np.c_[firsts, steps]), int(is_in_order and not is_crowded)
+    if design.along is Along.INPUTS:
+        across = panel * filter.strides.outputs
+        return PackedFilter(memory.array("filter"), filter.strides.groups, across, 1, *rows)
     if design.packs_in_task:
         return PackedFilter(memory.scratch(taps * chunk * panel), 0, 0, 0, *rows)
     group, across, down = dense_strides((groups, ceil_div(outputs, panel), inputs), taps * panel)
@@ -66,10 +71,9 @@ def _packed_filter(
 
 
 def _placed(
-    design: DirectForwardDesign, memory: Memory, cut: Cut
+    layout: Layout, route: Route, chunk: int, memory: Memory, cut: Cut
 ) -> tuple[SourcePatch, Placed, Placed]:
-    layout, route, brick = design.layout, design.route, cut.bricks.shape
-    step = cut.blocks.step._replace(inputs=design.chunk)
+    brick, step = cut.bricks.shape, cut.blocks.step._replace(inputs=chunk)
     x = layout.source(memory, brick, step, route.reads_in_place)
     channels = step.groups * step.outputs
     y = layout.result(memory, x, brick, channels, route.interleaved, route.writes_in_place)
@@ -115,15 +119,16 @@ def forward(design: DirectForwardDesign, cut: Cut, setting: Setting) -> Program:
     """
     geometry, layout, memory = design.geometry, design.layout, Memory(setting)
     inputs = design.chunk
-    x, source, result = _placed(design, memory, cut)
+    x, source, result = _placed(layout, design.route, inputs, memory, cut)
     firsts, between = _depth_order(design)
     depth = np.empty(x.taps.size, int)
     depth[firsts[:, None] + between[:, None] * np.arange(inputs)] = x.taps
-    weights = _packed_filter(design, memory, firsts, between)
-    staging = Staging.of(geometry, memory, staged_inputs(geometry, design.panel), design.panel)
+    panel = cut.blocks.step.outputs if design.along is Along.GROUPS else design.panel
+    weights = _packed_filter(design, memory, panel, firsts, between)
+    staging = Staging.of(geometry, memory, staged_inputs(geometry, panel), panel)
     steps = []
-    if not design.packs_in_task:
-        most = min(_PACKED_INPUTS, _PACKED_ELEMENTS // (geometry.taps * design.panel))
+    if design.filter_cycles:
+        most = min(_PACKED_INPUTS, _PACKED_ELEMENTS // (geometry.taps * panel))
         part = even_step(inputs, most, staging.inputs)
         if inputs < geometry.channels.inputs:  # A task must stay within a chunk.
             part = math.gcd(part, inputs) if part % 16 == inputs % 16 == 0 else inputs
@@ -131,25 +136,31 @@ def forward(design: DirectForwardDesign, cut: Cut, setting: Setting) -> Program:
     if design.route.leaves_gaps:
         steps.append(_background_step(geometry.result, result.patch.tensor, memory))
 
-    # A thin layer's rows are vectors of positions, and its columns are planes of one channel.
-    column = result.patch.storage.strides[CHANNEL] if layout.thin else layout.vector
-    product = Product(
-        Arithmetic(design.lanes, window=design.route.window),
-        Gathered(x.patch.packed, source.rows.offsets, result.rows.offsets, 0, table(depth), 0),
-        Panels(weights.memory, weights.panel_stride, design.panel, layout.column),
-        Panels(result.patch.packed, design.panel_width * column, 1, column),
-        design.panel_width,
-    )
+    terms: Product | Sliding
+    if design.along is Along.GROUPS:
+        terms = Sliding.of(memory, geometry, design.route.runs, depth, panel)
+    else:
+        # A thin layer's rows are vectors of positions, and its columns are planes of one channel.
+        column = result.patch.storage.strides[CHANNEL] if layout.thin else layout.vector
+        across = geometry.filter.strides.outputs if design.along is Along.INPUTS else layout.column
+        terms = Product(
+            Arithmetic(design.lanes),
+            Gathered(x.patch.packed, source.rows.offsets, result.rows.offsets, 0, table(depth), 0),
+            Panels(weights.memory, weights.panel_stride, panel, across),
+            Panels(result.patch.packed, design.panel_width * column, 1, column),
+            design.panel_width,
+        )
     groups, _, outputs = cut.blocks.step
     channels = groups * max(inputs, outputs)
-    wished = channels * sum(p.segments * math.prod(p.lengths) for p in (x.patch, result.patch))
-    wished += design.packs_in_task * geometry.taps * inputs * design.panel
+    wished = channels * (x.patch.points + result.patch.points)
+    wished += design.packs_in_task * geometry.taps * inputs * panel
     algorithm = DirectForward(
         source,
         result,
         x.sides,
         _runs(design, result.patch),
-        product,
+        design.along,
+        terms,
         weights,
         staging if design.packs_in_task else None,
         int(design.route.reads_padding),
@@ -160,37 +171,68 @@ def forward(design: DirectForwardDesign, cut: Cut, setting: Setting) -> Program:
     return forward_program(design, cut, memory, steps, algorithm)
 
 
-def filter_gradient(design: DirectFilterGradientDesign, cut: Cut, setting: Setting) -> Program:
-    """Plan sums += x's patch × dy's patch. The forward's two tables change places."""
-    layout, memory = design.layout, Memory(setting)
-    (groups, inputs, outputs), vector = cut.blocks.step, layout.vector
-    source = layout.source(memory, cut.brick, cut.blocks.step)
-    x, dy = source.patch, layout.result(memory, source, cut.brick, groups * outputs)
-    positions, taps = source.positions, source.taps.ravel()
+def _summing_product(
+    design: DirectFilterGradientDesign, memory: Memory, cut: Cut, x: SourcePatch, dy: Patch
+) -> tuple[Product, Shape, Shape]:
+    """A filter gradient's product, its strides between groups, and any distances between pairs."""
+    layout, (groups, inputs, outputs) = design.layout, cut.blocks.step
+    positions, taps, vector = x.positions, x.taps.ravel(), layout.vector
     halves: Shape = ()
     if design.in_pairs(cut.brick):
         half = len(positions) // 2
         halves = (int(positions[half]), half * dy.storage.strides[WIDTH])
         positions = positions[:half]
-    left, columns = Gathered.of(x.packed, taps, positions), outputs // layout.column
-    width, group_sums = panel_width(design.lanes, columns), len(taps) * outputs
+    left, columns = Gathered.of(x.patch.packed, taps, positions), outputs // layout.column
+    width, channel = panel_width(design.lanes, columns), dy.storage.strides[CHANNEL]
     products = memory.scratch(groups * (group_products := len(taps) * columns * vector))
-    channel = dy.storage.strides[CHANNEL]
     if layout.thin:  # Each product is a vector, whose lanes are then added up.
         right = Panels(dy.packed, width * channel, vector, channel)
-        sums = memory.scratch(groups * group_sums)
     else:
-        right, sums = Panels(dy.packed, width * vector, dy.storage.strides[WIDTH], vector), products
+        right = Panels(dy.packed, width * vector, dy.storage.strides[WIDTH], vector)
     result = Panels(products, width * vector, columns * vector, vector)
     product = Product(Arithmetic(design.lanes, bool(halves)), left, right, result, width)
-    group_strides = inputs * x.storage.strides[CHANNEL], outputs * channel, group_products
-    wishes = PrefetchList.of(memory, x.storage.size + dy.storage.size)
+    strides = inputs * x.patch.storage.strides[CHANNEL], outputs * channel, group_products
+    return product, strides, halves
+
+
+def filter_gradient(design: DirectFilterGradientDesign, cut: Cut, setting: Setting) -> Program:
+    """Plan sums += x's patch × dy's patch. The forward's two tables change places."""
+    geometry, route, memory = design.geometry, design.route, Memory(setting)
+    groups, inputs, outputs = cut.blocks.step
+    source, x, dy = _placed(design.layout, route, inputs, memory, cut)
+    group_sums, slides = geometry.taps * inputs * outputs, design.along is Along.GROUPS
+    terms: Product | Sliding
+    if slides:
+        offsets, strides, halves = source.taps.ravel(), Shape(), Shape()
+        terms = Sliding.of(memory, geometry, route.runs, offsets, outputs, design.is_strict)
+        tiles = math.prod(cut.brick[:WIDTH]) * ceil_div(cut.brick[WIDTH], terms.windows.lengths[0])
+        sums, depth = memory.scratch(group_sums), tiles * SHORT_SUM
+    else:
+        terms, strides, halves = _summing_product(design, memory, cut, source, dy.patch)
+        sums = memory.scratch(groups * group_sums) if design.layout.thin else terms.result.memory
+        depth = terms.left.depth
+    is_one_row = geometry.is_one_row and design.along is Along.OUTPUTS and not halves
+    wished = design.layout.block_sources(cut.blocks.step) * x.patch.points
     algorithm = DirectFilterGradient(
-        x, dy, product, group_strides, sums, groups * group_sums, wishes, halves
+        x,
+        dy,
+        cut.brick,
+        geometry.positions,
+        terms,
+        strides,
+        sums,
+        groups * group_sums,
+        (int(route.reads_padding), int(not slides)),
+        int(is_one_row),
+        PrefetchList.of(memory, wished + groups * outputs * dy.patch.points),
+        halves,
     )
+    overhangs = any(size % side for size, side in zip(design.sizes, cut.brick, strict=True))
     review = None
-    if layout.thin or any(size % side for size, side in zip(design.sizes, cut.brick, strict=True)):
+    if not design.is_strict and (
+        design.along is not Along.OUTPUTS or (overhangs and not is_one_row)
+    ):
         # The zeros past the positions could meet an infinity.
-        review = FiniteReview(design.geometry.taps, memory.objection(Caution.STRICT))
+        review = FiniteReview(geometry.taps, memory.objection(Caution.STRICT))
     view = View(sums, (group_sums, inputs * outputs, outputs, 1))
-    return filter_gradient_program(design, cut, memory, [], algorithm, view, left.depth, review)
+    return filter_gradient_program(design, cut, memory, [], algorithm, view, depth, review)

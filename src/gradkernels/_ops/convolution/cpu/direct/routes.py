@@ -7,21 +7,16 @@ from dataclasses import dataclass
 
 from gradkernels._core.caching import cached_property
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import round_up
-from gradkernels._cpu.product import MOST_ROWS, Lanes
+from gradkernels._cpu.product import ROW_MULTIPLE
 from gradkernels._cpu.view import WIDTH
+from gradkernels._ops.convolution.cpu.direct.layout import Along
 from gradkernels._ops.convolution.cpu.direct.placement import fits_in_place
-from gradkernels._ops.convolution.cpu.direct.runs import (
-    AxisRun,
-    Span,
-    runs_apart,
-    runs_together,
-    terms,
-)
-from gradkernels._ops.convolution.cpu.geometry import Geometry, Taps
+from gradkernels._ops.convolution.cpu.direct.runs import AxisRun, runs_apart, runs_together, terms
+from gradkernels._ops.convolution.cpu.geometry import FeatureMap, Geometry
 
-_WIDEST_WINDOW = 7
-"""The most taps that share their loads. Their weights and a tile's sums fit in 16 registers."""
+_MOST_ALIGNED_LEFT, _MOST_ALIGNED_RIGHT = 512, 64
+"""The largest powers of two among the factors of x's and of dy's channels, for a filter gradient to
+read them in place. Beyond these, a product's positions fall into too few sets of the caches."""
 
 _MOST_GAPS = 8
 """The longest stride whose phases share a patch although some have no taps."""
@@ -32,10 +27,8 @@ class Route:
     """What is settled before the search for a brick, since it sets the order of the sums."""
 
     geometry: Geometry
-    lanes: Lanes
+    along: Along
     runs: Sequence[Sequence[AxisRun]]
-    window: int
-    """The taps along the width that share their loads."""
     writes_in_place: bool
     reads_in_place: bool = False
     reads_padding: bool = True
@@ -57,7 +50,7 @@ class Route:
 
         That spares the tensor's rows a pass for each phase, and fills phases that have no taps.
         """
-        if self.writes_in_place or not self.lanes.hold_columns:
+        if self.writes_in_place or self.along is Along.POSITIONS:
             return (self.writes_in_place,) * 3
         along = enumerate(zip(self.geometry.axes, self._gaps, strict=True), 1)
         return tuple(
@@ -81,32 +74,43 @@ class Route:
         return self.axes_apart > 0 or any(map(operator.and_, self._gaps, self.interleaved))
 
 
-def _window(taps: Taps) -> int:
-    """The taps that share their loads: in a depthwise layer, all of a short and dense row."""
-    count = len(taps.shifts)
-    is_dense = max(taps.shifts) - min(taps.shifts) < count <= _WIDEST_WINDOW
-    return count if is_dense and taps.source_stride == taps.result_stride == 1 else 1
+def filter_gradient_route(geometry: Geometry, along: Along) -> Route:
+    """How a filter gradient meets x and dy. Its product needs dy's positions evenly spaced."""
+    if along is Along.GROUPS:
+        return next(routes(geometry, along))
+    (_, inputs, outputs), lanes = geometry.channels, target.current().lanes
+    is_row = along is Along.OUTPUTS and geometry.is_one_row
+
+    def suits(tensor: FeatureMap, most_aligned: int) -> bool:
+        return is_row and fits_in_place(tensor) and tensor.channels % (2 * most_aligned) > 0
+
+    has_whole_tiles = inputs % ROW_MULTIPLE == 0 or inputs <= lanes
+    x_in_place = has_whole_tiles and suits(geometry.source, _MOST_ALIGNED_LEFT)
+    dy_in_place = outputs % lanes == 0 and suits(geometry.result, _MOST_ALIGNED_RIGHT)
+    together = [runs_together(taps, None) for taps in geometry.axes]
+    return Route(geometry, along, together, dy_in_place, x_in_place)
 
 
-def routes(geometry: Geometry, lanes: Lanes) -> Iterator[Route]:
+def routes(geometry: Geometry, along: Along) -> Iterator[Route]:
     """The routes with all taps together, and then apart up to each axis with zero padding."""
     source, result, axes = geometry.source, geometry.result, geometry.axes
-    window = _window(axes[-1]) if lanes is Lanes.DIAGONAL else 1
-    width = round_up(axes[-1].positions, MOST_ROWS if window > 1 else 1)
-    is_whole = (
-        geometry.channels.outputs % target.current().lanes == 0 and width == axes[-1].positions
-    )
-    writes_in_place = lanes.hold_columns and is_whole and fits_in_place(result)
+    is_whole = geometry.channels.outputs % target.current().lanes == 0 or along is Along.GROUPS
+    writes_in_place = along is not Along.POSITIONS and is_whole and fits_in_place(result)
     together = list(map(runs_together, axes, result.sizes[1:] if writes_in_place else (None,) * 3))
-    if window > 1:  # It slides forwards, also in an input gradient, and over whole tiles.
-        taps = sorted(range(window), key=axes[-1].shifts.__getitem__)
-        together[-1] = [AxisRun(tuple(taps), axes[-1].phases[0], Span(0, width))]
-    if lanes is not Lanes.COLUMNS or source.padded_axes:
-        yield Route(geometry, lanes, together, window, writes_in_place)
+    if along is Along.GROUPS:  # A window slides forwards, also in an input gradient.
+        together[-1] = [
+            run._replace(taps=tuple(sorted(run.taps, key=axes[-1].shifts.__getitem__)))
+            for run in together[-1]
+        ]
+        reading = fits_in_place(source), bool(source.padded_axes)
+        yield Route(geometry, along, together, writes_in_place, *reading)
+        return
+    if along is Along.POSITIONS or source.padded_axes:
+        yield Route(geometry, along, together, writes_in_place)
         return
     apart = list(map(runs_apart, axes, together, source.sizes[1:]))
     counts = [0, *(axis + 1 for axis in range(3) if terms(apart[axis]) < terms(together[axis]))]
     for count in counts:
         runs, reads_padding = apart[:count] + together[count:], count < counts[-1]
         reading = not reads_padding and fits_in_place(source), reads_padding
-        yield Route(geometry, lanes, runs, window, writes_in_place, *reading, count)
+        yield Route(geometry, along, runs, writes_in_place, *reading, count)

@@ -47,7 +47,7 @@ class AxisRun(NamedTuple):
     positions: Span
 
 
-def _within(size: int, stride: int, start: int, positions: Span) -> Span:
+def within(size: int, stride: int, start: int, positions: Span) -> Span:
     """The `positions` p for which p · stride + start is in [0, size)."""
     first = max(ceil_div(-start, stride), positions.start)
     return Span(first, max(min(ceil_div(size - start, stride), positions.stop), first))
@@ -60,7 +60,7 @@ def runs_together(taps: Taps, result_size: int | None) -> list[AxisRun]:
     for phase, members in itertools.groupby(numbers, taps.phases.__getitem__):
         positions = Span(0, taps.positions)
         if result_size is not None:
-            positions = _within(result_size, taps.result_stride, phase, positions)
+            positions = within(result_size, taps.result_stride, phase, positions)
         runs.append(AxisRun(tuple(members), phase, positions))
     return runs
 
@@ -68,7 +68,7 @@ def runs_together(taps: Taps, result_size: int | None) -> list[AxisRun]:
 def runs_apart(taps: Taps, together: Sequence[AxisRun], source_size: int) -> list[AxisRun]:
     """A run for each tap."""
     return [
-        AxisRun((tap,), phase, _within(source_size, taps.source_stride, taps.shifts[tap], where))
+        AxisRun((tap,), phase, within(source_size, taps.source_stride, taps.shifts[tap], where))
         for members, phase, where in together
         for tap in members
     ]
