@@ -5,7 +5,7 @@ Packing alone waits for memory and a product alone leaves it idle.
 
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from gradkernels._core.arrays import CACHE_LINE
 from gradkernels._core.dtypes import DType
@@ -13,6 +13,7 @@ from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, dot, grid
 from gradkernels._cpu.jit import Pointer, Var, loop, minimum, module, outlined, select, splat
 from gradkernels._cpu.jit.values import constant
+from gradkernels._cpu.pairs import Apart
 from gradkernels._cpu.program import Memory
 from gradkernels._cpu.view import View
 
@@ -87,6 +88,8 @@ class PrefetchList:
 @outlined
 def wish_for(wishes: PrefetchList, box: View, sizes: tuple[int, ...]) -> None:
     """List a box's cache lines in memory order. Inner axes that skip no line form one run."""
+    if isinstance(pairs := cast("object", box.memory), Apart):
+        box, sizes = View(pairs.memory, (*box.strides, pairs.distance)), (*sizes, 2)
     counts, strides = list(sizes), list(box.strides)
     for a, b in itertools.combinations(range(len(counts)), 2):  # Sort by falling stride.
         swaps = strides[a] < strides[b]

@@ -93,7 +93,7 @@ def least_moving_cycles(geometry: Geometry, *in_place: bool) -> float:
 
 def writing_cycles(geometry: Geometry, step: PerChannelAxis) -> float:
     """What writing a block of the filter gradient takes. Short pieces of it cost whole lines."""
-    _, strides, tap_stride, _ = geometry.filter
+    _, strides, tap_stride, *_ = geometry.filter
     sides = step.inputs, min(step.outputs, geometry.channels.outputs), geometry.taps
     piece = 1
     for stride, side in sorted(zip((*strides[1:], tap_stride), sides, strict=True)):

@@ -10,6 +10,7 @@ from gradkernels._cpu.indexing import dot, even_step, fill_zeros, odd_lines
 from gradkernels._cpu.jit import Pointer, loop, select, when
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.move import move
+from gradkernels._cpu.pairs import read_as_pairs
 from gradkernels._cpu.program import Memory, Step, table
 from gradkernels._cpu.view import View
 from gradkernels._ops.convolution.cpu.geometry import Geometry, PerChannelAxis
@@ -36,7 +37,8 @@ class Filter:
 
     @staticmethod
     def of(geometry: Geometry, memory: Pointer) -> "Filter":
-        _, strides, tap_stride, live = geometry.filter
+        _, strides, tap_stride, live, pairs = geometry.filter
+        memory = read_as_pairs(memory, pairs)
         return Filter(memory, strides, tap_stride, table(live[:, 0]), *live.shape)
 
     @property

@@ -21,6 +21,7 @@ from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer
 from gradkernels._cpu import target
 from gradkernels._cpu.indexing import ceil_div, dense_strides, outer_sum, round_up
+from gradkernels._cpu.pairs import pays_for
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.convolution.problem import (
     Axis,
@@ -56,6 +57,8 @@ class FeatureMap(NamedTuple):
     finish: Finish | None = None
     parts: tuple["FeatureMap", ...] = ()
     """The two tensors that hold it, if it is a concatenation."""
+    pairs: int | None = None
+    """If each of its channels is a pair of bfloat16 ones, the distance between those."""
 
     @property
     def strides(self) -> Shape:
@@ -63,7 +66,7 @@ class FeatureMap(NamedTuple):
         if self.channels_last:
             return dense_strides((*self.sizes, self.channels))
         sample, channel, *spatial = dense_strides((self.sizes[0], self.channels, *self.sizes[1:]))
-        return sample, *spatial, channel
+        return (2 * sample, *spatial, 2 * channel) if self.pairs else (sample, *spatial, channel)
 
 
 def live_taps(axis: Axis) -> range:
@@ -163,6 +166,8 @@ class FilterLayout(NamedTuple):
     """The stride between taps. In every filter format, their axes are as one."""
     live_taps: NumpyArray
     """The places of the taps that meet more than padding, as rows of neighbours."""
+    pairs: int | None = None
+    """If each of its inputs is a pair of bfloat16 ones, the distance between those."""
 
     @staticmethod
     def of(problem: Convolution) -> "FilterLayout":
@@ -214,6 +219,29 @@ class Geometry:
         is_plain = all(axis[1:] == (1, (0,), 1, (0,)) for axis in self.axes)
         is_row = max(self.positions) == math.prod(self.positions)
         return is_plain and is_row and self.source.sizes == self.positions
+
+    @property
+    def gains_from_pairs(self) -> bool:
+        """Whether a forward's products are faster `in_pairs`, and can be."""
+        source = self.source
+        is_plain = not (source.padded_axes or source.parts)
+        return is_plain and self.channels.inputs % 2 == 0 and pays_for(source.dtype)
+
+    def in_pairs(self) -> "Geometry":
+        """A forward of bfloat16 with half the inputs, each of which is two neighbouring ones."""
+        source, filter = self.source._replace(channels=self.source.channels // 2), self.filter
+        if source.channels_last:
+            source = source._replace(pairs=1, dtype=DType.FLOAT32)
+        else:
+            source = source._replace(pairs=source.strides[-1])
+        group, input, output = filter.strides
+        if input == 1:
+            strides, tap_stride = PerChannelAxis(group // 2, 1, output // 2), filter.tap_stride // 2
+        else:
+            strides, tap_stride = PerChannelAxis(group, 2 * input, output), filter.tap_stride
+        filter = filter._replace(strides=strides, tap_stride=tap_stride, pairs=input)
+        channels = self.channels._replace(inputs=self.channels.inputs // 2)
+        return replace(self, source=source, channels=channels, filter=filter)
 
     def groups_as_outputs(self) -> "Geometry":
         """A depthwise convolution as one group, whose outputs each have an input of their own."""

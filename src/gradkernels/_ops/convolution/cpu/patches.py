@@ -24,6 +24,7 @@ from gradkernels._cpu.jit import (
     when,
 )
 from gradkernels._cpu.move import move
+from gradkernels._cpu.pairs import read_as_pairs
 from gradkernels._cpu.program import Memory, table
 from gradkernels._cpu.view import CHANNEL, WIDTH, View
 from gradkernels._ops.convolution.cpu.epilogue import Epilogue
@@ -87,7 +88,7 @@ class Patch:
         core, margins = regions(memory, features)
         if margins and features.is_folded:
             segments += margins.extent.lows
-        tensor = View(memory.array(features.name), features.strides)
+        tensor = View(read_as_pairs(memory.array(features.name), features.pairs), features.strides)
         sampling = lengths, strides, steps, table(segments), len(segments)
         packed = memory.scratch(copies * storage.size)
         epilogue = features.finish and Epilogue.of(memory, features.finish, storage.size)

@@ -86,11 +86,13 @@ class DirectForwardDesign(ForwardDesign):
     def __init__(
         self, geometry: Geometry, along: Along, packs_in_task: bool = False, axes_apart: int = -1
     ) -> None:
+        has_panels = along in (Along.OUTPUTS, Along.POSITIONS)
+        self.in_pairs = has_panels and geometry.gains_from_pairs
+        geometry = geometry.in_pairs() if self.in_pairs else geometry
         self.geometry, self.along, self.layout = geometry, along, Layout(geometry, along)
         self.packs_in_task = packs_in_task
         whole, thin = geometry.channels, self.layout.thin
         self.lanes = Lanes.ROWS if thin else Lanes.COLUMNS
-        has_panels = along in (Along.OUTPUTS, Along.POSITIONS)
         self.panel_width = self._panel_width() if has_panels else 1
         self.panel = self.panel_width * self.layout.column
         most = _THIN_CHANNELS if thin else _WIDE_CHANNELS
@@ -113,6 +115,7 @@ class DirectForwardDesign(ForwardDesign):
             f"{self.route.run_count} runs, ": self.route.run_count > 1,
             "read in place, ": self.route.reads_in_place,
             "written in place, ": self.route.writes_in_place,
+            "inputs in pairs, ": self.in_pairs,
             "dot products, ": along is Along.INPUTS,
             "filter packed by each task, ": packs_in_task,
         }

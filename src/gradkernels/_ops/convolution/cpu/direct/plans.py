@@ -144,7 +144,7 @@ def forward(design: DirectForwardDesign, cut: Cut, setting: Setting) -> Program:
         column = result.patch.storage.strides[CHANNEL] if layout.thin else layout.vector
         across = geometry.filter.strides.outputs if design.along is Along.INPUTS else layout.column
         terms = Product(
-            Arithmetic(design.lanes),
+            Arithmetic(design.lanes, design.in_pairs),
             Gathered(x.patch.packed, source.rows.offsets, result.rows.offsets, 0, table(depth), 0),
             Panels(weights.memory, weights.panel_stride, panel, across),
             Panels(result.patch.packed, design.panel_width * column, 1, column),
