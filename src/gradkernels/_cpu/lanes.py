@@ -4,8 +4,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradkernels._cpu.jit import Vector, shuffle
-from gradkernels._cpu.jit.values import Value, emit
+from gradkernels._cpu.jit import Vector, module, shuffle
+from gradkernels._cpu.jit.values import Value, emit, intrinsic
+
+_PERMUTATIONS = {8: ("avx2", "x86.avx2.permps"), 16: ("avx512f", "x86.avx512.permvar.sf.512")}
+"""For each number of lanes, the feature and the instruction that permute a vector."""
 
 
 def split(vector: Vector, lanes: int) -> list[Vector]:
@@ -53,11 +56,20 @@ def any_lane(conditions: Vector) -> Any:
 
 
 def permute(vector: Vector, picks: Vector) -> Vector:
-    """Lane i is `vector[picks[i]]`. LLVM makes one instruction of this where one exists."""
+    """Lane i is `vector[picks[i]]`, for float32 and int32. A pick out of range gives any value."""
+    needed, name = _PERMUTATIONS.get(vector.lanes, ("", ""))
+    if needed in module.current().target.features:  # LLVM misses it for picks from outside a loop.
+        return intrinsic(name, vector.type, vector, picks)
     result = Value("poison", vector.type)
     for lane in range(vector.lanes):
         result = emit(result.type, f"insertelement {result}, {vector[picks[lane]]}, i64 {lane}")
     return result
+
+
+def permute_two(vectors: Sequence[Vector], picks: Vector) -> Vector:
+    """`permute` of the 32 lanes of two vectors. It needs AVX-512."""
+    low, high = vectors
+    return intrinsic("x86.avx512.vpermi2var.ps.512", low.type, low, picks, high)
 
 
 def transpose(rows: Sequence[Vector]) -> list[Vector]:

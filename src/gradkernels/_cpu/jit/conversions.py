@@ -1,7 +1,7 @@
 """Converting between stored types and those that kernels compute in, rounding to nearest even."""
 
 import math
-from typing import cast
+from typing import Any, cast
 
 from gradkernels._core import hifloat8
 from gradkernels._core.dtypes import DType
@@ -15,6 +15,7 @@ from gradkernels._cpu.jit.values import (
     emit,
     intrinsic,
     select,
+    shuffle,
     splat,
 )
 
@@ -29,6 +30,8 @@ STORED_AS = {
 }
 
 _FLOAT32_INFINITY = 0x7F800000
+_SUBNORMAL = 0x20
+"""The bit that selects subnormal numbers in AVX-512's test of a number's class."""
 _EXPONENT_SHIFT = (127 - 15) << 23
 """The difference of the float32 and float16 exponent biases, in place."""
 
@@ -72,10 +75,17 @@ def _to_bfloat16(value: Value) -> Value:
     if "avx512bf16" not in module.current().target.features or value.lanes < 16:
         return rounded()
     # The instruction for this takes subnormal numbers for zero.
-    flags = Type("i1", value.lanes)
-    subnormal = intrinsic(f"is.fpclass.{value.type.suffix}", flags, value, constant(0x90, "i32"))
-    result: Var[Value] = Var(convert(value, "bfloat").reinterpret("i16"))
-    with when(subnormal.reinterpret(f"i{value.lanes}", 0) != 0):
+    subnormal: Any = False
+    for first in range(0, value.lanes, 16):
+        part, kinds = shuffle(value, None, range(first, first + 16)), constant(_SUBNORMAL, "i32")
+        subnormal |= intrinsic("x86.avx512.fpclass.ps.512", Type("i1", 16), part, kinds)
+    if value.lanes == 32:
+        low, high = (shuffle(value, None, range(first, first + 16)) for first in (0, 16))
+        nearest = intrinsic("x86.avx512bf16.cvtne2ps2bf16.512", Type("bfloat", 32), high, low)
+    else:
+        nearest = convert(value, "bfloat")
+    result: Var[Value] = Var(nearest.reinterpret("i16"))
+    with when(subnormal.reinterpret("i16", 0) != 0):
         result.value = rounded()
     return result.value
 

@@ -10,6 +10,7 @@ from tests.support.layers import Resize
 # In these no tap has a weight of exactly zero, so it is clear which windows hold a value.
 BETWEEN_PIXELS = {
     "x2": Resize((2, 9, 7, 18), (14, 36)),
+    "x2, rows of several vectors": Resize((1, 3, 9, 70), (18, 140)),
     "x4, RGB": Resize((2, 3, 5, 11), (20, 44)),
     "half": Resize((2, 17, 12, 38), (6, 19)),
     "an eighth": Resize((1, 5, 24, 80), (3, 10)),

@@ -9,7 +9,7 @@ numbered as in [outer, depth, height, width, inner]; `inner` is the channels if 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,8 +24,15 @@ from gradkernels._cpu.view import WIDTH, View
 from gradkernels._ops.resampling.bands import Separable
 from gradkernels._ops.resampling.cpu import passes
 from gradkernels._ops.resampling.cpu.division import DivisorTables
-from gradkernels._ops.resampling.cpu.passes import INNER, ROW_VECTORS, BandTables
-from gradkernels._ops.resampling.cpu.width import LongRuns, LongWindows, TransposedRows
+from gradkernels._ops.resampling.cpu.passes import INNER, ROW_VECTORS, BandTables, Feeds
+from gradkernels._ops.resampling.cpu.width import (
+    LongRuns,
+    LongWindows,
+    PermutedTaps,
+    TransposedRows,
+)
+
+_Narrow: TypeAlias = TransposedRows | PermutedTaps | LongWindows | LongRuns
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class SeparableTiles(Kernel):
     taps: tuple[BandTables, ...]
     """The band of each axis in `sequence`."""
     buffers: tuple[Pointer, Pointer]
-    narrow: TransposedRows | LongWindows | LongRuns | None
+    narrow: _Narrow | None
     """The pass along the width, if `inner` is shorter than a vector."""
     divisors: DivisorTables | None
 
@@ -110,6 +117,7 @@ class _Planner:
         self.source = [mapping.outer, *(band.source_size for band in mapping.bands), mapping.inner]
         self._bands = dict(enumerate(mapping.bands, 1))
         self._taps = {axis: float(band.count.mean()) for axis, band in self._bands.items()}
+        self._feeds = {axis: Feeds.of(self._bands[axis]) for axis in self.order}
         self._reaches: dict[tuple[int, int], int] = {}
         self.narrow: type | None = None
         if WIDTH in self.order and mapping.inner < self.lanes:
@@ -118,16 +126,18 @@ class _Planner:
     def _cheapest_narrow_pass(self) -> type:
         """The cheapest kind of width pass. Kinds sum in other orders, so the tile is ignored."""
         band, ways = self._bands[WIDTH], list[type]([TransposedRows])
-        if self.result[INNER] > 1:
-            return TransposedRows
-        if band.weight_step == 0:
+        inner = self.result[INNER]
+        if permuted := PermutedTaps.of(band, inner):
+            self.permuted = permuted
+            ways.append(PermutedTaps)
+        if inner == 1 and band.weight_step == 0:
             ways.append(LongWindows)
-        elif band.size > 2 * band.source_size:
+        elif inner == 1 and band.size > 2 * band.source_size:
             self._runs = np.count_nonzero(band.repeats() == 1)
             ways.append(LongRuns)
         done = self.order[: self.order.index(WIDTH)]
         before = [(self.result if axis in done else self.source)[axis] for axis in range(5)]
-        after = [*before[:WIDTH], band.size, 1]
+        after = [*before[:WIDTH], band.size, inner]
         return min(ways, key=lambda way: self._narrow_cycles(way, before, after))
 
     def best(self) -> _Tiling:
@@ -140,9 +150,13 @@ class _Planner:
                 break
         return min(tilings, key=self._time)
 
-    def reads_rows(self, axis: int) -> bool:
-        """Whether the pass along `axis` takes its rows straight from the source."""
-        return axis == self.sequence[0] and not (axis == WIDTH and self.narrow)
+    def tables(self, axis: int) -> BandTables:
+        """The tables of the pass along `axis`."""
+        in_place = axis != WIDTH or self.narrow is not TransposedRows
+        is_first, is_last = (in_place and axis == self.sequence[end] for end in (0, -1))
+        has_rows = axis != WIDTH or self.narrow in (None, TransposedRows)
+        feeds = self._feeds[axis] if has_rows else None
+        return BandTables.for_pass(self._bands[axis], feeds, is_first, is_last)
 
     def run_length(self, tile: list[int]) -> int:
         """A length that divides every run of the result that is written at once."""
@@ -157,7 +171,7 @@ class _Planner:
     def _halves(self, tile: list[int]) -> Iterator[list[int]]:
         for axis, size in enumerate(tile):
             half = round_up(ceil_div(size, 2), self.lanes if axis == INNER else 1)
-            if half < size:
+            if half < size and (axis, self.narrow) != (WIDTH, PermutedTaps):
                 yield [*tile[:axis], half, *tile[axis + 1 :]]
 
     def _time(self, tiling: _Tiling) -> float:
@@ -188,6 +202,9 @@ class _Planner:
         if way is LongRuns:
             runs = max(self._runs * after[WIDTH] / self.result[WIDTH], 1)
             return rows * (runs * (_WINDOW_CYCLES + 4 * taps) + after[WIDTH] / lanes)
+        if way is PermutedTaps:
+            vectors = ceil_div(after[WIDTH] * after[INNER], lanes)
+            return rows * vectors * (1 + self.permuted.parts * (1 + self.permuted.steps))
         rows = round_up(rows, lanes)
         lengths = [round_up(box[WIDTH] * box[INNER], lanes) for box in (before, after)]
         per_vector = (1 + taps / 2) * (1 if rows >= ROW_VECTORS * lanes else 2)
@@ -201,6 +218,8 @@ class _Planner:
         if axis == WIDTH and self.narrow:
             return self._narrow_cycles(self.narrow, before, after)
         run, per_vector = math.prod(after[axis + 1 :]), 1 + self._taps[axis] / 2
+        if feeds := self._feeds[axis]:  # Each source of the box is added to all its windows.
+            per_vector = 1 + (1 + feeds.most) / 2 * before[axis] / after[axis]
         if axis == self.sequence[0]:
             run = _contiguous(before, self.source, axis + 1)
         if axis == self.sequence[-1]:
@@ -231,33 +250,34 @@ def _transposed_rows(
     return TransposedRows(*offsets, *transposed)
 
 
-def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
+def plan(mapping: Separable, memory: Memory) -> tuple[str, list[Step]]:
     """Plan `SeparableTiles`. The tile may depend on the threads: it changes no sum's order."""
     planner = _Planner(mapping, memory.setting.threads)
     cycles, tasks, stages = planner.best()
     between = [*map(math.prod, stages[1:-1]), 0, 0]
-    narrow: TransposedRows | LongWindows | LongRuns | None = None
+    narrow: _Narrow | None = None
     if planner.narrow is TransposedRows:
         number = planner.sequence.index(WIDTH)
         narrow = _transposed_rows(memory, stages[number], stages[number + 1], planner.lanes)
+    elif planner.narrow is PermutedTaps:
+        narrow = planner.permuted
     elif planner.narrow is LongWindows:
         narrow = LongWindows()
     elif planner.narrow is LongRuns:
         narrow = LongRuns(table(mapping.bands[-1].repeats()))
     run = planner.run_length(stages[-1])
     result = memory.written_once(mapping.result, math.prod(planner.result), run)
-    taps = [BandTables.of(mapping.bands[it - 1], planner.reads_rows(it)) for it in planner.order]
     kernel = SeparableTiles(
         View(memory.array(mapping.source), dense_strides(planner.source)),
         View(result, dense_strides(planner.result)),
         tuple(planner.result),
         tuple(stages[-1]),
         planner.sequence,
-        tuple(taps),
+        tuple(map(planner.tables, planner.order)),
         (memory.scratch(max(between[::2])), memory.scratch(max(between[1::2]))),
         narrow,
         DivisorTables.of(mapping),
     )
     order = ", ".join("DHW"[axis - 1] for axis in planner.order)
     tiling = f"{tasks} tiles of {' × '.join(map(str, stages[-1]))}, passes along {order}"
-    return tiling, Step(kernel, tasks, cycles)
+    return tiling, [Step(kernel, tasks, cycles)]

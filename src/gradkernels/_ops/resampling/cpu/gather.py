@@ -18,6 +18,7 @@ from gradkernels._ops.resampling.cpu.division import DivisorTables
 from gradkernels._ops.resampling.cpu.passes import BandTables, store_fetching
 from gradkernels._ops.resampling.cpu.rows import NarrowRow, SourceRows, WideRow
 from gradkernels._ops.resampling.cpu.tasks import Row, RowTasks
+from gradkernels._ops.resampling.cpu.width import PermutedTaps
 
 _MOST_TAPS = 64
 """The most source rows under a row, and taps along the width, that float32 sums accurately."""
@@ -89,7 +90,7 @@ class Gather(Kernel):
             store_fetching(result + offset, value, count)
 
 
-def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
+def plan(mapping: Separable, memory: Memory) -> tuple[str, list[Step]]:
     """Plan `Gather`, unless a pass along each axis is faster. The thread count is ignored."""
     (depth, height, width), inner, division = mapping.bands, mapping.inner, mapping.division
     lanes, may_decline = target.current().lanes, not memory.setting.forced
@@ -100,6 +101,10 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     under = float(depth.count.mean() * height.count.mean())
     if may_decline and under > max(_UNROLLED_ROWS):
         raise DeclinedError(_SLOWER)
+    if may_decline and inner < lanes and width.count.mean() > 1.5:
+        permuted = PermutedTaps.of(width, inner)
+        if permuted and (permuted.parts == 1 or permuted.span == 2):
+            raise DeclinedError(_SLOWER)
     row, parts = (WideRow if inner >= lanes else NarrowRow).of(width, inner, lanes)
     rows, length = mapping.outer * depth.size * height.size, width.size * inner
     source_sizes = depth.source_size, height.source_size, width.source_size * inner
@@ -118,12 +123,12 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
         memory.written_once(mapping.result, written, inner if inner >= lanes else length),
         source_sizes,
         length,
-        BandTables.of(depth, from_memory=False),
-        BandTables.of(height, from_memory=False),
+        BandTables.of(depth),
+        BandTables.of(height),
         row,
         DivisorTables.of(mapping),
         read > written,
         cut,
     )
     tiling = f"{cut.tasks} tasks of {cut.rows} rows of {across * length // parts.number}"
-    return tiling, Step(kernel, cut.tasks, max(cycles, (read + written) / 4))
+    return tiling, [Step(kernel, cut.tasks, max(cycles, (read + written) / 4))]

@@ -9,9 +9,14 @@ from gradkernels._core.plan import Implementations, Plan, Setting
 from gradkernels._cpu.jit import Pointer
 from gradkernels._cpu.program import Memory, Program, Step
 from gradkernels._cpu.transposing import transposing_step
-from gradkernels._ops.resampling.cpu import direct, gather, spread
+from gradkernels._ops.resampling.cpu import direct, gather, spread, whole
 from gradkernels._ops.resampling.problem import Resampling
 from gradkernels._ops.resampling.weights import separable
+
+_CACHED_BYTES = 16 << 20
+"""Source and result stay in a last-level cache of 32 MiB if together they are smaller than this.
+
+Storing the result past that cache would then take over twice as long."""
 
 
 class OneLayout(Memory):
@@ -31,29 +36,39 @@ class OneLayout(Memory):
     def array(self, name: str) -> Pointer:
         return self._copy if self._copy and name == self._smaller.name else super().array(name)
 
-    def around(self, step: Step) -> list[Step]:
-        """`step`, with the transposition that it needs, if any."""
+    def written_once(self, name: str, count: int, run: int) -> Pointer:
+        source, result = self._problem.inputs[0], self.array(name)
+        fits = (math.prod(source.shape) + count) * result.dtype.size < _CACHED_BYTES
+        return result if fits else super().written_once(name, count, run)
+
+    def around(self, steps: list[Step]) -> list[Step]:
+        """`steps`, with the transposition that they need, if any."""
         if self._copy is None:
-            return [step]
+            return steps
         problem, smaller = self._problem, self._smaller
         sizes = math.prod(problem.x.batch), problem.x.channels, math.prod(smaller.spatial)
         given, copy = (super().array(smaller.name), not self._is_last), (self._copy, self._is_last)
         if smaller is problem.inputs[0]:
-            return [transposing_step(given, copy, sizes), step]
-        return [step, transposing_step(copy, given, sizes)]
+            return [transposing_step(given, copy, sizes), *steps]
+        return [*steps, transposing_step(copy, given, sizes)]
 
 
 _TABLE_BYTES = 256
 """The most bytes that the tables, and building them, take for each element along an axis."""
 
-_PLANNERS = {"spread": spread.plan, "gather": gather.plan, "direct": direct.plan}
+_PLANNERS = {
+    "whole": whole.plan,
+    "spread": spread.plan,
+    "gather": gather.plan,
+    "direct": direct.plan,
+}
 
 
 def _plan(name: str, problem: Resampling, setting: Setting) -> Plan:
     memory = OneLayout(problem, setting)
     mapping = separable(problem, memory.setting, _TABLE_BYTES, exact=True)
-    cut, step = _PLANNERS[name](mapping, memory)
-    return Program(cut, memory, memory.around(step))
+    cut, steps = _PLANNERS[name](mapping, memory)
+    return Program(cut, memory, memory.around(steps))
 
 
 def implementations(names: Sequence[str]) -> Implementations:

@@ -100,7 +100,7 @@ class WideRow:
         steps = ceil_div(inner, vectors * lanes)
         cycles = steps * (taps * (vectors + 1) + 2 * vectors + 5)
         parts = Parts(band.size, cycles, steps * taps * (vectors + 0.5), table_bytes=32)
-        return WideRow(BandTables.of(band, from_memory=False), inner, vectors), parts
+        return WideRow(BandTables.of(band), inner, vectors), parts
 
     def part(self, column: int, rows: SourceRows) -> Iterator[Finished]:
         taps, lanes = self.width, vector_lanes()

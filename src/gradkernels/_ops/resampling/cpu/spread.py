@@ -15,8 +15,17 @@ import numpy as np
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._cpu import target
-from gradkernels._cpu.indexing import covering_vectors, fill_zeros
-from gradkernels._cpu.jit import Pointer, branch, loop, minimum, outlined, select, vector_lanes
+from gradkernels._cpu.indexing import fill_zeros, overlapping
+from gradkernels._cpu.jit import (
+    Const,
+    Pointer,
+    branch,
+    loop,
+    minimum,
+    outlined,
+    select,
+    vector_lanes,
+)
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.lanes import permute
 from gradkernels._cpu.program import Memory, Step, table
@@ -84,6 +93,7 @@ class CopiedRow:
     columns: int
     width: _Picks
     inner: int
+    lanes: Const[int]
 
     def write(self, source: Pointer, scale: float, weigh: _Weigh, result: Pointer) -> None:
         for column in loop(self.columns):
@@ -91,9 +101,9 @@ class CopiedRow:
             for is_used in branch(position >= 0):
                 if is_used:
                     weight = scale * self.width.weight[column]
-                    for offset, count in covering_vectors(self.inner):
-                        value = source.load(position * self.inner + offset, count)
-                        channels.store(offset, weigh(value, weight), count)
+                    for offset in overlapping(self.inner, self.lanes):
+                        value = source.load(position * self.inner + offset, lanes=self.lanes)
+                        channels.store(offset, weigh(value, weight))
                 else:
                     fill_zeros(channels, self.inner)
 
@@ -182,7 +192,7 @@ def _longest_row(axes: list[_Picks], lanes: int) -> tuple[PermutedRow, int]:
     return row, left
 
 
-def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
+def plan(mapping: Separable, memory: Memory) -> tuple[str, list[Step]]:
     """Plan `Spread`, if every result has at most one source."""
     if any(band.count.max() > 1 for band in mapping.bands):
         raise DeclinedError("some results have several sources")
@@ -198,13 +208,14 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     elements = mapping.outer * volume
     # A plain copy moves two half-precision channels as one float32 word, with no conversion.
     is_half = source.dtype.size == 2 and source.dtype is memory.array(mapping.result).dtype
-    in_pairs = copies and is_half and inner % 2 == 0 and inner >= 2 * lanes
+    in_pairs = copies and is_half and inner % 2 == 0 and inner >= lanes
     per_word = 2 if in_pairs else 1
     row: CopiedRow | PermutedRow
     if inner >= lanes:
         words, run = inner // per_word, inner
         lengths = along.source_size * words, along.size * words
-        row = CopiedRow(*lengths, along.size, width.in_tables(), words)
+        narrowed = lanes if words >= lanes else lanes // 2
+        row = CopiedRow(*lengths, along.size, width.in_tables(), words, narrowed)
     else:
         # Several small volumes make a row too, as in global pooling.
         volumes = math.gcd(mapping.outer, 1 << (_LONGEST_JOINED_ROW // 2 // volume).bit_length())
@@ -222,4 +233,4 @@ def plan(mapping: Separable, memory: Memory) -> tuple[str, Step]:
     weigh = _unweighted if copies else operator.truediv if division else operator.mul
     kernel = Spread(source, result, depth.in_tables(), height.in_tables(), row, cut, weigh)
     tiling = f"{cut.tasks} tasks of {cut.rows} rows of {row.length}"
-    return tiling, Step(kernel, cut.tasks, elements / 2)
+    return tiling, [Step(kernel, cut.tasks, elements / 2)]
