@@ -38,7 +38,7 @@ def plans(processor):
     with target.use(**PROCESSORS[processor]), threads(2):
         for name, layer, _ in entries:
             for direction, last in itertools.product(layer.directions, (False, True)):
-                # The type bears only on a filter gradient, which may use dot instructions.
+                # bfloat16 may use dot instructions. A filter gradient stands for the others.
                 types = [DType.FLOAT32] + [DType.BFLOAT16] * layer.takes_hifloat8(direction)
                 for dtype in types:
                     call = invocation(layer, direction, dtype, last)

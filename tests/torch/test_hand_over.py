@@ -14,6 +14,7 @@ from tests.torch.helpers import last
 MODELLED = "modelled to be faster in PyTorch"
 
 DEPTHWISE = Conv((2, 512, 40, 40), 512, (2, 2), (1, 1), (3,) * 4, (6, 6), groups=512)
+GROUPED = Conv((2, 384, 40, 40), 384, (2, 2), (1, 1), (3,) * 4, (6, 6), groups=128)
 POINTWISE = Conv((2, 1024, 4, 8, 8), 2048, (1, 1, 1))
 WINOGRAD = Conv((2, 128, 16, 16, 16), 128, pads=(1,) * 6)
 
@@ -24,33 +25,34 @@ ICE_LAKE, ZEN_4 = frozenset({"avx512f"}), frozenset({"avx512f", "avx512bf16", "s
 @pytest.mark.parametrize(
     ("features", "dtype", "layer", "kind", "is_last", "expected"),
     [
-        (ICE_LAKE, torch.float32, DEPTHWISE, Forward, True, MODELLED),
-        (ICE_LAKE, torch.float32, DEPTHWISE, Forward, False, None),
-        (ICE_LAKE, torch.float32, DEPTHWISE, InputGradient, True, None),
+        (ICE_LAKE, torch.float32, DEPTHWISE, Forward, True, None),
+        (ICE_LAKE, torch.float32, GROUPED, Forward, True, MODELLED),
+        (ICE_LAKE, torch.float32, GROUPED, Forward, False, None),
+        (ICE_LAKE, torch.float32, GROUPED, InputGradient, True, None),
         (ICE_LAKE, torch.float32, POINTWISE, Forward, True, None),
         (ICE_LAKE, torch.float32, WINOGRAD, Forward, True, None),
         (ICE_LAKE, torch.bfloat16, POINTWISE, Forward, True, None),
-        (ZEN_4, torch.bfloat16, POINTWISE, Forward, False, MODELLED),
-        (ZEN_4, torch.bfloat16, POINTWISE, InputGradient, True, MODELLED),
-        (ZEN_4, torch.bfloat16, WINOGRAD, Forward, True, None),
+        (ZEN_4, torch.bfloat16, GROUPED, Forward, True, None),
+        (ZEN_4, torch.bfloat16, POINTWISE, InputGradient, True, None),
         (ZEN_4, torch.float16, POINTWISE, Forward, True, None),
     ],
 )
 def test_the_rule(features, dtype, layer, kind, is_last, expected, monkeypatch):
     monkeypatch.delenv("GRADKERNELS_WINOGRAD", raising=False)
     case = layer.forward() if kind is Forward else layer.input_gradient()
-    call = [case.describe().problem], torch.empty(0, dtype=dtype), is_last
+    call = case.describe().problem, torch.empty(0, dtype=dtype), is_last
     with target.use(**X86, features=features):
         assert rules.Cpu().slower_by_model(*call, lambda: True) == expected
         assert rules.Cpu().slower_by_model(*call, lambda: False) is None
 
 
-def test_a_forward_in_pytorch_has_its_backward_here():
-    x = last(torch.randn(DEPTHWISE.x)).requires_grad_()
-    w = last(torch.randn(DEPTHWISE.filter))
+def test_a_forward_in_pytorch_has_its_backward_here(monkeypatch):
+    monkeypatch.setattr(rules, "MOST_HANDICAP", 0)
+    x = last(torch.randn(GROUPED.x)).requires_grad_()
+    w = last(torch.randn(GROUPED.filter))
 
     def step():
-        y = functional.conv2d(x, w, None, 1, 3, 6, 512)
+        y = functional.conv2d(x, w, None, 1, 3, 6, 128)
         return y, *torch.autograd.grad(y, x, torch.ones_like(y))
 
     expected = step()

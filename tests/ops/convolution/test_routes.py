@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
-from gradkernels._cpu import target
+from gradkernels._core.dtypes import DType
+from gradkernels._cpu import pairs, product, target
+from gradkernels._cpu.jit import fma
 from tests.support.checks import assert_equal_values, same_bits, threads
-from tests.support.data import small_integers, with_value
+from tests.support.data import BFLOAT16, small_integers, with_value
 from tests.support.layers import Conv
 
 ONE, TWO, SAME = (1, 1), (2, 2), (1,) * 4
@@ -123,3 +125,32 @@ def test_the_end_of_a_short_tile_spreads_no_infinity(layout):
     case = layer.filter_gradient(layout=layout, x=with_value((0, 2, 1, -1), np.inf))
     (result,), (expected,) = case.run(), case.reference()
     assert np.array_equal(np.isfinite(result), np.isfinite(expected))
+
+
+@pytest.fixture
+def dot_instruction(monkeypatch):
+    """bfloat16's dot instruction: the processor's own, or else two multiply-adds."""
+
+    def add_products(a, b, sums):
+        for half in (lambda bits: bits << 16), (lambda bits: bits >> 16 << 16):
+            sums = fma(*(half(it.reinterpret("i32")).reinterpret("float") for it in (a, b)), sums)
+        return sums
+
+    if not pairs.pays_for(DType.BFLOAT16):
+        monkeypatch.setattr(pairs, "pays_for", lambda dtype: dtype is DType.BFLOAT16)
+        monkeypatch.setattr(product, "add_products", add_products)
+    with target.use(lanes=16):
+        yield
+
+
+@pytest.mark.usefixtures("dot_instruction")
+@pytest.mark.parametrize("name", ["in place", "phases in place", "a heavy filter", "thin chunks"])
+def test_inputs_in_pairs_are_exact_on_small_integers(name, layout):
+    layer, implementation, _ = ROUTES[name]
+    for direction in Conv.forward, Conv.input_gradient:
+        case = direction(layer, BFLOAT16, layout, all=small_integers)
+        case = case.but(implementation=implementation)
+        if direction is Conv.forward:
+            assert "in pairs" in case.explain().tiling
+        (result,) = case.run_guarded()
+        assert_equal_values(result, case.reference()[0].astype(result.dtype))

@@ -36,9 +36,9 @@ class Device:
         return None
 
     def slower_by_model(
-        self, problems: Sequence[Any], input: Tensor, is_last: bool, has_library: Callable[[], bool]
+        self, problem: Any, input: Tensor, is_last: bool, has_library: Callable[[], bool]
     ) -> str | None:
-        """The reason against the convolution problems of one call, by the planner's cost model.
+        """The reason against a convolution, by the planner's cost model.
 
         `has_library` tells whether PyTorch would run the chip maker's kernels, and not its own.
         """

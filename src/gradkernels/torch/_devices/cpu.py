@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import UnavailableError
-from gradkernels._core.plan import Buffer
 from gradkernels._core.settings import default_caution
 from gradkernels._cpu import target
 from gradkernels._ops.convolution.problem import Forward
@@ -56,9 +54,8 @@ its own, and building the tables takes longer than PyTorch's linear and nearest 
 MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16"}}
 """Processor features, as LLVM names them, with which PyTorch convolves faster in each type."""
 
-MOST_HANDICAP = {1: 1.45, 2: 1.1}
-"""Our modelled time over that of an ideal direct kernel, beyond which oneDNN is likely to win; by
-the terms that its instructions add to a lane. In float32 it seldom reaches that ideal."""
+MOST_HANDICAP = 1.45
+"""Our modelled time over that of an ideal direct kernel, beyond which oneDNN is likely to win."""
 
 _TOO_SMALL = "too small to gain"
 _SLOWER = "modelled to be faster in PyTorch"
@@ -90,21 +87,16 @@ class Cpu(Device):
         return "this processor has matrix units for the type" if has_units else None
 
     def slower_by_model(
-        self, problems: Sequence[Any], input: Tensor, is_last: bool, has_library: Callable[[], bool]
+        self, problem: Any, input: Tensor, is_last: bool, has_library: Callable[[], bool]
     ) -> str | None:
-        """oneDNN's time can be foreseen in a channels-last forward, and with bfloat16's dots."""
-        cpu = target.current()
-        has_dots = input.dtype == torch.bfloat16 and "avx512bf16" in cpu.features
-        is_forward = [type(problem) for problem in problems] == [Forward]
-        is_foreseen = has_dots or (input.dtype == torch.float32 and is_last and is_forward)
-        is_large = sum(problem.flops for problem in problems) >= FEWEST_FLOPS
-        if not (is_foreseen and is_large and cpu.is_x86 and has_library()):
+        """oneDNN is near the ideal only in a channels-last float32 forward of several inputs."""
+        is_foreseen = input.dtype == torch.float32 and is_last and type(problem) is Forward
+        is_large = problem.flops >= FEWEST_FLOPS and problem.group_inputs > 1
+        if not (is_foreseen and is_large and target.current().is_x86 and has_library()):
             return None
         from gradkernels._ops.convolution.cpu.choice import handicap
 
-        dtype, terms = (DType.BFLOAT16, 2) if has_dots else (DType.FLOAT32, 1)
-        ours = handicap(problems, Buffer(0, dtype, is_last), default_caution(), terms)
-        return _SLOWER if ours > MOST_HANDICAP[terms] else None
+        return _SLOWER if handicap(problem, default_caution()) > MOST_HANDICAP else None
 
     def slower_product(self, input: Tensor, sizes: Sequence[int]) -> str | None:
         """PyTorch's library is near the limit on Intel's and Apple's processors, not on AMD's."""

@@ -10,11 +10,12 @@ problems: those whose sizes round up to the same (`recipes.py`).
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gradkernels._core import dispatch
 from gradkernels._core.caching import KEPT_CALLS
+from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer, Caution, Implementations, Plan, Setting
 from gradkernels._core.settings import get_num_threads
@@ -124,19 +125,14 @@ def _tensors(problem: Convolution, buffers: Mapping[str, Buffer]) -> tuple[tuple
     return tuple((name, buffers[name]._replace(slot=0)) for name in names if name in buffers)
 
 
-def handicap(
-    problems: Sequence[Convolution], layout: Buffer, caution: Caution, terms_per_lane: int
-) -> float:
-    """Our modelled time over that of `rival_cycles`, with all tensors of one type and layout."""
-    ours = theirs = 0.0
-    for own in problems:
-        buffers = {port.name: layout for port in (*own.inputs, *own.results) if port}
-        problem = as_one_row(largest_alike(own), buffers)
-        given = _tensors(problem, buffers), _NAMES, caution, get_num_threads(), target.current()
-        winner = _contest(problem, *given).winner
-        ours += winner.cut.cycles if winner else math.inf
-        theirs += rival_cycles(Geometry.of(problem, buffers), terms_per_lane)
-    return ours / theirs
+def handicap(problem: Convolution, caution: Caution) -> float:
+    """Our modelled time over that of `rival_cycles`, with all tensors channels-last float32."""
+    ports = *problem.inputs, *problem.results
+    buffers = {port.name: Buffer(0, DType.FLOAT32, True) for port in ports if port}
+    model = as_one_row(largest_alike(problem), buffers)
+    given = _tensors(model, buffers), _NAMES, caution, get_num_threads(), target.current()
+    winner = _contest(model, *given).winner
+    return winner.cut.cycles / rival_cycles(Geometry.of(model, buffers)) if winner else math.inf
 
 
 def _plan(name: str, problem: Convolution, setting: Setting) -> Plan:

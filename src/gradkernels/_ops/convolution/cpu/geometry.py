@@ -19,9 +19,8 @@ from gradkernels._core.caching import cached_property
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Buffer
-from gradkernels._cpu import target
+from gradkernels._cpu import pairs, target
 from gradkernels._cpu.indexing import ceil_div, dense_strides, outer_sum, round_up
-from gradkernels._cpu.pairs import pays_for
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.convolution.problem import (
     Axis,
@@ -225,7 +224,7 @@ class Geometry:
         """Whether a forward's products are faster `in_pairs`, and can be."""
         source = self.source
         is_plain = not (source.padded_axes or source.parts)
-        return is_plain and self.channels.inputs % 2 == 0 and pays_for(source.dtype)
+        return is_plain and self.channels.inputs % 2 == 0 and pairs.pays_for(source.dtype)
 
     def in_pairs(self) -> "Geometry":
         """A forward of bfloat16 with half the inputs, each of which is two neighbouring ones."""

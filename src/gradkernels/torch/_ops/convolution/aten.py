@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradkernels._core.arguments import Shape
@@ -72,7 +71,7 @@ def _convolution(
     call = describe(*inputs, *attributes, bias=bias, filter_format=order)
     channels_last = _internals.convolution_is_channels_last(input, weight, *geometry)
     has_onednn = functools.partial(_internals.convolution_has_onednn, input, weight, *geometry)
-    decline_for(device_of(input).slower_by_model([call.problem], input, channels_last, has_onednn))
+    decline_for(device_of(input).slower_by_model(call.problem, input, channels_last, has_onednn))
     y: Tensor = recorder.run(call, channels_last, input.dtype)
     return y
 
@@ -103,10 +102,6 @@ def _convolution_backward(
             of_input = _forward(dy, filter, *attributes, filter_format=order)
         else:
             of_input = _input_gradient(input.shape, filter, dy, *attributes, filter_format=order)
-    if input.dtype != torch.float32:
-        problems = [call.problem for call in (of_filter, of_input) if call]
-        has_onednn = functools.partial(_internals.convolution_has_onednn, input, weight, *geometry)
-        decline_for(device_of(input).slower_by_model(problems, input, channels_last, has_onednn))
     if of_filter:
         dw = recorder.run(of_filter, False, weight.dtype)
         dw = dw.movedim(-1, 1) if channels_last else dw

@@ -47,7 +47,7 @@ def _settings(x: fx.Node, weight: fx.Node, y: fx.Node, geometry: Any) -> dict[st
     attributes = Target(**settings, name="").attributes(f"NC{'DHW'[-rank:]}")
     problem = convolution(ForwardProblem, x_size, taps, attributes)
     is_last = bool(nodes.is_last(x))
-    return None if device.slower_by_model([problem], value(x), is_last, lambda: True) else settings
+    return None if device.slower_by_model(problem, value(x), is_last, lambda: True) else settings
 
 
 def _forward(node: Any) -> None:

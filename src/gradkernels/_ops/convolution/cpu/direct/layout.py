@@ -141,6 +141,19 @@ class Layout:
         picks = skips and not self.geometry.source.channels_last
         return shared.size(positions) <= apart.size(positions) * (4 if picks else 1)
 
+    def _length(self, axis: int, held: Segments, positions: Any) -> Any:
+        """The elements in a segment.
+
+        It includes the few at the end of a channels-first row or plane that a stride leaves out, if
+        the brick reaches there. Short rows then follow each other, and are transposed together.
+        """
+        source, taps = self.geometry.source, self.geometry.axes[axis]
+        length = held.length(positions)
+        if source.channels_last or self.thin or held.stride == held.step or axis == 0:
+            return length
+        unread = source.sizes[axis + 1] - held.starts[0] - length
+        return length + unread * ((positions >= taps.positions) & (unread > 0))
+
     def is_planar(self, channels: int) -> bool:
         """Whether a source patch of so many channels has a plane for each."""
         return self.thin or (channels < self.vector and self.along is Along.OUTPUTS)
@@ -159,7 +172,7 @@ class Layout:
         lengths = [brick[0]]
         for axis, (shared, apart) in enumerate(self._options):
             shares = self._shares(axis, side := brick[axis + 1])
-            lengths.append(np.where(shares, shared.length(side), apart.length(side)))
+            lengths.append(np.where(shares, self._length(axis, shared, side), apart.length(side)))
             segments = segments * np.where(shares, len(shared.starts), len(apart.starts))
         return segments, lengths
 
@@ -172,8 +185,10 @@ class Layout:
             for axis, (shared, apart) in enumerate(self._options)
         ]
         axes = [PatchAxis(brick[0])] + [
-            PatchAxis(held.length(side), held.starts, held.stride, held.step)
-            for held, side in zip(chosen, brick[1:], strict=True)
+            PatchAxis(
+                self._length(axis, held, brick[axis + 1]), held.starts, held.stride, held.step
+            )
+            for axis, held in enumerate(chosen)
         ]
         if in_place:
             storage = Storage(strides := self.geometry.source.strides, 0, 0)
