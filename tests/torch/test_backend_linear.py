@@ -63,6 +63,25 @@ def test_an_input_that_changes_before_the_residual_is_added(graphs):
     check(changed_meanwhile, *leaves(ROWS, WEIGHT, WEIGHT[:1]))
 
 
+@both_jobs
+@pytest.mark.parametrize("name", ["a later residual", "an activation", "a matrix"])
+def test_a_folded_result_is_no_view(graphs, name, trains):
+    with torch.set_grad_enabled(trains):
+        assert compiled(FOLDED[name])(*leaves(ROWS, WEIGHT, WEIGHT[:1]))._base is None
+
+
+def test_the_caller_may_change_a_folded_result(graphs):
+    def block(x, w, b):
+        return F.linear(x, w, b) + x
+
+    tensors, sides = leaves(ROWS, WEIGHT, WEIGHT[:1]), []
+    for side, given in (compiled(block), tensors), (block, [it.double() for it in tensors]):
+        y = side(*given).relu_()
+        sides.append([y, *torch.autograd.grad(y.sum(), given)])
+    for found, wanted in zip(*sides, strict=True):
+        assert_accurate(found, wanted)
+
+
 def test_rows_of_any_number(graphs):
     ours, (w, b) = compiled(lambda *it: F.gelu(F.linear(*it)), dynamic=True), leaves((7, 20), (7,))
     with torch.no_grad():

@@ -97,6 +97,8 @@ def _fold_reader(node: Any) -> bool:
             user.prepend(moved)
     else:
         return False
+    if seen is not node:  # The reader's result was no view to autograd, so it may change in place.
+        seen.target = aten._unsafe_view.default
     user.replace_all_uses_with(seen)
     node.graph.erase_node(user)
     return True
