@@ -172,6 +172,21 @@ def test_the_back_end(graphs, make):
     assert not {"relu", "silu", "threshold_backward", "silu_backward"} & {*forward, *backward}
 
 
+class Reusing(Block):
+    def forward(self, x):
+        shortcut = self.conv(x)
+        out = self.act(self.norm(x) + shortcut)
+        shortcut += out
+        return shortcut
+
+
+@pytest.mark.parametrize("act", [nn.ReLU(), nn.SiLU(), nn.Identity()], ids=str)
+def test_a_graph_may_change_a_residual_after_the_sum(graphs, act):
+    check_model(Reusing(act=act, projects=False), IMAGE, trains=True, fullgraph=True)
+    assert "_residual_norm" in graphs[0]
+    assert "clone" not in graphs[0]
+
+
 @pytest.mark.parametrize("make", [Block, Short], ids=["each norm once", "one norm twice"])
 def test_replays_of_a_graph_move_the_statistics(graphs, make):
     exact = copy.deepcopy(model := make()).double()

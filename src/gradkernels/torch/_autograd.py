@@ -124,6 +124,15 @@ def gradients_of(
     return _by_tape(operator_of(function), tape, gradients[0], gradients[1:])
 
 
+def _spare(input: Tensor) -> Tensor:
+    """What to save of an input that only the formula reads, such as a norm's residual.
+
+    A tracer gets a copy, so that its program may change the input. It drops one that is not read.
+    """
+    with torch.enable_grad():
+        return input.clone() if _internals.is_tracing() else input
+
+
 class _Derivative(torch.autograd.Function):
     """An operator's node in autograd. It saves only what the wanted gradients read."""
 
@@ -140,7 +149,8 @@ class _Derivative(torch.autograd.Function):
         further = (*further, results[0]) if any(it.reads_result for it in rules) else further
         ctx.has_formula = any(map(_is_float, further)) or not operator.derivative
         ctx.kept = [name for name in inputs if name in read or ctx.has_formula]
-        ctx.save_for_backward(*(inputs[name] for name in ctx.kept), *further)
+        kept = (inputs[it] if it in read or not rules else _spare(inputs[it]) for it in ctx.kept)
+        ctx.save_for_backward(*kept, *further)
         ctx.set_materialize_grads(False)
         ctx.dtype = tensors[0].dtype
         return results
