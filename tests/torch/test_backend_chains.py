@@ -77,6 +77,19 @@ def test_each_step_rounds_as_in_eager_mode(graphs, dtype):
     assert graphs == [["elementwise"]]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_scalars_round_as_in_eager_mode(graphs, dtype):
+    def function(x, s):
+        numbers = x + 0.1, x - 0.1, 0.1 - x, 1e5 - x, x * 0.1, x / 0.3, 0.3 / x, x.clamp(min=0.1)
+        return *numbers, x + s, s - x, x * s, s * x, x / s, s / x, x.add(x.flip(0), alpha=0.1)
+
+    x, s = torch.randn(512).to(dtype), torch.tensor(0.1)
+    x[:2] = torch.tensor([0.1, 6e4])
+    for index, pair in enumerate(zip(compiled(function)(x, s), function(x, s), strict=True)):
+        assert torch.equal(*pair), index
+    assert set(graphs[0]) == {"elementwise", "flip"}
+
+
 def drawn(seed):
     """Operands that broadcast, in any order of axes and some with gaps, and the axes of a sum."""
     draw = random.Random(seed)

@@ -15,13 +15,12 @@ from gradkernels._core.plan import Setting
 from gradkernels._cpu import program
 from gradkernels._cpu.indexing import ceil_div, even_step, unravel, vectors
 from gradkernels._cpu.jit import Const, Pointer, Var, Vector, loop, minimum, select, splat
-from gradkernels._cpu.jit.conversions import narrow, widen
 from gradkernels._cpu.jit.memory import first_lanes
 from gradkernels._cpu.kernel import Kernel
 from gradkernels._cpu.lanes import total
 from gradkernels._cpu.partials import adding_step
 from gradkernels._cpu.view import View
-from gradkernels._ops.elementwise.formulas import evaluate
+from gradkernels._ops.elementwise.formulas import evaluate, rounded
 from gradkernels._ops.elementwise.problem import Chain, Step
 
 _TILE = 8192
@@ -79,7 +78,7 @@ class Elementwise(Kernel):
         ]
         values += map(splat, self.numbers)
         for expression, dtype in self.steps:
-            values.append(widen(narrow(evaluate(expression, values), dtype), dtype))
+            values.append(rounded(evaluate(expression, values), dtype))
         return values
 
     def run(self, task: int) -> None:

@@ -6,7 +6,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradkernels._core.dtypes import DType
 from gradkernels._cpu.jit import Vector, fma, maximum, minimum, select, sqrt
+from gradkernels._cpu.jit.conversions import narrow, widen
 from gradkernels._ops import activations
 from gradkernels._ops.elementwise.problem import Expression
 from gradkernels._ops.traced_activations import OnVectors
@@ -41,6 +43,11 @@ def _tanh(x: Vector) -> Any:
     return growth / (growth + 2.0)
 
 
+def rounded(x: Vector, dtype: DType) -> Vector:
+    """The nearest value of a type, as a float32."""
+    return widen(narrow(x, dtype), dtype)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -54,6 +61,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tanh": _tanh,
     "max": lambda a, b: select(b != b, b, maximum(a, b)),
     "min": lambda a, b: select(b != b, b, minimum(a, b)),
+    "float16": functools.partial(rounded, dtype=DType.FLOAT16),
+    "bfloat16": functools.partial(rounded, dtype=DType.BFLOAT16),
     "if between": lambda dy, x, low, high: select((x > low) & (x < high), dy, 0.0),
 }
 """Each activation joins these: its name takes (z, slope), and with a prime, (dy, z, slope)."""

@@ -6,8 +6,10 @@ An expression here is nested tuples whose leaves are a node's own arguments: nod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
+from gradkernels._core.dtypes import DType
 from gradkernels.torch._graph import internals, spelling
 from gradkernels.torch._graph.nodes import value
 from gradkernels.torch._ops import activation as activations
@@ -61,6 +63,15 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
 }
 """From an operator's arguments to its expression, or None. The activations need no entry."""
 
+_ROUNDED_OPERANDS = {"add": 3, "sub": 3, "rsub": 3, "mul": 1, "div": 1}
+"""How many of an operator's first arguments ATen rounds to a half type before it computes."""
+
+
+def _rounded(operand: Any, dtype: torch.dtype) -> Any:
+    """An operand in a step's own type. Only a scalar, or a tensor of no axes, can be wider."""
+    is_exact = dtype in (torch.float32, getattr(value(operand), "dtype", None)) or operand == 1
+    return operand if is_exact else (DType.of_torch(dtype).label, operand)
+
 
 def expression_of(node: fx.Node) -> Any:
     """The expression that a node computes at each element; None if it has none."""
@@ -69,7 +80,9 @@ def expression_of(node: fx.Node) -> Any:
         return None
     given = spelling.arguments_of(node) or {}
     if name in _SPELLINGS:
-        return _SPELLINGS[name](*given.values())
+        operands, count = list(given.values()), _ROUNDED_OPERANDS.get(name, 0)
+        operands[:count] = [_rounded(it, value(node).dtype) for it in operands[:count]]
+        return _SPELLINGS[name](*operands)
     is_gradient = name.endswith("_backward")
     operands = [given.pop(key) for key in list(given)[: 1 + is_gradient]]
     given.pop("self_is_result", None)

@@ -48,6 +48,7 @@ class Chain(Kernel):
     """The order in which the axes lie in memory."""
     outputs: tuple[Output, ...]
     stock: Callable[..., Any] = field(compare=False, repr=False)
+    """PyTorch's own steps. Equality leaves them out, since equal `steps` compute the same."""
 
     def __call__(self, *arguments: Any) -> Any:
         return self.stock(*arguments)
