@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import ctypes
 import functools
 import itertools
 import os
@@ -15,7 +14,7 @@ import torch
 import torch._inductor.config
 
 import gradkernels.torch as ours
-from gradkernels._bench import peers, runtimes, timing
+from gradkernels._bench import launches, peers, runtimes, timing
 from gradkernels._bench.cases import Case
 from gradkernels._bench.device import Conditions
 from gradkernels._bench.networks import Network
@@ -23,8 +22,6 @@ from gradkernels._bench.results import StepResult, relative_error
 from gradkernels._core import ledger, workspace
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
-from gradkernels._core.settings import get_num_threads
-from gradkernels._cpu import teams
 from gradkernels.torch import _pool
 
 _TOLERANCES = {DType.FLOAT32: 1e-2, DType.FLOAT16: 0.1, DType.BFLOAT16: 0.3}
@@ -41,24 +38,6 @@ def _in_layout(tensor: torch.Tensor, layout: str) -> torch.Tensor:
     if layout == "last" and tensor.ndim in _CHANNELS_LAST:
         return tensor.to(memory_format=_CHANNELS_LAST[tensor.ndim])
     return tensor
-
-
-@contextlib.contextmanager
-def _parallel_seconds() -> Iterator[list[float]]:
-    """A list that gets the time of each launch on several threads, while the block runs."""
-    team, seconds = teams.team_for(get_num_threads(), get_num_threads()), []
-    kind = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
-    fork = kind(address := team.fork)
-
-    def timed(*arguments: int) -> None:
-        seconds.extend(timing.wall_clock(lambda: fork(*arguments))(1))
-
-    team.fork = ctypes.cast(wrapper := kind(timed), ctypes.c_void_p).value
-    try:
-        yield seconds
-    finally:
-        team.fork = address
-        del wrapper
 
 
 class _Whole(torch.nn.Module):
@@ -126,12 +105,12 @@ class _Step:
         with self.context():
             self._run(inputs := next(self._inputs))
             ledger.clear()
-            with _parallel_seconds() as loops:
+            with launches.parallel_seconds() as loops:
                 self._run(inputs)
             whole = sum(
                 it.seconds for key, it in ledger.totals().items() if key.ran_on == ledger.OURS
             )
-        return max(1 - sum(loops) / whole, 0.0) if whole else 0.0
+        return max(1 - loops.value / whole, 0.0) if whole else 0.0
 
     def peak_bytes(self) -> int:
         """The most that the step holds in torch's allocator at once, plus our largest workspace."""

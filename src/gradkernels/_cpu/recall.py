@@ -33,7 +33,7 @@ def _words(route: Any) -> Pointer:
     return words(python("PyLong_AsLongLong", _field(route, "words")))
 
 
-def _now() -> Any:
+def now() -> Any:
     """`time.perf_counter()`."""
     number = python("PyObject_CallNoArgs", constant(time.perf_counter))
     seconds = python("PyFloat_AsDouble", number, result="double")
@@ -47,10 +47,10 @@ def _clock(state: Pointer) -> Pointer:
 
 def _count(state: Pointer, cell: Any, calls: Any) -> None:
     """Add so many calls, and the seconds not yet counted, to a cell of the ledger."""
-    now, total = _now(), Pointer.to(DType.FLOAT64, cell + 8)
+    end, total = now(), Pointer.to(DType.FLOAT64, cell + 8)
     words(cell)[0] += calls
-    total[0] += now - _clock(state)[0]
-    _clock(state)[0] = now
+    total[0] += end - _clock(state)[0]
+    _clock(state)[0] = end
 
 
 def _bases(state: Pointer, first: int = 0) -> Any:
@@ -141,7 +141,7 @@ def _missed(replayer: Any, key: Any, state: Pointer, args: Any, kwargs: Any) -> 
 def _recall(replayer: Any, args: Any, kwargs: Any) -> Any:
     """A call of a replayer."""
     state = keys.new_state()
-    _clock(state)[0] = _now()
+    _clock(state)[0] = now()
     with when((key := keys.make(state, args, kwargs, item(replayer, 2))) == 0):
         leave(0)
     route = python("PyDict_GetItem", item(replayer, 0), key)
