@@ -17,6 +17,7 @@ import gradkernels as gk
 import gradkernels.torch as gkt
 from gradkernels._core import dispatch, recording, replay, workspace
 from gradkernels._core.errors import UnavailableError
+from gradkernels.torch._compile import stretches
 from tests.support.checks import assert_accurate, assert_all_accurate, same_bits
 from tests.torch.compiled import compiled, outcome
 from tests.torch.helpers import assert_matches_float64, both_formats, last, step
@@ -213,6 +214,24 @@ def test_a_stretch_is_one_call_whose_arrays_share_an_arena(graphs, monkeypatch):
     arrays, size = max(sizes)
     assert arrays > 10
     assert size < 4 * x.nbytes
+
+
+def test_a_backward_pass_frees_large_saved_tensors_as_it_goes(graphs, monkeypatch):
+    model, x = _Blocks(), torch.randn(2, 16, 9, 9, requires_grad=True)
+    held, find = [], stretches._stretches
+
+    def noting(graph):
+        for members in find(graph):
+            inputs = {source for it in members for source in it.all_input_nodes} - set(members)
+            held.append(sum(it.meta["val"].shape == x.shape for it in inputs))
+            yield members
+
+    monkeypatch.setattr(stretches, "_stretches", noting)
+    monkeypatch.setattr(stretches, "_MOST_HELD_BYTES", 2 * x.nbytes)
+    ours, expected = compiled(model), outcome(copy.deepcopy(model).double(), [x.double()], True)
+    for _ in range(5):
+        assert_all_accurate(outcome(ours, [x], True), expected)
+    assert 2 <= max(held) <= 5
 
 
 @pytest.mark.parametrize("way", ["enable", "fuse", "compile"])

@@ -24,6 +24,9 @@ Nodes = Sequence[fx.Node]
 _MOST_NODES = MOST_ARRAYS // nodes.MOST_OPERANDS
 """The most kernel nodes of a stretch."""
 
+_MOST_HELD_BYTES = 8 << 20
+"""The bytes of inputs that a stretch may keep alive past their last reader."""
+
 _RESHAPES = "view", "_unsafe_view", "permute", "t", "transpose", "squeeze", "unsqueeze", "expand"
 """The views that start where their tensor does. In a route they cost nothing."""
 
@@ -117,12 +120,25 @@ def _reshapes(node: fx.Node) -> bool:
     return internals.aten_name(node.target).partition(".")[0] in _RESHAPES
 
 
+def _is_full(members: Nodes) -> bool:
+    """Whether a stretch has all the kernels that it can take, or holds too much memory.
+
+    A stretch's inputs are freed at its end. So a long one would keep a backward pass's saved
+    tensors alive after their last reader.
+    """
+    read = {source for member in members for source in member.all_input_nodes}
+    spent = (value(it) for it in read.difference(members) if max(it.users) <= max(members))
+    held = sum(internals.hint(it.numel()) * it.element_size() for it in _tensors(spent))
+    kernels = sum(isinstance(it.target, Bound) for it in members)
+    return kernels == _MOST_NODES or held > _MOST_HELD_BYTES
+
+
 def _stretches(graph: fx.Graph) -> Iterator[list[fx.Node]]:
     """The nodes of each stretch. Small steps of PyTorch's that would cut one move before it."""
     members: list[fx.Node] = []
     for node in list(graph.nodes):
         if isinstance(node.target, Bound):
-            if sum(isinstance(it.target, Bound) for it in members) == _MOST_NODES:
+            if _is_full(members):
                 yield members
                 members = []
             members += [node, *(it for it in node.users if it.target is operator.getitem)]
