@@ -206,13 +206,18 @@ class Direct:
         self._call_of, self._settings = call_of, settings and operator.itemgetter(*settings)
         self._replayed = _route.replayer(self._forward, *_internals.AUTOGRAD_SETTINGS)
 
+    def _call(self, layer: Any, x: Tensor, residual: Any) -> Any:
+        """The layer's `Norm`, with the residual; None if it is PyTorch's to run."""
+        if call := None if _route.unreadable(x) else self._call_of(layer, x):
+            call.residual = residual
+        return call
+
     def _forward(
         self, recorder: Recorder, layer: Any, activation: Activation, x: Tensor, *own: Any
     ) -> Any:
         """The results of `_on_kernels`, or None. `own` is the residual, and all the layer has."""
         replay.KINDS[type(layer)] = bool  # So the key needs no more of it.
-        if call := None if _route.unreadable(x) else self._call_of(layer, x):
-            call.residual = own[0]
+        call = self._call(layer, x, own[0])
         outcome = (
             call and _is_direct(call) and _route.or_reason(_on_kernels, recorder, call, activation)
         )
@@ -226,8 +231,8 @@ class Direct:
             own = [residual, *layer.arguments, *layer.options, *layer.options.values()]
         if not _DESCRIBED.issuperset(map(type, own)):
             return None
-        if _internals.is_profiling():
-            with _internals.profiled("gradkernels::norm"):
+        if _internals.is_profiling() and (call := self._call(layer, x, residual)):
+            with _internals.profiled(f"gradkernels::{call.operator(activation)}"):
                 results = self._replayed(layer, activation, x, *own)
         else:
             results = self._replayed(layer, activation, x, *own)
