@@ -47,6 +47,12 @@ def _dot(builder, a, b, total, precision, *rest, original=_Builder.create_dot):
     return original(builder, _as_numbers(a), _as_numbers(b), total, precision, *rest)
 
 
+def _binary_op(builder, left, right, operation, original=_Builder.binary_op):
+    """A comparison gives int1. The original keeps its operands' type, which is no mask's."""
+    result = original(builder, left, right, operation)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 def _patch_tensor(tensor, patches, original=interpreter._patch_lang_tensor):
     """Triton 3.6 reads the bounds of a `range` in a way that NumPy 2.4 refuses."""
     original(tensor, patches)
@@ -111,6 +117,7 @@ def interpreting():
         patch.setattr(JITFunction, "__call__", _call)
         patch.setattr(_Builder, "cast_impl", _cast)
         patch.setattr(_Builder, "create_dot", _dot)
+        patch.setattr(_Builder, "binary_op", _binary_op)
         patch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor)
         # Outside Triton's debug mode this only computes a check, at six times the cost, to drop it.
         builder = interpreter.interpreter_builder

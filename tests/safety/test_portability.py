@@ -122,14 +122,12 @@ gk.conv3d_backprop_filter(x, (16, 16, 1, 1, 1), x, *window, implementation="dire
 def test_the_products_sums_stay_in_registers(python, processor):
     calls = """
 window = (1,) * 4, (0,) * 4, (1,) * 4
-gk.conv2d(normal(1, 2, 2, 16), normal(16, 1, 1, 16), *window, implementation="direct")
+gk.conv2d(normal(1, 8, 8, 16), normal(16, 1, 1, 16), *window, implementation="direct")
 listings[:] = [listing for listing in listings if "multiply_panel:" in listing]
 """
     code = assert_compiles(python, processor, calls)
-    loops = re.findall(
-        r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t(?:j|b\.|cbn?z)\w*\s.*\1$", code, re.MULTILINE
-    )
-    products = [body for _, body in loops if re.search("fmla|vfmadd", body)]
+    blocks = re.split(r"^(?:\.LBB\w+:|\t(?:j|b\.|cbn?z)\w*\s.*)$", code, flags=re.MULTILINE)
+    products = [body for body in blocks if re.search("fmla|vfmadd", body)]
     spills = r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d+|\bq\d+, \[sp"
     assert len(products) > 10
     assert not [

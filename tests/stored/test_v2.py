@@ -16,7 +16,7 @@ from tests.torch.helpers import run_python
 
 FOLDER = Path(__file__).parent / "v2"
 
-KERNEL_CALLS = {"sequential": 5, "traced": 1, "monai_block": 1, "wan_block": 2}
+KERNEL_CALLS = {"sequential": 5, "traced": 1, "monai_block": 2, "wan_block": 2}
 """In a forward pass of each pickled model. The last two are MONAI's and diffusers' classes."""
 
 

@@ -33,11 +33,11 @@ def test_a_shape_in_a_tensor_is_read_again():
         assert torch.ops.gradkernels.avg_pool2d_grad(dy, shape, [2, 2]).shape[-1] == side
 
 
-def test_a_convolutions_layout_follows_the_libraries_that_pytorch_may_use(monkeypatch):
+def test_a_convolutions_layout_follows_the_libraries_that_pytorch_may_use():
     x, w = last(torch.randn(16, 4, 8, 8)), torch.randn(4, 4, 3, 3)
     for has_onednn, has_nnpack in (True, True), (False, True), (False, False):
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", has_onednn)
-        with torch.backends.nnpack.flags(has_nnpack):
+        onednn = torch.backends.mkldnn.flags(has_onednn, allow_tf32=None)
+        with onednn, torch.backends.nnpack.flags(has_nnpack):
             wanted = functional.conv2d(x, w).stride()
             with gkt.enable():
                 assert {functional.conv2d(x, w).stride() for _ in range(3)} == {wanted}
