@@ -62,7 +62,7 @@ def run(given: argparse.Namespace) -> int:
         raise UsageError("name a command, as in `gradkernels run python train.py`")
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         raise UsageError("TORCH_DEVICE_BACKEND_AUTOLOAD keeps PyTorch from loading us: unset it")
-    settings.get_num_threads(), settings.default_caution()  # Refuse a bad variable once, here.
+    settings.check_variables()
     environment = process.initial_environment() | {VARIABLE: "1"}
     try:
         (_run_with_report if given.report else process.become)(command, environment)

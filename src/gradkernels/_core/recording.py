@@ -110,10 +110,11 @@ class Recorder:
         self.is_recording = False
 
     def run(self, call: Call[Any], channels_last: bool, *dtypes: Any) -> Any:
-        """Run a call on the CPU, with results of the given layout and torch types."""
+        """Run a call on tensors, with results of the given layout and torch types."""
+        home = cast("Any", call.inputs[0]).form.device
         forms = tuple(
             port
-            and layouts.dense_form(port.shape, port.order(channels_last), DType.of_torch(it), "cpu")
+            and layouts.dense_form(port.shape, port.order(channels_last), DType.of_torch(it), home)
             for port, it in zip(call.problem.results, dtypes, strict=True)
         )
         binding = call.bind(outs=forms)

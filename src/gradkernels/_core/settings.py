@@ -1,4 +1,4 @@
-"""The thread count, the switch for Winograd's algorithm, and where the library's notices go."""
+"""The thread count, the switches for Winograd's algorithm and GPUs, and the library's logger."""
 
 import functools
 import logging
@@ -71,6 +71,16 @@ def default_caution() -> Caution:
         is_on("GRADKERNELS_WINOGRAD", True) if chosen["winograd"] is None else chosen["winograd"]
     )
     return Caution.NONE if allowed else Caution.DIRECT
+
+
+def uses_gpus() -> bool:
+    """Whether `enable`, modules and compiled graphs may give the kernels a GPU's tensors."""
+    return is_on("GRADKERNELS_GPU", False)
+
+
+def check_variables() -> None:
+    """Refuse a bad value in any of the environment's settings now, and not in a later call."""
+    get_num_threads(), default_caution(), uses_gpus()
 
 
 def is_on(variable: str, default: bool) -> bool:

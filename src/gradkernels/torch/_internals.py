@@ -1,6 +1,7 @@
 """The private parts of PyTorch that eager calls need. Graphs and the launcher have their own."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -99,6 +100,16 @@ def is_eager(keys: Any, or_gpu: bool = False) -> bool:
         return False
     key = (keys & _C._after_autograd_keyset).highestPriorityTypeId()
     return key in _DEVICE_KEYS[: 3 if or_gpu else 1]
+
+
+def has_cuda_autocast(name: str) -> bool:
+    """Whether autocast changes the types of one of ATen's operators on a GPU, in this release."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"))
+
+
+def has_triton() -> bool:
+    """Whether Inductor can generate code for this machine's GPUs."""
+    return bool(importlib.import_module("torch.utils._triton").has_triton())
 
 
 def is_expanded_weight(value: object) -> bool:
@@ -269,9 +280,10 @@ def is_idle(storage: torch.UntypedStorage) -> bool:
     return bool(_C._storage_Use_Count(storage._cdata) == 1)
 
 
-def keep_composite(name: str) -> Callable[[], None]:
-    """Let export take an operator apart although it now has a CPU kernel. Returns the undoing."""
-    operator, key = getattr(torch.ops.aten, name).default, _C.DispatchKey.AutogradCPU
+def keep_composite(name: str, device_key: str) -> Callable[[], None]:
+    """Let export take an operator apart although it now has a kernel. Returns the undoing."""
+    operator = getattr(torch.ops.aten, name).default
+    key = getattr(_C.DispatchKey, f"Autograd{device_key}")
 
     def in_parts(*arguments: Any, **options: Any) -> Any:
         if (result := operator.decompose(*arguments, **options)) is not NotImplemented:
@@ -287,6 +299,14 @@ def keep_composite(name: str) -> Callable[[], None]:
     if key not in operator.py_kernels:
         operator.py_impl(key)(in_parts)
     return undo
+
+
+def wrap_decomposition(name: str, wrapper: Callable[[Any], Any]) -> Callable[[], None]:
+    """Wrap a function that `torch.nn.functional` looks up on each call. Returns the undoing."""
+    functions = vars(importlib.import_module("torch._decomp.decompositions"))
+    originals = {name: functions[name]} if name in functions else {}  # Releases differ.
+    functions.update({key: wrapper(it) for key, it in originals.items()})
+    return functools.partial(functions.update, originals)
 
 
 def unregister(library: Any) -> None:

@@ -1,5 +1,6 @@
 """The count of what ran where, and why."""
 
+import threading
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,11 +14,21 @@ operators: set[str] = set()
 """The names that calls are counted under."""
 
 
+class _Thread(threading.local):
+    is_in_trial = False
+    """Whether this thread runs a trial on a GPU. Its calls do not count."""
+
+
+this_thread = _Thread()
+
+
 def record(operator: str, reason: str | None = None, start: float | None = None) -> None:
     """Count a call that the kernels ran, or that went to PyTorch for `reason`.
 
     `start` is when it began, by `ledger.now`.
     """
+    if this_thread.is_in_trial:
+        return
     account = Account(operator, PYTORCHS, reason) if reason else Account(operator, OURS)
     ledger.add(account, 0.0 if start is None else max(ledger.now() - start, 0.0))
 

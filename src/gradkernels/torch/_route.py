@@ -1,7 +1,8 @@
 """The one decision: whether the kernels run a call or PyTorch does, and the reason for `report`.
 
 It is asked in two places. Above autograd, the library's functions and fused modules ask
-`left_to_pytorch`. Below it, ATen's overrides and compiled graphs go through `attempting`.
+`left_to_pytorch`. Below it, ATen's overrides and compiled graphs go through `attempting`. On a GPU,
+a call that the program did not ask for must also pass its trial (`_trials`).
 """
 
 from collections.abc import Callable
@@ -73,9 +74,12 @@ def left_to_pytorch(
     """
     if not isinstance(input, Tensor):
         raise invalid("input", type(input).__name__, "be a torch tensor")
+    device, is_traced = device_of(input), _internals.is_tracing()
+    has_card = device.is_gpu and not (is_traced or _internals.has_own_dispatch(input))
     reason = (
         _beyond_the_operators(input, parameters)
-        or device_of(input).refusal(operator or name, is_implicit or _internals.is_tracing())
+        or device.refusal(operator or name, is_implicit or is_traced)
+        or (device.obstacle(input.device) if has_card else None)
         or (None if names_faults else unreadable(input))
         or otherwise
     )
@@ -108,7 +112,8 @@ def handed_back(
     recorder: Recorder, name: str, reason: str | None, stock: Callable[..., Any], *arguments: Any
 ) -> Any:
     """`stock(*arguments)`, now and in a replay. It is counted, given a `name` and a `reason`."""
-    account = ledger.Account(name, ledger.PYTORCHS, str(reason)) if name and reason else None
+    counts = name and reason and not _report.this_thread.is_in_trial
+    account = ledger.Account(name, ledger.PYTORCHS, str(reason)) if counts else None
     recorder.give_up()
     # `torch.jit.trace` names values after the frames that it finds, and compares two runs.
     is_passing = isinstance(reason, Passing) or _internals.in_jit_trace()

@@ -79,10 +79,14 @@ def autocast_type(input: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if autocasts else None
 
 
+def autocast_widens(name: str, input: Tensor) -> bool:
+    """Whether autocast is on, and would run PyTorch's function `name` on the input in float32."""
+    return name in device_of(input).autocast_widens and autocast_type(input) is not None
+
+
 def autocast(name: str, input: Tensor) -> Tensor:
-    """The input in float32, if autocast is on and would run PyTorch's function `name` in that."""
-    widens = name in device_of(input).autocast_widens and autocast_type(input) is not None
-    return input.float() if widens and input.dtype in KERNEL_TYPES else input
+    """The input in float32 if `autocast_widens` it, and else as it is."""
+    return input.float() if autocast_widens(name, input) and input.dtype in KERNEL_TYPES else input
 
 
 def check_parameter(name: str, value: Tensor | None) -> None:

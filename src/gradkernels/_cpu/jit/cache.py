@@ -70,9 +70,9 @@ def trouble(error: OSError) -> str:
 class Entry:
     """The cache's file for the code that is compiled from `description`."""
 
-    def __init__(self, name: str, description: str) -> None:
+    def __init__(self, name: str, description: str, suffix: str = ".o") -> None:
         self._key = hashlib.sha256(description.encode()).digest()
-        self._root, self._name = folder(), f"{name}-{self._key.hex()[:32]}.o"
+        self._root, self._name = folder(), f"{name}-{self._key.hex()[:32]}{suffix}"
 
     def _checksum(self, code: bytes) -> bytes:
         return hashlib.sha256(self._key + code).digest()

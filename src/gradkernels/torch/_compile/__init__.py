@@ -2,7 +2,7 @@
 
 The operators' own passes run first on Dynamo's graph, where a fused operator brings its gradient
 along, and then on the functional graph that AOTAutograd makes of that. In the end each node
-calls a kernel, or PyTorch.
+calls a kernel, or PyTorch. A graph with tensors on a GPU goes to Inductor after the first passes.
 """
 
 import functools
@@ -10,14 +10,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.nn import functional
 
 from gradkernels._core.errors import invalid
 from gradkernels.torch import _pool
 from gradkernels.torch._compile import binding, internals, layout, reuse, stretches
+from gradkernels.torch._devices import device_of
 from gradkernels.torch._devices.cpu import obstacle
 from gradkernels.torch._graph import motion, nodes, tidying
+from gradkernels.torch._graph.internals import by_inductor
 from gradkernels.torch._ops.spellings import (
     AFTER_AUTOGRAD,
     BEFORE_AUTOGRAD,
@@ -112,12 +114,17 @@ def _for_inference(module: fx.GraphModule) -> Callable[..., Any]:
 
 
 def backend(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    """Compile one of Dynamo's graphs. Every `mode` is the same here."""
-    if options := settings.get("options"):
-        raise invalid("options", options, "be None, since this back end has none")
-    if obstacle():
-        return module.forward
-    for part in module.modules():
+    """Compile one of Dynamo's graphs. `mode` and `options` are Inductor's, for a GPU."""
+    values = map(nodes.value, module.graph.nodes)
+    devices = {device_of(it) for it in values if isinstance(it, Tensor)}
+    is_inductors = any(it.has_inductor() for it in devices)
+    if (options := settings.get("options")) and not is_inductors:
+        raise invalid("options", options, "be None, since this back end has none on the CPU")
+    for part in () if obstacle() else module.modules():
         if isinstance(part, fx.GraphModule) and motion.can_be_read(part.graph):
             _prepare(part)
+    if is_inductors:
+        return by_inductor(module, inputs, settings.get("mode"), options)
+    if obstacle():
+        return module.forward
     return internals.differentiated(module, inputs, _rewrite, _runnable, _for_inference)

@@ -1,12 +1,13 @@
 """The questions that an operator asks of a device. Each answer is a reason against a call, or None.
 
-A reason is the text that `report` shows. The rules on speed are static: they look at types, sizes
-and the processor, never at a clock, so a program takes the same route on every run.
+A reason is the text that `report` shows. These rules on speed are static: they look at types, sizes
+and the processor, never at a clock. A GPU has none of them, and holds trials instead (`_trials`).
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -14,11 +15,29 @@ class Device:
     """A kind of device. This base has no kernels, and no rules on speed."""
 
     dispatch_key: str | None = None
-    """The dispatch key under which `enable` replaces ATen's kernels, if it does."""
+    """The dispatch key under which `enable` always replaces ATen's kernels, if there is one."""
+    is_gpu = False
+    """Whether Triton's kernels serve it. No call is replayed there, and trials choose the route."""
+    statistics_type: torch.dtype | None = None
+    """The type in which ATen's layer norm keeps its statistics, if not in its parameters'."""
+    group_norm_keeps_layout = True
+    """Whether PyTorch's group norm gives a channels-last result for such an input."""
     autocast_widens: tuple[str, ...] = ()
     """The functions that PyTorch's autocast runs in float32 there."""
     fewest_channels = 8
     """The fewest channels that a compiled graph keeps channels-last. Fewer fill no vector."""
+
+    def key_to_override(self) -> str | None:
+        """The dispatch key under which `enable` would now replace ATen's kernels, if any."""
+        return self.dispatch_key
+
+    def has_inductor(self) -> bool:
+        """Whether the compile back end hands graphs with tensors on this device to Inductor."""
+        return False
+
+    def obstacle(self, device: torch.device) -> str | None:
+        """The reason against all kernels on one card."""
+        return None
 
     def refusal(self, operator: str, is_implicit: bool) -> str | None:
         """The reason against any call of one of the library's operators.

@@ -1,20 +1,87 @@
 """NVIDIA's and AMD's GPUs, both of which PyTorch calls "cuda"."""
 
+import functools
+import importlib
+import importlib.util
+import time
+from typing import Any
+
+import torch
+
+from gradkernels import __version__
+from gradkernels._core import settings
+from gradkernels._core.errors import UnavailableError
 from gradkernels._core.operator import OPERATORS
-from gradkernels._core.settings import is_on
+from gradkernels._gpu import chips
+from gradkernels.torch import _internals
 from gradkernels.torch._devices.base import Device
 
 
-class Cuda(Device):
-    """A GPU. Its kernels have never been timed, so an implicit call needs the user's wish."""
+@functools.cache
+def _obstacle(device: torch.device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    try:
+        chips.of(str(device))
+    except UnavailableError as error:
+        return str(error.args[0])
+    return None
 
-    autocast_widens = "group_norm", "layer_norm", "interpolate"
+
+class Cuda(Device):
+    """A GPU. It has no static rules on speed: a kernel earns its implicit calls in `_trials`."""
+
+    is_gpu = True
+    statistics_type = torch.float32
+    group_norm_keeps_layout = False
 
     def __init__(self) -> None:
         self._planned = {it.name for it in OPERATORS.values() if it.back_ends.gpu}
+        norms = filter(_internals.has_cuda_autocast, ["group_norm", "layer_norm", "rms_norm"])
+        self.autocast_widens = *norms, "interpolate", "norm written out"
+
+    def key_to_override(self) -> str | None:
+        is_built = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+        return "CUDA" if settings.uses_gpus() and is_built else None
 
     def refusal(self, operator: str, is_implicit: bool) -> str | None:
         if operator not in self._planned:
             return "no GPU kernel"
-        is_wanted = not is_implicit or is_on("GRADKERNELS_GPU", False)
+        is_wanted = not is_implicit or settings.uses_gpus()
         return None if is_wanted else "on a GPU, without GRADKERNELS_GPU=1"
+
+    def obstacle(self, device: torch.device) -> str | None:
+        return _obstacle(device)
+
+    def has_inductor(self) -> bool:
+        return _internals.has_triton()
+
+    def identity(self, device: torch.device) -> str:
+        """The card, and the versions of all that sets a kernel's results or either side's speed."""
+        card = torch.cuda.get_device_properties(device)
+        libraries = torch.version.cuda, torch.version.hip, torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+        triton = importlib.import_module("triton")
+        versions = __version__, torch.__version__, triton.__version__, *libraries
+        return f"{card.name} with {card.multi_processor_count} multiprocessors, {versions}"
+
+    def is_capturing(self) -> bool:
+        """Whether this thread's work goes into a CUDA graph."""
+        return torch.cuda.is_current_stream_capturing()
+
+    def stream(self, device: torch.device) -> Any:
+        """Where this thread queues its work for a card."""
+        return torch.cuda.current_stream(device)
+
+    def adopt(self, stream: Any) -> None:
+        """Make a stream and its card this thread's current ones."""
+        torch.cuda.set_device(stream.device)
+        torch.cuda.set_stream(stream)
+
+    def wait(self) -> None:
+        """Let the current stream finish. Another may be waiting for a process that waits for us."""
+        torch.cuda.current_stream().synchronize()
+
+    def now(self) -> float:
+        """The time in seconds, once the current stream has finished."""
+        self.wait()
+        return time.perf_counter()

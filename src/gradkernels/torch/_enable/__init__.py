@@ -1,4 +1,4 @@
-"""Putting the overrides in front of PyTorch's CPU kernels, and taking them away again."""
+"""Putting the overrides in front of PyTorch's kernels, and taking them away again."""
 
 import functools
 import inspect
@@ -13,6 +13,8 @@ from gradkernels._core import settings
 from gradkernels._core.arguments import flag
 from gradkernels._core.errors import invalid
 from gradkernels.torch import _internals, _report
+from gradkernels.torch._devices import DEVICES
+from gradkernels.torch._enable import gpus
 from gradkernels.torch._enable.kernels import kernels
 from gradkernels.torch._ops.spellings import OVERRIDES
 
@@ -25,15 +27,22 @@ class _Installation:
     def __init__(self) -> None:
         self.holders: dict[Enabled, None] = {}
         """The calls of `enable` that are in force, the earliest first."""
+        devices = {key: it for it in DEVICES.values() if (key := it.key_to_override())}
+        self.has_gpus = any(it.is_gpu for it in devices.values())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            made = kernels()
+            made = kernels(devices)
             library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
             for (name, key), (kernel, takes_keys) in made.items():
                 library.impl(name, kernel, key, with_keyset=takes_keys)
         self.library = library
-        composites = [name for name, it in OVERRIDES.items() if it.is_composite]
-        self.undoings = list(map(_internals.keep_composite, composites))
+        composites = [
+            (name, key)
+            for name, key in made
+            if key in devices and name in OVERRIDES and OVERRIDES[name].is_composite
+        ]
+        self.undoings = [_internals.keep_composite(*it) for it in composites]
+        self.undoings += gpus.wrap_decompositions() if self.has_gpus else []
         _report.clear()
 
     def apply_choices(self) -> None:
@@ -78,7 +87,8 @@ class Enabled:
         return _internals.in_context(functools.partial(Enabled, self.winograd), function)
 
     def __repr__(self) -> str:
-        return "<gradkernels under PyTorch's CPU operators>"
+        devices = "CPU and GPU" if _current and _current.has_gpus else "CPU"
+        return f"<gradkernels under PyTorch's {devices} operators>"
 
 
 def enable(*, winograd: bool | None = None) -> Enabled:
@@ -86,7 +96,8 @@ def enable(*, winograd: bool | None = None) -> Enabled:
 
     This holds for CPU tensors in every thread, forward and backward, until `disable`; or, as a
     context manager or a decorator, to the end of the block or function. A call that the kernels do
-    not take, or would run more slowly, goes to PyTorch: `report` says which and why.
+    not take, or would run more slowly, goes to PyTorch: `report` says which and why. With
+    `GRADKERNELS_GPU=1` it holds for GPU tensors too, where a kernel has won a trial on their card.
 
     PyTorch's dispatcher must not change under a running operator, so call `enable` and `disable`
     while no other thread computes.
@@ -106,7 +117,7 @@ def enable(*, winograd: bool | None = None) -> Enabled:
         >>> gkt.report().count("avg_pool3d")
         1
     """
-    settings.get_num_threads(), settings.default_caution()  # Refuse a bad variable here, not later.
+    settings.check_variables()
     return Enabled(None if winograd is None else flag("winograd", winograd))
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from gradkernels._core.recording import Recorder
 from gradkernels.torch import _internals, _route, _tensors
-from gradkernels.torch._devices import DEVICES
+from gradkernels.torch._devices.base import Device
+from gradkernels.torch._enable import gpus
 from gradkernels.torch._ops.spellings import OVERRIDES
 
 Kernel = Callable[..., Any]
@@ -31,15 +32,16 @@ def _call_replaced(name: str, key: str, *arguments: Any) -> Any:
     return _replaced[name, key](*arguments)
 
 
-def _attempting(name: str, key: str) -> Kernel:
-    stock = functools.partial(_call_replaced, name, key)
-    return _route.attempting(name, OVERRIDES[name].kernel, stock)
+def _attempting(name: str, key: str, is_gpu: bool) -> Kernel:
+    stock, on_cpu = (functools.partial(_call_replaced, name, it) for it in (key, "CPU"))
+    ours = gpus.after_trial(name, stock, on_cpu) if is_gpu else OVERRIDES[name].kernel
+    return _route.attempting(name, ours, stock)
 
 
 @functools.cache
-def _kernel(name: str, key: str) -> Kernel:
-    """An override, which is native for a call that it has seen, even before a `disable`."""
-    return _route.replayer(_attempting(name, key))
+def _kernel(name: str, key: str, is_gpu: bool) -> Kernel:
+    """An override. The CPU's is native for a call that it has seen, even before a `disable`."""
+    return (gpus.unrecorded if is_gpu else _route.replayer)(_attempting(name, key, is_gpu))
 
 
 def _out_kernel(name: str, key: str, functional: Kernel) -> Kernel:
@@ -60,19 +62,19 @@ def _out_kernel(name: str, key: str, functional: Kernel) -> Kernel:
 
 
 @functools.cache
-def _autograd_kernel(name: str, key: str) -> Kernel:
+def _autograd_kernel(name: str, key: str, is_gpu: bool) -> Kernel:
     """The kernel above autograd, for eager calls alone. It takes the dispatch keys first.
 
     Modes, transforms, traces and tensor subclasses see PyTorch's own.
     """
     stock = functools.partial(_call_replaced, name, f"Autograd{key}")
     below, with_history = (
-        OVERRIDES[name].kernel and _attempting(name, key),
+        OVERRIDES[name].kernel and _attempting(name, key, is_gpu),
         OVERRIDES[name].with_history,
     )
 
     def kernel(recorder: Recorder, keys: Any, input: Tensor, *arguments: Any) -> Any:
-        is_eager, reason = _internals.is_eager(keys), None
+        is_eager, reason = _internals.is_eager(keys, is_gpu), None
         if is_eager and below and not _tensors.records(input):
             result = below(recorder, input, *arguments)
             recorder.fall_back(None)  # What it would fall back on takes no keys.
@@ -86,19 +88,22 @@ def _autograd_kernel(name: str, key: str) -> Kernel:
             recorder, "" if below else name, reason, stock, keys, input, *arguments
         )
 
+    if is_gpu:
+        return gpus.unrecorded(kernel)
     return _route.replayer(kernel, *_internals.AUTOGRAD_SETTINGS)
 
 
-def kernels() -> dict[tuple[str, str], Registered]:
+def kernels(devices: dict[str, Device]) -> dict[tuple[str, str], Registered]:
     """All kernels, by ATen's overload and dispatch key. Call it while PyTorch's are in place."""
     made = {}
-    for key in filter(None, (device.dispatch_key for device in DEVICES.values())):
-        for name, override in OVERRIDES.items():
-            below = _kernel(name, key) if override.kernel else None
+    on_cpu = {name: it for name, it in OVERRIDES.items() if it.is_for_cpu}
+    for key, device in devices.items():
+        for name, override in (gpus.overrides(device) if device.is_gpu else on_cpu).items():
+            below = _kernel(name, key, device.is_gpu) if override.kernel else None
             if override.with_history or override.is_composite:  # Inference mode skips autograd.
                 stock = torch.library.get_kernel(f"aten::{name}", f"Autograd{key}")
                 _replaced[name, f"Autograd{key}"] = stock.call_boxed
-                above = Registered(_autograd_kernel(name, key), takes_keys=True)
+                above = Registered(_autograd_kernel(name, key, device.is_gpu), takes_keys=True)
                 made[name, key] = made[name, f"Autograd{key}"] = above
             if below:
                 _replaced[name, key] = _internals.replaced_kernel(name, key)

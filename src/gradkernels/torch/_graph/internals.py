@@ -1,9 +1,10 @@
 """The private parts of PyTorch that reading a graph needs."""
 
+import importlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -11,6 +12,16 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import FakeTensor
 
 aten = torch.ops.aten
+
+
+def by_inductor(
+    module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
+) -> Callable[..., Any]:
+    """A graph of Dynamo's as `torch.compile` would compile it by default, with these settings."""
+    inductor = importlib.import_module("torch._inductor")
+    chosen = {name.replace("-", "_"): it for name, it in (options or {}).items()}
+    settings = inductor.list_mode_options(mode or "default") | chosen
+    return cast("Callable[..., Any]", inductor.compile(module, list(inputs), settings))
 
 
 def is_plain_fake(value: object) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from gradkernels._core.recording import Recorder
+from gradkernels.torch._devices import device_of
 from gradkernels.torch._graph import internals
 from gradkernels.torch._tensors import KERNEL_TYPES
 
@@ -71,12 +72,16 @@ def value(node: Any) -> Any:
     return node
 
 
-def is_for_kernels(node: Any) -> bool:
-    """Whether the node is a plain CPU tensor of a kernel's type and of a foreseeable size."""
+def is_for_kernels(node: Any, or_gpu: bool = False) -> bool:
+    """Whether the node is a plain tensor of a kernel's type and of a foreseeable size.
+
+    It must be on the CPU, or with `or_gpu` perhaps on a GPU.
+    """
     tensor = value(node)
-    if not (internals.is_plain_fake(tensor) and tensor.is_cpu and tensor.dtype in KERNEL_TYPES):
+    if not (internals.is_plain_fake(tensor) and tensor.dtype in KERNEL_TYPES):
         return False
-    return all(map(internals.hint, tensor.shape))
+    is_served = or_gpu if device_of(tensor).is_gpu else tensor.is_cpu
+    return is_served and all(map(internals.hint, tensor.shape))
 
 
 def equal(a: Any, b: Any) -> bool:

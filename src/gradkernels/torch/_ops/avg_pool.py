@@ -165,9 +165,11 @@ for _rank in 2, 3:
     _pair = [
         functools.partial(_in_aten, getattr(pooling, _name + it), _rank) for it in ("", "_grad")
     ]
-    override_both(_name, _pair, out=_name, keeps_layout=_rank == 2)
+    _gpu: dict[str, Any] = {"on_gpu": _name, "adds_atomically": _rank == 3}
+    override_both(_name, _pair, out=_name, keeps_layout=_rank == 2, **_gpu)
     _pair = [
         functools.partial(_in_aten, it, _rank)
         for it in (adaptive.adaptive_avg_pool, adaptive.adaptive_avg_pool_grad)
     ]
-    override_both(f"_adaptive_{_name}", _pair, out=f"adaptive_{_name}" * (_rank == 3))
+    _gpu = {"on_gpu": "adaptive_avg_pool", "adds_atomically": True}
+    override_both(f"_adaptive_{_name}", _pair, out=f"adaptive_{_name}" * (_rank == 3), **_gpu)

@@ -130,15 +130,21 @@ max_pool1d, max_pool2d, max_pool3d = map(_function, (1, 2, 3))
 
 spellings.EQUIVALENTS.update({Maxima: _equivalent, Gradient: _equivalent})
 for _rank in 1, 2, 3:  # PyTorch makes these of the ones with indices, which it then drops.
-    override(f"max_pool{_rank}d", functools.partial(_forward, _rank, False), is_composite=True)
+    _kernel = functools.partial(_forward, _rank, False)
+    override(f"max_pool{_rank}d", _kernel, is_composite=True, on_gpu="max_pool")
 for _rank in 2, 3:
     _name = f"max_pool{_rank}d_with_indices"
-    override(_name, functools.partial(_forward, _rank, True), keeps_layout=True)
+    override(_name, functools.partial(_forward, _rank, True), keeps_layout=True, on_gpu="max_pool")
     _out = f"{_name}_backward.grad_input"
     override(
         f"{_name}_backward",
         functools.partial(_backward, _rank),
         out_overload=_out,
         keeps_layout=True,
+        on_gpu="max_pool",
+        adds_atomically=_rank == 3,
     )
     spellings.WITHOUT_SECOND_RESULT[_name] = f"max_pool{_rank}d"
+spellings.DECOMPOSITIONS["max_pool3d_with_indices"] = spellings.Decomposed(
+    "max_pool", lambda x, *window: max_pool3d(x.contiguous(), *window, return_indices=True)
+)

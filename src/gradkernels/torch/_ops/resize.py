@@ -32,6 +32,9 @@ _MODES = {
 }
 """Ours, by the rank and PyTorch's name."""
 
+_FEWEST_LAST = 16
+"""The fewest channels for which PyTorch's decomposition gives a channels-last result on a GPU."""
+
 
 def _in_format_of(input: Tensor, y: Tensor) -> Tensor:
     """A resized y in its input's memory format, even if that input had only one position.
@@ -85,15 +88,17 @@ def interpolate(
         and (align_corners is None or (interpolates and type(align_corners) is bool))
         and (not antialias or (interpolates and rank == 2))
     )
-    if left_to_pytorch("resize", input, otherwise=None if is_regular else REFUSED):
+    keeps_scales = size is None and not recompute_scale_factor
+    given = tuple(factors if keeps_scales else [None] * rank)
+    fault = cells.unforeseen(input, input.shape[2:], after, given) if is_regular else REFUSED
+    if left_to_pytorch("resize", input, otherwise=fault):
         options = mode, align_corners, recompute_scale_factor, antialias
         stock: Tensor = functional.interpolate(input, size, scale_factor, *options)
         return stock
     if ours == "area":
         y: Tensor = getattr(avg_pool, f"adaptive_avg_pool{rank}d")(input, after)
         return y
-    keeps_scales = size is None and not recompute_scale_factor
-    geometry = input.shape[2:], after, tuple(factors if keeps_scales else [None] * rank)
+    input, geometry = _tensors.autocast("interpolate", input), (input.shape[2:], after, given)
     if not interpolates:
         ours, scales = cells.nearest(ours, input, *geometry)
     else:
@@ -204,6 +209,7 @@ class _Resizing(NamedTuple):
         aligned, *given = (False, *options) if "nearest" in self.mode else options
         scales = checked_scales([*given, *[None] * (self.rank - len(given))], self.rank)
         geometry = tuple(shape[2:]), tuple(size), scales
+        decline_for(cells.unforeseen(like, *geometry))
         common = {"align_corners": aligned, "antialias": self.antialias}
         if self.mode == "cubic":  # It errs along an axis that is scaled but keeps its size.
             return {"scales": scales, **common}, cells.interpolation("", *geometry).scales != scales
@@ -228,6 +234,15 @@ _RESIZINGS = {
 }
 
 
+def _linear(input: Tensor, size: Any, align_corners: bool, factors: Any) -> Tensor:
+    """Linear resizing as PyTorch's decomposition has it: with no autocast, and in its layout."""
+    is_last = input.shape[1] >= _FEWEST_LAST and _internals.suggests_channels_last(input)
+    size, scales = size or _scaled_size(input, factors), factors or [0] * len(size)
+    sampling = "linear", align_corners, [float(it) for it in scales]
+    y: Tensor = ops.resize(_tensors.in_layout(input, is_last), size, *sampling)
+    return y
+
+
 def _equivalent(problem: Resampling) -> Callable[[Tensors], Any]:
     axes: Any = problem.axes
     first, rank = axes[0], len(axes)
@@ -250,7 +265,15 @@ def _equivalent(problem: Resampling) -> Callable[[Tensors], Any]:
 
 spellings.EQUIVALENTS[Resampling] = _equivalent
 spellings.IN_GRAPHS[functional.interpolate] = interpolate
+spellings.DECOMPOSITIONS["_upsample_linear_vec"] = spellings.Decomposed("resize", _linear)
 spellings.KEEPING_LAYOUT.update([ops.resize, ops.resize_grad])
 for _name, _it in _RESIZINGS.items():
     _history = _it.recorded if _it.rank > 1 and "nearest" in _it.mode else None
-    override_both(_name, (_it.forward, _it.backward), out=_name, with_history=_history)
+    override_both(
+        _name,
+        (_it.forward, _it.backward),
+        out=_name,
+        with_history=_history,
+        on_gpu="resize_bicubic" if _it.mode == "cubic" else "resize",
+        adds_atomically="nearest" not in _it.mode,
+    )

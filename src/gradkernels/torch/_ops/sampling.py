@@ -1,8 +1,9 @@
-"""PyTorch's resizing in the terms of `resize`: which cells its CPU kernels read.
+"""PyTorch's resizing in the terms of `resize`: which cells its kernels read.
 
-It has two kernels for the nearest modes. The general one is `resize`'s formula, but for a fused
-multiply-add. The one for channels-last and small images ignores the scale of an axis that keeps or
-doubles its size. PyTorch's gradient is always the second one's, whichever ran forward.
+The CPU has two kernels for the nearest modes. The general one is `resize`'s formula, but for a
+fused multiply-add. The one for channels-last and small images ignores the scale of an axis that
+keeps or doubles its size. PyTorch's gradient is always the second one's, whichever ran forward.
+A GPU's kernels are `resize`'s formulas, except along an axis that is scaled but keeps its size.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from gradkernels._core.caching import remembered
 from gradkernels._ops.resampling.problem import Mode, SamplingAxis
 from gradkernels._ops.resampling.weights import nearest_inputs
 from gradkernels.torch import _internals
+from gradkernels.torch._devices import device_of
 
 Scales: TypeAlias = tuple[float | None, ...]
 
@@ -62,6 +64,15 @@ def interpolation(
     return Sampling(mode, _without_scales_at([1], before, after, scales))
 
 
+def unforeseen(
+    like: Tensor, before: Sequence[int], after: Sequence[int], scales: Scales
+) -> str | None:
+    """The reason against a resizing for which the kernels of `like`'s device differ in rule."""
+    axes = zip(before, after, scales, strict=True)
+    is_odd = device_of(like).is_gpu and any(a == b and it not in (None, 1) for a, b, it in axes)
+    return "an axis that is scaled but keeps its size" if is_odd else None
+
+
 def _kernels(
     mode: str, before: Sequence[int], after: Sequence[int], scales: Scales
 ) -> tuple[Sampling, Sampling]:
@@ -79,6 +90,8 @@ def nearest(
     mode: str, like: Tensor, before: Sequence[int], after: Sequence[int], scales: Scales
 ) -> Sampling:
     """The sampling of the kernel that PyTorch runs for `like`'s channels and layout."""
+    if device_of(like).is_gpu:
+        return Sampling(mode, scales)
     general, other = _kernels(mode, before, after, scales)
     layout = torch.channels_last if like.ndim == 4 else torch.channels_last_3d
     is_last = like.size(1) >= _FEWEST_CHANNELS and like.is_contiguous(memory_format=layout)

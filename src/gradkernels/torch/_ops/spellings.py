@@ -50,10 +50,28 @@ class Override(NamedTuple):
     """Whether PyTorch makes it of other operators, which autograd and export have to see."""
     out_overload: str = ""
     """The overload that fills a given tensor, if that does not go through the plain one."""
+    on_gpu: str = ""
+    """The declared operator whose kernels it would run on a GPU. Without one it stays off GPUs."""
+    is_for_cpu: bool = True
+    adds_atomically: bool = False
+    """Whether PyTorch's own GPU kernel does, which deterministic mode therefore refuses."""
 
 
 OVERRIDES: dict[str, Override] = {}
 """What `enable` replaces, by ATen's name."""
+
+
+class Decomposed(NamedTuple):
+    """How the kernels stand in for the slow steps that deterministic mode takes on a GPU."""
+
+    operator: str
+    """The declared operator that `run` calls."""
+    run: Callable[..., Any]
+    """The differentiable function, with the decomposition's arguments and its results' strides."""
+
+
+DECOMPOSITIONS: dict[str, Decomposed] = {}
+"""What else `enable` replaces for GPUs, by its name in `torch._decomp.decompositions`."""
 
 
 def override(name: str, kernel: Any, keeps_layout: bool = False, **details: Any) -> None:
@@ -151,8 +169,12 @@ def equivalent(problem: Problem) -> Callable[[Tensors], Any]:
 
 
 def override_both(name: str, kernels: Sequence[Any], out: str = "", **details: Any) -> None:
-    """Enter an operator and its `_backward`, and under the name `out` the overloads that fill."""
-    override(name, kernels[0], out_overload=out and f"{out}.out", **details)
+    """Enter an operator and its `_backward`, and under the name `out` the overloads that fill.
+
+    `with_history` is the forward's, and `adds_atomically` the backward's.
+    """
+    forward = details | {"adds_atomically": False}
+    override(name, kernels[0], out_overload=out and f"{out}.out", **forward)
     details.pop("with_history", None)
     override(
         f"{name}_backward", kernels[1], out_overload=out and f"{out}_backward.grad_input", **details

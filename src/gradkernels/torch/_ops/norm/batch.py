@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -148,6 +148,10 @@ class BatchNorm(Norm):
     @property
     def given(self) -> tuple[Any, Any]:
         return (None, None) if self.training else (self.running_mean, self.running_var)
+
+    def for_trial(self) -> Norm:
+        """A momentum that changes with each batch would make each call a new one."""
+        return replace(self, momentum=0.5, counter=None)
 
     def is_direct(self) -> bool:
         x, running = self.input, [it for it in self.vectors[2:] if it is not None]
@@ -296,6 +300,18 @@ def _backward(recorder: Recorder, dy: Tensor, input: Tensor, *arguments: Any) ->
     return tuple(it if is_needed else None for it, is_needed in zip(gradients, needs, strict=False))
 
 
+def _with_history(input: Tensor, weight: Any, bias: Any, *arguments: Any) -> Tensor:
+    """ATen's batch norm on a GPU, before it chooses among PyTorch's kernels, cuDNN's and MIOpen's.
+
+    cuDNN's gradient reads memory that only its own forward can fill, so ours brings its own.
+    """
+    mean, variance, training, momentum, eps, _ = arguments
+    call = BatchNorm(input, mean, variance, weight, bias, training, momentum, eps)
+    if not (call.has_plain_types() and call.has_kernel_types() and call.is_regular()):
+        raise DeclinedError(REFUSED)
+    return call.overriding()
+
+
 _CHECK = "_check_input_dim"
 BatchNorm.spell(*list(_RANKS)[:3], also_skipped=[_CHECK], gains_last=True)
 InstanceNorm.spell(
@@ -304,3 +320,11 @@ InstanceNorm.spell(
 for _name in "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit.no_stats":
     override(_name, _forward)
 override("native_batch_norm_backward", _backward)
+override(
+    "batch_norm",
+    None,
+    with_history=_with_history,
+    is_composite=True,
+    on_gpu="norm",
+    is_for_cpu=False,
+)

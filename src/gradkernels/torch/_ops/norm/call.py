@@ -4,9 +4,11 @@ The public functions, fused modules and compiled graphs each make a `Norm` of th
 kind states once what it checks, what PyTorch would do, and how the kernels do the same.
 """
 
+import functools
 import inspect
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any, ClassVar
 
 import torch
@@ -16,7 +18,7 @@ from torch.nn import functional
 from gradkernels._core.arguments import real
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, invalid, renaming
 from gradkernels._ops.activations import Activation
-from gradkernels.torch import _internals, _report, _route, _tensors
+from gradkernels.torch import _internals, _report, _route, _tensors, _trials
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops import activation as activations
 from gradkernels.torch._ops.norm.direct import Direct
@@ -63,6 +65,8 @@ class Norm:
     """The axis of the channels. None where no further `Terms` can join the weight and the bias."""
     residual: Any = None
     """A tensor like the norm's result, which is added to that before the activation."""
+    is_asked_for = False
+    """Whether the program has called the library's own function."""
 
     @classmethod
     def spell(
@@ -177,7 +181,7 @@ class Norm:
             is_implicit=is_implicit,
             names_faults=operator != "norm",
             otherwise=self._odd_eps(),
-        ):
+        ) or (is_implicit and self.loses(activation)):
             self.input = input.dequantize() if input.is_quantized else input
             y: Tensor = activations.stock(activation, self.stock())
             if input.is_quantized:  # By its own range, in the 7 bits that x86 needs.
@@ -189,7 +193,40 @@ class Norm:
             _tensors.check_parameter(key, vector)
         if (error := self.fault()) is not None:
             raise error
+        self.is_asked_for = not is_implicit
         return self.run(activation)
+
+    def overriding(self) -> Tensor:
+        """The result for an override above autograd. It may raise `DeclinedError`."""
+        if _internals.in_checkpoint():  # Its second run may come after `disable`.
+            raise DeclinedError(_route.Passing("checkpointing"))
+        if error := self.fault():
+            raise error
+        _route.decline_for(self._objection(Activation()))
+        return self.run(Activation())
+
+    def for_trial(self) -> "Norm":
+        """The call whose trial stands for this one's."""
+        return self
+
+    def _objection(self, activation: Activation, terms: Any = None) -> str | None:
+        if not device_of(self.input).is_gpu:
+            return None
+        if _internals.is_tracing() or _internals.has_own_dispatch(self.input):
+            return "a GPU's tensor without values"
+        call: Any = self.for_trial()
+        input, *given = [getattr(call, it.name) for it in fields(call)]
+        arguments = input, given, self.residual, terms, *activation
+        ours, stock = (functools.partial(_in_trial, type(self), it) for it in (True, False))
+        name = type(self).__name__
+        return _trials.objection(
+            _trials.Contest(name, ours, stock, arguments, trains=torch.is_grad_enabled())
+        )
+
+    def loses(self, activation: Activation, terms: Terms | None = None) -> bool:
+        """Whether an implicit call is on a GPU, and has not won its trial. `report` says why."""
+        reason = self._objection(activation, terms)
+        return bool(reason) and _route.handed_over(self.operator(activation), reason)
 
     def is_too_small(self, activation: Activation) -> bool:
         """Whether PyTorch's layers would be through sooner than the fused kernel."""
@@ -223,7 +260,8 @@ class Norm:
         if not self.has_kernel_types():
             return None
         is_suited = self.suits(activations.weight_of(activation), self.input.dtype)
-        return self.run(activation) if is_suited and self.is_worth_fusing(activation) else None
+        is_taken = is_suited and self.is_worth_fusing(activation) and not self.loses(activation)
+        return self.run(activation) if is_taken else None
 
     def takes(self, operand: Any) -> bool:
         """Whether a factor or an addend is one number, or has one for each channel."""
@@ -264,6 +302,30 @@ class Norm:
         if not math.isclose(factor, 1, rel_tol=1e-12):
             weight = vector(factor) if weight is None else weight * factor
         self.weight, self.bias = weight, bias
+
+
+def _in_trial(
+    kind: Any, is_ours: bool, input: Tensor, given: Any, residual: Any, terms: Any, *spelled: Any
+) -> Any:
+    """One side's result in a norm's trial. Only a formula that is written out has `terms`."""
+    call, activation = kind(input, *given), Activation(*spelled)
+    if is_ours:
+        call.residual = residual
+        if terms is not None:
+            call.absorb(terms, promoted(input, terms))
+        return call.run(activation)
+    z = call.stock() if terms is None else call.as_written()
+    for step, operand in terms or ():
+        z = getattr(z, step)(operand)
+    return activations.stock(activation, z if residual is None else z + residual)
+
+
+def promoted(x: Tensor, terms: Terms) -> torch.dtype:
+    """The type that these steps give to x."""
+    dtype = x.dtype
+    for operand in [it for _, it in terms if isinstance(it, Tensor) and it.ndim]:
+        dtype = torch.promote_types(dtype, operand.dtype)
+    return dtype
 
 
 def is_number(operand: Any) -> bool:

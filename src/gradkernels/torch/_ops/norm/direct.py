@@ -24,6 +24,7 @@ from gradkernels._ops.normalisation.operators import norm, norm_grad
 from gradkernels._ops.normalisation.residual import _residual_norm, _residual_norm_grad
 from gradkernels._ops.normalisation.running import blend
 from gradkernels.torch import _autograd, _internals, _report, _route, _tensors
+from gradkernels.torch._devices import device_of
 from gradkernels.torch._devices.cpu import obstacle
 
 _DESCRIBED = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str}
@@ -66,7 +67,7 @@ def _is_transformed() -> bool:
 def _is_direct(call: Any) -> bool:
     x, residual = call.input, call.residual
     tensors = [it for it in (x, residual, *call.vectors) if it is not None]
-    if not all(it.is_cpu for it in tensors) or _is_transformed() or obstacle():
+    if not all(it.device == x.device for it in tensors) or _is_transformed():
         return False
     if not (call.has_kernel_types() and call.is_regular() and call.is_direct()):
         return False
@@ -79,6 +80,17 @@ def _is_direct(call: Any) -> bool:
         return False
     strides = zip(x.shape, x.stride(), residual.stride(), strict=True)
     return all(size == 1 or ours == theirs for size, ours, theirs in strides)
+
+
+def _with_residual(call: Any, activation: Activation) -> Tensor | None:
+    """The result on a GPU, by the registered operators. A call without a residual gives None.
+
+    Nothing is replayed there, so a residual is all that a direct call adds to any other.
+    """
+    if call.residual is None or not _is_direct(call):
+        return None
+    is_cast = call.input.dtype != torch.float32 and _tensors.autocast_widens(call.name, call.input)
+    return None if is_cast else call.fused(activation)
 
 
 def _counted(recorder: Recorder, name: str, function: Any, arguments: dict[str, Any]) -> Any:
@@ -218,9 +230,11 @@ class Direct:
         """The results of `_on_kernels`, or None. `own` is the residual, and all the layer has."""
         replay.KINDS[type(layer)] = bool  # So the key needs no more of it.
         call = self._call(layer, x, own[0])
-        outcome = (
-            call and _is_direct(call) and _route.or_reason(_on_kernels, recorder, call, activation)
-        )
+        if call and device_of(x).is_gpu:
+            recorder.give_up()
+            return _with_residual(call, activation)
+        is_direct = call and x.is_cpu and not obstacle() and _is_direct(call)
+        outcome = is_direct and _route.or_reason(_on_kernels, recorder, call, activation)
         return _or_none(recorder, outcome)
 
     def run(self, layer: Any, activation: Activation, x: Tensor, residual: Any) -> Any:

@@ -3,6 +3,7 @@
 This works on Dynamo's graph, before AOTAutograd, since the fused operator has its own gradient.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from gradkernels._ops.activations import Activation
-from gradkernels.torch._graph import formulas, internals, motion, nodes, spelling
+from gradkernels.torch._devices import device_of
+from gradkernels.torch._graph import contests, formulas, internals, motion, nodes, spelling
 from gradkernels.torch._graph.nodes import value
 from gradkernels.torch._graph.spelling import step_of
 from gradkernels.torch._ops import activation as activations
@@ -18,6 +20,8 @@ from gradkernels.torch._ops.norm.call import KINDS, Norm, is_number
 from gradkernels.torch._ops.spellings import BEFORE_AUTOGRAD, FORMULAS
 
 _SWISHES = [formulas.formula(f"z * sigmoid({it})") for it in ("z", "slope * z")]
+
+_is_readable = functools.partial(nodes.is_for_kernels, or_gpu=True)
 
 
 class _Found(NamedTuple):
@@ -54,7 +58,7 @@ def _candidates(node: fx.Node) -> Iterator[_Found]:
         """The operand's source, if it is only a cast to float32 that the kernel can take over."""
         name, sources = step_of(operand)
         is_wider = name == "to" and value(operand).dtype == torch.float32
-        if not (is_wider and nodes.is_for_kernels(sources[0])):
+        if not (is_wider and _is_readable(sources[0])):
             return operand
         # Every reader is a step of the formula's kind, which a hook is not, and none comes later.
         is_plain = all(step_of(user).name and user <= node for user in operand.users)
@@ -72,7 +76,7 @@ def _candidates(node: fx.Node) -> Iterator[_Found]:
 def _norm_ending_at(node: fx.Node) -> _Found | None:
     for found in _candidates(node):
         tensors = [it for it in found.arguments if isinstance(value(it), Tensor)]
-        if nodes.is_for_kernels(found.arguments[0]) and all(map(nodes.is_for_kernels, tensors)):
+        if _is_readable(found.arguments[0]) and all(map(_is_readable, tensors)):
             call = found.traced()
             if call is not None and call.is_regular() and _is_closed(found.parts):
                 return found
@@ -85,7 +89,7 @@ def _residual(z: fx.Node, node: fx.Node, call: Norm) -> _Link | None:
     if name != "add" or operands.count(z) != 1 or not call.takes_residual:
         return None
     other = operands[operands[0] is z]
-    if not (nodes.is_for_kernels(other) and nodes.laid_alike(z, other)):
+    if not (_is_readable(other) and nodes.laid_alike(z, other)):
         return None
     if call.is_affine and not value(node).requires_grad:  # A convolution's epilogue takes it all.
         return None
@@ -105,20 +109,20 @@ def _single(z: fx.Node, node: fx.Node, call: Norm) -> _Link | None:
     if activation := activations.of_node(node, z):
         slopes = activations.weight_of(activation)
         fits = slopes is None or (
-            nodes.is_for_kernels(slopes) and (call.axis == 1 or value(slopes).numel() == 1)
+            _is_readable(slopes) and (call.axis == 1 or value(slopes).numel() == 1)
         )
         return _Link(activation._replace(slope=None), activation.slope, [node]) if fits else None
     name, operands = step_of(node)
     if name in ("mul", "add") and operands.count(z) == 1:
         other = operands[operands[0] is z]
-        is_plain = not isinstance(value(other), Tensor) or nodes.is_for_kernels(other)
+        is_plain = not isinstance(value(other), Tensor) or _is_readable(other)
         return _Link(name, other, [node]) if is_plain and call.takes(value(other)) else None
     match name, *operands:
         case ("to", source) | ("dropout", source, 0, _) | ("dropout", source, _, False) if (
             source is z
         ):
             return _Link("", None, [node])
-        case "dropout", source, _, True if source is z:
+        case "dropout", source, _, True if source is z and not device_of(value(z)).is_gpu:
             return _Link("dropout", None, [node])
         case "clamp", source, 0, None if source is z and not value(node).requires_grad:
             return _Link(Activation("relu"), 1.0, [node])  # Its gradient at zero would differ.
@@ -131,7 +135,7 @@ def _link_after(z: fx.Node, call: Norm) -> _Link | None:
     if first and value(first) is value(z):  # It changes z in place, so later readers read it.
         z.replace_all_uses_with(first, lambda user: user is not first)
     if len(z.users) == 1:
-        return _single(z, first, call) if first and nodes.is_for_kernels(first) else None
+        return _single(z, first, call) if first and _is_readable(first) else None
     for formula in _SWISHES if len(z.users) == 2 else ():
         given = formulas.Match({"z": z}, ())
         for variables, found in formulas.matches(formula, max(z.users), step_of, found=given):
@@ -188,8 +192,16 @@ def _replace(found: _Found) -> None:
     parts = [*found.parts, *(node for link in links for node in link.parts)]
     graph, last = parts[0].graph, parts[-1]
     target = _fused(found.make, [link.step for link in links], value(last).dtype)
+    arguments = found.arguments, [link.operand for link in links]
+    if device_of(value(last)).is_gpu:
+        call, steps = found.traced(), [link.step for link in links]
+        call.residual = next((value(it.operand) for it in links if it.step == "residual"), None)
+        activation = next((it for it in steps if isinstance(it, Activation)), Activation())
+        title = f"{type(call).__name__} {steps}"
+        if contests.loses(call.operator(activation), title, target, arguments, last):
+            return
     with graph.inserting_before(last):
-        new = graph.call_function(target, (found.arguments, [link.operand for link in links]))
+        new = graph.call_function(target, arguments)
     new.meta = dict(last.meta)
     if dropout:
         new.append(dropout)
@@ -205,7 +217,7 @@ def _replace(found: _Found) -> None:
 def fuse(graph: fx.Graph) -> None:
     """Fuse each norm of a graph."""
     for node in list(graph.nodes):
-        is_live = not internals.is_erased(node) and nodes.is_for_kernels(node)
+        is_live = not internals.is_erased(node) and _is_readable(node)
         if is_live and (found := _norm_ending_at(node)):
             _replace(found)
 

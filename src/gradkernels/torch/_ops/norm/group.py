@@ -13,14 +13,15 @@ from gradkernels._core.recording import Recorder
 from gradkernels._ops.activations import Activation
 from gradkernels._ops.normalisation import group_norm_swish as declared
 from gradkernels.torch import _internals, _tensors
+from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops.activation import of_arguments
 from gradkernels.torch._ops.norm.call import Norm, as_saved, normalised
-from gradkernels.torch._ops.spellings import NAMES, ops, override
+from gradkernels.torch._ops.spellings import NAMES, ops, override_both
 
 
 @dataclass
 class GroupNorm(Norm):
-    """A group norm. Alone or with Swish it is `group_norm_swish`, which has GPU kernels too."""
+    """A group norm. Alone or with Swish it is the declared operator `group_norm_swish`."""
 
     name, family, axis = "group_norm", "group norm", 1
     kind, given, counter, takes_residual = "group", (None, None), None, True
@@ -55,12 +56,18 @@ class GroupNorm(Norm):
 
     def is_direct(self) -> bool:
         x = self.input
-        return (x.movedim(1, -1) if _internals.suggests_channels_last(x) else x).is_contiguous()
+        return (x.movedim(1, -1) if self._is_last() else x).is_contiguous()
+
+    def _is_last(self) -> bool:
+        """Whether the result is channels-last."""
+        keeps_layout = self.is_asked_for or device_of(self.input).group_norm_keeps_layout
+        return keeps_layout and _internals.suggests_channels_last(self.input)
 
     def run(self, activation: Activation) -> Tensor:
-        x = _tensors.autocast(self.name, self.input)
+        x = self.input
         if x.layout == torch.strided:  # PyTorch saves it without gaps, and so perhaps a copy.
-            x = _tensors.in_layout(x, _internals.suggests_channels_last(x))
+            x = _tensors.in_layout(x, self._is_last())
+        x = _tensors.autocast(self.name, x)
         groups, parameters = integer("num_groups", self.num_groups, 1), (self.weight, self.bias)
         if self.operator(activation) == "norm":
             further = self.given, groups, self.residual
@@ -157,5 +164,4 @@ def _backward(recorder: Recorder, dy: Tensor, input: Tensor, *arguments: Any) ->
 
 
 GroupNorm.spell(nn.GroupNorm)
-override("native_group_norm", _forward)
-override("native_group_norm_backward", _backward)
+override_both("native_group_norm", (_forward, _backward), on_gpu="group_norm_swish")

@@ -15,6 +15,7 @@ from gradkernels._ops.activations import Activation
 from gradkernels._ops.contiguous import _contiguous
 from gradkernels._ops.normalisation.operators import norm, norm_grad
 from gradkernels.torch import _internals, _tensors
+from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops.activation import of_arguments
 from gradkernels.torch._ops.norm.call import parameter_type
 from gradkernels.torch._ops.norm.positions import AlongAxis, OverLastAxes, over_root
@@ -104,7 +105,8 @@ def channel_layer_norm(
 
 def _rows(recorder: Recorder, tensor: Tensor, channels: int) -> Tensor:
     """The tensor as a matrix. One that is a permuted channels-first batch is transposed first."""
-    if not tensor.is_contiguous() and tensor.ndim > 2 and tensor.movedim(-1, 1).is_contiguous():
+    is_permuted = not tensor.is_contiguous() and tensor.ndim > 2 and not device_of(tensor).is_gpu
+    if is_permuted and tensor.movedim(-1, 1).is_contiguous():
         tensor = recorder.run_as_it_is(describer(_contiguous)(tensor.flatten(1, -2)))
     return tensor.reshape(-1, channels)
 
@@ -119,7 +121,8 @@ def _checked(input: Tensor, shape: Sequence[int], weight: Any, bias: Any) -> lis
 def _forward(recorder: Recorder, input: Tensor, shape: Sequence[int], *arguments: Any) -> Any:
     *vectors, eps = arguments
     weight, bias = _checked(input, shape, *vectors)
-    statistics, x = parameter_type(input, *vectors), _rows(recorder, input, math.prod(shape))
+    dtype, x = parameter_type(input, *vectors), _rows(recorder, input, math.prod(shape))
+    statistics = device_of(input).statistics_type or dtype
     call = describer(norm)(x, weight, bias, "layer", eps=eps)
     y, mean, rstd, _ = recorder.run(call, False, input.dtype, *[statistics] * 3)
     each = [*input.shape[: -len(shape)], *[1] * len(shape)]
@@ -142,4 +145,4 @@ def _backward(recorder: Recorder, dy: Tensor, input: Tensor, shape: Any, *argume
 
 LayerNorm.spell(nn.LayerNorm)
 WrittenLayerNorm.write(*over_root("(x - mean(x, axis, True))"))
-override_both("native_layer_norm", (_forward, _backward))
+override_both("native_layer_norm", (_forward, _backward), on_gpu="norm")

@@ -13,7 +13,7 @@ from gradkernels._ops.activations import Activation
 from gradkernels.torch import _internals, _report, _tensors
 from gradkernels.torch._graph import formulas
 from gradkernels.torch._ops import activation as activations
-from gradkernels.torch._ops.norm.call import Norm, Terms, is_number, normalised
+from gradkernels.torch._ops.norm.call import Norm, Terms, is_number, normalised, promoted
 from gradkernels.torch._ops.spellings import FORMULAS
 from gradkernels.torch._route import unreadable
 
@@ -88,10 +88,12 @@ class AlongAxis(Norm):
             return None
         if not all(call.takes(operand) for _, operand in terms):
             return None
-        dtype = x.dtype
-        for operand in [it for _, it in terms if isinstance(it, Tensor) and it.ndim]:
-            dtype = torch.promote_types(dtype, operand.dtype)
+        dtype = promoted(x, terms)
+        if dtype != torch.float32 and _tensors.autocast_widens("norm written out", x):
+            return None  # Its type then depends on the spelling: `x ** 2` is widened, `x * x` not.
         if not call.suits(activations.weight_of(activation), dtype):
+            return None
+        if call.loses(activation, terms):
             return None
         call.absorb(terms, dtype)
         return call.run(activation)
@@ -103,6 +105,10 @@ class AlongAxis(Norm):
     def standardised(self) -> Tensor:
         """The norm without weight and bias, in PyTorch's operators."""
         raise NotImplementedError
+
+    def as_written(self) -> Tensor:
+        """The result of the kind's formulas, in PyTorch's operators."""
+        return self.standardised()
 
     def stock(self) -> Tensor:
         z, shape = self.standardised(), (-1, *[1] * (self.input.ndim - self.axis - 1))

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gradkernels._core.arguments import real
-from gradkernels._core.errors import DeclinedError
 from gradkernels._ops.activations import Activation
 from gradkernels.torch import _internals, _tensors
 from gradkernels.torch._devices import device_of
@@ -22,7 +21,7 @@ from gradkernels.torch._ops.norm.positions import (
     over_root,
 )
 from gradkernels.torch._ops.spellings import override
-from gradkernels.torch._route import Passing, decline_for
+from gradkernels.torch._route import decline_for
 
 
 @dataclass
@@ -41,7 +40,8 @@ class RmsNorm(OverLastAxes):
         is_last = _internals.suggests_channels_last(self.input)
         x = self.input if is_last else _tensors.contiguous(self.input)
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
-        y = self._on_rows(as_saved_by_steps(x, self.vectors), eps, activation)
+        x = as_saved_by_steps(_tensors.autocast(self.name, x), self.vectors)
+        y = self._on_rows(x, eps, activation)
         return _internals.reshaped(_tensors.in_layout(y, True), y.shape) if is_last else y
 
 
@@ -50,6 +50,9 @@ class WrittenRmsNorm(AlongAxis):
 
     name = "channel_rms_norm"
     kind = "rms"
+
+    def standardised(self) -> Tensor:
+        return self.input * torch.rsqrt(self.input.square().mean(self.axis, True) + self.eps)
 
 
 class UnitLength(AlongAxis):
@@ -61,9 +64,11 @@ class UnitLength(AlongAxis):
         """A size that varies would be fixed in a graph, which only the channels are worth."""
         return (self.axis == 1 or isinstance(self.vector_shape[0], int)) and super().is_regular()
 
+    def as_written(self) -> Tensor:
+        return functional.normalize(self.input, dim=self.axis, eps=self.eps)
+
     def standardised(self) -> Tensor:
-        unit: Tensor = functional.normalize(self.input, dim=self.axis, eps=self.eps)
-        return unit.mul(self.vector_shape[0] ** 0.5)
+        return self.as_written().mul(self.vector_shape[0] ** 0.5)
 
     def absorb(self, terms: Terms, dtype: torch.dtype) -> None:
         """The formula is `normalize` alone, which lacks the root."""
@@ -122,14 +127,10 @@ def _with_history(
     input: Tensor, shape: Sequence[int], weight: Any = None, eps: Any = None
 ) -> Tensor:
     decline_for(device_of(input).few_elements(RmsNorm.family, input))
-    if _internals.in_checkpoint():  # Its second run may come after `disable`, and save otherwise.
-        raise DeclinedError(Passing("checkpointing"))
-    if error := (call := RmsNorm(input, shape, weight, eps)).fault():
-        raise error
-    return call.run(Activation())
+    return RmsNorm(input, shape, weight, eps).overriding()
 
 
 RmsNorm.spell(nn.RMSNorm)
 WrittenRmsNorm.write(*over_root("x"))
 UnitLength.write("normalize(x, 2, axis, eps)")
-override("rms_norm", None, with_history=_with_history, is_composite=True)
+override("rms_norm", None, with_history=_with_history, is_composite=True, on_gpu="norm")

@@ -1,0 +1,99 @@
+"""The CPU in the role of a GPU: its tensors meet a GPU's drivers, and Triton's interpreter.
+
+PyTorch's side of each trial is then its CPU kernel, and a script takes the clock's place.
+"""
+
+import contextlib
+
+import pytest
+import torch
+
+from gradkernels._gpu import queue
+from gradkernels.torch import _trials
+from gradkernels.torch._devices import DEVICES
+from gradkernels.torch._devices.cpu import Cpu
+from gradkernels.torch._devices.cuda import Cuda
+from gradkernels.torch._trials import verdicts
+from tests.gpu import device
+from tests.gpu.interpreter import interpreting
+
+
+class Scripted(Cuda):
+    """A GPU on which any work takes a second, or `seconds` if one of our kernels was launched."""
+
+    seconds, name, capturing = 0.5, "a scripted card", False
+    launches = readings = 0
+    _time, _seen = 0.0, 0
+
+    def identity(self, device):
+        return self.name
+
+    def is_capturing(self):
+        return self.capturing or super().is_capturing()
+
+    def now(self):
+        self.readings += 1
+        self._time += self.seconds if self.launches > self._seen else 1
+        self._seen = self.launches
+        return self._time
+
+
+class OnTheHost(Scripted):
+    """Such a GPU with no card behind it."""
+
+    def key_to_override(self):
+        return "CPU"
+
+    def obstacle(self, device):
+        return None
+
+    def has_inductor(self):
+        return True
+
+    def is_capturing(self):
+        return self.capturing
+
+    def stream(self, *arguments):
+        pass
+
+    adopt = wait = stream
+
+
+class Host(OnTheHost):
+    """The CPU as that GPU. It has the CPU's types and layouts, as PyTorch's side has."""
+
+    statistics_type, group_norm_keeps_layout = Cpu.statistics_type, Cpu.group_norm_keeps_layout
+
+    def __init__(self):
+        super().__init__()
+        self.autocast_widens = Cpu.autocast_widens
+
+
+@contextlib.contextmanager
+def scripted(folder, kind=device.DEVICE, gpu=None):
+    """Give tensors on the card, or else on the CPU, a scripted GPU that tries calls of any size."""
+    gpu = gpu or (Scripted() if kind == "cuda" else Host())
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        if kind != "cuda":
+            stack.enter_context(interpreting())
+
+        def counting(*arguments, run=queue.Queue.run):
+            gpu.launches += 1
+            return run(*arguments)
+
+        patch.setattr(queue.Queue, "run", counting)
+        patch.setitem(DEVICES, kind, gpu)
+        patch.setattr(verdicts, "FEWEST_ELEMENTS", 0)
+        patch.setenv("GRADKERNELS_GPU", "1")
+        patch.setenv("GRADKERNELS_CACHE_DIR", str(folder))
+        stack.callback(_trials.forget)
+        yield gpu
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
