@@ -1,6 +1,7 @@
 """Run the accelerator's tests and the benchmark on whatever card is present, and write one report.
 
-It takes ten minutes at most: a part that runs out of time is stopped, and what it found is kept.
+It takes ten minutes at most, unless it is given more. A part that runs out of time is stopped, and
+what it found is kept. Whole networks come last, and race for as long as the time lasts.
 Nothing is installed or sent anywhere. The report names the card and the packages' versions, and
 has neither the machine's name nor the user's folders.
 """
@@ -23,6 +24,8 @@ PACKAGES = "torch", "numpy", "ml_dtypes", "llvmlite", "platformdirs", "rich", "p
 FIND_CARD = """import torch
 print(*(k for k in ("cuda", "npu") if hasattr(torch, k) and getattr(torch, k).is_available()))"""
 
+STOPPED = "stopped when its time was up"
+
 MOST_LINES = 400
 """Of each part's output. The last are kept."""
 
@@ -31,7 +34,10 @@ class Part(NamedTuple):
     title: str
     arguments: list[str]
     """For Python."""
-    seconds: int
+    seconds: float
+    """Its share of ten minutes. It also gets what the earlier parts have left."""
+    may_stop: bool = False
+    """Whether it is expected to run out of time."""
 
 
 def parts_for(card: str) -> list[Part]:
@@ -39,17 +45,27 @@ def parts_for(card: str) -> list[Part]:
     workers = ["-n", "auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *workers]
     first = [f"tests/gpu/test_{name}.py" for name in ("calls", "streams", "chips")]
-    first.append("tests/torch/test_on_a_gpu.py")
+    first += "tests/torch/test_on_a_gpu.py", "tests/torch/test_on_a_card.py"
     rest = [f"tests/gpu/test_{name}.py" for name in ("convolution", "normalisation", "resampling")]
     peers = "eager,deterministic" if card == "cuda" else "eager"
     bench = ["-m", "gradkernels", "bench", "--quick", "--device", card, "--peers", peers]
     parts = [
-        Part("Calls, streams and graphs", [*pytest, *first], 120),
-        Part("Benchmark", [*bench, "--dtypes", "bfloat16,float32"], 170),
-        Part("Benchmark with TF32", [*bench, "conv-3x3x3", "conv-general", "--tf32"], 50),
-        Part("Values", [*pytest, *rest], 160),
+        Part("Calls, streams and graphs", [*pytest, *first], 100),
+        Part("Benchmark", [*bench, "--dtypes", "bfloat16"], 70),
+        Part("Values", [*pytest, *rest], 90),
     ]
-    return [part for part in parts if card == "cuda" or "--tf32" not in part.arguments]
+    if card != "cuda":
+        return [part._replace(seconds=part.seconds * 1.9) for part in parts]
+    race = ["-m", "gradkernels", "bench", "gpu-training", "--device", card, "--layouts", "first"]
+    race += "--peers", "eager,compile"
+    if not all(map(importlib.util.find_spec, ("monai", "diffusers"))):
+        race += "--layer", "ResNet-50"  # The one network that needs neither.
+    return [
+        *parts,
+        Part("Benchmark with TF32", [*bench, "conv-3x3x3", "conv-general", "--tf32"], 30),
+        Part("Networks, by enable and fuse", race, 130, may_stop=True),
+        Part("Networks, by the back end", [*race, "--route", "compile"], 70, may_stop=True),
+    ]
 
 
 def run(part: Part) -> tuple[str, str]:
@@ -63,7 +79,7 @@ def run(part: Part) -> tuple[str, str]:
         try:
             verdict = "FAILED" if child.wait(part.seconds) else "passed"
         except subprocess.TimeoutExpired:
-            verdict = "ran out of time"
+            verdict = STOPPED if part.may_stop else "ran out of time"
         finally:
             stop(child)
         output.seek(0)
@@ -89,7 +105,10 @@ def anonymous(text: str) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
     parser.add_argument("--output", type=Path, default=Path("device-report.md"), metavar="FILE")
-    path = parser.parse_args().output
+    parser.add_argument("--minutes", type=int, default=10, help="all networks may need 60")
+    path, minutes = (given := parser.parse_args()).output, given.minutes
+    if minutes < 10:
+        parser.error(f"--minutes must be at least 10, got {minutes}")
     if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
         parser.error(f"{sys.executable} lacks packages: run `pip install {' '.join(missing)}`")
     if path.is_dir() or not os.access(path.parent, os.W_OK):
@@ -99,18 +118,20 @@ def main() -> int:
     text, verdicts = "# gradkernels on an accelerator\n", []
     if card is None:
         text += f"\nPyTorch finds no GPU and no NPU, so nothing was tested. {said}\n"
+    deadline = time.monotonic()
     for part in (
         Part("Machine", ["-m", "gradkernels", "info"], 30),
         *(parts_for(card) if card else []),
     ):
         print(f"{part.title} ...", end=" ", flush=True)
-        verdict, said = run(part)
+        deadline = max(deadline, time.monotonic()) + part.seconds * minutes / 10
+        verdict, said = run(part._replace(seconds=deadline - time.monotonic()))
         print(verdict)
         verdicts.append(verdict)
         text += f"\n## {part.title}: {verdict}\n\n````text\n{said}\n````\n"
         path.write_text(anonymous(text), encoding="utf-8")
     print(f"The report is in {path}." if card else f"PyTorch finds no card. {path} says so.")
-    return int(card is None or any(verdict != "passed" for verdict in verdicts))
+    return int(card is None or any(verdict not in ("passed", STOPPED) for verdict in verdicts))
 
 
 if __name__ == "__main__":

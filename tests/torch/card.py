@@ -54,9 +54,9 @@ class OnTheHost(Scripted):
         return self.capturing
 
     def stream(self, *arguments):
-        pass
+        return contextlib.nullcontext()
 
-    adopt = wait = stream
+    using = wait = stream
 
 
 class Host(OnTheHost):

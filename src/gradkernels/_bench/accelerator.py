@@ -33,7 +33,7 @@ class Accelerator(Device):
             raise UsageError(f"--device {kind} needs Triton. {TRITON_ADVICE}")
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.tf32 = tf32
-        self.full_size = kind == "cuda"
+        self.kind, self.full_size = kind, kind == "cuda"
         self.peers = ("eager", "compile", "deterministic") if kind == "cuda" else ("eager",)
         self.default_peers, self._device = self.peers, torch.device(kind)
         self._module = module
@@ -42,8 +42,10 @@ class Accelerator(Device):
     def describe(self) -> str:
         return f"{self._module.get_device_name()}{', with TF32' if self.tf32 else ''}"
 
-    def runs(self, case: Case[Layer]) -> bool:
+    def runs(self, case: Case[Any]) -> bool:
         """Whether the case has a kernel here. Of a convolution, only the filter gradient has."""
+        if not isinstance(case.subject, Layer):
+            return True
         is_pytorchs = isinstance(case.subject, Conv) and case.direction != GRAD
         return case.subject.has_gpu_kernel and not is_pytorchs
 
@@ -74,6 +76,13 @@ class Accelerator(Device):
             return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
 
         return time
+
+    def peak_bytes(self, call: Callable[[], object]) -> int:
+        """The most that `call` adds at once to what PyTorch's allocator holds."""
+        self._module.reset_peak_memory_stats()
+        before = self._module.memory_allocated()
+        call()
+        return int(self._module.max_memory_allocated() - before)
 
     def copy_timer(self, traffic: int) -> timing.Timer:
         source, sink = (torch.ones(-(-traffic // 8), device=self._device) for _ in range(2))

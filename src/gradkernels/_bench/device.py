@@ -22,6 +22,8 @@ _BEYOND_CACHE_BYTES = 1 << 30
 class Device:
     """The CPU, with NumPy arrays. `Accelerator` overrides what differs on a GPU or an NPU."""
 
+    kind = "cpu"
+    """PyTorch's name for it."""
     full_size = False
     """Whether the named layers run at their models' sizes."""
     peers: tuple[str, ...] = "eager", "compile", "jax", "inductor", "openvino", "onnxruntime"

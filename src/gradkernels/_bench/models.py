@@ -15,8 +15,9 @@ import torch._inductor.config
 
 import gradkernels.torch as ours
 from gradkernels._bench import launches, peers, runtimes, timing
+from gradkernels._bench.accelerator import Accelerator
 from gradkernels._bench.cases import Case
-from gradkernels._bench.device import Conditions
+from gradkernels._bench.device import Conditions, Device
 from gradkernels._bench.networks import Network
 from gradkernels._bench.results import StepResult, relative_error
 from gradkernels._core import ledger, workspace
@@ -59,6 +60,7 @@ class _Step:
     trains: bool
     model: Any
     dtype: DType
+    device: Device
     layout: str = "first"
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """What to enter around the steps. It is not timed, since a script enters it only once."""
@@ -68,7 +70,7 @@ class _Step:
         """The inputs of each step."""
         wide, generator = self.dtype is DType.FLOAT64, torch.Generator().manual_seed(0)
         for shapes in self.network.steps():
-            drawn = (torch.randn(shape, generator=generator) for shape in shapes)
+            drawn = (torch.randn(it, generator=generator).to(self.device.kind) for it in shapes)
             inputs = (_in_layout(x.double() if wide else x, self.layout) for x in drawn)
             yield [x.requires_grad_(self.trains and self.network.is_inner) for x in inputs]
 
@@ -78,7 +80,7 @@ class _Step:
             self.model.zero_grad()
         is_half = self.dtype.size == 2
         for x in inputs:
-            with torch.autocast("cpu", self.dtype.torch if is_half else None, is_half):
+            with torch.autocast(self.device.kind, self.dtype.torch if is_half else None, is_half):
                 with torch.inference_mode(not self.trains):
                     y: torch.Tensor = self.model(x)
             if self.trains:
@@ -89,19 +91,22 @@ class _Step:
         """The seconds of each of `count` steps."""
         with self.context():
             steps = (functools.partial(self._run, next(self._inputs)) for _ in range(count))
-            return [timing.wall_clock(step)(1)[0] for step in steps]
+            return [self.device.timer(step)(1)[0] for step in steps]
 
     def results(self) -> NumpyArray:
         """In training the gradients of all parameters and inputs, end to end; else the output."""
         with self.context():
             y = self._run(inputs := next(self._inputs))
         if not self.trains:
-            return y.double().numpy()
+            return y.cpu().double().numpy()
         leaves = *self.model.parameters(), *inputs
-        return torch.cat([t.grad.flatten() for t in leaves if t.grad is not None]).double().numpy()
+        gradients = [it.grad.flatten() for it in leaves if it.grad is not None]
+        return torch.cat(gradients).cpu().double().numpy()
 
     def serial_share(self) -> float:
         """Of the time in the operators that the kernels take, the share outside parallel loops."""
+        if isinstance(self.device, Accelerator):
+            return 0.0
         with self.context():
             self._run(inputs := next(self._inputs))
             ledger.clear()
@@ -115,6 +120,9 @@ class _Step:
     def peak_bytes(self) -> int:
         """The most that the step holds in torch's allocator at once, plus our largest workspace."""
         self.model.zero_grad()
+        if isinstance(self.device, Accelerator):
+            with self.context():
+                return self.device.peak_bytes(functools.partial(self._run, next(self._inputs)[:1]))
         workspace.borrow(0)  # Never given back, so that the step must allocate its own.
         _pool.Pools.shared().clear()
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces each start and stop.
@@ -128,8 +136,11 @@ class _Step:
 
 
 @functools.lru_cache(maxsize=1)
-def _built(network: Network, trains: bool) -> tuple[_Whole, NumpyArray]:
-    """A seeded model, and the results of its step in float64. A network's types share them."""
+def _built(network: Network, trains: bool, device: Device) -> tuple[_Whole, NumpyArray]:
+    """A seeded model, and the results of its step in float64. A network's types share them.
+
+    On a GPU they are PyTorch's in float32, since a network at full size would not fit otherwise.
+    """
     torch.manual_seed(0)
     model = _Whole(network).train(trains)
     for parameter in model.parameters():
@@ -138,7 +149,9 @@ def _built(network: Network, trains: bool) -> tuple[_Whole, NumpyArray]:
     if not trains:  # Under untrained running statistics, the input fades from layer to layer.
         swa_utils: Any = torch.optim.swa_utils
         swa_utils.update_bn([torch.randn(network.x)], model)
-    return model, _Step(network, trains, copy.deepcopy(model).double(), DType.FLOAT64).results()
+    dtype = DType.FLOAT32 if isinstance(device, Accelerator) else DType.FLOAT64
+    exact = copy.deepcopy(model.to(device.kind)).to(dtype.torch)
+    return model, _Step(network, trains, exact, dtype, device).results()
 
 
 def _prepared(stock: _Step, who: str, route: str) -> _Step:
@@ -178,16 +191,20 @@ def _sides(case: Case[Network], names: Sequence[str], layout: str) -> dict[str, 
 
 def race(case: Case[Network], conditions: Conditions) -> Iterator[StepResult]:
     """Check and time a network. All layouts take turns, so that their rows compare fairly."""
-    _, names, layouts, route, progress = conditions
+    device, names, layouts, route, progress = conditions
     trains = case.direction == "step"
     is_float32_inference = case.dtype is DType.FLOAT32 and not trains
     tolerance = _OUTPUT_TOLERANCE if is_float32_inference else _TOLERANCES[case.dtype]
+    tolerance = max(tolerance, _TOLERANCES[DType.FLOAT16] * device.tf32)  # Both have 11 bits.
     peers.forget_compilations([*names, route])
+    if isinstance(device, Accelerator):
+        os.environ["GRADKERNELS_GPU"] = "1"
+        ledger.clear()
     steps, first_seconds, errors = dict[tuple[str, str], _Step](), {}, {}
     for layout in layouts:
         progress.begin(f"{case.name}, {case.dtype}, channels {layout}")
-        model, expected = _built(case.subject, trains)
-        stock = _Step(case.subject, trains, model, case.dtype)
+        model, expected = _built(case.subject, trains, device)
+        stock = _Step(case.subject, trains, model, case.dtype, device)
         for who, side in _sides(case, names, layout).items():
             try:
                 if side not in steps:
@@ -198,6 +215,8 @@ def race(case: Case[Network], conditions: Conditions) -> Iterator[StepResult]:
                 progress.failed(who, error)
         # A copy starts the inputs afresh.
         errors[layout] = relative_error(replace(steps["ours", layout]).results(), expected)
+        if isinstance(device, Accelerator):  # There the routes depend on the card.
+            progress.say(f"\n{case.name}, {case.dtype}, channels {layout}\n{ours.report()}\n")
     medians = timing.interleaved({side: step.time for side, step in steps.items()})
     for layout in layouts:
         sides = {who: side for who, side in _sides(case, names, layout).items() if side in steps}

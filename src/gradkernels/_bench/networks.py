@@ -1,7 +1,7 @@
 """The suites of PyTorch modules: whole models, and layers that are easy to be slow on.
 
-The models are from MONAI, diffusers and `classifiers.py`, small enough to train on a CPU. Nothing
-is downloaded.
+The models are from MONAI, diffusers and `classifiers.py`. All suites but one are small enough to
+train on a CPU. Nothing is downloaded.
 """
 
 import importlib
@@ -115,6 +115,27 @@ def _thin_networks(images: int, volumes: int) -> dict[str, Network]:
     }
 
 
+def _full_size_networks() -> dict[str, Network]:
+    """Networks at the sizes that people train on a GPU."""
+    levels = {"kernel_size": [3] * 6, "strides": [1, *[2] * 5], "upsample_kernel_size": [2] * 5}
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+        "block_out_channels": (128, 256, 512, 512),
+    }
+    return {
+        "nnU-Net": _monai("DynUNet", (2, 1, 128, 128, 128), 3, 1, 14, **levels),
+        "SegResNet": _monai("SegResNet", (1, 4, 160, 160, 128), 3, 16, 4, 3),
+        "SD VAE": _decoder("AutoencoderKL", (4, 4, 32, 32), **blocks, layers_per_block=2),
+        "U-Net 2D": _monai("BasicUNet", (8, 1, 512, 512), 2, 1, 4, (32, 64, 128, 256, 512, 32)),
+        "Wan VAE": _decoder("AutoencoderKLWan", (1, 16, 2, 32, 32)),
+        "CogVideoX VAE": _decoder("AutoencoderKLCogVideoX", (1, 16, 3, 20, 20)),
+        "MedNeXt": _monai("MedNextS", (1, 1, 96, 96, 96), in_channels=1, out_channels=4),
+        "DenseNet 3D": _monai("DenseNet121", (16, 1, 96, 96, 96), 3, 1, 2),
+        "ResNet-50": _thin_networks(64, 1)["ResNet-50"],
+    }
+
+
 def _sequence(*layers: tuple[Any, ...]) -> Callable[[], Any]:
     """A builder of an `nn.Sequential`. Each layer is the name of its class, and its arguments."""
 
@@ -162,5 +183,10 @@ NETWORK_SUITES = {
     ),
     "models": _suite("training steps of three smaller models at batch 2", _models(2)),
     "models-batch-1": _suite("the same at batch 1, where PyTorch is slower", _models(1)),
+    "gpu-training": _suite(
+        "training steps of nine networks at a GPU's sizes",
+        _full_size_networks(),
+        dtypes=(DType.BFLOAT16,),
+    ),
     "awkward": _suite("layers with little work for each plan, table or call", _AWKWARD),
 }

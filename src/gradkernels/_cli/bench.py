@@ -143,10 +143,13 @@ def _device(kind: str, tf32: bool) -> Device:
 
 
 def _check_subject(case: Case[Any], device: str) -> None:
-    """Refuse a network or a JAX function that is not on the CPU, or that lacks its packages."""
-    if device != "cpu" and not isinstance(case.subject, Layer):
-        owner = "JAX" if isinstance(case.subject, Job) else "PyTorch"
-        raise UsageError(f"{case.suite} runs on the CPU only: other devices are left to {owner}")
+    """Refuse a network or a JAX function that the device leaves alone, or that lacks packages."""
+    if device != "cpu" and isinstance(case.subject, Job):
+        raise UsageError(f"{case.suite} runs on the CPU only: other devices are left to JAX")
+    if device == "npu" and isinstance(case.subject, Network):
+        raise UsageError(f"{case.suite} does not run on an NPU, which is left to PyTorch")
+    if device == "cpu" and case.suite == "gpu-training":
+        raise UsageError(f"{case.suite} needs --device cuda: on the CPU, take the suite training")
     if isinstance(case.subject, Network):
         require(f"the suite {case.suite}", "models", "torch", *case.subject.packages)
     elif isinstance(case.subject, Job):

@@ -3,8 +3,8 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import BuiltinFunctionType
 from typing import Any, TypeVar, cast
 
@@ -70,6 +70,15 @@ def in_forward_mode() -> bool:
 def is_tracing() -> bool:
     """Whether Dynamo, export or AOTAutograd is recording the calls, on tensors without values."""
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+@contextmanager
+def beside_compilation() -> Iterator[None]:
+    """Within a compiler's back end, a context for eager calls that nothing records or counts."""
+    modes, keep = torch.utils._python_dispatch._disable_current_modes, Tensor.detach
+    with modes(), torch._guards.tracing(None), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.autograd.graph.saved_tensors_hooks(keep, keep):  # Hides a checkpoint's.
+            yield
 
 
 def in_symbolic_trace() -> bool:

@@ -76,6 +76,8 @@ def left_to_pytorch(
         raise invalid("input", type(input).__name__, "be a torch tensor")
     device, is_traced = device_of(input), _internals.is_tracing()
     has_card = device.is_gpu and not (is_traced or _internals.has_own_dispatch(input))
+    if device.is_gpu and is_implicit and not has_card:  # A compiler's back end holds its own.
+        return handed_over(name, "a tensor without values can have no trial")
     reason = (
         _beyond_the_operators(input, parameters)
         or device.refusal(operator or name, is_implicit or is_traced)

@@ -1,9 +1,11 @@
 """NVIDIA's and AMD's GPUs, both of which PyTorch calls "cuda"."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -72,10 +74,16 @@ class Cuda(Device):
         """Where this thread queues its work for a card."""
         return torch.cuda.current_stream(device)
 
-    def adopt(self, stream: Any) -> None:
-        """Make a stream and its card this thread's current ones."""
-        torch.cuda.set_device(stream.device)
-        torch.cuda.set_stream(stream)
+    @contextlib.contextmanager
+    def using(self, stream: Any) -> Iterator[None]:
+        """A context in which a stream and its card are the current ones.
+
+        `torch.cuda.stream` would in the end go back to a new thread's first card, and take memory
+        there. The stream stays its card's current one.
+        """
+        with torch.cuda.device(stream.device):
+            torch.cuda.set_stream(stream)
+            yield
 
     def wait(self) -> None:
         """Let the current stream finish. Another may be waiting for a process that waits for us."""

@@ -37,7 +37,7 @@ class Contest(NamedTuple):
     trains: bool = False
     """Whether the first result is differentiated too, by the tensors that require it."""
     rival: Callable[..., Any] | None = None
-    """The function to be faster than, if that is not `stock`."""
+    """In a compiler's back end: `stock` as compiled, which is then the one to be faster than."""
     margin: float = 0.95
     """The share of the rival's time that ours may take."""
 

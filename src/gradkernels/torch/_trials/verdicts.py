@@ -3,7 +3,7 @@
 import contextlib
 import textwrap
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,7 +14,7 @@ from gradkernels._core import ledger
 from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.settings import LOG
-from gradkernels.torch import _report, _tensors
+from gradkernels.torch import _internals, _report, _tensors
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._trials import kinds, race
 from gradkernels.torch._trials.race import Contest
@@ -81,23 +81,28 @@ def _tried(gpu: Any, contest: Contest, autocast: Any, kind: _Kind | None) -> str
     return verdict
 
 
-def _apart(gpu: Any, device: torch.device, trial: Callable[[], str]) -> str:
-    """Run a trial in a new thread, which has none of the caller's modes, hooks and tracers."""
-    stream, outcome = gpu.stream(device), Future[str]()
+def _held(gpu: Any, contest: Contest, autocast: Any, kind: _Kind | None) -> str:
+    """Run a trial where none of the program's modes, hooks and tracers can see it."""
+    stream, outcome = gpu.stream(contest.arguments[0].device), Future[str]()
 
     def run() -> None:
         _report.this_thread.is_in_trial = True
         try:
-            gpu.adopt(stream)
-            gpu.wait()  # An error in the program's earlier work is raised, and not blamed on ours.
             # Autograd's own thread for the card may be the one that waits for this trial.
-            with torch.autograd.set_multithreading_enabled(False):
-                outcome.set_result(trial())
+            with gpu.using(stream), torch.autograd.set_multithreading_enabled(False):
+                gpu.wait()  # An error of the program's earlier work is not to be blamed on ours.
+                outcome.set_result(_tried(gpu, contest, autocast, kind))
         except BaseException as error:
             outcome.set_exception(error)
+        finally:
+            _report.this_thread.is_in_trial = False
 
-    threading.Thread(target=run, name="gradkernels trial").start()
     with ledger.preparing("trials"):
+        if contest.rival:  # Compiling that needs the compiler's lock, which this thread holds.
+            with _internals.beside_compilation():
+                run()
+        else:  # A new thread starts with none of them.
+            threading.Thread(target=run, name="gradkernels trial").start()
         return outcome.result()
 
 
@@ -114,7 +119,7 @@ def _verdict(gpu: Any, contest: Contest, autocast: Any, call: Hashable, is_neede
         if call not in kind.calls and len(kind.calls) >= MOST_SHAPES:
             return "too many shapes of one kind"
         kind.calls.add(call)
-    return _apart(gpu, device, lambda: _tried(gpu, contest, autocast, kind))
+    return _held(gpu, contest, autocast, kind)
 
 
 def objection(contest: Contest, is_needed: bool = False) -> str | None:

@@ -212,8 +212,6 @@ class Norm:
     def _objection(self, activation: Activation, terms: Any = None) -> str | None:
         if not device_of(self.input).is_gpu:
             return None
-        if _internals.is_tracing() or _internals.has_own_dispatch(self.input):
-            return "a GPU's tensor without values"
         call: Any = self.for_trial()
         input, *given = [getattr(call, it.name) for it in fields(call)]
         arguments = input, given, self.residual, terms, *activation
