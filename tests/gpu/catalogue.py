@@ -16,6 +16,10 @@ from gradkernels._core.dtypes import KERNEL_TYPES, DType
 from gradkernels._core.operator import describer
 from gradkernels._gpu import chips
 from gradkernels._gpu.launch import TritonLaunch
+from gradkernels._ops.activations import FUNCTIONS
+from gradkernels._ops.normalisation.residual import _residual_norm, _residual_norm_grad
+from gradkernels._ops.normalisation.running import blend
+from gradkernels._ops.resampling.maxima.operators import _max_pool_lookup
 
 CHIPS = {
     "sm_80": chips.AMPERE,
@@ -79,13 +83,36 @@ def launches(call, chip="sm_90"):
 
 def _benchmark_calls():
     for suite in SUITES.values():
-        for entry in filter(lambda entry: entry.layer.has_gpu_kernel, suite.entries):
+        for entry in suite.entries:
             layer = entry.sized(full=True)
             directions = (GRAD,) if isinstance(layer, Conv) else (GRAD, FORWARD)
             for direction, last in itertools.product(directions, (False, True)):
                 for dtype in KERNEL_TYPES + (DType.HIFLOAT8,) * layer.takes_hifloat8(direction):
                     name = f"{entry.name}, {direction}, {'last' if last else 'first'}, {dtype}"
                     yield name, _call(layer, direction, dtype, last)
+
+
+def _other_norms():
+    half, x = DType.BFLOAT16, (64, 96, 64, 64)
+    layers = {name: Norm(x, "batch", name) for name in FUNCTIONS}
+    layers |= {
+        "small batch norm": Norm((8, 256, 8, 8), "batch", "relu"),
+        "wide layer norm": Norm((64, 8192, 64), "layer", "gelu"),
+        "layer norm with slopes": Norm(x, "layer", "prelu"),
+    }
+    for (name, layer), direction in itertools.product(layers.items(), (GRAD, FORWARD)):
+        yield f"{name}, {direction}", _call(layer, direction, half, True)
+    for kind, last in ("batch", True), ("running", False):
+        layer, other = Norm(x, kind, "leaky_relu"), _blank(x, half, last)
+        forward, gradient = (invocation(layer, it, half, last) for it in (FORWARD, GRAD))
+        yield (
+            f"{kind} with a residual",
+            describer(_residual_norm)(**forward.keywords, residual=other),
+        )
+        call = describer(_residual_norm_grad)(*gradient.args, **gradient.keywords, z=other)
+        yield f"{kind} with a residual, grad", call
+    for kept in None, 0.9:
+        yield "blending", blend(_blank((96,), DType.FLOAT32), 0.1, _blank((96,), half), kept)
 
 
 def _other_calls():
@@ -102,15 +129,21 @@ def _other_calls():
     for direction in (GRAD, FORWARD):
         plain = GroupNorm((2, 64, 8, 8), 8, activate=False)
         yield f"no activation, {direction}", _call(plain, direction, half, False)
-    for name in ("conv-3x3x3", "conv-thin", "avg-pool", "bicubic", "group-norm"):
-        layer = SUITES[name].entries[0].layer
+    yield from _other_norms()
+    indices = _blank(out.shape, DType.INT64)
+    yield "lookup", describer(_max_pool_lookup)(x, indices, 2)
+    yield "maxima alone", describer(gk.max_pool)(x, 2)
+    yield "long maxima, grad", _call(MaxPool((2, 64, 704), (305,), (1,)), GRAD, half, True)
+    large = dict.fromkeys(["conv-3x3x3", "conv-thin", "avg-pool", "bicubic", "group-norm"], 0)
+    for name, index in (large | {"norm": -1, "resampling": -1}).items():
+        layer = SUITES[name].entries[index].layer
         batch = 2**31 // int(np.prod(layer.x[1:])) + 1
         huge = replace(layer, x=(batch, *layer.x[1:]))
         for direction in (GRAD,) if isinstance(layer, Conv) else (GRAD, FORWARD):
             yield f"64-bit {name}, {direction}", _call(huge, direction, half, True)
 
 
-def identity(launch, is_npu=False):
+def identity(launch, chip="sm_90"):
     """All that Triton compiles a kernel anew for."""
     constants = {
         name: value if name.isupper() else value and value.dtype
@@ -122,7 +155,7 @@ def identity(launch, is_npu=False):
         launch.warps,
         launch.stages,
         launch.registers,
-        launch.programs > chips.ASCEND_910B.most_programs and is_npu,
+        launch.programs > CHIPS[chip].most_programs,
         repr(sorted(constants.items())),
     )
 
@@ -132,5 +165,5 @@ def configurations(chip="sm_90"):
     found = {}
     for name, call in itertools.chain(_benchmark_calls(), _other_calls()):
         for launch in launches(call, chip):
-            found.setdefault(identity(launch, chip == "910B"), Configuration(name, launch))
+            found.setdefault(identity(launch, chip), Configuration(name, launch))
     return list(found.values())

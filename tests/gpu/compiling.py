@@ -68,6 +68,7 @@ class Report(NamedTuple):
     load_bytes: int
     """The widest load of an activation by one thread. Loads of tables do not count."""
     store_bytes: int
+    float64s: int
     is_pipelined: bool = False
     """Whether one of Hopper's matrix products is under way while the next is set up."""
 
@@ -136,6 +137,7 @@ def _nvidia_report(kernel):
         len(re.findall(r"\b(?:atom|red)\.", ptx)),
         max(_widest("ld" + access, loads, size), copies),
         _widest("st" + access, ptx, size),
+        len(re.findall(r"\.f64\b", ptx)),
         bool(re.search(r"wgmma\.wait_group\.sync\.aligned [1-9]", ptx)),
     )
 
@@ -158,6 +160,7 @@ def _amd_report(kernel):
         len(re.findall(r"(?:global|buffer|flat)_atomic", code)),
         _widest("(?:global|buffer)_load" + access, _activation_loads(code), size),
         _widest("(?:global|buffer)_store" + access, code, size),
+        len(re.findall(r"\bv_\w+_f64", code)),
     )
 
 

@@ -47,12 +47,6 @@ def _dot(builder, a, b, total, precision, *rest, original=_Builder.create_dot):
     return original(builder, _as_numbers(a), _as_numbers(b), total, precision, *rest)
 
 
-def _binary_op(builder, left, right, operation, original=_Builder.binary_op):
-    """A comparison gives int1. The original keeps its operands' type, which is no mask's."""
-    result = original(builder, left, right, operation)
-    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
-
-
 def _patch_tensor(tensor, patches, original=interpreter._patch_lang_tensor):
     """Triton 3.6 reads the bounds of a `range` in a way that NumPy 2.4 refuses."""
     original(tensor, patches)
@@ -97,28 +91,34 @@ def _run_queue(launches, addresses, original=queue.Queue.run):
     """The CPU has no streams and no current device."""
     if launches._device != "cpu":
         return original(launches, addresses)
-    return launches._by_triton(addresses, torch.backends.cudnn.conv.fp32_precision == "tf32")
+    return launches._by_triton(addresses, queue.allows_tf32())
 
 
 @contextlib.contextmanager
-def interpreting():
-    """Send CPU tensors to the Triton kernels, and interpret those as TRITON_INTERPRET=1 does.
-
-    That variable alone acts only on functions that are defined after it is set, and another test
-    may have imported Triton already.
-    """
+def on_the_host():
+    """Send CPU tensors to the Triton kernels. Gives the patches, for more to be added."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "TRITON_DEVICES", {"cpu", *dispatch.TRITON_DEVICES})
         patch.setattr(chips, "of", _chip_of)
         patch.setattr(Table, "address", _table_address)
         patch.setattr(queue, "RawPointer", _host_tensor)
         patch.setattr(queue.Queue, "run", _run_queue)
+        patch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor)
+        yield patch
+
+
+@contextlib.contextmanager
+def interpreting():
+    """Run `on_the_host`, and interpret the kernels as TRITON_INTERPRET=1 does.
+
+    That variable alone acts only on functions that are defined after it is set, and another test
+    may have imported Triton already.
+    """
+    with on_the_host() as patch:
         patch.setattr(JITFunction, "run", _launch)
         patch.setattr(JITFunction, "__call__", _call)
         patch.setattr(_Builder, "cast_impl", _cast)
         patch.setattr(_Builder, "create_dot", _dot)
-        patch.setattr(_Builder, "binary_op", _binary_op)
-        patch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor)
         # Outside Triton's debug mode this only computes a check, at six times the cost, to drop it.
         builder = interpreter.interpreter_builder
         options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -88,7 +88,8 @@ def install():
 
 
 def placed(case):
-    return case.map(lambda array: on_npu(to_torch(array)))
+    names = [*case.arrays, *{"indices"} & set(case.arguments)]
+    return case.map(lambda array: on_npu(to_torch(array)), names)
 
 
 def reaching_the_kernels():
@@ -103,8 +104,10 @@ def reaching_the_kernels():
     with interpreter.interpreting():
         for make in TINY.values():
             results = placed(case := make()).run()
-            assert {result.device.type for result in results} == {"npu"}
-            assert_all_accurate(list(map(on_host, results)), case.reference())
+            assert {result.device.type for result in results if result is not None} == {"npu"}
+            assert_all_accurate(
+                [it if it is None else on_host(it) for it in results], case.reference()
+            )
         assert {it[1:] for it in launched} == {(Npu.current, False)}
         assert max(it[0] for it in launched) == 2
         launched.clear()
@@ -137,11 +140,15 @@ def _as_an_h100(launch):
 
 
 def repeating_launches():
-    """A repeated call launches what Triton's own path would, on that call's addresses."""
+    """A repeated call launches what Triton's own path would, on that call's addresses.
+
+    A grid has one program here, so that larger ones take several launches.
+    """
     seen = []
     _as_an_h100(
         lambda *given: seen.append([getattr(it, "data_ptr", lambda it=it: it)() for it in given])
     )
+    chips.ASCEND_910B = chips.H100._replace(most_programs=1)
     for name in "filter gradient", "resizing gradient", "norm gradient":
         calls = [placed(TINY[name]()).describe() for _ in range(2)]
         (binding, first, _), (_, second, _) = prepared = [call.prepare() for call in calls]

@@ -8,6 +8,13 @@ from tests.gpu.device import HAS_GPU
 from tests.support.data import LAYOUTS, TYPES
 
 
+def seeds(quick, count):
+    """Parametrise over `seed`. A GPU and `make stress` run all, and others the `quick` first."""
+    marks = () if HAS_GPU else pytest.mark.stress
+    further = [pytest.param(seed, marks=marks) for seed in range(quick, count)]
+    return pytest.mark.parametrize("seed", [*range(quick), *further])
+
+
 def variants(names):
     """Parametrise over `name`, `dtype` and `layout`.
 

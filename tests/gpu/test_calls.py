@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,22 @@ import gradkernels as gk
 from gradkernels._gpu import chips, program
 from tests.core.test_out import nan_outs
 from tests.gpu import catalogue, device
+from tests.ops.normalisation import test_kinds as kinds
 from tests.support import storage
 from tests.support.checks import assert_accurate, assert_all_accurate, refuses, same_bits
 from tests.support.data import BFLOAT16, FLOAT16, FLOAT32
 from tests.support.examples import SMALL
 from tests.support.layers import Conv, Norm, Pool, Resize
+from tests.support.max_pooling import MaxPool
+
+
+def _norm(kind, dtype=FLOAT32, layout="first"):
+    return kinds.forward((2, 6, 3, 5), kind, "prelu", dtype, layout)
+
+
+def _norm_gradient(kind, dtype=FLOAT32, layout="first"):
+    return kinds.gradient(_norm(kind, dtype, layout))
+
 
 TINY = {
     "filter gradient": Conv((2, 3, 2, 3, 5), 4, (1, 2, 2)).filter_gradient,
@@ -27,6 +39,12 @@ TINY = {
     "resizing gradient": Resize((2, 3, 4, 5), (3, 7)).gradient,
     "norm": Norm((2, 4, 3, 5), 2).forward,
     "norm gradient": Norm((2, 4, 3, 5), 2).gradient,
+    "batch norm": partial(_norm, "batch"),
+    "batch norm gradient": partial(_norm_gradient, "batch"),
+    "layer norm": partial(_norm, "layer"),
+    "layer norm gradient": partial(_norm_gradient, "layer"),
+    "max pooling": MaxPool((2, 3, 4, 5), (3, 2), 2, 1).forward,
+    "max pooling gradient": MaxPool((2, 3, 4, 5), (3, 2), 2, 1).gradient,
 }
 every_kernel = pytest.mark.parametrize("make", TINY.values(), ids=TINY)
 on_device = pytest.mark.usefixtures("cases_on_device")
@@ -54,7 +72,7 @@ def test_strided_hifloat8_is_staged():
 @every_kernel
 def test_out_sets_the_type_and_may_have_any_strides(make):
     case = make(BFLOAT16, "last")
-    outs = [storage.cropped(out) for out in nan_outs(case, FLOAT32)]
+    outs = [out if out is None else storage.cropped(out) for out in nan_outs(case, FLOAT32)]
     assert_all_accurate(case.writing_to(outs).run(), case.reference())
 
 
@@ -72,9 +90,10 @@ def test_results_stay_on_the_device_in_the_inputs_layout(make, triton_back_end):
     case = device.on_device(make().stored("last"))
     results = case.run()
     for port, result in zip(case.describe().problem.results, results, strict=True):
-        assert result.device.type == device.DEVICE
-        assert result.permute(port.order(channels_last=True)).is_contiguous()
-    assert same_bits([result.cpu() for result in case.run()], [result.cpu() for result in results])
+        if port:
+            assert result.device.type == device.DEVICE
+            assert result.permute(port.order(channels_last=True)).is_contiguous()
+    assert same_bits(map(device.to_host, case.run()), map(device.to_host, results))
 
 
 @every_kernel
@@ -84,7 +103,7 @@ def test_tensors_off_any_vector_boundary(make, triton_back_end):
         return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 
     case = make(FLOAT16)
-    assert_all_accurate([result.cpu() for result in case.map(shifted).run()], case.reference())
+    assert_all_accurate(map(device.to_host, case.map(shifted).run()), case.reference())
 
 
 @on_device
@@ -156,11 +175,15 @@ def test_without_triton_the_error_says_where_to_get_it():
 
 
 def test_runs_under_triton_interpret_and_without_the_cpus_compiler():
+    """In the interpreter as Triton ships it. The second pooling has one row in a tile."""
     done = run_python("""
 import os
 os.environ["TRITON_INTERPRET"] = "1"
-from tests.gpu.interpreter import interpreting
-with interpreting():
-    print(gk.avg_pool2d(x, 2).item(), {"llvmlite", "gradkernels._cpu"} & set(sys.modules))
+from tests.gpu.interpreter import on_the_host
+with on_the_host():
+    wide = torch.ones(1, 3, 64, 64).permute(0, 3, 1, 2)
+    found = gk.avg_pool2d(x, 2), gk.avg_pool2d(wide, (3, 1), implementation="direct")
+    found += gk.max_pool(wide, (3, 1)), gk.norm(x, None, None, "rms", eps=0, activation="relu")[0]
+    print({it.mean().item() for it in found}, {"llvmlite", "gradkernels._cpu"} & set(sys.modules))
 """)
-    assert done.stdout.strip() == "1.0 set()", done.stderr
+    assert done.stdout.strip() == "{1.0} set()", done.stderr

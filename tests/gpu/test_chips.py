@@ -9,9 +9,8 @@ import pytest
 import torch
 
 import gradkernels as gk
-from gradkernels._core.dtypes import DType
 from gradkernels._core.operator import describer
-from gradkernels._gpu import chips
+from gradkernels._gpu import chips, queue
 from gradkernels._ops.convolution.gpu import transposing
 from gradkernels._ops.normalisation.gpu import plans as norm_plans
 from gradkernels._ops.resampling.gpu import plans as resampling_plans
@@ -19,7 +18,7 @@ from tests.gpu import catalogue, device
 from tests.gpu import test_normalisation as norms
 from tests.gpu.test_calls import every_kernel
 from tests.gpu.test_convolution import WIDE, check_exact, check_planned
-from tests.support.checks import check
+from tests.support.checks import assert_all_accurate, check
 from tests.support.data import (
     BFLOAT16,
     FLOAT16,
@@ -48,7 +47,7 @@ def test_ascends_plans(make, layout, as_ascend):
 
 
 @pytest.mark.parametrize("is_split", [False, True])
-def test_a_norm_without_float64_keeps_its_accuracy(is_split, layout, as_ascend, retune):
+def test_a_norm_keeps_its_accuracy_in_ascends_tiles(is_split, layout, as_ascend, retune):
     if is_split:
         retune(norm_plans, _FUSED_BYTES=0)
     outlier = with_value((0, 0, 0, 0), 0, normal(10_000, 1))
@@ -57,14 +56,18 @@ def test_a_norm_without_float64_keeps_its_accuracy(is_split, layout, as_ascend, 
     norms.test_constant_data_has_no_variance(layout)
 
 
-def test_a_variance_beyond_float32s_range_without_float64(as_ascend):
-    check(Norm((2, 4, 50), 2).forward(x=normal(0, 1e25)))
-
-
-def test_no_launch_for_ascend_has_float64():
-    for configuration in catalogue.configurations("910B"):
-        types = [getattr(it, "dtype", None) for it in configuration.launch.arguments.values()]
-        assert DType.FLOAT64 not in types, configuration.title
+def test_a_grid_for_hip_has_fewer_than_2_to_the_32_threads(monkeypatch):
+    """Each program here has one group, and all together have 2³² threads."""
+    x = torch.empty(2**18, 64, 2048, dtype=torch.bfloat16, device="meta")
+    call = describer(gk.group_norm_swish)(x, None, None, 32)
+    (launch,), grids = catalogue.launches(call, "gfx942"), []
+    monkeypatch.setattr(chips, "of", lambda _: chips.MI300)
+    monkeypatch.setattr(queue, "_launched", lambda _, n, given: grids.append((given, n)))
+    queue.Queue("cuda:0", [launch])._by_triton([0] * 8, False)
+    threads = [programs * launch.warps * 64 for _, programs in grids]
+    assert max(threads) < 2**32 <= sum(threads) == launch.programs * launch.warps * 64
+    ends = np.cumsum([programs for _, programs in grids]).tolist()
+    assert [given["first_program"] for given, _ in grids] == [0, *ends[:-1]]
 
 
 @on_device
@@ -104,6 +107,13 @@ def test_the_filter_gradient_follows_cudnns_switch_for_tf32(cases_on_device):
         (dw,), (expected,) = case.run(), case.reference()
         errors.append(np.linalg.norm(dw - expected) / np.linalg.norm(expected))
     assert errors[0] == errors[2] < 1e-5 < errors[1] < 2**-9
+
+
+def test_nvidias_override_switches_tf32_off(cases_on_device, monkeypatch):
+    case = WIDE.filter_gradient(layout="last")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert_all_accurate(case.run(), case.reference())
 
 
 @on_device

@@ -37,6 +37,12 @@ def main_access(configuration):
     match configuration.kernel:
         case "normalise" | "differentiate" if arguments["SUM"] or arguments["WRITE"]:
             return "load", arguments["VECTOR"] * arguments["x_ptr"].dtype.size
+        case "normalise_positions" | "sum_positions" | "differentiate_positions":
+            return "load", arguments["VECTOR"] * arguments["x_ptr"].dtype.size
+        case "visit_windows" if arguments["CHANNELS_LAST"]:
+            return "load", arguments["VECTOR"] * arguments["source_ptr"].dtype.size
+        case "visit_windows" if arguments["taken_ptr"]:
+            return "store", arguments["VECTOR"] * arguments["result_ptr"].dtype.size
         case "average_whole":
             return "load", arguments["VECTOR"] * arguments["source_ptr"].dtype.size
         case "spread":
@@ -55,6 +61,8 @@ def faults(configuration, report, chip):
         yield "takes too much shared memory"
     if report["atomics"]:
         yield "has atomics"
+    if report["float64s"]:
+        yield "computes in float64"
     if configuration.kernel == "correlate_on_matrix_units" and not report["matrix_instructions"]:
         yield "has no matrix instructions"
     is_wide = configuration.name.startswith(WIDE_LAYERS) and "matrix" in configuration.kernel

@@ -4,19 +4,42 @@ import numpy as np
 import pytest
 
 from tests.core import test_conversions as conversions
-from tests.gpu.sampling import variants
+from tests.gpu.sampling import seeds, variants
+from tests.ops.resampling import test_any_rank as any_rank
 from tests.ops.resampling.pooling import test_hard_cases as hard_pooling
 from tests.ops.resampling.pooling import test_values as pooling
 from tests.ops.resampling.resizing import test_hard_cases as hard_resizing
 from tests.ops.resampling.resizing import test_values as resizing
-from tests.support.checks import assert_equal_values, check
-from tests.support.data import HALF_TYPES, LAYOUTS, TYPES, constant, rectified, with_value
+from tests.support import storage
+from tests.support.checks import assert_accurate, assert_equal_values, check
+from tests.support.data import (
+    HALF_TYPES,
+    LAYOUTS,
+    TYPES,
+    constant,
+    rectified,
+    small_integers,
+    with_value,
+)
 from tests.support.layers import Pool, Resize
+from tests.support.resampling import Resampled
 
 pytestmark = pytest.mark.usefixtures("cases_on_device")
 
 LAYERS = pooling.LAYERS | resizing.LAYERS
 HARD_LAYERS = hard_pooling.LAYERS | hard_resizing.LAYERS
+ANY_RANK = {
+    "nearest x2": Resampled((1, 8, 2, 3, 8), (2, 6, 16), "nearest"),
+    "nearest, down": Resampled((1, 3, 9, 75), (4, 31), "nearest-exact"),
+    "trilinear x2": Resampled((1, 8, 2, 3, 4), (4, 6, 8), "linear"),
+    "linear, antialiased": Resampled((2, 9, 50), (8,), "linear", antialias=True),
+    "bilinear, aligned": Resampled((2, 5, 3, 9), (7, 33), "linear", True),
+    "tricubic": Resampled((1, 2, 3, 2, 5), (4, 3, 9), "cubic"),
+    "from one cell": Resampled((2, 9, 1, 1, 1), (2, 2, 5), "linear"),
+    "adaptive": Resampled((1, 9, 3, 5, 10), (2, 3, 7)),
+    "adaptive, up": Resampled((1, 5, 3, 20), (5, 47)),
+    "adaptive, global": Resampled((3, 37, 2, 3, 7), (1, 1, 1)),
+}
 both_directions = pytest.mark.parametrize("direction", ["forward", "gradient"])
 
 BY_IMPLEMENTATION = {
@@ -51,6 +74,45 @@ def test_hard_layers(name, direction, dtype, layout):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_layers(seed, kind, direction):
     check(getattr(kind.random(seed), direction)(TYPES[seed % 3], LAYOUTS[seed % 2]))
+
+
+@both_directions
+@variants(ANY_RANK)
+def test_every_mode_and_rank(name, direction, dtype, layout):
+    check(getattr(ANY_RANK[name], direction)(dtype, layout))
+
+
+@both_directions
+@seeds(0, 60)
+def test_random_modes_and_ranks(seed, direction):
+    check(getattr(any_rank.drawn(seed), direction)(TYPES[seed % 3], LAYOUTS[seed % 2]))
+
+
+@both_directions
+def test_the_result_may_have_the_other_layout(direction, layout):
+    case = getattr(Resampled((2, 9, 3, 4), (5, 6), "linear"), direction)(layout=layout)
+    (expected,), (port,) = case.reference(), case.describe().problem.results
+    out = storage.in_order(np.zeros(expected.shape, np.float32), port.order(layout == "first"))
+    assert_accurate(*case.but(out=out).run(), expected)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Pool((1, 9, 5, 9), (3, 3), (1, 2), 1, count_include_pad=False),
+        Pool((1, 2, 2, 41), (1, 41)),
+        Pool((2, 3, 7, 7), (7, 7)),
+        Pool((1, 2, 1, 1), (1, 1), divisor_override=7),
+        Resampled((1, 3, 5, 23), (2, 3)),
+    ],
+    ids=["overlapping", "41 taps", "global", "one tap", "adaptive"],
+)
+def test_whole_numbers_are_added_exactly_and_then_divided(layer, layout):
+    """So a mask's inside pools to exactly 1, though 41 times its reciprocal is less in float32."""
+    for fill in small_integers, constant(1):
+        case = layer.forward(layout=layout, all=fill)
+        for planned in case.plans():
+            assert_equal_values(*planned.run(), case.reference()[0].astype(np.float32))
 
 
 @pytest.mark.parametrize("window", [(1, 1, 4), (3, 1, 8), (2, 3, 3), (2, 2, 1)], ids=str)

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 from types import SimpleNamespace
@@ -97,6 +99,33 @@ def test_a_table_is_uploaded_once_without_blocking_and_outside_any_graphs_pool(c
     assert thread is not threading.current_thread()
 
 
+def test_a_failed_upload_raises_in_the_caller(cuda):
+    cuda.stream.record_event.side_effect = MemoryError("the card is full")
+    with pytest.raises(MemoryError, match="the card is full"):
+        Table([1], DType.INT32).address("cuda:0")
+
+
+def test_a_table_is_uploaded_after_the_main_thread_has_returned():
+    program = """
+import atexit, threading
+from unittest import mock
+from gradkernels._core.dtypes import DType
+from gradkernels._gpu import tables
+
+tables.loaded_torch = tables.device_module = mock.MagicMock()
+tables.is_capturing = lambda device: False
+
+def upload():
+    threading.main_thread().join()
+    print(tables.Table([1], DType.INT32).address("cuda:0"))
+
+threading.Thread(target=upload).start()
+atexit.register(lambda: print(tables.Table([1], DType.INT32).address("cuda:0")))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.split() == ["1", "1"], done.stderr
+
+
 def test_another_stream_waits_for_the_upload_and_keeps_the_memory_from_being_reused(cuda):
     table, first, second = Table([1], DType.INT32), cuda.stream, mock.Mock()
     table.address("cuda:0")
@@ -162,7 +191,7 @@ def test_the_host_never_waits_even_for_a_new_plan(make, triton_back_end):
         results = moved.run()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_all_accurate([result.cpu() for result in results], case.reference())
+    assert_all_accurate(map(device.to_host, results), case.reference())
 
 
 @needs_gpu
@@ -177,7 +206,7 @@ def test_runs_on_the_current_stream(make, triton_back_end):
         torch.cuda._sleep(100_000_000)
         for name, tensor in late.arrays.items():
             tensor.copy_(moved[name])
-        results = [result.cpu() for result in late.run()]
+        results = list(map(device.to_host, late.run()))
     assert_all_accurate(results, case.reference())
 
 
@@ -193,5 +222,36 @@ def test_a_graph_replays_on_new_values_after_its_plan_is_evicted(make):
     litter = [torch.full((512,), 255, dtype=torch.uint8, device="cuda") for _ in range(256)]
     next(iter(moved.arrays.values())).mul_(2)
     graph.replay()
-    assert same_bits([result.cpu() for result in results], [result.cpu() for result in moved.run()])
+    assert same_bits(map(device.to_host, results), map(device.to_host, moved.run()))
     assert all((block == 255).all() for block in litter)
+
+
+@needs_gpu
+@every_kernel
+def test_a_graph_is_captured_after_a_warm_up_on_another_stream(make, triton_back_end):
+    """As PyTorch's manual has it: the capture's own stream has never met the plan's tables."""
+    case, side, graph = staged(make()), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    moved = device.on_device(case)
+    dispatch.forget_plans()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        moved.run()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        results = moved.run()
+    graph.replay()
+    assert_all_accurate(map(device.to_host, results), case.reference())
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@every_kernel
+def test_tensors_on_a_device_that_is_not_current(make, triton_back_end):
+    case = staged(make())
+    with torch.cuda.device(1):
+        moved = device.on_device(case)
+    with torch.cuda.device(0):
+        for _ in "first call", "repeat":
+            results = moved.run()
+            assert torch.cuda.current_device() == 0
+            assert {it.device.index for it in results if it is not None} == {1}
+            assert_all_accurate(map(device.to_host, results), case.reference())

@@ -18,7 +18,6 @@ class Chip(NamedTuple):
     """Triton's name for its back end: "cuda", "hip" or "npu"."""
     is_hopper: bool = False
     """Hopper's matrix units read shared memory themselves. Other chips' operands take registers."""
-    has_float64: bool = True
     most_programs: int = 2**31 - 1
     """The most programs in one launch."""
     buffer_bytes: int | None = None
@@ -36,8 +35,9 @@ class Chip(NamedTuple):
 
 AMPERE = Chip("cuda")
 H100 = Chip("cuda", is_hopper=True)
-MI300 = Chip("hip")
-ASCEND_910B = Chip("npu", has_float64=False, most_programs=65_535, buffer_bytes=192 << 10)
+MI300 = Chip("hip", most_programs=2**22 - 1)
+"""HIP counts a launch's threads in 32 bits, and a program has up to 2¹⁰."""
+ASCEND_910B = Chip("npu", most_programs=65_535, buffer_bytes=192 << 10)
 
 _CDNA = "gfx90a", "gfx94", "gfx95"
 

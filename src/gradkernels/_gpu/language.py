@@ -10,6 +10,7 @@ Offsets take their type from the program's number, which `program` gives as int3
 product of sizes starts with an index, never with two parameters.
 """
 
+import functools
 import inspect
 import re
 import types
@@ -28,6 +29,7 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=numbers, do_not_specialize_on_alignment=counts)
 
 
+@functools.cache
 def device_function(function: Callable[..., Any]) -> Any:
     """`triton.jit` for an activation's formula, whose module does not import Triton."""
     jitted = triton.jit(types.FunctionType(function.__code__, function.__globals__ | {"tl": tl}))

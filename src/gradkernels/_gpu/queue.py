@@ -5,6 +5,7 @@ plan only the addresses change, so that is done once for each pattern of their a
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,12 @@ def _slot(place: Extent) -> int:
     return _WORKSPACE if place.slot is None else place.slot
 
 
+def allows_tf32() -> bool:
+    """Whether cuDNN would round float32 to TF32: PyTorch's switch, unless NVIDIA's overrides it."""
+    is_allowed = loaded_torch().backends.cudnn.conv.fp32_precision == "tf32"
+    return is_allowed and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
 class _Repeat(NamedTuple):
     """A compiled launch, to be made again on new addresses without Triton's look-up."""
 
@@ -51,11 +58,13 @@ class _Repeat(NamedTuple):
     """For each pointer that changes: its index in `arguments`, in the addresses, and its offset."""
 
     @staticmethod
-    def of(launch: TritonLaunch, compiled: Any, keywords: dict[str, Any]) -> "_Repeat":
+    def of(
+        launch: TritonLaunch, compiled: Any, programs: int, keywords: dict[str, Any]
+    ) -> "_Repeat":
         given = [keywords[name] for name in launch.kernel.arg_names]
         places = enumerate(map(launch.arguments.get, launch.kernel.arg_names))
         return _Repeat(
-            compiled[launch.programs, 1, 1],
+            compiled[programs, 1, 1],
             [it.data_ptr() if isinstance(it, RawPointer) else it for it in given],
             [(index, _slot(it), it.offset) for index, it in places if isinstance(it, Extent)],
         )
@@ -80,7 +89,7 @@ class Queue:
 
     def run(self, addresses: Sequence[int]) -> None:
         """Queue the launches. `addresses` are the call's arrays', then the workspace's."""
-        tf32 = self._takes_tf32 and loaded_torch().backends.cudnn.conv.fp32_precision == "tf32"
+        tf32 = self._takes_tf32 and allows_tf32()
         module = device_module(self._device)
         is_current = module.current_device() == self._index
         with contextlib.nullcontext() if is_current else module.device(self._device):
@@ -93,11 +102,11 @@ class Queue:
                 return
             made = self._by_triton(addresses, tf32)
         # Ascend's Triton calls compiled kernels in an older way, and TRITON_INTERPRET makes none.
-        if self._chip.vendor != "npu" and all(compiled for _, compiled, _ in made):
+        if self._chip.vendor != "npu" and all(compiled for _, compiled, *_ in made):
             self._repeats[key] = [_Repeat.of(*it) for it in made]
 
     def _by_triton(self, addresses: Sequence[int], tf32: bool) -> list[tuple[Any, ...]]:
-        """Launch through Triton, and give each launch with its compiled kernel and its keywords."""
+        """Launch through Triton, and give `_Repeat.of`'s arguments for each part of each launch."""
 
         def pointer(place: Extent | Table) -> RawPointer:
             if isinstance(place, Table):
@@ -109,8 +118,8 @@ class Queue:
             keywords = launch.keywords(self._chip, pointer, tf32)
             for first in range(0, launch.programs, most):
                 part = keywords | ({"first_program": first} if first else {})
-                compiled = _launched(launch.kernel, min(launch.programs - first, most), part)
-                made.append((launch, compiled, keywords))
+                programs = min(launch.programs - first, most)
+                made.append((launch, _launched(launch.kernel, programs, part), programs, part))
         return made
 
 

@@ -1,8 +1,8 @@
 """Constants that a plan keeps on the device."""
 
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,23 @@ _upload_lock = threading.Lock()
 def is_capturing(device: str) -> bool:
     """Whether the current stream's work goes into a graph. Not every NPU's PyTorch has graphs."""
     return bool(getattr(device_module(device), "is_current_stream_capturing", bool)())
+
+
+def _in_another_thread(work: Callable[[], None]) -> None:
+    """Run `work` and wait for it. Unlike an executor, this serves after the main thread's end."""
+    done = Future[None]()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
+
+    try:
+        threading.Thread(target=run).start()
+    except RuntimeError:  # From Python 3.12 on, none starts while `atexit`'s functions run.
+        run()
+    done.result()
 
 
 class Table:
@@ -52,8 +69,7 @@ class Table:
                 if self._copy is None:
                     # torch.compile's warm-up sends its own thread's allocations to a graph's pool,
                     # and refuses any that outlive the step.
-                    with ThreadPoolExecutor(1) as other_thread:
-                        other_thread.submit(self._upload, device, stream).result()
+                    _in_another_thread(lambda: self._upload(device, stream))
             stream.wait_event(self._uploaded)
             self._copy.record_stream(stream)
             self._streams.add(stream)

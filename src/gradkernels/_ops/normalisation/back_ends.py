@@ -10,7 +10,6 @@ def on_cpu() -> Implementations:
 
 
 def on_gpu() -> BackEnd:
-    """The GPU's back end, which has only GroupNorm, alone or with Swish."""
     from gradkernels._ops.normalisation.gpu.plans import BACK_END
 
     return BACK_END

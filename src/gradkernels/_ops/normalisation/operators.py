@@ -11,7 +11,7 @@ from gradkernels._core.operator import declare
 from gradkernels._core.plan import BackEnds
 from gradkernels._ops.activations import Activation, activation_of
 from gradkernels._ops.normalisation import problem, reference
-from gradkernels._ops.normalisation.back_ends import on_cpu
+from gradkernels._ops.normalisation.back_ends import on_cpu, on_gpu
 from gradkernels._ops.normalisation.problem import PARAMETERS, Statistics
 
 KINDS = {
@@ -73,7 +73,7 @@ NOT_BY_STATISTICS = Rule(PARAMETERS[3:], [], _refuse)
 
 @declare(
     reference=reference.gradient,
-    back_ends=BackEnds(on_cpu),
+    back_ends=BackEnds(on_cpu, on_gpu),
     example=lambda n: {"dy": (n, 6, 5, 7), "mean": (n, 6), "rstd": (n, 6)} | _example(n),
 )
 def norm_grad(
@@ -133,7 +133,7 @@ def norm_grad(
 
 @declare(
     reference=reference.forward,
-    back_ends=BackEnds(on_cpu),
+    back_ends=BackEnds(on_cpu, on_gpu),
     derivative=[
         Rule(["x", *PARAMETERS[:3]], ["x", *PARAMETERS], gradients),
         NOT_BY_STATISTICS,

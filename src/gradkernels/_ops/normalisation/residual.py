@@ -16,7 +16,7 @@ from gradkernels._core.operator import declare, describer, operator_of
 from gradkernels._core.plan import BackEnds
 from gradkernels._ops.activations import Function, Relu, activation_of
 from gradkernels._ops.normalisation import problem, reference
-from gradkernels._ops.normalisation.back_ends import on_cpu
+from gradkernels._ops.normalisation.back_ends import on_cpu, on_gpu
 from gradkernels._ops.normalisation.operators import NOT_BY_STATISTICS, gradients, norm, norm_grad
 from gradkernels._ops.normalisation.problem import PARAMETERS
 
@@ -52,7 +52,7 @@ _GIVES = "x", *PARAMETERS[:3], "residual"
 
 @declare(
     reference=reference.gradient,
-    back_ends=BackEnds(on_cpu),
+    back_ends=BackEnds(on_cpu, on_gpu),
     example=lambda batch: _example(norm_grad, "z", batch),
 )
 def _residual_norm_grad(
@@ -85,7 +85,7 @@ def _residual_norm_grad(
 
 @declare(
     reference=reference.forward,
-    back_ends=BackEnds(on_cpu),
+    back_ends=BackEnds(on_cpu, on_gpu),
     derivative=[
         Rule(_GIVES, _READS, _gradients, _is_relu, reads_result=True),
         Rule(_GIVES, _READS, _gradients, lambda attributes: not _is_relu(attributes)),

@@ -6,7 +6,7 @@ from typing import Any
 from gradkernels._core.arrays import Array, operand, optional_operand
 from gradkernels._core.caching import remembered
 from gradkernels._core.call import Call
-from gradkernels._core.plan import BackEnds, Implementations
+from gradkernels._core.plan import BackEnd, BackEnds, Implementations
 from gradkernels._ops.normalisation.problem import Blending, Freezing
 
 
@@ -16,7 +16,14 @@ def _on_cpu() -> Implementations:
     return {"direct": statistics_plan}
 
 
-_BACK_ENDS, _blending = BackEnds(_on_cpu), remembered(Blending)
+def _blending_on_gpu() -> BackEnd:
+    from gradkernels._ops.normalisation.gpu.plans import BLENDING
+
+    return BLENDING
+
+
+_OF_FREEZING, _OF_BLENDING = BackEnds(_on_cpu), BackEnds(_on_cpu, _blending_on_gpu)
+_blending = remembered(Blending)
 
 
 def freeze(vectors: Sequence[Array], eps: float) -> Call[Any]:
@@ -25,7 +32,7 @@ def freeze(vectors: Sequence[Array], eps: float) -> Call[Any]:
     first, *others = [it.form.dtype for it in inputs if it]
     problem = Freezing(len(vectors[0]), eps, next((it for it in others if it is not first), first))
     call: Call[Any] = Call(problem, inputs, None, None)
-    call.back_ends = _BACK_ENDS
+    call.back_ends = _OF_FREEZING
     return call
 
 
@@ -37,6 +44,6 @@ def blend(
     call: Call[Any] = Call(_blending(found.shape[0], share, kept), inputs, None, None)
     call.outs, call.back_ends = (
         (running if running is None else operand("running", running),),
-        _BACK_ENDS,
+        _OF_BLENDING,
     )
     return call

@@ -7,7 +7,9 @@ from gradkernels._ops.resampling.declaring import LinearPair
 from gradkernels._ops.resampling.formats import RANKS, dimensions
 from gradkernels._ops.resampling.problem import AdaptiveAxis
 
-_PAIR = LinearPair(("whole", "spread", "gather", "direct"), has_gpu=False, example=((5, 7), (3, 4)))
+_PAIR = LinearPair(
+    ("whole", "spread", "gather", "matrix", "direct"), example=((5, 7), (3, 4)), mixes_layouts=True
+)
 
 
 @_PAIR.gradient

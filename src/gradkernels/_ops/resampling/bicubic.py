@@ -14,7 +14,7 @@ from gradkernels._ops.resampling.resizing import sampling_axes
 
 _WHY = f"with {named('original_image')}'s batch and channels"
 _NAMES = Names("image", "the resized image", "grads", "original_image", "the gradient", _WHY)
-_PAIR = LinearPair(("matrix", "direct"), has_gpu=True, example=((5, 7), (8, 11)), names=_NAMES)
+_PAIR = LinearPair(("matrix", "direct"), example=((5, 7), (8, 11)), names=_NAMES)
 
 
 @remembered

@@ -12,12 +12,12 @@ from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.operator import declare
 from gradkernels._core.plan import BackEnd, BackEnds, Implementations
 from gradkernels._ops.resampling.formats import Dimensions, dimensions
-from gradkernels._ops.resampling.problem import Axis, CpuResampling, Names, Resampling
+from gradkernels._ops.resampling.problem import Axis, MixedResampling, Names, Resampling
 from gradkernels._ops.resampling.reference import resample
 
 P = ParamSpec("P")
 
-_resampling, _cpu_resampling = remembered(Resampling), remembered(CpuResampling)
+_resampling, _mixed_resampling = remembered(Resampling), remembered(MixedResampling)
 
 
 @dataclass(eq=False)
@@ -25,12 +25,12 @@ class LinearPair:
     """Declares a linear operator and its gradient, each of which is the other's derivative."""
 
     implementations: tuple[str, ...]
-    has_gpu: bool
     example: tuple[Shape, Shape]
     """The spatial sizes of the input and the result in the declarations' examples."""
     window: dict[str, Shape] = field(default_factory=dict)
     """The examples' pooling window. Without one, the forward takes the result's `size`."""
     names: Names = field(default_factory=Names)
+    mixes_layouts: bool = False
 
     def forward(self, check: Callable[P, Call[Array]]) -> Callable[P, Array]:
         """The decorator that declares the operator."""
@@ -48,7 +48,7 @@ class LinearPair:
 
     def problem(self, x: Dimensions, axes: Iterable[Axis], backward: bool = False) -> Resampling:
         """The problem of the operator on `x`, or of its gradient."""
-        kind = _resampling if self.has_gpu else _cpu_resampling
+        kind = _mixed_resampling if self.mixes_layouts else _resampling
         return kind(self.names, backward, x, tuple(axes))
 
     def _declare(
@@ -59,7 +59,7 @@ class LinearPair:
             data_format = "NCDHW" if len(self.example[0]) == 3 else "NCHW"
             return shapes | size | self.window | {"data_format": data_format}
 
-        ends = BackEnds(self._on_cpu, self._on_gpu if self.has_gpu else None)
+        ends = BackEnds(self._on_cpu, self._on_gpu)
         return declare(reference=resample, back_ends=ends, example=example, derivative=[rule])
 
     def _backwards(self, tape: Tape, dy: Array) -> Any:

@@ -20,9 +20,7 @@ _NAMES = Names(why=_WHY.format(*map(named, ("x", "kernel_size", "ceil_mode"))))
 def _pair(rank: int) -> LinearPair:
     example = (5, 7, 9)[-rank:], (2, 4, 5)[-rank:]
     window = {"kernel_size": (2, 3, 3)[-rank:], "stride": (2,) * rank, "padding": (0, 1, 1)[-rank:]}
-    return LinearPair(
-        ("spread", "whole", "gather", "matrix", "direct"), True, example, window, _NAMES
-    )
+    return LinearPair(("spread", "whole", "gather", "matrix", "direct"), example, window, _NAMES)
 
 
 _POOLING_2D, _POOLING_3D = _pair(2), _pair(3)

@@ -101,7 +101,7 @@ class Resampling(Problem):
 
 
 @dataclass(frozen=True)
-class CpuResampling(Resampling):
-    """The problem of an operator with CPU kernels only, which take each array in its own layout."""
+class MixedResampling(Resampling):
+    """The problem of an operator whose plans take each array in its own layout."""
 
     mixes_layouts = True

@@ -14,7 +14,9 @@ from gradkernels._ops.resampling.problem import Mode, SamplingAxis
 SMALLEST_SCALE = 2.0**-31
 
 _MODES = {mode.value: mode for mode in Mode}
-_PAIR = LinearPair(("spread", "gather", "direct"), has_gpu=False, example=((5, 7), (8, 11)))
+_PAIR = LinearPair(
+    ("spread", "gather", "matrix", "direct"), example=((5, 7), (8, 11)), mixes_layouts=True
+)
 
 
 def _scale(name: str, scale: Any) -> float | None:

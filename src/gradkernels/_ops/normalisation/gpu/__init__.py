@@ -1,1 +1,1 @@
-"""GroupNorm, alone or with Swish, in Triton."""
+"""The normalisations in Triton."""

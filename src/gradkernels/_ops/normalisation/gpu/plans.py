@@ -1,23 +1,22 @@
-"""GroupNorm+Swish on a GPU: how its two passes are cut into programs, Triton's thread blocks.
+"""The normalisations on a GPU: how their passes are cut into programs, Triton's thread blocks.
 
-Its phases are summing, reducing the sums to statistics, and writing. A *fused* program holds whole
-groups and runs all three. *Split* programs share a group, with a launch for each phase.
+Group, instance and batch norm have three phases: summing, reducing the sums to statistics, and
+writing. A *fused* program holds whole groups and runs all three. *Split* programs share a group,
+with a launch for each phase. In layer norm and RMS norm, a program holds whole positions.
 """
 
 import math
 from typing import Any, NamedTuple
 
-from gradkernels._core.dtypes import DType
-from gradkernels._core.errors import DeclinedError
 from gradkernels._core.plan import Plan, Setting
-from gradkernels._gpu.chips import Chip
+from gradkernels._gpu.language import device_function
 from gradkernels._gpu.launch import Extent, TritonLaunch
 from gradkernels._gpu.program import TritonMemory, TritonProgram, index_type
 from gradkernels._gpu.staging import Triton
 from gradkernels._gpu.tiles import PROCESSORS, SHORT_SUM, ceiling, covering, fitting, vector
-from gradkernels._ops.activations import Function, Swish
-from gradkernels._ops.normalisation.gpu import kernels
-from gradkernels._ops.normalisation.problem import Normalisation, NormForward, NormGradient
+from gradkernels._ops.normalisation.gpu import kernels, positions
+from gradkernels._ops.normalisation.gpu.elements import SUMMANDS
+from gradkernels._ops.normalisation.problem import Blending, NormForward, NormGradient
 
 _WARPS = 8
 
@@ -25,10 +24,14 @@ _REGISTERS = 128
 """The most registers of a thread, so that two programs share a multiprocessor."""
 
 _TILE_BYTES = 8192
-"""The bytes of x in a tile: two loads for each thread, which keeps a multiprocessor busy."""
+"""The bytes of x in a tile: two loads for each thread."""
+
+_STAGES = 3
+"""The depth of a loop's pipeline on NVIDIA's chips. Two programs with two tiles under way each have
+32 KiB in flight, which is twice what an H100's bandwidth and latency ask of a multiprocessor."""
 
 _RUN_BYTES = 128
-"""A cache line: the run of channels-last memory that a tile takes from one position."""
+"""A cache line: the run of memory that a tile takes from one position or one channel."""
 
 _SECTOR_BYTES = 32
 """The smallest transfer from a GPU's memory."""
@@ -45,6 +48,65 @@ _PROGRAMS = 8 * PROCESSORS
 _LEAST_STEPS = 4
 """The fewest steps over which a split program spreads the cost of reducing its tile."""
 
+_FEW_PARTS, _MANY_PARTS = 16, 1024
+"""The partial sums of a group that one step reduces: of 16 groups at once, or of one."""
+
+
+class _Norm:
+    """A problem as the kernels see it, with what all of its launches share."""
+
+    def __init__(self, problem: NormForward | NormGradient, setting: Setting) -> None:
+        x = setting.buffers["x"]
+        self.problem, self.memory = problem, TritonMemory(problem, setting)
+        self.is_last = problem.has_channels_innermost(x.channels_last)
+        self.batch = problem.batch if problem.statistics.over == "group" else 1
+        self.channels, self.group_channels = problem.channels, problem.channels // problem.groups
+        self.positions = problem.batch // self.batch * problem.positions
+        self.element_bytes = x.dtype.size
+        self.vector = vector(x.dtype, problem.channels if self.is_last else problem.positions)
+
+    def tile_elements(self, is_strided: bool) -> int:
+        return self.memory.chip.tile(_TILE_BYTES // self.element_bytes, is_strided)
+
+    def partial_sums(self, rows: int) -> Extent:
+        return self.memory.scratch(rows * SUMMANDS.value * self.channels)
+
+    def launch(self, kernel: Any, programs: int, own: dict[str, Any]) -> TritonLaunch:
+        """A launch with its `own` arguments. Other pointers are the call's arrays of their name."""
+        problem, memory = self.problem, self.memory
+        function, is_joined = problem.activation.function, self.batch < problem.batch
+        shared = {
+            "channels": self.channels,
+            "positions": self.positions,
+            "run": problem.positions,
+            "group_channels": self.group_channels,
+            "slope": problem.activation.slope,
+            "root_eps": math.sqrt(problem.added_eps),
+            "largest_rstd": problem.largest_rstd,
+            "clamped_from": problem.clamped_from,
+            "ACTIVATION": device_function(
+                function.value if isinstance(problem, NormForward) else function.gradient
+            ),
+            "LAYOUT": "last" if self.is_last else "joined" if is_joined else "first",
+            "VECTOR": self.vector,
+            "STAGES": _STAGES if memory.chip.vendor == "cuda" else 1,
+            "INDEX": index_type(memory.most_elements),
+        }
+        pointers = [name for name in kernel.arg_names if name.endswith("_ptr")]
+        known = {name: memory.optional_array(name[:-4]) for name in pointers} | shared | own
+        arguments = {name: known[name] for name in kernel.arg_names if name != "first_program"}
+        return TritonLaunch(kernel, programs, arguments, _WARPS, registers=_REGISTERS)
+
+    def parameter_gradients(self, partials: Extent, rows: int) -> list[TritonLaunch]:
+        if not (isinstance(self.problem, NormGradient) and any(self.problem.wanted)):
+            return []
+        block = _SECTOR_BYTES // partials.dtype.size
+        own = {"partials_ptr": partials, "rows": rows, "CHANNELS": block, "PARTIALS": 128}
+        return [self.launch(kernels.sum_parameters, ceiling(self.channels, block), own)]
+
+    def program(self, tiling: str, launches: list[TritonLaunch]) -> TritonProgram:
+        return TritonProgram(tiling, self.memory.device, launches, self.memory.workspace_bytes)
+
 
 class _Schedule(NamedTuple):
     """A program takes `share_channels` × `share_positions` of a sample, a tile at a time."""
@@ -54,143 +116,154 @@ class _Schedule(NamedTuple):
     share_positions: int
     tile_channels: int
     tile_positions: int
-    vector: int
 
-    def programs(self, problem: Normalisation) -> int:
-        channel_blocks = ceiling(problem.channels, self.share_channels)
-        return problem.batch * channel_blocks * ceiling(problem.positions, self.share_positions)
+    def programs(self, norm: _Norm) -> int:
+        channel_blocks = ceiling(norm.channels, self.share_channels)
+        return norm.batch * channel_blocks * ceiling(norm.positions, self.share_positions)
 
 
-def _tile(
-    channels: int, positions: int, channels_last: bool, dtype: DType, chip: Chip
-) -> tuple[int, int]:
-    elements = chip.tile(_TILE_BYTES // dtype.size, channels_last)
-    if channels_last:
-        rows = fitting(channels, _RUN_BYTES // dtype.size, covering(channels, 16))
+def _tile(norm: _Norm, channels: int) -> tuple[int, int]:
+    """The channels and positions of a tile, for programs that have so many `channels`."""
+    elements = norm.tile_elements(norm.is_last)
+    if norm.is_last:
+        rows = fitting(channels, _RUN_BYTES // norm.element_bytes, covering(channels, 16))
         # What few positions leave of a tile goes to further channels.
-        rows = max(rows, covering(channels, elements // covering(positions, elements)))
+        rows = max(rows, covering(channels, elements // covering(norm.positions, elements)))
         return rows, elements // rows
-    columns = fitting(positions, elements, 32)
+    columns = fitting(norm.positions, elements, 32)
     return elements // columns, columns
 
 
-def _fused(
-    problem: Normalisation, channels_last: bool, dtype: DType, chip: Chip
-) -> _Schedule | None:
+def _fused(norm: _Norm) -> _Schedule | None:
     """One launch, whose programs hold whole groups: the second pass then reads from the cache."""
-    channels = problem.channels // problem.groups
-    width = vector(dtype, problem.channels if channels_last else problem.positions)
-    if channels_last:
-        whole_vectors = math.lcm(channels, width)
-        sectors = whole_vectors * ceiling(_SECTOR_BYTES // dtype.size, whole_vectors)
-        channels = min(sectors, problem.channels)
-    tile = _tile(channels, problem.positions, channels_last, dtype, chip)
-    schedule = _Schedule(True, channels, problem.positions, *tile, width)
+    channels, elements = norm.group_channels, norm.tile_elements(norm.is_last)
+    if norm.is_last:
+        whole_vectors = math.lcm(channels, norm.vector)
+        channels = whole_vectors * ceiling(_SECTOR_BYTES // norm.element_bytes, whole_vectors)
+    to_fill_a_tile = max(elements // (channels * covering(norm.positions, elements)), 1)
+    channels = min(channels * to_fill_a_tile, norm.channels)
+    schedule = _Schedule(True, channels, norm.positions, *_tile(norm, channels))
     # Powers of two are common, and 128 programs all but fill the chip.
-    fills_chip = 8 * schedule.programs(problem) >= 7 * PROCESSORS
-    is_tiny = math.prod(problem.shape) * dtype.size <= _LAUNCH_BYTES
-    fits = channels * problem.positions * dtype.size <= _FUSED_BYTES
-    is_accurate = problem.positions <= SHORT_SUM * schedule.tile_positions
+    fills_chip = 8 * schedule.programs(norm) >= 7 * PROCESSORS
+    is_tiny = math.prod(norm.problem.shape) * norm.element_bytes <= _LAUNCH_BYTES
+    fits = channels * norm.positions * norm.element_bytes <= _FUSED_BYTES
+    is_accurate = norm.positions <= SHORT_SUM * schedule.tile_positions
     return schedule if fits and is_accurate and (fills_chip or is_tiny) else None
 
 
-def _split(problem: Normalisation, channels_last: bool, dtype: DType, chip: Chip) -> _Schedule:
+def _split_positions(norm: _Norm, tile_channels: int, tile_positions: int, programs: int) -> int:
+    """The positions of each of about so many `programs`, which have one tile's channels."""
+    splits = max(programs // (norm.batch * ceiling(norm.channels, tile_channels)), 1)
+    steps = max(ceiling(norm.positions, splits * tile_positions), _LEAST_STEPS)
+    return min(steps, SHORT_SUM) * tile_positions
+
+
+def _split(norm: _Norm) -> _Schedule:
     """A launch for each phase, with a group spread over any number of programs."""
-    rows, columns = _tile(problem.channels, problem.positions, channels_last, dtype, chip)
-    splits = max(_PROGRAMS // (problem.batch * ceiling(problem.channels, rows)), 1)
-    steps = min(max(ceiling(problem.positions, splits * columns), _LEAST_STEPS), SHORT_SUM)
-    width = vector(dtype, problem.channels if channels_last else problem.positions)
-    return _Schedule(False, rows, steps * columns, rows, columns, width)
+    tile = _tile(norm, norm.channels)
+    return _Schedule(False, tile[0], _split_positions(norm, *tile, _PROGRAMS), *tile)
 
 
-def _phases(
-    kernel: Any,
-    problem: Normalisation,
-    schedule: _Schedule,
-    arguments: dict[str, Any],
-    writes: bool = True,
-) -> list[TritonLaunch]:
-    def launch(shares: _Schedule, *phases: str, **changes: Any) -> TritonLaunch:
-        chosen = {phase: phase in phases for phase in ("SUM", "REDUCE", "WRITE")}
-        sizes = {"share_channels": shares.share_channels, "share_positions": shares.share_positions}
-        own = arguments | chosen | sizes | changes
-        return TritonLaunch(kernel, shares.programs(problem), own, _WARPS, registers=_REGISTERS)
+def _by_channel(norm: _Norm) -> TritonProgram:
+    """The plan of a group, instance or batch norm."""
+    problem, memory = norm.problem, norm.memory
+    is_forward, is_given = isinstance(problem, NormForward), problem.statistics.is_given
+    schedule = (not is_given and _fused(norm)) or _split(norm)
+    splits = ceiling(norm.positions, schedule.share_positions)
+    partials = norm.partial_sums(0 if is_given and is_forward else norm.batch * splits)
+    terms = None if is_given else memory.scratch(kernels.TERMS.value * norm.batch * problem.groups)
 
-    last = ["WRITE"] if writes else []
-    if schedule.fused:
-        return [launch(schedule, "SUM", "REDUCE", *last, PARTIALS=1, MEMBERS=64)]
-    groups = schedule._replace(
-        share_channels=arguments["group_channels"], share_positions=problem.positions
-    )
-    unused = {"PARTIALS": None, "MEMBERS": None}
-    reducing = {"PARTIALS": 128, "MEMBERS": 8, "CHANNELS": None, "POSITIONS": None, "VECTOR": 1}
-    return [
-        launch(schedule, "SUM", **unused),
-        launch(groups, "REDUCE", **reducing),
-        *[launch(schedule, phase, **unused) for phase in last],
-    ]
+    def launch(shares: _Schedule, *phases: str, **own: Any) -> TritonLaunch:
+        own = {phase: phase in phases for phase in ("SUM", "REDUCE", "WRITE")} | {
+            "partials_ptr": partials if partials.size else None,
+            "terms_ptr": terms,
+            "split_positions": schedule.share_positions,
+            "share_channels": shares.share_channels,
+            "share_positions": shares.share_positions,
+            "CHANNELS": shares.tile_channels,
+            "POSITIONS": shares.tile_positions,
+            "GROUPS": None,
+            "PARTS": None,
+            **own,
+        }
+        if "WRITE" not in phases and (is_forward or "SUM" not in phases):
+            own["ACTIVATION"] = None  # One compilation then serves all activations.
+        kernel = kernels.normalise if is_forward else kernels.differentiate
+        return norm.launch(kernel, shares.programs(norm), own)
 
-
-def _parameter_gradients(
-    problem: Normalisation, memory: TritonMemory, partials: Extent, rows: int
-) -> list[TritonLaunch]:
-    results = {f"{name}_ptr": memory.optional_array(name) for name in ("dgamma", "dbeta")}
-    channels = _SECTOR_BYTES // partials.dtype.size
-    arguments = results | {
-        "partials_ptr": partials,
-        "channels": problem.channels,
-        "rows": rows,
-        "CHANNELS": channels,
-        "PARTIALS": 128,
-        "INDEX": index_type(memory.most_elements),
-    }
-    launch = TritonLaunch(kernels.sum_parameters, ceiling(problem.channels, channels), arguments)
-    return [launch] if any(results.values()) else []
-
-
-def _plan(problem: NormForward | NormGradient, setting: Setting) -> Plan:
-    if problem.statistics.over != "group" or problem.activation.function not in (Function, Swish):
-        raise DeclinedError("it has only GroupNorm, alone or with Swish")
-    memory, x = TritonMemory(problem, setting), setting.buffers["x"]
-    channels_last = problem.has_channels_innermost(x.channels_last)
-    storage = problem, channels_last, x.dtype, memory.chip
-    schedule = _fused(*storage) or _split(*storage)
-    rows = problem.batch * ceiling(problem.positions, schedule.share_positions)
-    is_forward = isinstance(problem, NormForward)
-    sum_type = DType.FLOAT64 if is_forward and memory.chip.has_float64 else DType.FLOAT32
-    terms = kernels.FORWARD_TERMS if is_forward else kernels.GRADIENT_TERMS
-    partials = memory.scratch(rows * 2 * problem.channels, sum_type)
-    ports = (*problem.inputs, *problem.results[: 3 if is_forward else 1])
-    arguments: dict[str, Any] = {f"{p.name}_ptr": memory.optional_array(p.name) for p in ports if p}
-    arguments |= {
-        "partials_ptr": partials,
-        "terms_ptr": memory.scratch(terms * problem.batch * problem.groups),
-        "channels": problem.channels,
-        "positions": problem.positions,
-        "group_channels": problem.channels // problem.groups,
-        "split_positions": schedule.share_positions,
-        "swish_scale": problem.activation.slope,
-        "ACTIVATE": not problem.activation.is_identity,
-        "CHANNELS_LAST": channels_last,
-        "VECTOR": schedule.vector,
-        "CHANNELS": schedule.tile_channels,
-        "POSITIONS": schedule.tile_positions,
-        "INDEX": index_type(memory.most_elements),
-    }
-    if isinstance(problem, NormForward):
-        launches = []
-        for rough in (False,) if memory.chip.has_float64 else (True, False):
-            own = arguments | {"eps": problem.added_eps, "ROUGH": rough}
-            launches += _phases(kernels.normalise, problem, schedule, own, writes=not rough)
+    reducing = {"GROUPS": _FEW_PARTS, "PARTS": _FEW_PARTS}
+    if splits * norm.group_channels > 4 * _FEW_PARTS:
+        reducing = {"GROUPS": 1, "PARTS": memory.chip.tile(_MANY_PARTS, True)}
+    if is_given:
+        launches = [launch(schedule, "WRITE" if is_forward else "SUM")]
+    elif schedule.fused:
+        launches = [launch(schedule, "SUM", "REDUCE", "WRITE", **reducing)]
     else:
-        launches = _phases(kernels.differentiate, problem, schedule, arguments)
-        launches += _parameter_gradients(problem, memory, partials, rows)
+        channels = min(reducing["GROUPS"] * norm.group_channels, norm.channels)
+        groups = _Schedule(False, channels, norm.positions, 1, 1)
+        reduce = launch(groups, "REDUCE", LAYOUT="last", VECTOR=1, **reducing)
+        launches = [launch(schedule, "SUM"), reduce, launch(schedule, "WRITE")]
     tiling = (
-        f"{schedule.programs(problem)} {'fused' if schedule.fused else 'split'} programs of "
+        f"{schedule.programs(norm)} {'fused' if schedule.fused else 'split'} programs of "
         f"{schedule.share_channels} channels × {schedule.share_positions} positions, "
         f"in tiles of {schedule.tile_channels} × {schedule.tile_positions}"
     )
-    return TritonProgram(tiling, memory.device, launches, memory.workspace_bytes)
+    return norm.program(tiling, launches + norm.parameter_gradients(partials, norm.batch * splits))
 
 
-BACK_END = Triton({"direct": _plan})
+def _position_tile(norm: _Norm) -> tuple[int, int]:
+    """The channels and positions of a tile. It has all channels if its runs can be a sector."""
+    elements = norm.memory.chip.tile(_TILE_BYTES // 2, not norm.is_last)
+    if norm.is_last:
+        channels = covering(norm.channels, elements)
+    elif norm.channels * _SECTOR_BYTES <= elements * norm.element_bytes:
+        channels = covering(norm.channels, elements)
+    else:
+        channels = max(elements * norm.element_bytes // _RUN_BYTES, 1)
+        channels = covering(ceiling(norm.channels, SHORT_SUM), elements, channels)
+    return channels, min(elements // channels, _WARPS * 32 * norm.vector)
+
+
+def _by_position(norm: _Norm) -> TritonProgram:
+    """The plan of a layer norm or an RMS norm."""
+    tile = _position_tile(norm)
+    blocks, tiles = ceiling(norm.channels, tile[0]), ceiling(norm.positions, tile[1])
+    own: dict[str, Any] = {"CHANNELS": tile[0], "POSITIONS": tile[1], "channel_loops": blocks}
+    if isinstance(norm.problem, NormForward):
+        launches = [norm.launch(positions.normalise_positions, tiles, own)]
+    else:
+        # Each program leaves a row of partial sums as long as its channels, so there are fewer.
+        split_positions = _split_positions(norm, *tile, _PROGRAMS // 2)
+        splits = ceiling(norm.positions, split_positions)
+        partials = norm.partial_sums(splits)
+        terms = norm.memory.scratch(2 * norm.positions) if blocks > 1 else None
+        own |= {"partials_ptr": partials, "terms_ptr": terms, "split_positions": split_positions}
+        launches = [norm.launch(positions.sum_positions, tiles, own)] if terms else []
+        launches.append(norm.launch(positions.differentiate_positions, blocks * splits, own))
+        launches += norm.parameter_gradients(partials, splits)
+    tiling = "{} programs, in tiles of {} channels × {} positions"
+    return norm.program(tiling.format(launches[0].programs, *tile), launches)
+
+
+def _plan(problem: NormForward | NormGradient, setting: Setting) -> Plan:
+    planner = _by_position if problem.statistics.over == "position" else _by_channel
+    return planner(_Norm(problem, setting))
+
+
+def _blending(problem: Blending, setting: Setting) -> Plan:
+    memory, block = TritonMemory(problem, setting), 256
+    arguments = {
+        "found_ptr": memory.array("found"),
+        "running_ptr": memory.array("running"),
+        "channels": problem.channels,
+        "taken": float(problem.share),
+        "kept": float(problem.kept or 0),
+        "KEEPS": problem.kept is not None,
+        "CHANNELS": block,
+        "INDEX": index_type(problem.channels),
+    }
+    launch = TritonLaunch(kernels.blend, ceiling(problem.channels, block), arguments)
+    return TritonProgram(f"{launch.programs} programs", memory.device, [launch])
+
+
+BACK_END, BLENDING = Triton({"direct": _plan}), Triton({"direct": _blending})

@@ -1,1 +1,1 @@
-"""Average pooling and bicubic resizing in Triton."""
+"""Average pooling and resizing in Triton."""

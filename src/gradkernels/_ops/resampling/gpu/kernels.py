@@ -12,12 +12,43 @@ from gradkernels._gpu.language import ceiling, compensated_add, dot, kernel, mul
 
 
 @triton.jit
-def _window(windows_ptr, entries, entry, wanted):
+def window(windows_ptr, entries, entry, wanted):
     """A result's first source element, its taps, and its first weight. No taps if not `wanted`."""
     start = tl.load(windows_ptr + entry, wanted, 0)
     count = tl.load(windows_ptr + (entry + entries), wanted, 0)
     first = tl.load(windows_ptr + (entry + entries + entries), wanted, 0)
     return start, count, first
+
+
+@triton.jit
+def tile_of(
+    number, inner, result_columns, ROWS: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """A program's rows and channels, as axes of its tile, and the number of its block of columns.
+
+    Even one row is an axis: Triton's interpreter cannot broadcast a scalar comparison to a mask.
+    """
+    slices, blocks = ceiling(inner, INNER), ceiling(result_columns, COLUMNS)
+    row = number // slices // blocks * ROWS + tl.arange(0, ROWS)[:, None, None]
+    channel = number % slices * INNER + tl.arange(0, INNER)[None, :, None]
+    return row, channel, number // slices % blocks
+
+
+@triton.jit
+def row_entries(row, result_depth, result_height, result_columns):
+    """A row's place along `outer`, and the entries of its depth and its height in the windows."""
+    plane = row // result_height
+    depth_entry = result_columns + result_height + plane % result_depth
+    return plane // result_depth, depth_entry, result_columns + row % result_height
+
+
+@triton.jit
+def _divided(total, divisors_ptr, depth_entry, height_entry, column, exists):
+    """Sums over their windows' divisors, correctly rounded. Without divisors, the sums."""
+    if divisors_ptr is not None:
+        by_row = tl.load(divisors_ptr + depth_entry) * tl.load(divisors_ptr + height_entry)
+        total = tl.div_rn(total, by_row * tl.load(divisors_ptr + column, exists, 1.0))
+    return total
 
 
 @triton.jit
@@ -58,7 +89,7 @@ def _sum_rows(
 @kernel
 def apply_bands(
     first_program,
-    source_ptr, result_ptr, windows_ptr, weights_ptr, spans_ptr, blocks_ptr,
+    source_ptr, result_ptr, windows_ptr, weights_ptr, divisors_ptr, spans_ptr, blocks_ptr,
     rows, inner, interleaved, entries, span,
     source_depth, source_height, source_columns,
     result_depth, result_height, result_columns,
@@ -72,7 +103,8 @@ def apply_bands(
 
     A program makes one [ROWS, INNER, COLUMNS] tile. `windows_ptr` is [start, count, first weight] ×
     `entries`, for the columns, then the heights, then the depths. A column's taps lie `interleaved`
-    apart. Each sum runs in the order of its taps, and LONG ones are compensated.
+    apart. Each sum runs in the order of its taps, and LONG ones are compensated. Pooling
+    divides last, by the product of three of `divisors_ptr`'s `entries`.
 
     With `blocks_ptr`, the width pass is a matrix product. A tile reads the source columns between
     its two `spans_ptr` entries, CHUNK at a time and contiguously, and multiplies their row sums by
@@ -87,21 +119,15 @@ def apply_bands(
         source_columns = multiple(source_columns, SOURCE_VECTOR)
         result_columns = multiple(result_columns, RESULT_VECTOR)
     entries = multiple(entries, 4)
-    slices, blocks = ceiling(inner, INNER), ceiling(result_columns, COLUMNS)
     number = program(first_program, INDEX)
-    channel = number % slices * INNER + tl.arange(0, INNER)[None, :, None]
-    block, row = number // slices % blocks, number // slices // blocks * ROWS
-    if ROWS > 1:
-        row += tl.arange(0, ROWS)[:, None, None]
-    plane = row // result_height
-    height_entry = result_columns + row % result_height
-    depth_entry = result_columns + result_height + plane % result_depth
-    height, height_count, height_first = _window(windows_ptr, entries, height_entry, row < rows)
-    depth, depth_count, depth_first = _window(windows_ptr, entries, depth_entry, row < rows)
+    row, channel, block = tile_of(number, inner, result_columns, ROWS, INNER, COLUMNS)
+    outer, depth_entry, height_entry = row_entries(row, result_depth, result_height, result_columns)
+    height, height_count, height_first = window(windows_ptr, entries, height_entry, row < rows)
+    depth, depth_count, depth_first = window(windows_ptr, entries, depth_entry, row < rows)
 
     height_stride = source_columns.to(INDEX) * inner
     depth_stride = height_stride * source_height
-    source_row = (plane // result_depth * source_depth + depth) * source_height + height
+    source_row = (outer * source_depth + depth) * source_height + height
     source_line = source_row * height_stride + channel
     result_line = row * result_columns * inner + channel
     live = (row < rows) & (channel < inner)
@@ -130,14 +156,15 @@ def apply_bands(
         if not gather:
             tile = tl.reshape(product, (ROWS, INNER, COLUMNS))
             tile_column = block * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-            stored = live & (tile_column < result_columns)
-            tl.store(result_ptr + result_line + tile_column * inner, tile, stored)
+            stored = tile_column < result_columns
+            tile = _divided(tile, divisors_ptr, depth_entry, height_entry, tile_column, stored)
+            tl.store(result_ptr + result_line + tile_column * inner, tile, live & stored)
 
     if gather:
         for part in range(COLUMNS // GATHERED):
             column = block * COLUMNS + part * GATHERED + tl.arange(0, GATHERED)[None, None, :]
             exists = column < result_columns
-            start, count, first = _window(windows_ptr, entries, column, exists)
+            start, count, first = window(windows_ptr, entries, column, exists)
             total = tl.zeros((ROWS, INNER, GATHERED), tl.float32)
             excess = tl.zeros((ROWS, INNER, GATHERED), tl.float32)
             for tap in range(width_loops):
@@ -151,6 +178,7 @@ def apply_bands(
                     WEIGHT_STEP, UNROLL, LONG,
                 )  # fmt: skip
                 total, excess = _add_product(total, excess, taken, weight, LONG)
+            total = _divided(total, divisors_ptr, depth_entry, height_entry, column, exists)
             tl.store(result_ptr + result_line + column * inner, total, live & exists)
 
 
@@ -192,14 +220,15 @@ def spread(
 @kernel
 def average_whole(
     first_program,
-    source_ptr, result_ptr, lanes, positions, inner, split_positions, weight,
+    source_ptr, result_ptr, lanes, positions, inner, split_positions, weight, divisor,
     CHANNELS_LAST: tl.constexpr, VECTOR: tl.constexpr, LANES: tl.constexpr, POSITIONS: tl.constexpr,
     INDEX: tl.constexpr,
 ):  # fmt: skip
-    """result[outer, split, inner] = Σ weight · source[outer, position, inner]: global pooling.
+    """result[outer, split, inner] = Σ weight · source[outer, position, inner] / divisor.
 
-    A program adds up one split, a run of positions. Position p goes to running sum p mod POSITIONS,
-    and these meet in a tree. A further launch adds up the splits, if there are several.
+    That is global pooling. A program adds up one split, a run of positions. Position p goes to
+    running sum p mod POSITIONS, and these meet in a tree. A further launch adds up the splits, if
+    there are several.
     """
     if CHANNELS_LAST:
         inner = multiple(inner, VECTOR)
@@ -218,4 +247,4 @@ def average_whole(
         inside = (lane < lanes)[:, None] & (position < positions)
         totals += tl.load(source_ptr + line + position * inner, inside, 0.0).to(tl.float32) * weight
     place = (lane // inner * splits + split) * inner + lane % inner
-    tl.store(result_ptr + place, tl.sum(totals, 1), lane < lanes)
+    tl.store(result_ptr + place, tl.div_rn(tl.sum(totals, 1), divisor), lane < lanes)

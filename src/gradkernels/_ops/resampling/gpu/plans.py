@@ -1,10 +1,11 @@
-"""The GPU implementations of average pooling and bicubic resizing.
+"""The GPU implementations of average pooling and resizing.
 
 A program is Triton's word for a thread block. Most here compute a tile of the result's rows.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,9 @@ import triton.language as tl
 
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
-from gradkernels._core.plan import Plan, Setting
+from gradkernels._core.layouts import dense_form
+from gradkernels._core.plan import Plan, Setting, Stage
+from gradkernels._core.workspace import whole_lines
 from gradkernels._gpu.launch import Extent, TritonLaunch
 from gradkernels._gpu.program import TritonMemory, TritonProgram, index_type
 from gradkernels._gpu.staging import Triton
@@ -102,21 +105,16 @@ def _arguments(mapping: Separable, columns: Columns, memory: TritonMemory) -> di
     height_loops = max(ceiling(_taps(columns.height), unrolled), 2 if is_ragged else 1)
     if not (is_ragged or (columns.height.weight_step and _taps(columns.height) > 1)):
         unrolled = ceiling(_taps(columns.height), height_loops)
-    return {
+    divisors = columns.divisors
+    return tables.sizes(columns) | {
         "source_ptr": source,
         "result_ptr": result,
         "windows_ptr": Table(entries, DType.INT32 if index is tl.int32 else DType.INT64),
         "weights_ptr": Table(weights if len(weights) else [0], DType.FLOAT32),
+        "divisors_ptr": None if divisors is None else Table(divisors, DType.FLOAT32),
         "rows": columns.rows,
-        "inner": columns.inner,
         "interleaved": columns.interleaved,
         "entries": entries.shape[1],
-        "source_depth": columns.depth.source_size,
-        "source_height": columns.height.source_size,
-        "source_columns": columns.width.source_size,
-        "result_depth": columns.depth.size,
-        "result_height": columns.height.size,
-        "result_columns": columns.width.size,
         "depth_loops": _taps(columns.depth),
         "height_loops": height_loops,
         "width_loops": _taps(columns.width),
@@ -221,12 +219,14 @@ def _whole(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProg
         raise DeclinedError("the window is not the whole input")
     source, positions = memory.array(mapping.source), math.prod(b.source_size for b in bands)
     lanes, weight, launches = mapping.outer * inner, _common_weight(bands), list[TritonLaunch]()
+    divisors = mapping.division.divisors if mapping.division else ()
     while positions > 1 or not launches:
         arguments = _summing(source, lanes, positions, inner, memory, fills_chip=not launches)
         positions = ceiling(positions, arguments["split_positions"])
         is_last = positions == 1
         source = memory.array(mapping.result) if is_last else memory.scratch(lanes * positions)
         arguments |= {"result_ptr": source, "weight": 1.0 if launches else weight}
+        arguments["divisor"] = math.prod(float(it[0]) for it in divisors if is_last) * 1.0
         programs = ceiling(lanes, arguments["LANES"]) * positions
         launches.append(TritonLaunch(kernels.average_whole, programs, arguments))
     first = launches[0].arguments
@@ -268,6 +268,8 @@ def _spread(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonPro
         tiled = np.array_equal(band.start, np.repeat(np.arange(band.source_size), taps))
         if not tiled or (band.count != 1).any() or np.ptp(band.weights[band.first]) != 0:
             raise DeclinedError("the results are not equal windows that each take one element")
+    if mapping.division:
+        raise DeclinedError("it only multiplies, and these results have to be divided")
     if not forced and math.prod(window) > _LARGEST_SPREAD:
         raise DeclinedError(f"windows of {math.prod(window)} would leave too few programs")
     repeat = window[2] if inner == 1 and window[2] in (2, 4, 8) else 1
@@ -301,8 +303,24 @@ _PLANNERS = {"spread": _spread, "whole": _whole, "matrix": _matrix, "direct": _d
 
 
 def _plan(name: str, problem: Resampling, setting: Setting) -> Plan:
-    mapping = separable(problem, setting, _TABLE_BYTES, exact=False)
-    return _PLANNERS[name](mapping, TritonMemory(problem, setting), setting.forced)
+    """The plan of one implementation. Of arrays in two layouts, the smaller is copied."""
+    ports = problem.inputs[0], problem.results[0]
+    smaller, larger = sorted(ports, key=lambda port: math.prod(port.shape))
+    given, is_last = setting.buffers[smaller.name], setting.buffers[larger.name].channels_last
+    buffers = setting.buffers | {smaller.name: given._replace(channels_last=is_last)}
+    # A gradient multiplies by reciprocals: to be exact it would have to divide each tap.
+    mapping = separable(
+        problem, replace(setting, buffers=buffers), _TABLE_BYTES, not problem.backward
+    )
+    plan = _PLANNERS[name](mapping, TritonMemory(problem, setting), setting.forced)
+    if given.channels_last == is_last:
+        return plan
+    form, dense = (
+        dense_form(smaller.shape, smaller.order(it), given.dtype, None)
+        for it in (not is_last, is_last)
+    )
+    stage = Stage(smaller.name, given.slot, form, dense, 0, smaller is ports[1])
+    return Triton({}).staged(plan, [stage], whole_lines(dense.nbytes))
 
 
 def back_end(names: Sequence[str]) -> Triton:

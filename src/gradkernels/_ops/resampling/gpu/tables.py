@@ -27,6 +27,8 @@ class Columns(NamedTuple):
     """The band over a row's columns, in which the taps of a window lie `interleaved` apart."""
     interleaved: int
     inner: int
+    divisors: NumpyArray | None = None
+    """What the sums are divided by: a factor for each column, then each height, then each depth."""
 
     @property
     def rows(self) -> int:
@@ -36,15 +38,17 @@ class Columns(NamedTuple):
 
 def in_columns(mapping: Separable) -> Columns:
     """Arrange a map so that its tiles have long runs of contiguous memory."""
-    depth, height, width = _merge_broadcast(mapping.bands)
-    if mapping.inner >= FEW_CHANNELS:
-        return Columns(mapping.outer, depth, height, width, 1, mapping.inner)
-    channels = mapping.inner
+    channels, divisors = mapping.inner if mapping.inner < FEW_CHANNELS else 1, None
+    depth, height, width = mapping.bands if mapping.division else _merge_broadcast(mapping.bands)
+    if mapping.division:
+        by_depth, by_height, by_width = mapping.division.divisors
+        divisors = np.concatenate([np.repeat(by_width, channels), by_height, by_depth])
     start = (width.start[:, None] * channels + np.arange(channels)).ravel()
     count, first = np.repeat(width.count, channels), np.repeat(width.first, channels)
     size = width.source_size * channels
     joined = Band(size, start, count, first, width.weights, width.weight_step)
-    return Columns(mapping.outer, depth, height, joined, channels, 1)
+    inner = mapping.inner // channels
+    return Columns(mapping.outer, depth, height, joined, channels, inner, divisors)
 
 
 def _merge_broadcast(bands: tuple[Band, ...]) -> tuple[Band, ...]:
@@ -55,6 +59,14 @@ def _merge_broadcast(bands: tuple[Band, ...]) -> tuple[Band, ...]:
     weights = functools.reduce(np.kron, [band.weights[band.first] for band in bands])
     ones = np.ones(size, np.int64)
     return identity(1), identity(1), Band(1, 0 * ones, ones, np.arange(size), weights)
+
+
+def sizes(columns: Columns) -> dict[str, int]:
+    """The sizes of source and result, by the kernels' names for them."""
+    bands = {"depth": columns.depth, "height": columns.height, "columns": columns.width}
+    of_source = {f"source_{name}": band.source_size for name, band in bands.items()}
+    of_result = {f"result_{name}": band.size for name, band in bands.items()}
+    return {"inner": columns.inner} | of_source | of_result
 
 
 def windows(columns: Columns) -> tuple[NumpyArray, NumpyArray, int]:

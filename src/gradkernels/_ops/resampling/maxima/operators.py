@@ -9,7 +9,7 @@ from gradkernels._core.call import Call
 from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.errors import invalid, named
 from gradkernels._core.operator import declare
-from gradkernels._core.plan import BackEnds, Implementations
+from gradkernels._core.plan import BackEnd, BackEnds, Implementations
 from gradkernels._ops.resampling.formats import FORMATS, RANKS, dimensions
 from gradkernels._ops.resampling.maxima import reference
 from gradkernels._ops.resampling.maxima.problem import Axis, Gradient, Lookup, Maxima, Windows
@@ -26,7 +26,12 @@ def _back_ends(kind: type[Windows]) -> BackEnds:
 
         return IMPLEMENTATIONS[kind]
 
-    return BackEnds(on_cpu)
+    def on_gpu() -> BackEnd:
+        from gradkernels._ops.resampling.maxima.gpu.plans import BACK_ENDS
+
+        return BACK_ENDS[kind]
+
+    return BackEnds(on_cpu, on_gpu)
 
 
 @remembered
@@ -158,7 +163,8 @@ def max_pool_grad(
 
     Raises:
         InvalidArgumentError: An argument is out of range, or the shapes or types disagree. For an
-            index outside x it is an IndexError too, and `out` may have been written.
+            index outside x it is an IndexError too, and `out` may have been written. A GPU cannot
+            raise that without making the host wait, and puts NaN in the channel's first cell.
 
     Example:
         >>> import numpy as np, gradkernels as gk
