@@ -74,11 +74,16 @@ def is_tracing() -> bool:
 
 @contextmanager
 def beside_compilation() -> Iterator[None]:
-    """Within a compiler's back end, a context for eager calls that nothing records or counts."""
+    """Within a compiler's back end, a context for calls that nothing records or counts.
+
+    A graph that is compiled in it gets its backward at once: PyTorch cannot nest the lazy way.
+    """
+    config: Any = importlib.import_module("torch._functorch.config")
     modes, keep = torch.utils._python_dispatch._disable_current_modes, Tensor.detach
     with modes(), torch._guards.tracing(None), torch.enable_grad():  # type: ignore[no-untyped-call]
         with torch.autograd.graph.saved_tensors_hooks(keep, keep):  # Hides a checkpoint's.
-            yield
+            with config.patch(force_non_lazy_backward_lowering=True):
+                yield
 
 
 def in_symbolic_trace() -> bool:
