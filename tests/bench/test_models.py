@@ -2,14 +2,19 @@
 
 import itertools
 import json
+import re
 import sys
+import time
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import gradkernels.torch as gkt
+from gradkernels._bench.accelerator import Accelerator
 from gradkernels._bench.networks import NETWORK_SUITES, Network
+from tests.torch import card
 
 SAMPLE = 8, 16, 16, 16
 
@@ -69,6 +74,40 @@ def test_compiled_inference_races_a_runtime(command, monkeypatch, tmp_path):
     assert gkt.report().count("group_norm_swish") > before
 
 
+class Event:
+    """A card's event, on the host's clock."""
+
+    def __init__(self, enable_timing):
+        self.time = None
+
+    def record(self):
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return (end.time - self.time) * 1e3
+
+
+def test_a_step_on_a_gpu_comes_with_its_routes(command, monkeypatch, tmp_path):
+    """Without a card, the CPU plays one."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    for owner, name in (cudnn, "benchmark"), (cudnn, "allow_tf32"), (matmul, "allow_tf32"):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # The command sets them for good.
+    if card.KIND == "cpu":
+        module = mock.Mock(Event=Event, memory_allocated=lambda: 1, max_memory_allocated=lambda: 9)
+        device = Accelerator("cpu", module, False)
+        device.peak = device.bandwidth = lambda *_: 1e9
+        monkeypatch.setattr("gradkernels._cli.bench._device", lambda *_: device)
+    small = Network((2, 8, 4, 4, 4), lambda: small_model()[:3], is_inner=False)
+    monkeypatch.setitem(NETWORK_SUITES["gpu-training"].entries, "small", small)
+    words = "bench gpu-training --layer small --device cuda --layouts first --peers eager --json"
+    with card.scripted(tmp_path):
+        status, out, _ = command(f"{words} {tmp_path / 'report.json'} --dtypes float32")
+    (result,) = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert (status, 0 < result["error"] < 1e-4, result["peak_bytes"] > 0) == (0, True, True)
+    assert re.search("group_norm_swish_grad +gradkernels +1\n", out)
+    assert "needs --device cuda" in command("bench gpu-training")[2]
+
+
 def test_a_runtime_is_refused_outside_inference(command):
     status, _, error = command("bench bicubic --peers openvino")
     assert (status, "only in the suites of inference" in error) == (2, True)
@@ -125,6 +164,14 @@ def test_each_network_takes_its_input(name):
     network = NETWORK_SUITES["inference"].entries[name]
     with torch.device("meta"):
         assert len(network.predict(network.build().eval(), torch.empty(network.x))) == 1
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("name", NETWORK_SUITES["gpu-training"].entries)
+def test_each_full_size_network_takes_its_input(name):
+    network = NETWORK_SUITES["gpu-training"].entries[name]
+    with torch.device("meta"):
+        assert len(network.predict(network.build(), torch.empty(network.x))) == network.x[0]
 
 
 @pytest.mark.parametrize("name", NETWORK_SUITES["models"].entries)

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -22,6 +23,22 @@ def test_every_part_has_a_verdict_and_a_slow_one_keeps_its_output(tool, tmp_path
     for text in "Machine: passed", "good: passed", "\n./\n", "bad: FAILED", "ZeroDivisionError":
         assert text in report
     assert "slow: ran out of time" in report
+
+
+def test_networks_come_last_and_may_use_all_the_time_that_is_left(tool, tmp_path):
+    assert all(
+        "gpu-training" in it.arguments and it.may_stop for it in tool["parts_for"]("cuda")[-2:]
+    )
+    limits, parts = [], [tool["Part"]("quick", [], 100), tool["Part"]("networks", [], 50, True)]
+
+    def run(part):
+        limits.append(part.seconds)
+        return tool["STOPPED"] if part.may_stop else "passed", "cuda"
+
+    sys.argv += "--minutes", "20"
+    tool.update(run=run, parts_for=lambda _: parts, time=SimpleNamespace(monotonic=lambda: 0))
+    assert (tool["main"](), limits[-2:]) == (0, [260, 360])
+    assert "networks: stopped when" in (tmp_path / "report.md").read_text("utf-8")
 
 
 def test_the_real_parts_fit_ten_minutes_and_name_what_exists(tool, pytestconfig):

@@ -1,6 +1,7 @@
-"""The CPU in the role of a GPU: its tensors meet a GPU's drivers, and Triton's interpreter.
+"""A GPU whose trials end as a test wants them to: a script takes the clock's place.
 
-PyTorch's side of each trial is then its CPU kernel, and a script takes the clock's place.
+Without a card the CPU plays it. Its tensors then meet a GPU's drivers and Triton's interpreter, and
+PyTorch's side of each trial is the CPU kernel.
 """
 
 import contextlib
@@ -13,9 +14,11 @@ from gradkernels.torch import _trials
 from gradkernels.torch._devices import DEVICES
 from gradkernels.torch._devices.cpu import Cpu
 from gradkernels.torch._devices.cuda import Cuda
-from gradkernels.torch._trials import verdicts
-from tests.gpu import device
+from gradkernels.torch._trials import race, verdicts
 from tests.gpu.interpreter import interpreting
+
+KIND = "cuda" if torch.cuda.is_available() else "cpu"
+"""Where the tensors of a scripted GPU are."""
 
 
 class Scripted(Cuda):
@@ -70,7 +73,7 @@ class Host(OnTheHost):
 
 
 @contextlib.contextmanager
-def scripted(folder, kind=device.DEVICE, gpu=None):
+def scripted(folder, kind=KIND, gpu=None):
     """Give tensors on the card, or else on the CPU, a scripted GPU that tries calls of any size."""
     gpu = gpu or (Scripted() if kind == "cuda" else Host())
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
@@ -84,6 +87,8 @@ def scripted(folder, kind=device.DEVICE, gpu=None):
         patch.setattr(queue.Queue, "run", counting)
         patch.setitem(DEVICES, kind, gpu)
         patch.setattr(verdicts, "FEWEST_ELEMENTS", 0)
+        patch.setattr(race, "_ROUNDS", 1)
+        patch.setattr(race, "_LONGEST_BURST", 1)
         patch.setenv("GRADKERNELS_GPU", "1")
         patch.setenv("GRADKERNELS_CACHE_DIR", str(folder))
         stack.callback(_trials.forget)

@@ -115,8 +115,6 @@ class Layer(NamedTuple):
     """Gives the layers that compute the same with the tensors as parameters, for `fuse`."""
     is_written_out: bool = False
     """Whether PyTorch makes it of elementwise steps, which `enable` leaves alone."""
-    has_gpu_kernels: bool = False
-    """For the forward and all its gradients."""
 
     def tensors(self, dtype=torch.float32, channels_last=False):
         tensors = [torch.randn(shape).to(dtype) for shape in self.shapes]
@@ -160,12 +158,8 @@ LAYERS = {
         lambda f, x, w, b: f.conv_transpose3d(x, w, b, 2, (1, 0, 1), (1, 0, 0)),
         ((2, 4, 3, 4, 5), (4, 6, 3, 2, 3), (6,)),
     ),
-    "avg_pool2d": _plain(
-        lambda f, x: f.avg_pool2d(x, 3, 2, 1, True, False), (2, 3, 8, 9), has_gpu_kernels=True
-    ),
-    "avg_pool3d": _plain(
-        lambda f, x: f.avg_pool3d(x, (2, 3, 2)), (2, 3, 4, 7, 6), has_gpu_kernels=True
-    ),
+    "avg_pool2d": _plain(lambda f, x: f.avg_pool2d(x, 3, 2, 1, True, False), (2, 3, 8, 9)),
+    "avg_pool3d": _plain(lambda f, x: f.avg_pool3d(x, (2, 3, 2)), (2, 3, 4, 7, 6)),
     "adaptive_avg_pool2d": _plain(lambda f, x: f.adaptive_avg_pool2d(x, (3, 4)), (2, 3, 8, 9)),
     "adaptive_avg_pool3d": _plain(
         lambda f, x: f.adaptive_avg_pool3d(x, (3, 2, 4)), (2, 3, 4, 7, 6)
@@ -176,20 +170,15 @@ LAYERS = {
     "trilinear": _plain(
         lambda f, x: f.interpolate(x, (5, 6, 3), mode="trilinear"), (2, 3, 4, 3, 6)
     ),
-    "bicubic": _plain(
-        lambda f, x: f.interpolate_bicubic(x, scale_factor=1.7), (2, 3, 5, 7), has_gpu_kernels=True
-    ),
+    "bicubic": _plain(lambda f, x: f.interpolate_bicubic(x, scale_factor=1.7), (2, 3, 5, 7)),
     "antialiased": _plain(
-        lambda f, x: f.interpolate_bicubic(x, size=(4, 5), antialias=True),
-        (2, 3, 9, 11),
-        has_gpu_kernels=True,
+        lambda f, x: f.interpolate_bicubic(x, size=(4, 5), antialias=True), (2, 3, 9, 11)
     ),
-    "group_norm": _norm(lambda f, x, w, b: f.group_norm(x, 3, w, b), None, has_gpu_kernels=True),
+    "group_norm": _norm(lambda f, x, w, b: f.group_norm(x, 3, w, b), None),
     "group_norm_swish": Layer(
         lambda f, x, w, b: f.group_norm_swish(x, 3, w, b, 1e-3),
         ((2, 6, 3, 4, 5), (6,), (6,)),
         lambda: [nn.GroupNorm(3, 6, 1e-3), nn.SiLU()],
-        has_gpu_kernels=True,
     ),
     "instance_norm": _norm(
         lambda f, x, w, b: f.instance_norm(x, None, None, w, b, activation="hardswish"),

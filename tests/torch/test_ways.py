@@ -1,7 +1,7 @@
 """Each operator, by each way into the library and on each device, against PyTorch in float64.
 
-The GPU is a card if there is one. Otherwise Triton's interpreter stands in, for the operators that
-have all their kernels there.
+The GPU is a card if there is one. Otherwise Triton's interpreter stands in. Either way the kernels
+win each trial in which they agree with PyTorch.
 """
 
 import contextlib
@@ -16,9 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import gradkernels.torch as gkt
 from gradkernels._core import dispatch
-from tests.gpu import device as gpu
-from tests.gpu.interpreter import interpreting
 from tests.support.checks import assert_all_accurate, same_bits
+from tests.torch.card import KIND, scripted
 from tests.torch.helpers import (
     assert_matches_float64,
     both_formats,
@@ -56,50 +55,64 @@ def compiled(layer):
 WAYS = {"function": lambda layer: layer.ours, "enable": enabled, "fuse": fused, "compile": compiled}
 
 
-def is_served(layer, way, device):
+def is_served(name, way, device):
+    layer = LAYERS[name]
     if (way == "enable" and layer.is_written_out) or (way == "fuse" and not layer.modules):
         return False
-    return device == "cpu" or (way in ("function", "fuse") and layer.has_gpu_kernels)
+    return device == "cpu" or not name.startswith("conv")
 
 
-def cells(ways=WAYS, devices=("cpu",)):
-    """Parametrise the fixture `cell` over a part of the table."""
-    table = itertools.product(LAYERS, ways, devices)
-    served = [it for it in table if is_served(LAYERS[it[0]], *it[1:])]
-    return pytest.mark.parametrize("cell", served, ids="-".join, indirect=True)
+def cells(ways=WAYS, on_gpu=(), interpreted=()):
+    """Parametrise the fixture `cell` over a part of the table.
+
+    Of the ways to a GPU that is not there, only the `interpreted` ones are in each run.
+    """
+
+    def cell(name, way, device):
+        is_slow = device == "gpu" and KIND == "cpu" and way not in interpreted
+        marks = [pytest.mark.stress] * is_slow
+        return pytest.param((name, way, device), id=f"{name}-{way}-{device}", marks=marks)
+
+    table = *itertools.product(LAYERS, ways, ["cpu"]), *itertools.product(LAYERS, on_gpu, ["gpu"])
+    served = [cell(*it) for it in table if is_served(*it)]
+    return pytest.mark.parametrize("cell", served, indirect=True)
 
 
 EAGER = "function", "enable", "fuse"
-everywhere = cells(devices=("cpu", "gpu"))
+everywhere = cells(on_gpu=EAGER, interpreted=("enable", "fuse"))
 
 
 class Cell(NamedTuple):
     layer: Layer
     run: object
     """The layer by the cell's way and on its device. It takes and gives CPU tensors."""
+    stock: object
+    """The same by PyTorch alone, once the kernels are disabled."""
     way: str
 
 
 @pytest.fixture
-def cell(request, no_rules, monkeypatch):
+def cell(request, no_rules, tmp_path):
     name, way, device = request.param
-    function = WAYS[way](LAYERS[name])
-    monkeypatch.setenv("GRADKERNELS_GPU", "1")
 
-    def on_card(*tensors):
-        return function(*(it.to(gpu.DEVICE) for it in tensors)).cpu()
+    layer = LAYERS[name]
 
-    with interpreting() if device == "gpu" and not gpu.HAS_GPU else contextlib.nullcontext():
-        yield Cell(LAYERS[name], on_card if device == "gpu" and gpu.HAS_GPU else function, way)
+    def placed(function):
+        if device == "cpu" or KIND == "cpu":
+            return function
+        return lambda *tensors: function(*(it.to(KIND) for it in tensors)).cpu()
+
+    with scripted(tmp_path) if device == "gpu" else contextlib.nullcontext():
+        yield Cell(layer, placed(WAYS[way](layer)), placed(layer.stock), way)
 
 
 def ran_on_kernels():
     return gkt.report().count() >= 2 and gkt.report().count(ran_on="PyTorch") == 0
 
 
-def stock_step(layer, tensors):
+def stock_step(cell, tensors):
     gkt.disable()
-    return step(layer.stock, tensors)
+    return step(cell.stock, tensors)
 
 
 def forms(tensors):
@@ -118,7 +131,7 @@ def test_values_gradients_and_strides(cell, channels_last):
     assert ran_on_kernels()
     assert same_bits(replayed, results)
     assert forms(replayed) == forms(results)
-    expected = stock_step(cell.layer, tensors)
+    expected = stock_step(cell, tensors)
     assert_matches_float64(results, cell.layer, tensors)
     if cell.way != "function" or cell.layer.modules:
         assert forms(results[:1]) == forms(expected[:1])
@@ -146,12 +159,12 @@ def test_every_other_channel_of_a_channels_last_tensor(cell):
     x, *rest = cell.layer.tensors()
     tensors = [last(x.detach().repeat_interleave(2, 1))[:, ::2].requires_grad_(), *rest]
     results = step(cell.run, tensors)
-    expected = stock_step(cell.layer, tensors)
+    expected = stock_step(cell, tensors)
     assert_matches_float64(results, cell.layer, tensors)
     assert cell.way == "function" or forms(results[:1]) == forms(expected[:1])
 
 
-@cells(EAGER, ("cpu", "gpu"))
+@cells(EAGER, on_gpu=("function", "fuse"))  # On a GPU, `enable` refuses what PyTorch does.
 def test_bfloat16_even_where_pytorch_has_no_kernel(cell):
     """Under `enable`, PyTorch rounds once more before an activation, which is its own."""
     tensors = cell.layer.tensors(torch.bfloat16)
@@ -159,9 +172,7 @@ def test_bfloat16_even_where_pytorch_has_no_kernel(cell):
     assert ran_on_kernels()
     assert {result.dtype for result in results} == {torch.bfloat16}
     if cell.way == "enable" and len(tensors) > 1 and tensors[1].ndim < 3:
-        torch.testing.assert_close(
-            results[0], stock_step(cell.layer, tensors)[0], rtol=0.02, atol=0.02
-        )
+        torch.testing.assert_close(results[0], stock_step(cell, tensors)[0], rtol=0.02, atol=0.02)
     else:
         assert_matches_float64(results, cell.layer, tensors)
 
