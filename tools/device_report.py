@@ -35,9 +35,9 @@ class Part(NamedTuple):
     arguments: list[str]
     """For Python."""
     seconds: float
-    """Its share of ten minutes. It also gets what the earlier parts have left."""
+    """Its share of ten minutes."""
     may_stop: bool = False
-    """Whether it is expected to run out of time."""
+    """Whether it is expected to run out of time. It then also gets what earlier parts have left."""
 
 
 def parts_for(card: str) -> list[Part]:
@@ -124,8 +124,10 @@ def main() -> int:
         *(parts_for(card) if card else []),
     ):
         print(f"{part.title} ...", end=" ", flush=True)
-        deadline = max(deadline, time.monotonic()) + part.seconds * minutes / 10
-        verdict, said = run(part._replace(seconds=deadline - time.monotonic()))
+        share = part.seconds * minutes / 10
+        deadline = max(deadline, time.monotonic()) + share
+        seconds = deadline - time.monotonic() if part.may_stop else share
+        verdict, said = run(part._replace(seconds=seconds))
         print(verdict)
         verdicts.append(verdict)
         text += f"\n## {part.title}: {verdict}\n\n````text\n{said}\n````\n"

@@ -89,9 +89,8 @@ class Event:
 
 def test_a_step_on_a_gpu_comes_with_its_routes(command, monkeypatch, tmp_path):
     """Without a card, the CPU plays one."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    for owner, name in (cudnn, "benchmark"), (cudnn, "allow_tf32"), (matmul, "allow_tf32"):
-        monkeypatch.setattr(owner, name, getattr(owner, name))  # The command sets them for good.
+    for name in "benchmark", "allow_tf32":  # The command sets them for good.
+        monkeypatch.setattr(torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
     if card.KIND == "cpu":
         module = mock.Mock(Event=Event, memory_allocated=lambda: 1, max_memory_allocated=lambda: 9)
         device = Accelerator("cpu", module, False)

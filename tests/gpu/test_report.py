@@ -37,7 +37,7 @@ def test_networks_come_last_and_may_use_all_the_time_that_is_left(tool, tmp_path
 
     sys.argv += "--minutes", "20"
     tool.update(run=run, parts_for=lambda _: parts, time=SimpleNamespace(monotonic=lambda: 0))
-    assert (tool["main"](), limits[-2:]) == (0, [260, 360])
+    assert (tool["main"](), limits[-2:]) == (0, [200, 360])
     assert "networks: stopped when" in (tmp_path / "report.md").read_text("utf-8")
 
 

@@ -55,7 +55,7 @@ def install():
     pretend.Npu.get_amp_supported_dtype = lambda _: [torch.float16, torch.bfloat16]
     libraries = pretend.install(), *(torch.library.Library(it, "IMPL") for it in ("aten", "_"))
     _, aten, others = libraries
-    others.fallback(_by_cpu, _KEY)
+    others.fallback(lambda it, *given, **named: _by_cpu(it.overloadpacket, *given, **named), _KEY)
     aten.impl("_copy_from", lambda a, b, *_: _by_cpu(torch.Tensor.copy_, b, a), _KEY)
     arange = functools.partial(_by_cpu, torch.ops.aten.arange.default)
     aten.impl("arange", arange, _KEY)  # PyTorch's own would resize a tensor.

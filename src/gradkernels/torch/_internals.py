@@ -80,7 +80,7 @@ def beside_compilation() -> Iterator[None]:
     """
     config: Any = importlib.import_module("torch._functorch.config")
     modes, keep = torch.utils._python_dispatch._disable_current_modes, Tensor.detach
-    with modes(), torch._guards.tracing(None), torch.enable_grad():  # type: ignore[no-untyped-call]
+    with modes(), torch._guards.tracing(None), torch.enable_grad():
         with torch.autograd.graph.saved_tensors_hooks(keep, keep):  # Hides a checkpoint's.
             with config.patch(force_non_lazy_backward_lowering=True):
                 yield
