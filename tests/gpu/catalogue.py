@@ -98,10 +98,14 @@ def _other_norms():
     layers |= {
         "small batch norm": Norm((8, 256, 8, 8), "batch", "relu"),
         "wide layer norm": Norm((64, 8192, 64), "layer", "gelu"),
+        "RMS norm of 4096": Norm((64, 4096, 64), "rms"),
         "layer norm with slopes": Norm(x, "layer", "prelu"),
     }
     for (name, layer), direction in itertools.product(layers.items(), (GRAD, FORWARD)):
         yield f"{name}, {direction}", _call(layer, direction, half, True)
+    for kind, direction in itertools.product(("batch", "instance"), (GRAD, FORWARD)):
+        layer = Norm((256, 2048, 7, 7), kind, "relu")
+        yield f"7x7 {kind}, {direction}, first", _call(layer, direction, half, False)
     for kind, last in ("batch", True), ("running", False):
         layer, other = Norm(x, kind, "leaky_relu"), _blank(x, half, last)
         forward, gradient = (invocation(layer, it, half, last) for it in (FORWARD, GRAD))

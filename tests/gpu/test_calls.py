@@ -5,13 +5,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import triton.language as tl
 
 import gradkernels as gk
 from gradkernels._gpu import chips, program
-from tests.core.test_out import nan_outs
 from tests.gpu import catalogue, device
 from tests.ops.normalisation import test_kinds as kinds
 from tests.support import storage
@@ -72,7 +72,11 @@ def test_strided_hifloat8_is_staged():
 @every_kernel
 def test_out_sets_the_type_and_may_have_any_strides(make):
     case = make(BFLOAT16, "last")
-    outs = [out if out is None else storage.cropped(out) for out in nan_outs(case, FLOAT32)]
+    outs = [
+        port
+        and storage.cropped(np.full(port.shape, -7, np.int64 if port.holds_indices else FLOAT32))
+        for port in case.describe().problem.results
+    ]
     assert_all_accurate(case.writing_to(outs).run(), case.reference())
 
 

@@ -13,8 +13,11 @@ from tests.gpu import catalogue
 SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 """For one program. An A100 has 163 KiB, but sm_86 and sm_89 run the same plans with 99."""
 
-UNALIGNED_ROWS = ("global", "overlap 3/2, grad", "DINOv2 position", "aligned corners")
-"""With channels first, these have rows of 196, 28, 37, 33 or 129 elements."""
+UNALIGNED_ROWS = (
+    *("global", "overlap 3/2, grad", "DINOv2 position", "aligned corners", "DeepLab bilinear"),
+    *("adaptive 3D", "ViT-B layer", "7x7"),
+)
+"""With channels first, these have rows of 196, 28, 37, 33, 129, 30, 197 or 49 elements."""
 
 WIDE_LAYERS = ("nnU-Net 64", "nnU-Net 32", "Wan VAE 96", "CogVideoX 128")
 
@@ -41,8 +44,6 @@ def main_access(configuration):
             return "load", arguments["VECTOR"] * arguments["x_ptr"].dtype.size
         case "visit_windows" if arguments["CHANNELS_LAST"]:
             return "load", arguments["VECTOR"] * arguments["source_ptr"].dtype.size
-        case "visit_windows" if arguments["taken_ptr"]:
-            return "store", arguments["VECTOR"] * arguments["result_ptr"].dtype.size
         case "average_whole":
             return "load", arguments["VECTOR"] * arguments["source_ptr"].dtype.size
         case "spread":

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("cases_on_device")
 @pytest.fixture
 def small_tiles(retune):
     """Small layers then take several tiles and programs, and a launch for each phase."""
-    retune(plans, _TILE_BYTES=512, _LEAST_STEPS=2, _FUSED_BYTES=0)
+    retune(plans, _TILE_BYTES=1024, _WHOLE_CHANNELS=256, _LEAST_STEPS=2, _FUSED_BYTES=0)
 
 
 def kernels_of(case):

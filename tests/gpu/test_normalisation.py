@@ -48,8 +48,8 @@ def test_groups_wider_than_a_tile(schedule, direction, layout):
 
 
 def test_more_partial_sums_than_one_step_of_the_reduction(direction, retune):
-    retune(plans, _TILE_BYTES=128, _LEAST_STEPS=1, _FUSED_BYTES=0, _MANY_PARTS=64)
-    check(direction(Norm((1, 1, 130 * 32), 1), x=normal(10_000, 1)))
+    retune(plans, _FUSED_BYTES=0)
+    check(direction(Norm((1, 1100, 3), 1), x=normal(10_000, 1)))
 
 
 def test_the_variance_does_not_lean_on_the_first_element(layout):

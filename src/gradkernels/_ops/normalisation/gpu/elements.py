@@ -127,7 +127,7 @@ def moments(
     cancels = shift * shift > 0.875 * square
     unit = tl.where(square + root_eps * root_eps < 2.0**-100, 2.0**64, 1.0)
     unit = tl.where(square > 2.0**100, 2.0**-80, unit)
-    if tl.sum(tl.sum(tl.where(exists & (cancels | (unit != 1.0)), 1.0, 0.0), 1), 0) > 0.0:
+    if tl.sum(tl.sum(tl.where(cancels | (unit != 1.0), 1.0, 0.0), 1), 0) > 0.0:
         pivot = tl.where(cancels, pivot + shift, pivot)
         shift, square = _deviations(
             x_ptr, sample, line, exists, first, end, loops, channels, run, pivot, unit,

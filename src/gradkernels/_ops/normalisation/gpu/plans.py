@@ -5,7 +5,9 @@ writing. A *fused* program holds whole groups and runs all three. *Split* progra
 with a launch for each phase. In layer norm and RMS norm, a program holds whole positions.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gradkernels._core.plan import Plan, Setting
@@ -19,16 +21,20 @@ from gradkernels._ops.normalisation.gpu.elements import SUMMANDS
 from gradkernels._ops.normalisation.problem import Blending, NormForward, NormGradient
 
 _WARPS = 8
+"""The warps of a program, unless it holds too little for so many."""
 
 _REGISTERS = 128
 """The most registers of a thread, so that two programs share a multiprocessor."""
 
 _TILE_BYTES = 8192
-"""The bytes of x in a tile: two loads for each thread."""
+"""The bytes that 8 warps load at once, which are two vectors for each thread: of x, or of x and dy."""
+
+_WHOLE_CHANNELS = 4096
+"""The most elements of a tile that has whole positions. Its gradient takes 16 warps' registers."""
 
 _STAGES = 3
-"""The depth of a loop's pipeline on NVIDIA's chips. Two programs with two tiles under way each have
-32 KiB in flight, which is twice what an H100's bandwidth and latency ask of a multiprocessor."""
+"""The depth of a loop's pipeline on NVIDIA's chips. A multiprocessor then has 32 KiB in flight:
+about twice its share of an H100's bandwidth times the latency."""
 
 _RUN_BYTES = 128
 """A cache line: the run of memory that a tile takes from one position or one channel."""
@@ -37,7 +43,7 @@ _SECTOR_BYTES = 32
 """The smallest transfer from a GPU's memory."""
 
 _FUSED_BYTES = 96 << 10
-"""The most bytes of x for a fused program. All running ones' x and dy fill a 50 MB L2 cache."""
+"""The most bytes of x for 8 fused warps. All running ones' x and dy fill a 50 MB L2 cache."""
 
 _LAUNCH_BYTES = 1 << 20
 """An x up to this size takes less time than the two launches that fusing saves."""
@@ -46,10 +52,10 @@ _PROGRAMS = 8 * PROCESSORS
 """The number of split programs: enough rounds on the chip that a partly idle one costs little."""
 
 _LEAST_STEPS = 4
-"""The fewest steps over which a split program spreads the cost of reducing its tile."""
+"""About what setting up and reducing a tile costs, in steps. No split program has fewer."""
 
-_FEW_PARTS, _MANY_PARTS = 16, 1024
-"""The partial sums of a group that one step reduces: of 16 groups at once, or of one."""
+_FEW_PARTS = 16
+"""The partial sums that one step reduces of each of several groups. Larger groups go one by one."""
 
 
 class _Norm:
@@ -65,13 +71,18 @@ class _Norm:
         self.element_bytes = x.dtype.size
         self.vector = vector(x.dtype, problem.channels if self.is_last else problem.positions)
 
-    def tile_elements(self, is_strided: bool) -> int:
-        return self.memory.chip.tile(_TILE_BYTES // self.element_bytes, is_strided)
+    def tile_elements(self, is_strided: bool, warps: int = _WARPS) -> int:
+        # Each narrow load has an address and a mask of its own, which take registers.
+        halving = 2 if isinstance(self.problem, NormGradient) or self.vector < 4 else 1
+        elements = _TILE_BYTES * warps // (_WARPS * halving * self.element_bytes)
+        return self.memory.chip.tile(elements, is_strided)
 
     def partial_sums(self, rows: int) -> Extent:
         return self.memory.scratch(rows * SUMMANDS.value * self.channels)
 
-    def launch(self, kernel: Any, programs: int, own: dict[str, Any]) -> TritonLaunch:
+    def launch(
+        self, kernel: Any, programs: int, own: dict[str, Any], warps: int = _WARPS
+    ) -> TritonLaunch:
         """A launch with its `own` arguments. Other pointers are the call's arrays of their name."""
         problem, memory = self.problem, self.memory
         function, is_joined = problem.activation.function, self.batch < problem.batch
@@ -95,7 +106,7 @@ class _Norm:
         pointers = [name for name in kernel.arg_names if name.endswith("_ptr")]
         known = {name: memory.optional_array(name[:-4]) for name in pointers} | shared | own
         arguments = {name: known[name] for name in kernel.arg_names if name != "first_program"}
-        return TritonLaunch(kernel, programs, arguments, _WARPS, registers=_REGISTERS)
+        return TritonLaunch(kernel, programs, arguments, warps, registers=_REGISTERS)
 
     def parameter_gradients(self, partials: Extent, rows: int) -> list[TritonLaunch]:
         if not (isinstance(self.problem, NormGradient) and any(self.problem.wanted)):
@@ -116,39 +127,41 @@ class _Schedule(NamedTuple):
     share_positions: int
     tile_channels: int
     tile_positions: int
+    warps: int = _WARPS
 
     def programs(self, norm: _Norm) -> int:
         channel_blocks = ceiling(norm.channels, self.share_channels)
         return norm.batch * channel_blocks * ceiling(norm.positions, self.share_positions)
 
 
-def _tile(norm: _Norm, channels: int) -> tuple[int, int]:
-    """The channels and positions of a tile, for programs that have so many `channels`."""
-    elements = norm.tile_elements(norm.is_last)
+def _fused_schedules(norm: _Norm) -> Iterator[_Schedule]:
+    """Each number of warps and shape of a tile with which a program can hold whole groups."""
+    bundle, sector = norm.group_channels, _SECTOR_BYTES // norm.element_bytes
     if norm.is_last:
-        rows = fitting(channels, _RUN_BYTES // norm.element_bytes, covering(channels, 16))
-        # What few positions leave of a tile goes to further channels.
-        rows = max(rows, covering(channels, elements // covering(norm.positions, elements)))
-        return rows, elements // rows
-    columns = fitting(norm.positions, elements, 32)
-    return elements // columns, columns
+        whole_vectors = math.lcm(bundle, norm.vector)
+        bundle = whole_vectors * ceiling(sector, whole_vectors)
+    for warps, shift in itertools.product((_WARPS, _WARPS // 2, 1), range(8)):
+        rows, elements = 1 << shift, norm.tile_elements(norm.is_last, warps)
+        channels, columns = min(bundle * max(rows // bundle, 1), norm.channels), elements // rows
+        has_runs = rows >= covering(channels, sector) if norm.is_last else columns >= 2 * sector
+        fits = channels * norm.positions * norm.element_bytes * _WARPS <= _FUSED_BYTES * warps
+        if has_runs and fits and norm.positions <= SHORT_SUM * columns:
+            yield _Schedule(True, channels, norm.positions, rows, columns, warps)
 
 
 def _fused(norm: _Norm) -> _Schedule | None:
     """One launch, whose programs hold whole groups: the second pass then reads from the cache."""
-    channels, elements = norm.group_channels, norm.tile_elements(norm.is_last)
-    if norm.is_last:
-        whole_vectors = math.lcm(channels, norm.vector)
-        channels = whole_vectors * ceiling(_SECTOR_BYTES // norm.element_bytes, whole_vectors)
-    to_fill_a_tile = max(elements // (channels * covering(norm.positions, elements)), 1)
-    channels = min(channels * to_fill_a_tile, norm.channels)
-    schedule = _Schedule(True, channels, norm.positions, *_tile(norm, channels))
-    # Powers of two are common, and 128 programs all but fill the chip.
-    fills_chip = 8 * schedule.programs(norm) >= 7 * PROCESSORS
+
+    def steps(it: _Schedule) -> int:
+        rounds = ceiling(it.programs(norm) * it.warps, 2 * _WARPS * PROCESSORS)
+        of_a_block = _LEAST_STEPS + ceiling(norm.positions, it.tile_positions)
+        return rounds * (_LEAST_STEPS + ceiling(it.share_channels, it.tile_channels) * of_a_block)
+
     is_tiny = math.prod(norm.problem.shape) * norm.element_bytes <= _LAUNCH_BYTES
-    fits = channels * norm.positions * norm.element_bytes <= _FUSED_BYTES
-    is_accurate = norm.positions <= SHORT_SUM * schedule.tile_positions
-    return schedule if fits and is_accurate and (fills_chip or is_tiny) else None
+    # Powers of two are common, and 128 programs all but fill the chip.
+    fewest = 0 if is_tiny else PROCESSORS * 7 // 8
+    schedules = [it for it in _fused_schedules(norm) if it.programs(norm) >= fewest]
+    return min(schedules, key=steps, default=None)
 
 
 def _split_positions(norm: _Norm, tile_channels: int, tile_positions: int, programs: int) -> int:
@@ -160,8 +173,15 @@ def _split_positions(norm: _Norm, tile_channels: int, tile_positions: int, progr
 
 def _split(norm: _Norm) -> _Schedule:
     """A launch for each phase, with a group spread over any number of programs."""
-    tile = _tile(norm, norm.channels)
-    return _Schedule(False, tile[0], _split_positions(norm, *tile, _PROGRAMS), *tile)
+    channels, elements = norm.channels, norm.tile_elements(norm.is_last)
+    if norm.is_last:
+        rows = fitting(channels, _RUN_BYTES // norm.element_bytes, covering(channels, 16))
+        # What few positions leave of a tile goes to further channels.
+        rows = max(rows, covering(channels, elements // covering(norm.positions, elements)))
+    else:
+        rows = elements // fitting(norm.positions, elements, 32)
+    tile = rows, elements // rows
+    return _Schedule(False, rows, _split_positions(norm, *tile, _PROGRAMS), *tile)
 
 
 def _by_channel(norm: _Norm) -> TritonProgram:
@@ -189,11 +209,11 @@ def _by_channel(norm: _Norm) -> TritonProgram:
         if "WRITE" not in phases and (is_forward or "SUM" not in phases):
             own["ACTIVATION"] = None  # One compilation then serves all activations.
         kernel = kernels.normalise if is_forward else kernels.differentiate
-        return norm.launch(kernel, shares.programs(norm), own)
+        return norm.launch(kernel, shares.programs(norm), own, shares.warps)
 
-    reducing = {"GROUPS": _FEW_PARTS, "PARTS": _FEW_PARTS}
-    if splits * norm.group_channels > 4 * _FEW_PARTS:
-        reducing = {"GROUPS": 1, "PARTS": memory.chip.tile(_MANY_PARTS, True)}
+    parts, threads = splits * norm.group_channels, 32 * schedule.warps
+    step = 1 if parts == 1 else _FEW_PARTS if parts <= 4 * _FEW_PARTS else 4 * threads
+    reducing = {"GROUPS": max(threads // step, 1), "PARTS": memory.chip.tile(step, True)}
     if is_given:
         launches = [launch(schedule, "WRITE" if is_forward else "SUM")]
     elif schedule.fused:
@@ -211,35 +231,39 @@ def _by_channel(norm: _Norm) -> TritonProgram:
     return norm.program(tiling, launches + norm.parameter_gradients(partials, norm.batch * splits))
 
 
-def _position_tile(norm: _Norm) -> tuple[int, int]:
-    """The channels and positions of a tile. It has all channels if its runs can be a sector."""
-    elements = norm.memory.chip.tile(_TILE_BYTES // 2, not norm.is_last)
-    if norm.is_last:
-        channels = covering(norm.channels, elements)
-    elif norm.channels * _SECTOR_BYTES <= elements * norm.element_bytes:
-        channels = covering(norm.channels, elements)
+def _position_tile(norm: _Norm) -> tuple[int, int, int]:
+    """A tile's channels, positions and warps."""
+    warps = _WARPS // 2 if norm.is_last else _WARPS
+    usual = norm.tile_elements(not norm.is_last, warps)
+    most = max(norm.memory.chip.tile(_WHOLE_CHANNELS, not norm.is_last), usual)
+    shortest_run = 1 if norm.is_last else _SECTOR_BYTES // norm.element_bytes
+    saves_a_launch = isinstance(norm.problem, NormGradient) and norm.channels * shortest_run <= most
+    if norm.is_last or saves_a_launch:
+        channels = covering(norm.channels, most)
+        run = max(usual // channels, shortest_run)
     else:
-        channels = max(elements * norm.element_bytes // _RUN_BYTES, 1)
-        channels = covering(ceiling(norm.channels, SHORT_SUM), elements, channels)
-    return channels, min(elements // channels, _WARPS * 32 * norm.vector)
+        channels = fitting(norm.channels, max(usual * norm.element_bytes // _RUN_BYTES, 1))
+        channels = covering(max(ceiling(norm.channels, SHORT_SUM), 8), usual, channels)
+        run = usual // channels
+    return channels, run, min(warps * channels * run // usual, 2 * _WARPS)
 
 
 def _by_position(norm: _Norm) -> TritonProgram:
     """The plan of a layer norm or an RMS norm."""
-    tile = _position_tile(norm)
+    *tile, warps = _position_tile(norm)
     blocks, tiles = ceiling(norm.channels, tile[0]), ceiling(norm.positions, tile[1])
     own: dict[str, Any] = {"CHANNELS": tile[0], "POSITIONS": tile[1], "channel_loops": blocks}
     if isinstance(norm.problem, NormForward):
-        launches = [norm.launch(positions.normalise_positions, tiles, own)]
+        launches = [norm.launch(positions.normalise_positions, tiles, own, warps)]
     else:
         # Each program leaves a row of partial sums as long as its channels, so there are fewer.
-        split_positions = _split_positions(norm, *tile, _PROGRAMS // 2)
+        split_positions = _split_positions(norm, tile[0], tile[1], _PROGRAMS // 2)
         splits = ceiling(norm.positions, split_positions)
         partials = norm.partial_sums(splits)
         terms = norm.memory.scratch(2 * norm.positions) if blocks > 1 else None
         own |= {"partials_ptr": partials, "terms_ptr": terms, "split_positions": split_positions}
-        launches = [norm.launch(positions.sum_positions, tiles, own)] if terms else []
-        launches.append(norm.launch(positions.differentiate_positions, blocks * splits, own))
+        launches = [norm.launch(positions.sum_positions, tiles, own, warps)] if terms else []
+        launches.append(norm.launch(positions.differentiate_positions, blocks * splits, own, warps))
         launches += norm.parameter_gradients(partials, splits)
     tiling = "{} programs, in tiles of {} channels × {} positions"
     return norm.program(tiling.format(launches[0].programs, *tile), launches)

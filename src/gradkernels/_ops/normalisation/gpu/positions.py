@@ -38,7 +38,7 @@ def normalise_positions(
     x_ptr, gamma_ptr, beta_ptr, slopes_ptr, y_ptr, mean_ptr, rstd_ptr,
     channels, positions, run, channel_loops, slope, root_eps, largest_rstd,
     ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr,
-    CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, INDEX: tl.constexpr,
+    CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """y = activation(gamma · (x - mean) · rstd + beta), from each position's `moments`.
 
@@ -49,11 +49,11 @@ def normalise_positions(
     exists = position < positions
     pivot, shift, spread = moments(
         x_ptr, 0, position, exists, 0, channels, channel_loops, channels, run, root_eps,
-        mean_ptr is not None, True, LAYOUT, VECTOR, CHANNELS, 1,
+        mean_ptr is not None, True, LAYOUT, VECTOR, CHANNELS, STAGES,
     )  # fmt: skip
     rstd = rstd_of(spread, root_eps)
     rstd = tl.where(rstd > largest_rstd, largest_rstd, rstd)
-    for loop in range(channel_loops):
+    for loop in tl.range(0, channel_loops, num_stages=STAGES):
         channel = loop * CHANNELS + tl.arange(0, CHANNELS)[None, :].to(INDEX)
         gamma, beta, slopes = parameters(
             gamma_ptr, beta_ptr, slopes_ptr, slope, channel, channel < channels
@@ -75,7 +75,7 @@ def sum_positions(
     dy_ptr, mean_ptr, rstd_ptr, x_ptr, gamma_ptr, beta_ptr, slopes_ptr, terms_ptr,
     channels, positions, run, channel_loops, slope,
     ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr,
-    CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, INDEX: tl.constexpr,
+    CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Each position's terms Σ gamma · g and Σ gamma · g · x̂, where no tile holds all channels.
 
@@ -88,7 +88,7 @@ def sum_positions(
     rstd = parameter(rstd_ptr, position, exists, 0.0)
     offset = tl.zeros((POSITIONS, CHANNELS), tl.float32)
     along = offset
-    for loop in range(channel_loops):
+    for loop in tl.range(0, channel_loops, num_stages=STAGES):
         channel = loop * CHANNELS + tl.arange(0, CHANNELS)[None, :].to(INDEX)
         gamma, beta, slopes = parameters(
             gamma_ptr, beta_ptr, slopes_ptr, slope, channel, channel < channels

@@ -21,20 +21,6 @@ def window(windows_ptr, entries, entry, wanted):
 
 
 @triton.jit
-def tile_of(
-    number, inner, result_columns, ROWS: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr
-):
-    """A program's rows and channels, as axes of its tile, and the number of its block of columns.
-
-    Even one row is an axis: Triton's interpreter cannot broadcast a scalar comparison to a mask.
-    """
-    slices, blocks = ceiling(inner, INNER), ceiling(result_columns, COLUMNS)
-    row = number // slices // blocks * ROWS + tl.arange(0, ROWS)[:, None, None]
-    channel = number % slices * INNER + tl.arange(0, INNER)[None, :, None]
-    return row, channel, number // slices % blocks
-
-
-@triton.jit
 def row_entries(row, result_depth, result_height, result_columns):
     """A row's place along `outer`, and the entries of its depth and its height in the windows."""
     plane = row // result_height
@@ -119,8 +105,12 @@ def apply_bands(
         source_columns = multiple(source_columns, SOURCE_VECTOR)
         result_columns = multiple(result_columns, RESULT_VECTOR)
     entries = multiple(entries, 4)
+    slices, blocks = ceiling(inner, INNER), ceiling(result_columns, COLUMNS)
     number = program(first_program, INDEX)
-    row, channel, block = tile_of(number, inner, result_columns, ROWS, INNER, COLUMNS)
+    channel = number % slices * INNER + tl.arange(0, INNER)[None, :, None]
+    block = number // slices % blocks
+    # Even one row is an axis: Triton's interpreter cannot broadcast a scalar comparison to a mask.
+    row = number // slices // blocks * ROWS + tl.arange(0, ROWS)[:, None, None]
     outer, depth_entry, height_entry = row_entries(row, result_depth, result_height, result_columns)
     height, height_count, height_first = window(windows_ptr, entries, height_entry, row < rows)
     depth, depth_count, depth_first = window(windows_ptr, entries, depth_entry, row < rows)

@@ -113,6 +113,7 @@ def _arguments(mapping: Separable, columns: Columns, memory: TritonMemory) -> di
         "weights_ptr": Table(weights if len(weights) else [0], DType.FLOAT32),
         "divisors_ptr": None if divisors is None else Table(divisors, DType.FLOAT32),
         "rows": columns.rows,
+        "inner": columns.inner,
         "interleaved": columns.interleaved,
         "entries": entries.shape[1],
         "depth_loops": _taps(columns.depth),

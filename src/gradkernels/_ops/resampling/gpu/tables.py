@@ -66,7 +66,7 @@ def sizes(columns: Columns) -> dict[str, int]:
     bands = {"depth": columns.depth, "height": columns.height, "columns": columns.width}
     of_source = {f"source_{name}": band.source_size for name, band in bands.items()}
     of_result = {f"result_{name}": band.size for name, band in bands.items()}
-    return {"inner": columns.inner} | of_source | of_result
+    return of_source | of_result
 
 
 def windows(columns: Columns) -> tuple[NumpyArray, NumpyArray, int]:

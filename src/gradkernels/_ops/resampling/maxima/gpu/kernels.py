@@ -1,15 +1,16 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """The Triton kernels of max pooling. Each result is gathered, so no two programs add to one.
 
-Arrays, tiles and `windows_ptr` are those of average pooling's `apply_bands`, without weights. The
-forward's source is x, and the gradient's is dy, which has the shape of the indices.
+Arrays are dense [outer, depth, height, columns, inner], and `windows_ptr` is that of average
+pooling's `apply_bands`. The forward's source is x. The gradient's is dy, which has the indices'
+shape. A *map* is one channel of one sample.
 """
 
 import triton
 import triton.language as tl
 
 from gradkernels._gpu.language import ceiling, compensated_add, kernel, multiple, program
-from gradkernels._ops.resampling.gpu.kernels import row_entries, tile_of, window
+from gradkernels._ops.resampling.gpu.kernels import row_entries, window
 from gradkernels._ops.resampling.maxima import problem
 
 _NO_CELL = tl.constexpr(problem.NO_CELL)
@@ -18,14 +19,16 @@ _NO_CELL = tl.constexpr(problem.NO_CELL)
 @kernel
 def visit_windows(
     first_program,
-    source_ptr, result_ptr, indices_ptr, taken_ptr, windows_ptr, rows, inner, entries,
+    source_ptr, result_ptr, indices_ptr, taken_ptr, windows_ptr, lanes, places, entries,
     source_depth, source_height, source_columns, result_depth, result_height, result_columns,
     depth_step, height_step, width_step, depth_loops, height_loops, width_loops,
-    CHANNELS_LAST: tl.constexpr, VECTOR: tl.constexpr,
-    ROWS: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, VECTOR: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr,
     UNROLL: tl.constexpr, LONG: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Each result from its window of the source, in row-major order: maxima, or their gradient.
+
+    A tile is [LANES, PLACES], whose lanes share the work of finding a place's window. With
+    CHANNELS_LAST, lanes are channels and places run through all samples. Without, lanes are maps.
 
     In the forward, a tap replaces the maximum if it is greater or NaN. Taps lie a step apart, and
     UNROLL along the width are loaded at once.
@@ -34,44 +37,51 @@ def visit_windows(
     it. It adds the dy of those whose index names it; LONG sums are compensated. A program leaves in
     `taken_ptr` how many it has added.
     """
-    if CHANNELS_LAST:
-        inner = multiple(inner, VECTOR)
-    else:
-        inner = 1
-        result_columns = multiple(result_columns, VECTOR)
     number = program(first_program, INDEX)
-    row, channel, block = tile_of(number, inner, result_columns, ROWS, INNER, COLUMNS)
-    column = block * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-    outer, depth_entry, height_entry = row_entries(row, result_depth, result_height, result_columns)
-    depth, depth_count, _ = window(windows_ptr, entries, depth_entry, row < rows)
-    height, height_count, _ = window(windows_ptr, entries, height_entry, row < rows)
-    width, width_count, _ = window(windows_ptr, entries, column, column < result_columns)
+    volume = source_depth.to(INDEX) * source_height * source_columns
+    if CHANNELS_LAST:
+        lanes = multiple(lanes, VECTOR)
+        lane_block, place_block = number % ceiling(lanes, LANES), number // ceiling(lanes, LANES)
+    else:
+        place_block = number % ceiling(places, PLACES)
+        lane_block = number // ceiling(places, PLACES)
+    lane = lane_block * LANES + tl.arange(0, LANES)[:, None]
+    place = place_block * PLACES + tl.arange(0, PLACES)[None, :]
+    outer, depth_entry, height_entry = row_entries(
+        place // result_columns, result_depth, result_height, result_columns
+    )
+    depth, depth_count, _ = window(windows_ptr, entries, depth_entry, place < places)
+    height, height_count, _ = window(windows_ptr, entries, height_entry, place < places)
+    width, width_count, _ = window(windows_ptr, entries, place % result_columns, place < places)
     corner = (depth.to(INDEX) * source_height + height) * source_columns + width
-    line = outer * source_depth * source_height * source_columns * inner + channel
+    if CHANNELS_LAST:
+        line, pitch, stored = outer * volume * lanes + lane, lanes, place * lanes + lane
+    else:
+        line, pitch, stored = lane * volume, 1, lane * places + place
 
     if taken_ptr is None:
-        result = tl.full((ROWS, INNER, COLUMNS), float("-inf"), tl.float32)
+        result = tl.full((LANES, PLACES), float("-inf"), tl.float32)
         has_taps = (depth_count > 0) & (height_count > 0) & (width_count > 0)
-        winner = tl.broadcast_to(tl.where(has_taps, corner, _NO_CELL), (ROWS, INNER, COLUMNS))
+        winner = tl.broadcast_to(tl.where(has_taps, corner, _NO_CELL), (LANES, PLACES))
     else:
-        result = tl.zeros((ROWS, INNER, COLUMNS), tl.float32)
-        excess, taken = result, tl.zeros((ROWS, INNER, COLUMNS), tl.int32)
-        cell = (row - outer * result_depth * result_height) * result_columns + column
+        result = tl.zeros((LANES, PLACES), tl.float32)
+        excess, taken = result, tl.zeros((LANES, PLACES), tl.int32)
+        cell = place - outer * result_depth * result_height * result_columns
     for plane in range(depth_loops):
-        for tap_row in range(height_loops):
-            in_rows = (plane < depth_count) & (tap_row < height_count) & (channel < inner)
-            down = depth_step.to(INDEX) * plane * source_height + height_step.to(INDEX) * tap_row
+        for row in range(height_loops):
+            in_rows = (plane < depth_count) & (row < height_count)
+            down = depth_step.to(INDEX) * plane * source_height + height_step.to(INDEX) * row
             for loop in range(width_loops):
                 for step in tl.static_range(UNROLL):
-                    tap = loop * UNROLL + step
-                    inside = in_rows & (tap < width_count)
-                    place = corner + (down * source_columns + width_step.to(INDEX) * tap)
-                    at = line + place * inner
+                    column = loop * UNROLL + step
+                    inside = (in_rows & (column < width_count)) & (lane < lanes)
+                    tap = corner + (down * source_columns + width_step.to(INDEX) * column)
+                    at = line + tap * pitch
                     if taken_ptr is None:
                         value = tl.load(source_ptr + at, inside, float("-inf")).to(tl.float32)
                         leads = (value > result) | (value != value)
                         result = tl.where(leads, value, result)
-                        winner = tl.where(leads, place, winner)
+                        winner = tl.where(leads, tap, winner)
                     else:
                         value = tl.load(source_ptr + at, inside, 0.0).to(tl.float32)
                         is_named = tl.load(indices_ptr + at, inside, _NO_CELL) == cell
@@ -82,11 +92,10 @@ def visit_windows(
                         else:
                             result += tl.where(is_named, value, 0.0)
 
-    stored = (row * result_columns + column) * inner + channel
-    exists = (row < rows) & (channel < inner) & (column < result_columns)
+    exists = (lane < lanes) & (place < places)
     tl.store(result_ptr + stored, result, exists)
     if taken_ptr is not None:
-        tl.store(taken_ptr + number, tl.sum(tl.sum(tl.sum(taken.to(INDEX), 2), 1), 0))
+        tl.store(taken_ptr + number, tl.sum(tl.sum(taken.to(INDEX), 0), 0))
     elif indices_ptr is not None:
         tl.store(indices_ptr + stored, winner, exists)
 
@@ -116,7 +125,7 @@ def add_strays(
     """Mend the gradient's cells that strays name: indices that lie outside their own windows.
 
     Pooling gives no strays, and the counts in `taken_ptr` then add up to all windows, which ends
-    the launch. Otherwise the programs search each map, a sample's channel, BLOCK windows at a time.
+    the launch. Otherwise the programs search each map, BLOCK windows at a time.
     A stray's cell is summed anew over the whole map, so all who write a cell write the same. An
     index outside x adds NaN to its map's first cell.
     """

@@ -64,16 +64,22 @@ def _plan(problem: Maxima | Gradient, setting: Setting) -> Plan:
     taps = [max(int(band.count.max()), 1) for band in bands]
     maps = math.prod(problem.x.batch) * problem.x.channels
     columns = tables.Columns(maps // inner, bands[0], bands[1], bands[2], 1, inner)
-    entries, width = tables.windows(columns)[0], columns.width.size
+    entries = tables.windows(columns)[0]
     index = index_type(memory.most_elements, entries.size)
     counter = DType.INT32 if index is tl.int32 else DType.INT64
 
-    elements = memory.chip.tile(_TILE, is_strided=True)
-    channels = fitting(inner, 64, covering(inner, 8))
-    # A tile's sides stay below the threads, so that each thread reads the tables for itself.
-    block = fitting(width, min(elements // channels, 128), covering(width, ceiling(32, channels)))
-    tile = min(elements // channels // block, 128), channels, block
-    programs = math.prod(map(ceiling, (columns.rows, inner, width), tile))
+    # With one tap, finding the windows is most of the work, so more results share it.
+    elements = memory.chip.tile(_TILE * (2 if math.prod(taps) == 1 else 1), is_strided=True)
+    lanes = inner if inner > 1 else maps
+    places = math.prod(problem.results[0].shape) // lanes
+    if inner > 1:
+        tile_lanes = fitting(lanes, 64, covering(lanes, 8))
+    else:
+        tile_lanes = max(
+            covering(lanes, max(elements // 256, 1)), elements // covering(places, elements, 16)
+        )
+    tile = tile_lanes, elements // tile_lanes
+    programs = math.prod(map(ceiling, (lanes, places), tile))
     width_loops = ceiling(taps[2], _MOST_UNROLLED)
     source, result = (memory.array(port.name) for port in (problem.inputs[0], problem.results[0]))
     shared: dict[str, Any] = tables.sizes(columns) | {
@@ -86,24 +92,25 @@ def _plan(problem: Maxima | Gradient, setting: Setting) -> Plan:
         "INDEX": index,
     }
     arguments = shared | {
-        "rows": columns.rows,
+        "lanes": lanes,
+        "places": places,
         **dict(zip(("depth_step", "height_step", "width_step"), steps, strict=True)),
         "depth_loops": taps[0],
         "height_loops": taps[1],
         "width_loops": width_loops,
         "CHANNELS_LAST": inner > 1,
-        "VECTOR": vector(result.dtype, inner if inner > 1 else width),
-        **dict(zip(("ROWS", "INNER", "COLUMNS"), tile, strict=True)),
+        "VECTOR": vector(result.dtype, inner),
+        **dict(zip(("LANES", "PLACES"), tile, strict=True)),
         "UNROLL": ceiling(taps[2], width_loops),
         "LONG": not is_forward and math.prod(taps) > SHORT_SUM,
     }
     launches = [TritonLaunch(kernels.visit_windows, programs, arguments, _WARPS)]
     if not is_forward:
         searchers = min(_SEARCHERS, programs)
-        arguments = shared | {"tiles": programs, "maps": maps, "programs": searchers}
-        arguments |= {"COUNTS": memory.chip.tile(4 * _TILE), "BLOCK": 32}
+        arguments = shared | {"tiles": programs, "maps": maps, "inner": inner}
+        arguments |= {"programs": searchers, "COUNTS": memory.chip.tile(4 * _TILE), "BLOCK": 32}
         launches.append(TritonLaunch(kernels.add_strays, searchers, arguments, _WARPS))
-    tiling = "{} tiles of {} rows × {} channels × {} columns".format(programs, *tile)
+    tiling = "{} tiles of {} channels × {} positions".format(programs, *tile)
     return TritonProgram(tiling, memory.device, launches, memory.workspace_bytes)
 
 
