@@ -11,10 +11,10 @@ import torch
 
 from gradkernels._gpu import queue
 from gradkernels.torch import _trials
-from gradkernels.torch._devices import DEVICES
+from gradkernels.torch._devices import DEVICES, cuda
 from gradkernels.torch._devices.cpu import Cpu
 from gradkernels.torch._devices.cuda import Cuda
-from gradkernels.torch._trials import race, verdicts
+from gradkernels.torch._trials import race
 from tests.gpu.interpreter import interpreting
 
 KIND = "cuda" if torch.cuda.is_available() else "cpu"
@@ -86,7 +86,7 @@ def scripted(folder, kind=KIND, gpu=None):
 
         patch.setattr(queue.Queue, "run", counting)
         patch.setitem(DEVICES, kind, gpu)
-        patch.setattr(verdicts, "FEWEST_ELEMENTS", 0)
+        patch.setattr(cuda, "FEWEST_ELEMENTS", 0)
         patch.setattr(race, "_ROUNDS", 1)
         patch.setattr(race, "_LONGEST_BURST", 1)
         patch.setenv("GRADKERNELS_GPU", "1")

@@ -14,6 +14,7 @@ import gradkernels.torch as gkt
 from gradkernels._core.recording import Recorder
 from gradkernels._gpu import queue
 from gradkernels.torch import _trials
+from gradkernels.torch._devices import cuda
 from gradkernels.torch._graph import internals
 from gradkernels.torch._trials import verdicts
 from tests.support.checks import assert_all_accurate, same_bits
@@ -158,7 +159,7 @@ def test_a_capture_takes_only_calls_that_were_warmed_up(gpu):
 def test_small_calls_and_endless_shapes_are_not_tried(gpu, monkeypatch):
     monkeypatch.setattr(verdicts, "MOST_SHAPES", 2)
     assert [pool(2, 4, 8, n) for n in (8, 9, 10, 9)] == ["", "", "too many shapes of one kind", ""]
-    monkeypatch.setattr(verdicts, "FEWEST_ELEMENTS", 513)
+    monkeypatch.setattr(cuda, "FEWEST_ELEMENTS", 513)
     assert pool() == "too small to gain"
 
 
@@ -258,7 +259,7 @@ REFUSED_IF_DETERMINISTIC = {
 @pytest.mark.parametrize("name", REFUSED_IF_DETERMINISTIC)
 def test_deterministic_mode_takes_a_gradient_with_no_clock(gpu, name, tmp_path, monkeypatch):
     (function, shape), gpu.seconds = REFUSED_IF_DETERMINISTIC[name], 9
-    monkeypatch.setattr(verdicts, "FEWEST_ELEMENTS", 1 << 30)
+    monkeypatch.setattr(cuda, "FEWEST_ELEMENTS", 1 << 30)
     x = torch.randn(shape, requires_grad=True)
     with gkt.enable(), deterministic():
         first, second = (step(lambda x: function(x.to(KIND)).cpu(), [x]) for _ in range(2))

@@ -1,7 +1,7 @@
 """The questions that an operator asks of a device. Each answer is a reason against a call, or None.
 
 A reason is the text that `report` shows. These rules on speed are static: they look at types, sizes
-and the processor, never at a clock. A GPU has none of them, and holds trials instead (`_trials`).
+and the processor, never at a clock. A GPU mostly holds trials instead (`_trials`).
 """
 
 from collections.abc import Callable, Sequence

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradkernels import __version__
 from gradkernels._core import settings
@@ -17,6 +18,9 @@ from gradkernels._core.operator import OPERATORS
 from gradkernels._gpu import chips
 from gradkernels.torch import _internals
 from gradkernels.torch._devices.base import Device
+
+FEWEST_ELEMENTS = 1 << 17
+"""The smallest call that gets a trial. A card is through a smaller one before our Python is."""
 
 
 @functools.cache
@@ -31,7 +35,7 @@ def _obstacle(device: torch.device) -> str | None:
 
 
 class Cuda(Device):
-    """A GPU. It has no static rules on speed: a kernel earns its implicit calls in `_trials`."""
+    """A GPU. Unless an implicit call is small, a kernel can earn it in a trial (`_trials`)."""
 
     is_gpu = True
     statistics_type = torch.float32
@@ -54,6 +58,9 @@ class Cuda(Device):
 
     def obstacle(self, device: torch.device) -> str | None:
         return _obstacle(device)
+
+    def few_elements(self, family: str, input: Tensor) -> str | None:
+        return "too small to gain" if input.numel() < FEWEST_ELEMENTS else None
 
     def has_inductor(self) -> bool:
         return _internals.has_triton()

@@ -19,9 +19,6 @@ from gradkernels.torch._devices import device_of
 from gradkernels.torch._trials import kinds, race
 from gradkernels.torch._trials.race import Contest
 
-FEWEST_ELEMENTS = 1 << 17
-"""The smallest call that gets a trial. A card is through a smaller one before our Python is."""
-
 MOST_SHAPES = 32
 """The most calls of one kind that a process compares. Shapes that never recur repay no plan."""
 
@@ -130,16 +127,17 @@ def objection(contest: Contest, is_needed: bool = False) -> str | None:
     """
     if _report.this_thread.is_in_trial:
         return "PyTorch's side of a trial"
+    first, *others = [it for it in contest.arguments[:2] if isinstance(it, Tensor)]
+    gpu: Any = device_of(first)
     if not is_needed:
         if torch.are_deterministic_algorithms_enabled():
             return "deterministic mode, in which no clock may choose"
-        sizes = [it.numel() for it in contest.arguments[:2] if isinstance(it, Tensor)]
-        if max(sizes) < FEWEST_ELEMENTS:
-            return "too small to gain"
-    autocast = _tensors.autocast_type(first := contest.arguments[0])
+        reason: str | None = gpu.few_elements(contest.name, first)
+        if reason and all(gpu.few_elements(contest.name, it) for it in others):
+            return reason
+    autocast = _tensors.autocast_type(first)
     call = contest.name, contest.trains, is_needed, autocast, kinds.exact(contest.arguments)
     if (verdict := _calls.get(call)) is None:
-        gpu: Any = device_of(first)
         if gpu.is_capturing():
             return "captured in a graph before any warm-up"
         with _one_at_a_time:

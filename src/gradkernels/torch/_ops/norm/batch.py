@@ -16,10 +16,11 @@ from gradkernels._ops.activations import Activation
 from gradkernels._ops.normalisation.operators import norm, norm_grad
 from gradkernels._ops.normalisation.running import blend
 from gradkernels.torch import _internals, _tensors
+from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops.activation import of_arguments
 from gradkernels.torch._ops.norm.call import Norm, Terms, normalised, parameter_type
 from gradkernels.torch._ops.spellings import override
-from gradkernels.torch._route import REFUSED
+from gradkernels.torch._route import REFUSED, decline_for
 
 _RANKS: dict[type, tuple[int, ...]] = {
     nn.BatchNorm1d: (2, 3),
@@ -305,6 +306,7 @@ def _with_history(input: Tensor, weight: Any, bias: Any, *arguments: Any) -> Ten
 
     cuDNN's gradient reads memory that only its own forward can fill, so ours brings its own.
     """
+    decline_for(device_of(input).few_elements(BatchNorm.family, input))
     mean, variance, training, momentum, eps, _ = arguments
     call = BatchNorm(input, mean, variance, weight, bias, training, momentum, eps)
     if not (call.has_plain_types() and call.has_kernel_types() and call.is_regular()):

@@ -87,7 +87,7 @@ def _with_residual(call: Any, activation: Activation) -> Tensor | None:
 
     Nothing is replayed there, so a residual is all that a direct call adds to any other.
     """
-    if call.residual is None or not _is_direct(call):
+    if call.residual is None or call.is_too_small(activation) or not _is_direct(call):
         return None
     is_cast = call.input.dtype != torch.float32 and _tensors.autocast_widens(call.name, call.input)
     return None if is_cast else call.fused(activation)
