@@ -71,7 +71,7 @@ def test_every_trial_agrees_and_leaves_a_verdict(way, dtype, is_last, tmp_path):
 def test_the_back_end_ends_in_inductor():
     torch.compiler.reset()
     stock, x = network()[3:6], volume()
-    (model := copy.deepcopy(stock)).compile(backend="gradkernels", fullgraph=True)
+    model = torch.compile(copy.deepcopy(stock), backend="gradkernels", fullgraph=True)
     assert_alike(outcome(model, x), outcome(stock, x))
     assert_only_speed_counted()
 
