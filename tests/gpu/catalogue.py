@@ -97,12 +97,19 @@ def _other_norms():
     layers = {name: Norm(x, "batch", name) for name in FUNCTIONS}
     layers |= {
         "small batch norm": Norm((8, 256, 8, 8), "batch", "relu"),
-        "wide layer norm": Norm((64, 8192, 64), "layer", "gelu"),
-        "RMS norm of 4096": Norm((64, 4096, 64), "rms"),
+        "layer norm of 384": Norm((64, 384, 1024), "layer"),
         "layer norm with slopes": Norm(x, "layer", "prelu"),
     }
     for (name, layer), direction in itertools.product(layers.items(), (GRAD, FORWARD)):
         yield f"{name}, {direction}", _call(layer, direction, half, True)
+    for channels, direction, dtype in itertools.product(
+        (4096, 8192, 2**20), (GRAD, FORWARD), (half, DType.FLOAT32)
+    ):
+        layer = Norm((8, channels, 8), "layer", "gelu")
+        yield (
+            f"layer norm of {channels} in {dtype}, {direction}",
+            _call(layer, direction, dtype, True),
+        )
     for kind, direction in itertools.product(("batch", "instance"), (GRAD, FORWARD)):
         layer = Norm((256, 2048, 7, 7), kind, "relu")
         yield f"7x7 {kind}, {direction}, first", _call(layer, direction, half, False)

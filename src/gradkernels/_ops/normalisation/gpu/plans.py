@@ -27,7 +27,7 @@ _REGISTERS = 128
 """The most registers of a thread, so that two programs share a multiprocessor."""
 
 _TILE_BYTES = 8192
-"""The bytes that 8 warps load at once, which are two vectors for each thread: of x, or of x and dy."""
+"""The bytes that 8 warps load at once: for each thread, two vectors of x, or one of x and dy."""
 
 _WHOLE_CHANNELS = 4096
 """The most elements of a tile that has whole positions. Its gradient takes 16 warps' registers."""
@@ -232,19 +232,21 @@ def _by_channel(norm: _Norm) -> TritonProgram:
 
 
 def _position_tile(norm: _Norm) -> tuple[int, int, int]:
-    """A tile's channels, positions and warps."""
+    """A tile's channels, positions and warps. If it has all channels, x is read only once."""
     warps = _WARPS // 2 if norm.is_last else _WARPS
     usual = norm.tile_elements(not norm.is_last, warps)
     most = max(norm.memory.chip.tile(_WHOLE_CHANNELS, not norm.is_last), usual)
     shortest_run = 1 if norm.is_last else _SECTOR_BYTES // norm.element_bytes
-    saves_a_launch = isinstance(norm.problem, NormGradient) and norm.channels * shortest_run <= most
-    if norm.is_last or saves_a_launch:
+    # Channels first, a forward is better off with long runs, which it reads again from the cache.
+    prefers_all = norm.is_last or isinstance(norm.problem, NormGradient)
+    if prefers_all and norm.channels * shortest_run <= most:
         channels = covering(norm.channels, most)
         run = max(usual // channels, shortest_run)
     else:
-        channels = fitting(norm.channels, max(usual * norm.element_bytes // _RUN_BYTES, 1))
-        channels = covering(max(ceiling(norm.channels, SHORT_SUM), 8), usual, channels)
-        run = usual // channels
+        beside_a_run = max(usual * norm.element_bytes // _RUN_BYTES, 1)
+        channels = usual if norm.is_last else fitting(norm.channels, beside_a_run, 8)
+        channels = covering(ceiling(norm.channels, SHORT_SUM), most, channels)
+        run = max(usual // channels, 1)
     return channels, run, min(warps * channels * run // usual, 2 * _WARPS)
 
 
@@ -253,6 +255,10 @@ def _by_position(norm: _Norm) -> TritonProgram:
     *tile, warps = _position_tile(norm)
     blocks, tiles = ceiling(norm.channels, tile[0]), ceiling(norm.positions, tile[1])
     own: dict[str, Any] = {"CHANNELS": tile[0], "POSITIONS": tile[1], "channel_loops": blocks}
+    # Ascend's compiler refuses a load whose rows are all the same.
+    own["COPIES"] = tile[1] if norm.is_last and norm.memory.chip.vendor != "npu" else 1
+    if blocks > 1 and tile[0] == _WHOLE_CHANNELS:
+        own["STAGES"] = 1  # With the parameters, further tiles would not fit shared memory.
     if isinstance(norm.problem, NormForward):
         launches = [norm.launch(positions.normalise_positions, tiles, own, warps)]
     else:

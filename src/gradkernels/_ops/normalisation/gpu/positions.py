@@ -32,12 +32,23 @@ def _sizes(channels, positions, LAYOUT: tl.constexpr, VECTOR: tl.constexpr, INDE
     return channels.to(INDEX), positions.to(INDEX)
 
 
+@triton.jit
+def _channels(block, CHANNELS: tl.constexpr, COPIES: tl.constexpr):
+    """A block's channels, in so many rows.
+
+    With a row for each position, each thread loads its own parameters. Channels last, Triton would
+    pass a single row of them round through shared memory.
+    """
+    channel = block * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    return tl.broadcast_to(channel, (COPIES, CHANNELS))
+
+
 @kernel
 def normalise_positions(
     first_program,
     x_ptr, gamma_ptr, beta_ptr, slopes_ptr, y_ptr, mean_ptr, rstd_ptr,
     channels, positions, run, channel_loops, slope, root_eps, largest_rstd,
-    ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr,
+    ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr, COPIES: tl.constexpr,
     CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """y = activation(gamma · (x - mean) · rstd + beta), from each position's `moments`.
@@ -54,7 +65,7 @@ def normalise_positions(
     rstd = rstd_of(spread, root_eps)
     rstd = tl.where(rstd > largest_rstd, largest_rstd, rstd)
     for loop in tl.range(0, channel_loops, num_stages=STAGES):
-        channel = loop * CHANNELS + tl.arange(0, CHANNELS)[None, :].to(INDEX)
+        channel = _channels(loop, CHANNELS, COPIES).to(INDEX)
         gamma, beta, slopes = parameters(
             gamma_ptr, beta_ptr, slopes_ptr, slope, channel, channel < channels
         )
@@ -74,7 +85,7 @@ def sum_positions(
     first_program,
     dy_ptr, mean_ptr, rstd_ptr, x_ptr, gamma_ptr, beta_ptr, slopes_ptr, terms_ptr,
     channels, positions, run, channel_loops, slope,
-    ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr,
+    ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr, COPIES: tl.constexpr,
     CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Each position's terms Σ gamma · g and Σ gamma · g · x̂, where no tile holds all channels.
@@ -89,7 +100,7 @@ def sum_positions(
     offset = tl.zeros((POSITIONS, CHANNELS), tl.float32)
     along = offset
     for loop in tl.range(0, channel_loops, num_stages=STAGES):
-        channel = loop * CHANNELS + tl.arange(0, CHANNELS)[None, :].to(INDEX)
+        channel = _channels(loop, CHANNELS, COPIES).to(INDEX)
         gamma, beta, slopes = parameters(
             gamma_ptr, beta_ptr, slopes_ptr, slope, channel, channel < channels
         )
@@ -110,7 +121,7 @@ def differentiate_positions(
     dy_ptr, mean_ptr, rstd_ptr, x_ptr, gamma_ptr, beta_ptr, slopes_ptr,
     dx_ptr, partials_ptr, terms_ptr,
     channels, positions, run, split_positions, slope, clamped_from,
-    ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr,
+    ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr, COPIES: tl.constexpr,
     CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """dx = rstd · (gamma · g - avg(gamma · g) - x̂ · avg(gamma · g · x̂)), with `recompute`'s g.
@@ -127,7 +138,8 @@ def differentiate_positions(
     channel = number % blocks * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     split, split_positions = number // blocks, multiple(split_positions, POSITIONS)
     first, is_channel = split * split_positions, channel < channels
-    gamma, beta, slopes = parameters(gamma_ptr, beta_ptr, slopes_ptr, slope, channel, is_channel)
+    own = _channels(number % blocks, CHANNELS, COPIES)
+    gamma, beta, slopes = parameters(gamma_ptr, beta_ptr, slopes_ptr, slope, own, own < channels)
     share = 1.0 / channels.to(tl.float32)
     dbeta = tl.zeros((POSITIONS, CHANNELS), tl.float32)
     dgamma, dslopes = dbeta, dbeta

@@ -220,14 +220,14 @@ def _whole(mapping: Separable, memory: TritonMemory, forced: bool) -> TritonProg
         raise DeclinedError("the window is not the whole input")
     source, positions = memory.array(mapping.source), math.prod(b.source_size for b in bands)
     lanes, weight, launches = mapping.outer * inner, _common_weight(bands), list[TritonLaunch]()
-    divisors = mapping.division.divisors if mapping.division else ()
+    divisor = float(np.prod(mapping.division.divisors, dtype=float)) if mapping.division else 1.0
     while positions > 1 or not launches:
         arguments = _summing(source, lanes, positions, inner, memory, fills_chip=not launches)
         positions = ceiling(positions, arguments["split_positions"])
         is_last = positions == 1
         source = memory.array(mapping.result) if is_last else memory.scratch(lanes * positions)
         arguments |= {"result_ptr": source, "weight": 1.0 if launches else weight}
-        arguments["divisor"] = math.prod(float(it[0]) for it in divisors if is_last) * 1.0
+        arguments["divisor"] = divisor if is_last else 1.0
         programs = ceiling(lanes, arguments["LANES"]) * positions
         launches.append(TritonLaunch(kernels.average_whole, programs, arguments))
     first = launches[0].arguments
@@ -310,9 +310,8 @@ def _plan(name: str, problem: Resampling, setting: Setting) -> Plan:
     given, is_last = setting.buffers[smaller.name], setting.buffers[larger.name].channels_last
     buffers = setting.buffers | {smaller.name: given._replace(channels_last=is_last)}
     # A gradient multiplies by reciprocals: to be exact it would have to divide each tap.
-    mapping = separable(
-        problem, replace(setting, buffers=buffers), _TABLE_BYTES, not problem.backward
-    )
+    exact = not problem.backward
+    mapping = separable(problem, replace(setting, buffers=buffers), _TABLE_BYTES, exact)
     plan = _PLANNERS[name](mapping, TritonMemory(problem, setting), setting.forced)
     if given.channels_last == is_last:
         return plan

@@ -30,7 +30,7 @@ _MOST_UNROLLED = 3
 """The most taps that are loaded before the first is used: a row of the usual windows."""
 
 _SEARCHERS = 32
-"""The programs that look for strays. Each reads all tiles' counts, so more would slow every call."""
+"""The programs that look for strays. Each reads all tiles' counts, so more would slow each call."""
 
 
 def _taps(axis: Axis) -> Band:
@@ -54,6 +54,16 @@ def _inner(problem: Windows, setting: Setting) -> int:
     return problem.x.channels if setting.buffers[problem.inputs[0].name].channels_last else 1
 
 
+def _tile(elements: int, lanes: int, places: int, is_last: bool) -> tuple[int, int]:
+    """A tile's lanes and places: a run of channels, or of a place for each thread."""
+    if is_last:
+        rows = fitting(lanes, 64, covering(lanes, 8))
+    else:
+        rows = covering(lanes, ceiling(elements, 32 * _WARPS))
+        rows = max(rows, elements // covering(places, elements, 16))
+    return rows, elements // rows
+
+
 def _plan(problem: Maxima | Gradient, setting: Setting) -> Plan:
     lengths = sum(axis.input + axis.output for axis in problem.axes)
     workspace.check_fits(f"the tables for {named('x')}", _TABLE_BYTES * lengths)
@@ -68,17 +78,11 @@ def _plan(problem: Maxima | Gradient, setting: Setting) -> Plan:
     index = index_type(memory.most_elements, entries.size)
     counter = DType.INT32 if index is tl.int32 else DType.INT64
 
-    # With one tap, finding the windows is most of the work, so more results share it.
-    elements = memory.chip.tile(_TILE * (2 if math.prod(taps) == 1 else 1), is_strided=True)
     lanes = inner if inner > 1 else maps
     places = math.prod(problem.results[0].shape) // lanes
-    if inner > 1:
-        tile_lanes = fitting(lanes, 64, covering(lanes, 8))
-    else:
-        tile_lanes = max(
-            covering(lanes, max(elements // 256, 1)), elements // covering(places, elements, 16)
-        )
-    tile = tile_lanes, elements // tile_lanes
+    # With one tap, finding the windows is most of the work, so more results share it.
+    elements = memory.chip.tile(_TILE * (2 if math.prod(taps) == 1 else 1), is_strided=True)
+    tile = _tile(elements, lanes, places, inner > 1)
     programs = math.prod(map(ceiling, (lanes, places), tile))
     width_loops = ceiling(taps[2], _MOST_UNROLLED)
     source, result = (memory.array(port.name) for port in (problem.inputs[0], problem.results[0]))
