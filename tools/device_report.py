@@ -45,8 +45,9 @@ def parts_for(card: str) -> list[Part]:
     workers = ["-n", "auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *workers]
     first = [f"tests/gpu/test_{name}.py" for name in ("calls", "streams", "chips")]
-    first += "tests/torch/test_on_a_gpu.py", "tests/torch/test_on_a_card.py"
-    rest = [f"tests/gpu/test_{name}.py" for name in ("convolution", "normalisation", "resampling")]
+    first += "tests/torch/test_on_a_card.py", "tests/torch/test_trials.py"
+    values = "normalisation", "norm_kinds", "resampling", "max_pooling", "convolution", "sizes"
+    rest = [f"tests/gpu/test_{name}.py" for name in values]
     peers = "eager,deterministic" if card == "cuda" else "eager"
     bench = ["-m", "gradkernels", "bench", "--quick", "--device", card, "--peers", peers]
     parts = [

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -115,14 +116,18 @@ def test_a_kind_that_won_loses_a_shape_on_which_it_disagrees(gpu, monkeypatch):
     [
         (ValueError("no\n  such tile"), "its trial failed: ValueError: no such tile", False),
         (torch.OutOfMemoryError(), "too little memory for its trial", False),
-        (torch.AcceleratorError("bad access"), "its trial failed: AcceleratorError: bad", True),
+        (RuntimeError("bad access"), "its trial failed: RuntimeError: bad access", True),
     ],
 )
-def test_a_failure_goes_to_pytorch_and_only_the_cards_own_is_kept(gpu, error, reason, lasts):
+def test_a_failure_goes_to_pytorch_and_is_kept_if_it_ends_the_card(
+    gpu, caplog, error, reason, lasts
+):
     tries = []
 
     def failing(*_):
         tries.append(error)
+        if lasts:
+            patch.setattr(gpu, "wait", mock.Mock(side_effect=error))
         raise error
 
     with pytest.MonkeyPatch.context() as patch:
@@ -130,7 +135,7 @@ def test_a_failure_goes_to_pytorch_and_only_the_cards_own_is_kept(gpu, error, re
         assert pool().startswith(reason)
         assert pool().startswith(reason)
     _trials.forget()
-    assert (len(tries), bool(pool())) == (1, lasts)
+    assert (len(tries), bool(pool()), "unusable" in caplog.text) == (1, lasts, lasts)
 
 
 def test_an_earlier_error_on_the_card_is_the_programs(gpu, monkeypatch):
@@ -139,6 +144,13 @@ def test_an_earlier_error_on_the_card_is_the_programs(gpu, monkeypatch):
         with pytest.raises(ZeroDivisionError):
             pool()
     assert pool() == ""
+
+
+def test_a_card_that_the_kernels_were_not_made_for_stays_with_pytorch(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "obstacle", lambda device: "too old")
+    assert pool() == "too old"
+    assert gkt.instance_norm(randn(2, 4, 6)).shape == (2, 4, 6)
+    assert (reasons()["instance_norm"], gpu.launches) == ("too old", 0)
 
 
 def test_pytorch_refuses_bad_arguments_in_its_own_words(gpu):

@@ -22,7 +22,7 @@ def is_capturing(device: str) -> bool:
     return bool(getattr(device_module(device), "is_current_stream_capturing", bool)())
 
 
-def _in_another_thread(work: Callable[[], None]) -> None:
+def in_another_thread(work: Callable[[], None]) -> None:
     """Run `work` and wait for it. Unlike an executor, this serves after the main thread's end."""
     done = Future[None]()
 
@@ -70,7 +70,7 @@ class Table:
                 if self._copy is None:
                     # torch.compile's warm-up sends its own thread's allocations to a graph's pool,
                     # and refuses any that outlive the step.
-                    _in_another_thread(lambda: self._upload(device, stream))
+                    in_another_thread(lambda: self._upload(device, stream))
             stream.wait_event(self._uploaded)
             self._copy.record_stream(stream)
             self._streams.add(stream)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import importlib.util
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -25,10 +24,11 @@ FEWEST_ELEMENTS = 1 << 17
 
 @functools.cache
 def _obstacle(device: torch.device) -> str | None:
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
     try:
         chips.of(str(device))
+        importlib.import_module("triton")
+    except ImportError:
+        return "Triton cannot be imported"
     except UnavailableError as error:
         return str(error.args[0])
     return None
@@ -68,7 +68,7 @@ class Cuda(Device):
     def identity(self, device: torch.device) -> str:
         """The card, and the versions of all that sets a kernel's results or either side's speed."""
         card = torch.cuda.get_device_properties(device)
-        libraries = torch.version.cuda, torch.version.hip, torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+        libraries = torch.version.cuda, torch.version.hip
         triton = importlib.import_module("triton")
         versions = __version__, torch.__version__, triton.__version__, *libraries
         return f"{card.name} with {card.multi_processor_count} multiprocessors, {versions}"

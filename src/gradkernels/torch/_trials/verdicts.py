@@ -4,7 +4,6 @@ import contextlib
 import textwrap
 import threading
 from collections.abc import Hashable
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from gradkernels._core import ledger
 from gradkernels._core.caching import KEPT_CALLS
 from gradkernels._core.errors import DeclinedError
 from gradkernels._core.settings import LOG
+from gradkernels._gpu.tables import in_another_thread
 from gradkernels.torch import _internals, _report, _tensors
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._trials import kinds, race
@@ -73,14 +73,18 @@ def _tried(gpu: Any, contest: Contest, autocast: Any, kind: _Kind | None) -> str
             kind.settle(verdict := "slower in its trial" if is_slower else verdict)
     except Exception as error:
         verdict = _failure(error)
-        if kind and isinstance(error, torch.AcceleratorError):  # It may end this process's GPU.
-            kind.settle(verdict)
+        try:
+            gpu.wait()
+        except RuntimeError:  # After a bad access, all of a process's work on the card fails.
+            LOG.warning("A trial of %s has left the GPU unusable: %s", contest.name, verdict)
+            if kind:
+                kind.settle(verdict)
     return verdict
 
 
 def _held(gpu: Any, contest: Contest, autocast: Any, kind: _Kind | None) -> str:
     """Run a trial where none of the program's modes, hooks and tracers can see it."""
-    stream, outcome = gpu.stream(contest.arguments[0].device), Future[str]()
+    stream, verdicts = gpu.stream(contest.arguments[0].device), []
 
     def run() -> None:
         _report.this_thread.is_in_trial = True
@@ -88,9 +92,7 @@ def _held(gpu: Any, contest: Contest, autocast: Any, kind: _Kind | None) -> str:
             # Autograd's own thread for the card may be the one that waits for this trial.
             with gpu.using(stream), torch.autograd.set_multithreading_enabled(False):
                 gpu.wait()  # An error of the program's earlier work is not to be blamed on ours.
-                outcome.set_result(_tried(gpu, contest, autocast, kind))
-        except BaseException as error:
-            outcome.set_exception(error)
+                verdicts.append(_tried(gpu, contest, autocast, kind))
         finally:
             _report.this_thread.is_in_trial = False
 
@@ -99,8 +101,8 @@ def _held(gpu: Any, contest: Contest, autocast: Any, kind: _Kind | None) -> str:
             with _internals.beside_compilation():
                 run()
         else:  # A new thread starts with none of them.
-            threading.Thread(target=run, name="gradkernels trial").start()
-        return outcome.result()
+            in_another_thread(run)
+    return verdicts[0]
 
 
 def _verdict(gpu: Any, contest: Contest, autocast: Any, call: Hashable, is_needed: bool) -> str:
