@@ -44,10 +44,7 @@ class Accelerator(Device):
 
     def runs(self, case: Case[Any]) -> bool:
         """Whether the case has a kernel here. Of a convolution, only the filter gradient has."""
-        if not isinstance(case.subject, Layer):
-            return True
-        is_pytorchs = isinstance(case.subject, Conv) and case.direction != GRAD
-        return case.subject.has_gpu_kernel and not is_pytorchs
+        return not isinstance(case.subject, Conv) or case.direction == GRAD
 
     def place(self, array: NumpyArray) -> Array:
         return peers.tensor(array).to(self._device)

@@ -31,7 +31,6 @@ class Layer(ABC):
     ranks: ClassVar[range]
     """The numbers of axes that `x` may have."""
     directions: ClassVar[tuple[str, ...]] = GRAD, FORWARD
-    has_gpu_kernel: ClassVar[bool] = True
 
     x: Shape
     """The forward input, channels first."""

@@ -90,7 +90,6 @@ class Norm(_Normalisation):
 
     operator = "norm"
     ranks = range(3, 9)
-    has_gpu_kernel = False
 
     kind: Literal[*KINDS, "running"]  # type: ignore[valid-type]
     activation: Literal["none", *FUNCTIONS] = "none"  # type: ignore[valid-type]

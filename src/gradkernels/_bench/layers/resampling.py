@@ -75,7 +75,6 @@ class MaxPool(_Pool):
     """As `torch.nn.MaxPool2d` or `MaxPool3d`."""
 
     operator = "max-pool"
-    has_gpu_kernel = False
 
     def arrays(self, fill: Callable[[Shape], NumpyArray]) -> Arrays:
         arrays = super().arrays(fill)
@@ -99,7 +98,6 @@ class _Sized(Layer):
     """A layer that is given its result's spatial size."""
 
     ranks = range(3, 6)
-    has_gpu_kernel = False
 
     size: Shape
 
@@ -138,7 +136,6 @@ class Bicubic(_Sized):
 
     operator = "bicubic"
     ranks = range(4, 5)
-    has_gpu_kernel = True
 
     align_corners: bool = False
     antialias: bool = False
