@@ -87,10 +87,17 @@ class Event:
         return (end.time - self.time) * 1e3
 
 
+@pytest.fixture
+def _backend_flags():
+    """The command sets cuDNN's for good, which PyTorch forbids once its test kit is imported."""
+    allowing = getattr(torch.backends, "__allow_nonbracketed_mutation")
+    with torch.backends.cudnn.flags(enabled=True), allowing():
+        yield
+
+
+@pytest.mark.usefixtures("_backend_flags")
 def test_a_step_on_a_gpu_comes_with_its_routes(command, monkeypatch, tmp_path):
     """Without a card, the CPU plays one."""
-    for name in "benchmark", "allow_tf32":  # The command sets them for good.
-        monkeypatch.setattr(torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
     if card.KIND == "cpu":
         module = mock.Mock(Event=Event, memory_allocated=lambda: 1, max_memory_allocated=lambda: 9)
         device = Accelerator("cpu", module, False)

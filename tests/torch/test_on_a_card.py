@@ -20,8 +20,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def _wished_for(monkeypatch, tmp_path):
     monkeypatch.setenv("GRADKERNELS_GPU", "1")
     monkeypatch.setenv("GRADKERNELS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    yield
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
     _trials.forget()
 
 

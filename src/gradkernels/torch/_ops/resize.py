@@ -90,7 +90,9 @@ def interpolate(
     )
     keeps_scales = size is None and not recompute_scale_factor
     given = tuple(factors if keeps_scales else [None] * rank)
-    fault = cells.unforeseen(input, input.shape[2:], after, given) if is_regular else REFUSED
+    fault = None if is_regular else REFUSED
+    if is_on_gpu := is_regular and device_of(input).is_gpu:
+        fault = cells.unforeseen(input.shape[2:], after, given)
     if left_to_pytorch("resize", input, otherwise=fault):
         options = mode, align_corners, recompute_scale_factor, antialias
         stock: Tensor = functional.interpolate(input, size, scale_factor, *options)
@@ -98,7 +100,8 @@ def interpolate(
     if ours == "area":
         y: Tensor = getattr(avg_pool, f"adaptive_avg_pool{rank}d")(input, after)
         return y
-    input, geometry = _tensors.autocast("interpolate", input), (input.shape[2:], after, given)
+    input = _tensors.autocast("interpolate", input) if is_on_gpu else input
+    geometry = input.shape[2:], after, given
     if not interpolates:
         ours, scales = cells.nearest(ours, input, *geometry)
     else:
@@ -209,7 +212,7 @@ class _Resizing(NamedTuple):
         aligned, *given = (False, *options) if "nearest" in self.mode else options
         scales = checked_scales([*given, *[None] * (self.rank - len(given))], self.rank)
         geometry = tuple(shape[2:]), tuple(size), scales
-        decline_for(cells.unforeseen(like, *geometry))
+        decline_for(cells.unforeseen(*geometry) if device_of(like).is_gpu else None)
         common = {"align_corners": aligned, "antialias": self.antialias}
         if self.mode == "cubic":  # It errs along an axis that is scaled but keeps its size.
             return {"scales": scales, **common}, cells.interpolation("", *geometry).scales != scales

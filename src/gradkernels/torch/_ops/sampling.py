@@ -64,12 +64,10 @@ def interpolation(
     return Sampling(mode, _without_scales_at([1], before, after, scales))
 
 
-def unforeseen(
-    like: Tensor, before: Sequence[int], after: Sequence[int], scales: Scales
-) -> str | None:
-    """The reason against a resizing for which the kernels of `like`'s device differ in rule."""
+def unforeseen(before: Sequence[int], after: Sequence[int], scales: Scales) -> str | None:
+    """The reason against a resizing for which a GPU's kernels follow different rules."""
     axes = zip(before, after, scales, strict=True)
-    is_odd = device_of(like).is_gpu and any(a == b and it not in (None, 1) for a, b, it in axes)
+    is_odd = any(a == b and it not in (None, 1) for a, b, it in axes)
     return "an axis that is scaled but keeps its size" if is_odd else None
 
 
