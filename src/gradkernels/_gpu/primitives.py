@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The activations' primitives in Triton. A kernel passes this module to their formulas."""
+"""The activations' primitives in Triton. A kernel passes `primitives` to their formulas."""
 
 import triton
 import triton.language as tl
@@ -39,3 +39,13 @@ def normal_distribution(z):
 @triton.jit
 def normal_density(z):
     return tl.exp2(z * z * (-0.5 * _LOG2_E)) * _PEAK_DENSITY
+
+
+@triton.jit
+def primitives():
+    """The holder of all primitives, as its attributes. It is a function since Triton 3.6 takes no
+    module as an argument, and since what it names becomes part of a kernel's cache key."""
+    return where, relu, fma, sigmoid, normal_distribution, normal_density
+
+
+vars(primitives).update({it.fn.__name__: it for it in primitives.fn()})

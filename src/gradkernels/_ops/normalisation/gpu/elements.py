@@ -10,8 +10,8 @@ ACTIVATION is the formula of an activation's value or gradient, as a device func
 import triton
 import triton.language as tl
 
-from gradkernels._gpu import primitives
 from gradkernels._gpu.language import multiple
+from gradkernels._gpu.primitives import primitives
 
 SUMMANDS = tl.constexpr(3)
 """The floats that a program leaves for each channel. Partial sums are [row, summand, channel]."""

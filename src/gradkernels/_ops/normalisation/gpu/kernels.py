@@ -10,7 +10,6 @@ sums is a sample's split, which is a run of `split_positions` positions.
 import triton
 import triton.language as tl
 
-from gradkernels._gpu import primitives
 from gradkernels._gpu.language import (
     ceiling,
     compensated_add,
@@ -19,6 +18,7 @@ from gradkernels._gpu.language import (
     program,
     sum_partials,
 )
+from gradkernels._gpu.primitives import primitives
 from gradkernels._ops.normalisation.gpu.elements import (
     SUMMANDS,
     moments,

@@ -9,8 +9,8 @@ through. The statistics are [position], and the terms [position, term]. An RMS n
 import triton
 import triton.language as tl
 
-from gradkernels._gpu import primitives
 from gradkernels._gpu.language import ceiling, kernel, multiple, program
+from gradkernels._gpu.primitives import primitives
 from gradkernels._ops.normalisation.gpu.elements import (
     SUMMANDS,
     moments,

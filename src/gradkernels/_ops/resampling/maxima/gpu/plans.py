@@ -55,11 +55,14 @@ def _inner(problem: Windows, setting: Setting) -> int:
 
 
 def _tile(elements: int, lanes: int, places: int, is_last: bool) -> tuple[int, int]:
-    """A tile's lanes and places: a run of channels, or of a place for each thread."""
+    """A tile's lanes and places: a run of channels, or of places.
+
+    Places stay below the threads, or Triton would pass their windows round through shared memory.
+    """
     if is_last:
         rows = fitting(lanes, 64, covering(lanes, 8))
     else:
-        rows = covering(lanes, ceiling(elements, 32 * _WARPS))
+        rows = covering(lanes, ceiling(elements, 16 * _WARPS))
         rows = max(rows, elements // covering(places, elements, 16))
     return rows, elements // rows
 
