@@ -16,7 +16,6 @@ from gradkernels._core.recording import Recorder
 from gradkernels._gpu import queue
 from gradkernels.torch import _trials
 from gradkernels.torch._devices import cuda
-from gradkernels.torch._graph import internals
 from gradkernels.torch._trials import verdicts
 from tests.support.checks import assert_all_accurate, same_bits
 from tests.torch.card import KIND, deterministic, scripted
@@ -337,10 +336,12 @@ def test_the_back_end_leaves_inductor_the_whole_graph(
 
 @pytest.mark.stress
 def test_inductor_itself_is_raced_and_then_calls_the_kernels(gpu, monkeypatch):
-    calls, by_inductor = [], internals.by_inductor
-    monkeypatch.setattr(internals, "by_inductor", lambda *it: calls.append(it) or by_inductor(*it))
+    from torch import _inductor
+
+    monkeypatch.setattr(_inductor, "compile", spy := mock.Mock(wraps=_inductor.compile))
     torch.compiler.reset()
     stock = Block().to(KIND)
     (model := copy.deepcopy(stock)).compile(backend="gradkernels", fullgraph=True)
     assert_trains_alike(model, stock, randn(2, 4, 2, 3, 4))
-    assert (len(calls), gkt.report().count("norm"), gkt.report().count("norm_grad")) == (2, 4, 4)
+    assert (gkt.report().count("norm"), gkt.report().count("norm_grad")) == (4, 4)
+    assert spy.call_count == 3, "each norm's rival, and then the whole graph"
