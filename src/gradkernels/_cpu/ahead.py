@@ -29,6 +29,10 @@ class Ahead(NamedTuple):
     start: int
     following: int
 
+    def fetch(self, line: int) -> None:
+        """Prefetch one of the listed lines."""
+        Pointer.to(DType.FLOAT32, self.addresses[line]).prefetch(0, level=2)
+
     def then(self, start: Pointer, floats: int) -> "Ahead":
         """These lines and a run of `floats` from `start`, cut to a quarter of the cache."""
         size = minimum(4 * floats, module.current().target.cache_bytes // 4)
@@ -60,7 +64,7 @@ class Fetcher:
         first = self._done.value
         self._done.value = end = minimum(first + self._rate, self._ahead.listed)
         for line in loop(first, end):
-            Pointer.to(DType.FLOAT32, self._ahead.addresses[line]).prefetch(0, level=2)
+            self._ahead.fetch(line)
 
 
 @dataclass(frozen=True)

@@ -232,17 +232,25 @@ def _tile_sums(
     done = 0
     if ahead:
         following = minimum(ahead.following, left.depth)
-        done = left.depth - (left.depth - following) % _UNROLLED
-        turns = (done - following) // _UNROLLED
-        fetcher = Fetcher(ahead, ceil_div(ahead.listed, maximum(turns, 1)))
         for k in loop(following):
             Pointer.to(DType.FLOAT32, ahead.start + k * CACHE_LINE).prefetch(0)
             step(k)
-        for k in loop(following, done, _UNROLLED):
+        if tile.columns == 1:  # Loads limit such a tile, so it has no slots for a fetcher's spills.
+            done = minimum(following + ahead.listed, left.depth)
+            for k in loop(following, done):
+                ahead.fetch(k - following)
+                step(k)
+            for line in loop(done - following, ahead.listed):
+                ahead.fetch(line)
+        else:
+            done = left.depth - (left.depth - following) % _UNROLLED
+            turns = (done - following) // _UNROLLED
+            fetcher = Fetcher(ahead, ceil_div(ahead.listed, maximum(turns, 1)))
+            for k in loop(following, done, _UNROLLED):
+                fetcher.fetch()
+                for i in range(_UNROLLED):
+                    step(k + i)
             fetcher.fetch()
-            for i in range(_UNROLLED):
-                step(k + i)
-        fetcher.fetch()
     for k in loop(done, left.depth):
         step(k)
     return [[sum_.value for sum_ in row] for row in sums]

@@ -44,8 +44,11 @@ class Device:
         """
         return None
 
-    def slower_product(self, input: Tensor, sizes: Sequence[int]) -> str | None:
-        """The reason against a matrix product, given its rows, its depth and its columns."""
+    def slower_product(self, input: Tensor, sizes: Sequence[int], is_weight: bool) -> str | None:
+        """The reason against a matrix product, given its rows, its depth and its columns.
+
+        The right matrix `is_weight` if it is dense along the depth, as a linear layer has it.
+        """
         return None
 
     def slower_chain(self, elements: int, steps: int, varies: bool) -> str | None:

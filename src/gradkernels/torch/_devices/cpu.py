@@ -24,6 +24,9 @@ FEWEST_FLOPS = 4_000_000
 SHORTEST_SIDE = 8
 """The least size of a matrix product. Packing a filter does not pay for fewer rows."""
 
+MOST_DOTTED = 4
+"""The most rows that meet a linear layer's weight as dot products, for which nothing is packed."""
+
 FEWEST_SPARED = 2_000_000
 """The intermediate elements that a chain must spare to repay planning it for each new shape."""
 
@@ -98,11 +101,12 @@ class Cpu(Device):
 
         return _SLOWER if handicap(problem, default_caution()) > MOST_HANDICAP else None
 
-    def slower_product(self, input: Tensor, sizes: Sequence[int]) -> str | None:
+    def slower_product(self, input: Tensor, sizes: Sequence[int], is_weight: bool) -> str | None:
         """PyTorch's library is near the limit on Intel's and Apple's processors, not on AMD's."""
         is_taken = input.dtype == torch.float32 and "sse4a" in target.current().features
         is_large = min(sizes) >= SHORTEST_SIDE and 2 * math.prod(sizes) >= FEWEST_FLOPS
-        return None if is_taken and is_large else _SLOWER
+        is_dotted = is_weight and sizes[0] <= MOST_DOTTED and min(sizes[1:]) >= SHORTEST_SIDE
+        return None if is_taken and (is_large or is_dotted) else _SLOWER
 
     def slower_chain(self, elements: int, steps: int, varies: bool) -> str | None:
         return _TOO_SMALL if varies and elements * (steps - 1) < FEWEST_SPARED else None

@@ -70,7 +70,8 @@ def _lowered(node: Any) -> fx.Node | None:
     if bias is not None and not nodes.equal(value(bias).shape, value(node).shape[1:]):
         return None
     sizes = [internals.hint(it) for it in (*value(left).shape, value(right).shape[1])]
-    if device_of(value(left)).slower_product(value(left), sizes):
+    is_weight = internals.hint(value(right).stride(0)) == 1
+    if device_of(value(left)).slower_product(value(left), sizes, is_weight):
         return None
     return nodes.replace(node, Product(name="linear"), left, right, bias, None)
 

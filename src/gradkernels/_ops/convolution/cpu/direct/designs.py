@@ -42,7 +42,8 @@ _THIN_CHANNELS = 32
 tensor's cache lines."""
 
 _FEW_POSITIONS = 1024
-"""The most positions that are about one brick, so that a task can pack the filter which it uses."""
+"""The most positions that are a few bricks, so that a task can pack the filter which it uses. A
+filter that fits the cache is cheap to share, and is packed by the tasks only up to half as many."""
 
 _MOST_DOTTED = 4
 """The most positions for which reading the filter for each is faster than transposing it once."""
@@ -204,7 +205,11 @@ def direct_forward_designs(geometry: Geometry, along: Along) -> Iterator[Design]
         is_worth = (
             is_heavy
             or along is Along.GROUPS
-            or (packs_source_once and geometry.channels.groups == 1)
+            or (
+                packs_source_once
+                and geometry.channels.groups == 1
+                and 2 * positions <= _FEW_POSITIONS
+            )
         )
         if is_worth and 4 * geometry.taps * design.chunk * design.panel <= _MOST_PANEL_BYTES:
             yield design
