@@ -22,6 +22,13 @@ _SATURATED = 120.0
 """The largest power of two inside a sigmoid, past which it is 0 or 1: subnormals are very slow."""
 
 
+def _saturating_sigmoid(power: Vector) -> Any:
+    """1 / (1 + 2^power), for any power."""
+    moderate = minimum(maximum(power, -_SATURATED), _SATURATED)  # A NaN stays.
+    sigmoid = sigmoid_of_power(moderate, is_moderate=True)
+    return select(power > _SATURATED, splat(0.0, power.lanes), sigmoid)
+
+
 class OnVectors:
     """The `Primitives` of CPU kernels."""
 
@@ -35,14 +42,12 @@ class OnVectors:
         return select(z < 0.0, 0.0, z)
 
     def sigmoid(self, z: Vector, scale: Any) -> Vector:
-        power = z * scale * TO_POWER
-        sigmoid = sigmoid_of_power(minimum(maximum(power, -_SATURATED), _SATURATED))
-        return select(power > _SATURATED, splat(0.0, z.lanes), sigmoid)  # A NaN stays.
+        return _saturating_sigmoid(z * (scale * TO_POWER))
 
     def normal_distribution(self, z: Vector) -> Vector:
         square = minimum(z * z, _FITTED_SQUARE)
-        polynomial: Any = functools.reduce(lambda p, term: fma(square, p, term), list[Any](_LOGIT))
-        return self.sigmoid(z, polynomial)
+        terms: list[Any] = [TO_POWER * term for term in _LOGIT]
+        return _saturating_sigmoid(z * functools.reduce(lambda p, it: fma(square, p, it), terms))
 
     def normal_density(self, z: Vector) -> Vector:
         """Φ′(z), by exp(t) = sigmoid(t) / (1 - sigmoid(t)), which cancels nothing for t < 0."""
