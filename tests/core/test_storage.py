@@ -40,6 +40,21 @@ def test_inputs_stored_differently(operator, layout):
         check(case.map(storage.negative, [name]))
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16])
+def test_a_change_of_layout_keeps_every_value(dtype):
+    """Pooling with a window of 1 copies, so the result shows what the transposition did."""
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        shape = [int(rng.choice(it)) for it in ([1, 3], [2, 3, 16, 70], [1, 2], [1, 5], [3, 40])]
+        x = (rng.standard_normal(shape) * 2.0 ** rng.integers(-20, 10, shape)).astype(dtype)
+        wide = np.zeros((shape[0], *shape[2:], shape[1] + 3), dtype)
+        last = np.moveaxis(wide[::-1, ..., : shape[1]], -1, 1)
+        gk.avg_pool3d(x, 1, data_format="NCDHW", out=last)
+        assert (last == x).all()
+        assert not wide[..., shape[1] :].any()
+        assert (gk.avg_pool3d(last, 1, data_format="NCDHW", out=np.empty_like(x)) == x).all()
+
+
 @every_operator
 def test_samples_more_than_2_to_the_31_elements_apart(operator):
     case = SMALL[operator](BFLOAT16)

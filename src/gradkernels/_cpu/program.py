@@ -32,6 +32,7 @@ from gradkernels._cpu.indexing import ceil_div
 from gradkernels._cpu.jit import Pointer
 from gradkernels._cpu.kernel import Code, Frame, Kernel, Place, parameters
 from gradkernels._cpu.templates import Size, Unfilled
+from gradkernels._cpu.transposing import Transpose
 
 _CYCLES_PER_WORKER = 30_000
 """The least work that repays waking a thread: about 10 µs."""
@@ -299,9 +300,11 @@ class Program(NativePlan):
 def copying(source: Form, result: Form, dense: Form, threads: int) -> Program:
     """The plan that copies the array in slot 0 to that in slot 1, in the order of `dense`."""
     ends = (_bytes(Frame.SLOTS), source), (_bytes(Frame.SLOTS + 1), result)
-    kernel = CopyStrided.between(*ends, dense)
+    copy = CopyStrided.between(*ends, dense)
+    is_plain = all(form.aligned and not form.swapped for form in (source, result))
+    kernel = (is_plain and Transpose.instead_of(copy, dense.dtype)) or copy
     setting = Setting({"result": Buffer(1, result.dtype, False)}, threads, False)
-    return Program("a copy", Memory(setting), [Step(kernel, kernel.tasks, kernel.elements)])
+    return Program("a copy", Memory(setting), [Step(kernel, kernel.tasks, copy.elements)])
 
 
 class Link(NamedTuple):

@@ -9,8 +9,9 @@ from gradkernels._core.caching import cached_property, remembered
 from gradkernels._core.call import Call
 from gradkernels._core.derivative import Rule
 from gradkernels._core.errors import invalid
+from gradkernels._core.layouts import dense_form
 from gradkernels._core.operator import declare
-from gradkernels._core.plan import BackEnds, Implementations
+from gradkernels._core.plan import BackEnds, Plan, Setting
 from gradkernels._core.problem import Port, Problem
 
 
@@ -32,15 +33,18 @@ class Copying(Problem):
 _copying = remembered(Copying)
 
 
-def _on_cpu() -> Implementations:
-    from gradkernels._cpu.transposing import plan
+def _plan(problem: Copying, setting: Setting) -> Plan:
+    from gradkernels._cpu.program import copying
 
-    return {"direct": plan}
+    _, dtype, is_last = setting.buffers["x"]
+    x = dense_form(problem.shape, problem.inputs[0].order(is_last), dtype, None)
+    y = dense_form(problem.shape, problem.results[0].order(False), dtype, None)
+    return copying(x, y, y, setting.threads)
 
 
 @declare(
     reference=lambda problem, x: [x],
-    back_ends=BackEnds(_on_cpu),
+    back_ends=BackEnds(lambda: {"direct": _plan}),
     derivative=[Rule(["x"], [], lambda tape, dy: dy)],
     example=lambda batch: {"x": (batch, 6, 5, 7)},
 )

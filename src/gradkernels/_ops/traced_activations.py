@@ -22,7 +22,7 @@ _SATURATED = 120.0
 """The largest power of two inside a sigmoid, past which it is 0 or 1: subnormals are very slow."""
 
 
-def _saturating_sigmoid(power: Vector) -> Any:
+def _saturating_sigmoid(power: Vector) -> Vector:
     """1 / (1 + 2^power), for any power."""
     moderate = minimum(maximum(power, -_SATURATED), _SATURATED)  # A NaN stays.
     sigmoid = sigmoid_of_power(moderate, is_moderate=True)

@@ -112,11 +112,12 @@ def test_the_gradient_is_adjoint_to_the_forward():
 
 @both_directions
 @pytest.mark.parametrize("channels", [2, 19])
-def test_the_result_may_have_the_other_layout_without_a_copy(direction, channels, layout):
+def test_between_two_layouts_only_the_smaller_array_is_copied(direction, channels, layout):
     case = direction(Resampled((2, channels, 3, 40, 21), (3, 80, 42), "nearest"), layout=layout)
     (expected,), (port,) = case.run(), case.describe().problem.results
     out = storage.in_order(np.zeros_like(expected), port.order(layout == "first"))
-    assert not case.but(out=out).describe().bind().stages
+    (stage,) = case.but(out=out).describe().bind().stages
+    assert stage.form.shape == (2, channels, 3, 40, 21)
     assert same_bits(case.but(out=out).run(), [expected])
 
 

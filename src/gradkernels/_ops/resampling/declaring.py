@@ -12,12 +12,12 @@ from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.operator import declare
 from gradkernels._core.plan import BackEnd, BackEnds, Implementations
 from gradkernels._ops.resampling.formats import Dimensions, dimensions
-from gradkernels._ops.resampling.problem import Axis, CpuResampling, Names, Resampling
+from gradkernels._ops.resampling.problem import Axis, Names, Resampling
 from gradkernels._ops.resampling.reference import resample
 
 P = ParamSpec("P")
 
-_resampling, _cpu_resampling = remembered(Resampling), remembered(CpuResampling)
+_resampling = remembered(Resampling)
 
 
 @dataclass(eq=False)
@@ -48,8 +48,7 @@ class LinearPair:
 
     def problem(self, x: Dimensions, axes: Iterable[Axis], backward: bool = False) -> Resampling:
         """The problem of the operator on `x`, or of its gradient."""
-        kind = _resampling if self.has_gpu else _cpu_resampling
-        return kind(self.names, backward, x, tuple(axes))
+        return _resampling(self.names, backward, x, tuple(axes))
 
     def _declare(
         self, rule: Rule, arrays: list[str], size: dict[str, Shape]

@@ -98,10 +98,3 @@ class Resampling(Problem):
     def results(self) -> Sequence[Port]:
         x, names = self.x, self.names
         return (x.port(names.dx, x.spatial) if self.backward else self._like_y(names.y),)
-
-
-@dataclass(frozen=True)
-class CpuResampling(Resampling):
-    """The problem of an operator with CPU kernels only, which take each array in its own layout."""
-
-    mixes_layouts = True

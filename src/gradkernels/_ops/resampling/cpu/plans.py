@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from gradkernels._core.plan import Implementations, Plan, Setting
 from gradkernels._cpu.jit import Pointer
-from gradkernels._cpu.program import Memory, Program, Step
-from gradkernels._cpu.transposing import transposing_step
+from gradkernels._cpu.program import Memory, Program
 from gradkernels._ops.resampling.cpu import direct, gather, spread, whole
 from gradkernels._ops.resampling.problem import Resampling
 from gradkernels._ops.resampling.weights import separable
@@ -19,38 +17,16 @@ _CACHED_BYTES = 16 << 20
 Storing the result past that cache would then take over twice as long."""
 
 
-class OneLayout(Memory):
-    """Memory in which source and result have one layout: the smaller may be a transposed copy."""
+class _Cached(Memory):
+    """Memory that streams the result only if the source crowds it out of the cache."""
 
     def __init__(self, problem: Resampling, setting: Setting) -> None:
-        ports = problem.inputs[0], problem.results[0]
-        self._smaller, larger = sorted(ports, key=lambda port: math.prod(port.shape))
-        given, name = setting.buffers[self._smaller.name], self._smaller.name
-        self._is_last = setting.buffers[larger.name].channels_last
-        buffers = setting.buffers | {name: given._replace(channels_last=self._is_last)}
-        super().__init__(replace(setting, buffers=buffers))
-        self._problem, self._copy = problem, None
-        if given.channels_last != self._is_last:
-            self._copy = self.shared(math.prod(self._smaller.shape), given.dtype)
-
-    def array(self, name: str) -> Pointer:
-        return self._copy if self._copy and name == self._smaller.name else super().array(name)
+        super().__init__(setting)
+        self._sources = math.prod(problem.inputs[0].shape)
 
     def written_once(self, name: str, count: int, run: int) -> Pointer:
-        source, result = self._problem.inputs[0], self.array(name)
-        fits = (math.prod(source.shape) + count) * result.dtype.size < _CACHED_BYTES
+        fits = (self._sources + count) * (result := self.array(name)).dtype.size < _CACHED_BYTES
         return result if fits else super().written_once(name, count, run)
-
-    def around(self, steps: list[Step]) -> list[Step]:
-        """`steps`, with the transposition that they need, if any."""
-        if self._copy is None:
-            return steps
-        problem, smaller = self._problem, self._smaller
-        sizes = math.prod(problem.x.batch), problem.x.channels, math.prod(smaller.spatial)
-        given, copy = (super().array(smaller.name), not self._is_last), (self._copy, self._is_last)
-        if smaller is problem.inputs[0]:
-            return [transposing_step(given, copy, sizes), *steps]
-        return [*steps, transposing_step(copy, given, sizes)]
 
 
 _TABLE_BYTES = 256
@@ -65,10 +41,10 @@ _PLANNERS = {
 
 
 def _plan(name: str, problem: Resampling, setting: Setting) -> Plan:
-    memory = OneLayout(problem, setting)
-    mapping = separable(problem, memory.setting, _TABLE_BYTES, exact=True)
+    memory = _Cached(problem, setting)
+    mapping = separable(problem, setting, _TABLE_BYTES, exact=True)
     cut, steps = _PLANNERS[name](mapping, memory)
-    return Program(cut, memory, memory.around(steps))
+    return Program(cut, memory, steps)
 
 
 def implementations(names: Sequence[str]) -> Implementations:

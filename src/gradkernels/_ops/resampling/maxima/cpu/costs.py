@@ -68,7 +68,8 @@ def spread(shape: Geometry) -> float:
     if held > _MOST_HELD or lanes < 4 or shape.index_type != "i32":
         return math.inf
     if is_last:
-        vector = 9 * held * shape.windows + (3 + 1.5 * held) * shape.cells
+        asked = math.prod(min((it.reach + 1) / it.stride, it.overlap) for it in shape.axes)
+        vector = 4.5 * held * shape.windows + (2.5 + 1.5 * asked) * shape.cells
         return shape.planes * shape.channels // lanes * vector
     steps = ceil_div(width.input, width.stride)
     if width.stride > LONGEST_STRIDE or width.reach > _LONGEST_REACH:

@@ -8,10 +8,12 @@ once. Indices are only compared, so none can cause a store out of bounds.
 """
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from gradkernels._core.arguments import Shape
 from gradkernels._cpu.jit import (
     Const,
     Pointer,
@@ -47,6 +49,11 @@ def _box(axis: Axis, window: int) -> tuple[int, int]:
     return maximum(start, 0), select(window + 1 == axis.output, axis.input, start + axis.stride)
 
 
+def ends_within_box(axis: Axis) -> bool:
+    """Whether the earliest window that reaches a box covers only some of its cells."""
+    return axis.overlap > 1 and (axis.reach + 1) % axis.stride > 0
+
+
 def _void(indices: Vector, exists: Any) -> Vector:
     """`indices`, or -1 for windows that do not exist."""
     return indices if exists is True else indices | convert(select(exists, 0, -1), "i32")
@@ -65,6 +72,15 @@ def _interleaved(phases: Sequence[Vector]) -> list[Vector]:
     return vectors
 
 
+class _Held(NamedTuple):
+    """A vector of windows in registers."""
+
+    back: Shape
+    """How far they lie before the box's own window, along each axis."""
+    indices: Vector
+    dy: Vector
+
+
 class _Tally:
     """Counts the winners that a task finds. No window meets a cell twice, so none counts twice."""
 
@@ -73,20 +89,25 @@ class _Tally:
         self._winners = Var(0)
         self._bits = Var(splat(0, lanes // 2))
 
-    def narrowed(self, indices: Vector) -> Vector:
-        """The indices' low 32 bits, which are half the work. `winners` checks the other bits."""
+    def narrowed(self, indices: Vector, back: Shape) -> Vector:
+        """The indices' low 32 bits, which are half the work.
+
+        `winners` checks the other bits, which are noted in the windows' own box.
+        """
         low, high = split(indices, self._lanes // 2)
-        self._bits.value |= low | high
+        if not any(back):
+            self._bits.value |= low | high
         first, second = (half.reinterpret("i32", self._lanes) for half in (low, high))
         return shuffle(first, second, range(0, 2 * self._lanes, 2))
 
-    def total(self, windows: Sequence[tuple[Vector, Vector]], cell: int) -> Vector:
-        """The sum of dy over those of `windows`, each (indices, dy), whose index is `cell`."""
+    def total(self, windows: Sequence[_Held], reach: Shape, cell: int) -> Vector:
+        """The sum of dy over the windows whose index is `cell`, of those less than `reach` back."""
         sums = splat(0.0, self._lanes)
-        for indices, dy in windows:
-            wins = indices == convert(cell, "i32")
-            self._winners.value += count_true(wins)
-            sums = select(wins, sums + dy, sums)
+        for back, indices, dy in windows:
+            if all(map(operator.lt, back, reach)):
+                wins = indices == convert(cell, "i32")
+                self._winners.value += count_true(wins)
+                sums = select(wins, sums + dy, sums)
         return sums
 
     @property
@@ -108,25 +129,40 @@ class Spread(Kernel):
     cut: RowTasks
     overlaps: Const[tuple[int, ...]]
     """How many windows reach a box, along each axis."""
+    end_within: Const[tuple[bool, ...]]
+    """`ends_within_box` for each axis."""
     lanes: Const[int]
 
-    def _rows_of_windows(self, row: Row) -> list[tuple[int, Any]]:
-        """The rows of windows that reach these boxes: each one's start, and whether it exists."""
+    def _rows_of_windows(self, row: Row) -> dict[Shape, tuple[int, Any]]:
+        """The rows of windows that reach these boxes: each one's start, and whether it exists.
+
+        A key says how far before the boxes' own row that row lies, along the depth and the height.
+        """
         _, _, height, width, _ = self.geometry
-        rows = []
+        rows: dict[Shape, tuple[int, Any]] = {}
         for z, y in itertools.product(*(reversed(range(n)) for n in self.overlaps[:2])):
             exists = (z == 0 or row.depth >= z) & (y == 0 or row.height >= y)
             number = select(exists, row.number - z * height.output - y, row.number)
-            rows.append((number * width.output, exists))
+            rows[z, y] = number * width.output, exists
         return rows
 
-    def _rows_of_cells(self, row: Row) -> Iterator[int]:
-        """The first cell of each row of these boxes."""
-        _, depth, height, width, _ = self.geometry
-        rows = _box(height, row.height)
-        for z in loop(*_box(depth, row.depth)):
-            for y in loop(*rows):
-                yield (z * height.input + y) * width.input
+    def _cells(self, number: int, window: int) -> Iterator[tuple[int, int]]:
+        """A box's cells along the axis of that `number`, each with how many windows reach it."""
+        axis, overlap = self.geometry.axes[number], self.overlaps[number]
+        start, end = _box(axis, window)
+        if self.end_within[number]:
+            last = (window + 1 - overlap) * axis.stride - axis.padding + axis.reach
+            middle = minimum(maximum(last + 1, start), end)
+            yield from ((cell, overlap) for cell in loop(start, middle))
+            start, overlap = middle, overlap - 1
+        yield from ((cell, overlap) for cell in loop(start, end))
+
+    def _rows_of_cells(self, row: Row) -> Iterator[tuple[int, Shape]]:
+        """Each row of these boxes: its first cell, and the windows that reach it on two axes."""
+        _, _, height, width, _ = self.geometry
+        for z, slices in self._cells(0, row.depth):
+            for y, rows in self._cells(1, row.height):
+                yield (z * height.input + y) * width.input, (slices, rows)
 
     def _report(self, task: int, tally: _Tally) -> None:
         shape = self.geometry
@@ -146,30 +182,30 @@ class SpreadAlongChannels(Spread):
         for row in self.cut.rows_of(task):
             plane, rows = self.dx + row.plane * shape.cells * channels, self._rows_of_windows(row)
             for window in loop(row.start, row.stop):
-                left, right = _box(shape.width, window)
-                near = [
-                    ((first + maximum(window - x, 0)) * channels, exists & (x == 0 or window >= x))
-                    for first, exists in rows
+                near = {
+                    (*back, x): (
+                        (first + maximum(window - x, 0)) * channels,
+                        exists & (x == 0 or window >= x),
+                    )
+                    for back, (first, exists) in rows.items()
                     for x in reversed(range(self.overlaps[2]))
-                ]
+                }
                 for channel in loop(0, channels, block):
                     held = {i: self._load(near, channel + i, tally) for i in range(0, block, lanes)}
-                    for first in self._rows_of_cells(row):
-                        for cell in loop(first + left, first + right):
-                            dx = plane + (cell * channels + channel)
+                    for first, reach in self._rows_of_cells(row):
+                        for column, columns in self._cells(2, window):
+                            dx = plane + ((cell := first + column) * channels + channel)
                             for i, windows in held.items():
-                                dx.store(i, tally.total(windows, cell))
+                                dx.store(i, tally.total(windows, (*reach, columns), cell))
         self._report(task, tally)
 
-    def _load(
-        self, near: list[tuple[int, Any]], channel: int, tally: _Tally
-    ) -> list[tuple[Vector, Vector]]:
-        fetch_windows(self.dy, self.indices, near[-1][0] + channel, self.lanes)
+    def _load(self, near: dict[Any, tuple[int, Any]], channel: int, tally: _Tally) -> list[_Held]:
+        fetch_windows(self.dy, self.indices, near[0, 0, 0][0] + channel, self.lanes)
         windows = []
-        for start, exists in near:
-            indices = tally.narrowed(self.indices.load(start + channel, lanes=self.lanes))
+        for back, (start, exists) in near.items():
+            indices = tally.narrowed(self.indices.load(start + channel, lanes=self.lanes), back)
             dy = self.dy.load(start + channel, lanes=self.lanes)
-            windows.append((_void(indices, exists), dy))
+            windows.append(_Held(back, _void(indices, exists), dy))
         return windows
 
 
@@ -193,25 +229,26 @@ class SpreadAlongRows(Spread):
             plane, rows = self.dx + row.plane * shape.cells, self._rows_of_windows(row)
             for step in loop(row.start, row.stop, lanes):
                 phases, column = self._load(rows, step, tally), step * stride
-                for first in self._rows_of_cells(row):
-                    sums = _interleaved([tally.total(windows, first) for windows in phases])
+                for first, reach in self._rows_of_cells(row):
+                    sums = _interleaved([tally.total(it, reach, first) for it in phases])
                     self._store(plane + (first + column), sums, shape.width.input - column)
         self._report(task, tally)
 
     def _load(
-        self, rows: list[tuple[int, Any]], step: int, tally: _Tally
-    ) -> list[list[tuple[Vector, Vector]]]:
+        self, rows: dict[Shape, tuple[int, Any]], step: int, tally: _Tally
+    ) -> list[list[_Held]]:
         """For each phase, its windows. An index has become the first cell of the winner's row."""
         lanes, taps = self.lanes, taps_of(*self.window)
         before, after = taps[0][0], -taps[-1][0]
-        phases: list[list[tuple[Vector, Vector]]] = [[] for _ in range(self.window[1])]
-        fetch_windows(self.dy, self.indices, rows[-1][0] + step, lanes)
-        for first, exists in rows:
+        phases: list[list[_Held]] = [[] for _ in range(self.window[1])]
+        fetch_windows(self.dy, self.indices, rows[0, 0][0] + step, lanes)
+        for back, (first, exists) in rows.items():
             dy, indices = self._run(first + step - before, before + lanes + after)
             for tap, (shift, phase) in enumerate(taps):
-                cells = tally.narrowed(indices.load(before - shift, lanes=lanes))
+                cells = tally.narrowed(indices.load(before - shift, lanes=lanes), back)
                 cells -= self.columns.load(step * len(taps) + tap * lanes, lanes=lanes)
-                phases[phase].append((_void(cells, exists), dy.load(before - shift, lanes=lanes)))
+                own = dy.load(before - shift, lanes=lanes)
+                phases[phase].append(_Held(back, _void(cells, exists), own))
         return phases
 
     def _run(self, start: int, length: int) -> list[Pointer]:
