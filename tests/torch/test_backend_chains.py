@@ -61,6 +61,15 @@ def test_exp_and_tanh_take_infinities():
     assert compiled(lambda x: torch.cat([x.exp(), x.tanh()]))(x).tolist() == [0, math.inf, -1, 1]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_roots_of_negative_zero_and_infinity_are_as_in_eager_mode(graphs, dtype):
+    def roots(x):
+        return torch.cat([1 / x**0.5, 2 * x**-0.5, 2 * x.rsqrt()])
+
+    x = torch.tensor([-math.inf, -0.0], dtype=dtype)
+    torch.testing.assert_close(compiled(roots)(x), roots(x), rtol=0, atol=0, equal_nan=True)
+
+
 def test_the_activations_gradients_are_chains(graphs):
     functions = UNARY[5:15] + UNARY[20:22]
     check(lambda x: tuple(it(x * 3) for it in functions), *leaves((5, 37)), trains=True)

@@ -101,6 +101,15 @@ def test_products_are_taken_only_where_they_gain(features, rows, calls):
     assert gkt.report().count("linear") == calls
 
 
+@both_jobs
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_classifiers_head_is_taken_however_few_its_rows(rows, trains):
+    torch.compiler.reset()
+    with target.use(features=target.current().features | {"sse4a"}):
+        check(FOLDED["a matrix"], *leaves((1, rows, 70), (9, 70), (9,)), trains=trains)
+    assert gkt.report().count("linear") >= 1
+
+
 def frozen(y, scale, shift):
     return y * scale.reshape(1, -1, 1, 1) + shift[:, None, None]
 

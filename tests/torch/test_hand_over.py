@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional
 
 import gradkernels.torch as gkt
-from gradkernels._cpu import target
+from gradkernels._core.dtypes import DType
+from gradkernels._cpu import pairs, target
 from gradkernels._ops.convolution.problem import Forward, InputGradient
 from gradkernels.torch._devices import cpu as rules
 from tests.support.layers import Conv
@@ -61,3 +62,11 @@ def test_a_forward_in_pytorch_has_its_backward_here(monkeypatch):
         report = gkt.report()
     assert (MODELLED in str(report)) == target.current().is_x86
     assert report.count("convolution_backward") == 1
+
+
+@pytest.mark.parametrize("inputs", [3, 4])
+def test_bfloat16_with_odd_inputs_goes_to_pytorch_where_it_has_dot_instructions(inputs):
+    x, w = last(torch.randn(1, inputs, 64, 64).bfloat16()), torch.randn(32, inputs, 3, 3).bfloat16()
+    with gkt.enable():
+        functional.conv2d(x, w)
+        assert (MODELLED in str(gkt.report())) == (inputs == 3 and pairs.pays_for(DType.BFLOAT16))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import UnavailableError
 from gradkernels._core.settings import default_caution
 from gradkernels._cpu import target
@@ -92,13 +93,20 @@ class Cpu(Device):
     def slower_by_model(
         self, problem: Any, input: Tensor, is_last: bool, has_library: Callable[[], bool]
     ) -> str | None:
-        """oneDNN is near the ideal only in a channels-last float32 forward of several inputs."""
-        is_foreseen = input.dtype == torch.float32 and is_last and type(problem) is Forward
+        """oneDNN is near the ideal only in a channels-last forward of several inputs.
+
+        In bfloat16 it pads an odd number of those for the dot instructions, and we do not.
+        """
+        is_foreseen = input.dtype != torch.float16 and is_last and type(problem) is Forward
         is_large = problem.flops >= FEWEST_FLOPS and problem.group_inputs > 1
         if not (is_foreseen and is_large and target.current().is_x86 and has_library()):
             return None
+        from gradkernels._cpu import pairs
         from gradkernels._ops.convolution.cpu.choice import handicap
 
+        if input.dtype == torch.bfloat16:
+            is_odd = problem.in_channels % 2 and problem.out_channels >= target.current().lanes
+            return _SLOWER if is_odd and pairs.pays_for(DType.BFLOAT16) else None
         return _SLOWER if handicap(problem, default_caution()) > MOST_HANDICAP else None
 
     def slower_product(self, input: Tensor, sizes: Sequence[int], is_weight: bool) -> str | None:

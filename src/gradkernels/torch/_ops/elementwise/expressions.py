@@ -79,6 +79,8 @@ def expression_of(node: fx.Node) -> Any:
     if not name or internals.writes(node):
         return None
     given = spelling.arguments_of(node) or {}
+    if name == "pow" and value(node).dtype == torch.float16 and given["exponent"] in (0.5, -0.5):
+        return None  # In this type alone ATen takes no square root, which shows at −0 and −∞.
     if name in _SPELLINGS:
         operands, count = list(given.values()), _ROUNDED_OPERANDS.get(name, 0)
         operands[:count] = [_rounded(it, value(node).dtype) for it in operands[:count]]

@@ -70,6 +70,7 @@ def spread(shape: Geometry) -> float:
     if is_last:
         asked = math.prod(min((it.reach + 1) / it.stride, it.overlap) for it in shape.axes)
         vector = 4.5 * held * shape.windows + (2.5 + 1.5 * asked) * shape.cells
+        vector *= 1 if target.current().lanes == 16 else 1.4  # No masks, and fewer registers.
         return shape.planes * shape.channels // lanes * vector
     steps = ceil_div(width.input, width.stride)
     if width.stride > LONGEST_STRIDE or width.reach > _LONGEST_REACH:
