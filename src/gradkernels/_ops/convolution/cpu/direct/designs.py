@@ -190,6 +190,17 @@ class DirectForwardDesign(ForwardDesign):
         return moving + packing + meeting * (fetching + costs.slowdown * products)
 
 
+def _repays_packing_in_tasks(design: DirectForwardDesign) -> bool:
+    """Whether a filter that stays in cache is worth packing the source again for each panel."""
+    geometry, reads_in_place = design.geometry, design.route.reads_in_place
+    weights, source = geometry.taps * math.prod(geometry.channels), geometry.source
+    if overflow(weights) > 0:
+        packed = design.blocks.counts[-1] * math.prod(source.sizes) * source.channels
+        return reads_in_place or packed < 4 * weights
+    is_few = 2 * math.prod(geometry.positions) <= _FEW_POSITIONS
+    return is_few and geometry.channels.groups == 1 and (reads_in_place or design.blocks.total == 1)
+
+
 def direct_forward_designs(geometry: Geometry, along: Along) -> Iterator[Design]:
     """The direct forwards. Where positions are few, the tasks pack the filter or need not."""
     positions, has_rows = math.prod(geometry.positions), geometry.filter.strides.inputs == 1
@@ -200,18 +211,8 @@ def direct_forward_designs(geometry: Geometry, along: Along) -> Iterator[Design]
             yield design
     if along is not Along.POSITIONS and positions <= _FEW_POSITIONS:
         design = DirectForwardDesign(geometry, along, packs_in_task=True)
-        is_heavy = overflow(geometry.taps * math.prod(geometry.channels)) > 0
-        packs_source_once = design.route.reads_in_place or design.blocks.total == 1
-        is_worth = (
-            is_heavy
-            or along is Along.GROUPS
-            or (
-                packs_source_once
-                and geometry.channels.groups == 1
-                and 2 * positions <= _FEW_POSITIONS
-            )
-        )
-        if is_worth and 4 * geometry.taps * design.chunk * design.panel <= _MOST_PANEL_BYTES:
+        fits = 4 * geometry.taps * design.chunk * design.panel <= _MOST_PANEL_BYTES
+        if fits and (along is Along.GROUPS or _repays_packing_in_tasks(design)):
             yield design
     yield DirectForwardDesign(geometry, along)
 
@@ -248,7 +249,9 @@ class DirectFilterGradientDesign(FilterGradientDesign):
             even_step(whole.inputs, most_inputs, vector if in_vectors else 1), whole.inputs
         )
         is_short = inputs * math.prod(self.geometry.positions) < _SHORT_RUN_TERMS
-        if is_short and inputs < vector and self.geometry.filter.strides.inputs == 1:
+        # Cutting up a few inputs, as under a ViT's patches, would pack dy again for each part.
+        are_few = inputs < whole.inputs <= min(2 * channel_pairs // _MOST_SUMMED_OUTPUTS, vector)
+        if are_few or (is_short and inputs < vector and self.geometry.filter.strides.inputs == 1):
             inputs = min(vector, whole.inputs)
             outputs = even_step(whole.outputs, channel_pairs // inputs, vector)
         fitting = channel_pairs // (inputs * outputs) if (inputs, outputs) == whole[1:] else 1
