@@ -293,3 +293,17 @@ STRIDED = {
 def test_the_choice_of_layout_cannot_be_seen(graphs, name, trains):
     x, w = leaves(IMAGE, FILTER)
     check(STRIDED[name], x, (w / 8).detach().requires_grad_(), trains=trains, runs=1)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_the_gradients_of_slices_between_convolutions(graphs, axis, layout):
+    def slices(x, w):
+        y, size = F.conv2d(x, w), x.shape[axis]
+        cuts = (0, size, 1), (1, 99, 1), (-1, 99, 1), (-99, -1, 1), (0, size, 2)
+        return tuple(torch.ops.aten.slice(y, axis, *cut).sin() for cut in cuts)
+
+    x, w = leaves((2, 8, 5, 6), (8, 8, 1, 1))
+    x = last(x.detach()).requires_grad_() if layout == "last" else x
+    check(slices, x, (w / 8).detach().requires_grad_(), trains=True)
+    assert graphs[1].count("slice_backward") == (5 if layout == "last" else 1)

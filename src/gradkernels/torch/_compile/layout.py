@@ -59,7 +59,7 @@ def _chooses(node: fx.Node) -> bool:
 
 
 def _reads_any(node: fx.Node) -> bool:
-    if isinstance(node.target, Kernel):
+    if isinstance(node.target, Kernel) or node.target is aten.new_empty.default:
         return True
     is_reduction = getattr(node.target, "overloadpacket", None) in (aten.sum, aten.mean, aten.amax)
     return internals.only_reads_shape(node) or (is_reduction and not _activations(node))

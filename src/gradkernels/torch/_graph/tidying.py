@@ -52,8 +52,27 @@ def _may_be_idle(pads: Any) -> bool:
     return all(isinstance(pad, fx.Node) or pad == 0 for pad in pads)
 
 
+def _is_sorted(axes: Any) -> bool:
+    return list(axes) == list(range(len(axes)))
+
+
+def _as_padding(node: Any) -> None:
+    """Write a slice's gradient as padding with zeros, which passes a layout on, and may be idle."""
+    dy, sizes, axis, start, _, step = node.args
+    numbers = sizes[axis], nodes.value(dy).shape[axis], start, step
+    if not all(type(it) is int for it in numbers) or step != 1 or not nodes.is_for_kernels(dy):
+        return
+    if nodes.is_seen_outside(node) or suggests_channels_last(nodes.value(dy)):
+        return
+    size, length, *_ = numbers
+    before = slice(start, None).indices(size)[0]
+    pads = [0, 0] * (len(sizes) - 1 - axis % len(sizes)) + [before, size - before - length]
+    node.target, node.args = aten.constant_pad_nd.default, (dy, pads)
+
+
 def _is_idle(node: fx.Node, source: Any, trains: bool) -> bool:
-    if node.target in _VIEWS:
+    is_in_order = node.target is aten.permute.default and _is_sorted(node.args[1])
+    if node.target in _VIEWS or is_in_order:
         return all(user.op != "output" for view in nodes.aliases(node) for user in view.users)
     if not (_only_copies(node) and nodes.laid_alike(node, source) and _is_whole(source)):
         return False
@@ -80,11 +99,13 @@ def _restores_layout(node: fx.Node, source: Any) -> bool:
 
 
 def drop_idle_steps(graph: fx.Graph, trains: bool) -> None:
-    """Remove copies, factors of one, and padding by nothing."""
+    """Remove copies, factors of one, and padding or permuting by nothing."""
     for node in list(graph.nodes):
         if node.op != "call_function" or not node.args or not nodes.is_for_kernels(node):
             continue
         source: Any = node.args[0]
+        if node.target is aten.slice_backward.default:
+            _as_padding(node)
         if _restores_layout(node, source):
             source.meta["val"] = nodes.value(node)
         if _is_idle(node, source, trains):
