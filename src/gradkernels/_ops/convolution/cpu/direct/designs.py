@@ -131,8 +131,9 @@ class DirectForwardDesign(ForwardDesign):
         width = panel_width(self.lanes, columns)
         if not self.packs_in_task or columns <= 2 * width or width < 4:
             return width
-        halves = {it: ceil_div(columns, 2 * it) * it for it in (width, width - 1)}
-        return width - 1 if halves[width - 1] < 0.8 * halves[width] else width
+        halves = {it: ceil_div(columns, 2 * it) * it for it in range(width, 1, -1)}
+        best = min(halves, key=halves.__getitem__)
+        return best if halves[best] < 0.85 * halves[width] else width
 
     def _chunk(self) -> int:
         """The inputs that are packed together: a divisor of all, so that one table serves."""
