@@ -85,7 +85,11 @@ def is_forked() -> bool:
 
 
 def compiling() -> contextlib.AbstractContextManager[Any]:
-    """The lock that lets one thread compile at a time."""
+    """The lock that lets one thread compile at a time.
+
+    Python 3.14 can raise a Ctrl-C between a `with` statement's taking a lock and its body. That
+    leaves any lock held, and this one would then stop other threads at their next new plan.
+    """
     return _process.compiling
 
 
