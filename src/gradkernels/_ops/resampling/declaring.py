@@ -12,12 +12,12 @@ from gradkernels._core.derivative import Rule, Tape
 from gradkernels._core.operator import declare
 from gradkernels._core.plan import BackEnd, BackEnds, Implementations
 from gradkernels._ops.resampling.formats import Dimensions, dimensions
-from gradkernels._ops.resampling.problem import Axis, MixedResampling, Names, Resampling
+from gradkernels._ops.resampling.problem import Axis, Names, Resampling
 from gradkernels._ops.resampling.reference import resample
 
 P = ParamSpec("P")
 
-_resampling, _mixed_resampling = remembered(Resampling), remembered(MixedResampling)
+_resampling = remembered(Resampling)
 
 
 @dataclass(eq=False)
@@ -30,7 +30,6 @@ class LinearPair:
     window: dict[str, Shape] = field(default_factory=dict)
     """The examples' pooling window. Without one, the forward takes the result's `size`."""
     names: Names = field(default_factory=Names)
-    mixes_layouts: bool = False
 
     def forward(self, check: Callable[P, Call[Array]]) -> Callable[P, Array]:
         """The decorator that declares the operator."""
@@ -48,8 +47,7 @@ class LinearPair:
 
     def problem(self, x: Dimensions, axes: Iterable[Axis], backward: bool = False) -> Resampling:
         """The problem of the operator on `x`, or of its gradient."""
-        kind = _mixed_resampling if self.mixes_layouts else _resampling
-        return kind(self.names, backward, x, tuple(axes))
+        return _resampling(self.names, backward, x, tuple(axes))
 
     def _declare(
         self, rule: Rule, arrays: list[str], size: dict[str, Shape]

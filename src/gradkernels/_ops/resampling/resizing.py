@@ -14,9 +14,7 @@ from gradkernels._ops.resampling.problem import Mode, SamplingAxis
 SMALLEST_SCALE = 2.0**-31
 
 _MODES = {mode.value: mode for mode in Mode}
-_PAIR = LinearPair(
-    ("spread", "gather", "matrix", "direct"), example=((5, 7), (8, 11)), mixes_layouts=True
-)
+_PAIR = LinearPair(("spread", "gather", "matrix", "direct"), example=((5, 7), (8, 11)))
 
 
 def _scale(name: str, scale: Any) -> float | None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import UnavailableError
 from gradkernels._core.settings import default_caution
 from gradkernels._cpu import target
@@ -23,6 +24,9 @@ FEWEST_FLOPS = 4_000_000
 
 SHORTEST_SIDE = 8
 """The least size of a matrix product. Packing a filter does not pay for fewer rows."""
+
+MOST_DOTTED = 4
+"""The most rows that meet a linear layer's weight as dot products, for which nothing is packed."""
 
 FEWEST_SPARED = 2_000_000
 """The intermediate elements that a chain must spare to repay planning it for each new shape."""
@@ -89,20 +93,28 @@ class Cpu(Device):
     def slower_by_model(
         self, problem: Any, input: Tensor, is_last: bool, has_library: Callable[[], bool]
     ) -> str | None:
-        """oneDNN is near the ideal only in a channels-last float32 forward of several inputs."""
-        is_foreseen = input.dtype == torch.float32 and is_last and type(problem) is Forward
+        """oneDNN is near the ideal only in a channels-last forward of several inputs.
+
+        In bfloat16 it pads an odd number of those for the dot instructions, and we do not.
+        """
+        is_foreseen = input.dtype != torch.float16 and is_last and type(problem) is Forward
         is_large = problem.flops >= FEWEST_FLOPS and problem.group_inputs > 1
         if not (is_foreseen and is_large and target.current().is_x86 and has_library()):
             return None
+        from gradkernels._cpu import pairs
         from gradkernels._ops.convolution.cpu.choice import handicap
 
+        if input.dtype == torch.bfloat16:
+            is_odd = problem.in_channels % 2 and problem.out_channels >= target.current().lanes
+            return _SLOWER if is_odd and pairs.pays_for(DType.BFLOAT16) else None
         return _SLOWER if handicap(problem, default_caution()) > MOST_HANDICAP else None
 
-    def slower_product(self, input: Tensor, sizes: Sequence[int]) -> str | None:
+    def slower_product(self, input: Tensor, sizes: Sequence[int], is_weight: bool) -> str | None:
         """PyTorch's library is near the limit on Intel's and Apple's processors, not on AMD's."""
         is_taken = input.dtype == torch.float32 and "sse4a" in target.current().features
         is_large = min(sizes) >= SHORTEST_SIDE and 2 * math.prod(sizes) >= FEWEST_FLOPS
-        return None if is_taken and is_large else _SLOWER
+        is_dotted = is_weight and sizes[0] <= MOST_DOTTED and min(sizes[1:]) >= SHORTEST_SIDE
+        return None if is_taken and (is_large or is_dotted) else _SLOWER
 
     def slower_chain(self, elements: int, steps: int, varies: bool) -> str | None:
         return _TOO_SMALL if varies and elements * (steps - 1) < FEWEST_SPARED else None
