@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from gradkernels._gpu import queue
-from gradkernels.torch import _trials
+from gradkernels.torch import _internals, _trials
 from gradkernels.torch._devices import DEVICES, cuda
 from gradkernels.torch._devices.cpu import Cpu
 from gradkernels.torch._devices.cuda import Cuda
@@ -50,9 +50,6 @@ class OnTheHost(Scripted):
     def obstacle(self, device):
         return None
 
-    def has_inductor(self):
-        return True
-
     def is_capturing(self):
         return self.capturing
 
@@ -79,6 +76,7 @@ def scripted(folder, kind=KIND, gpu=None):
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         if kind != "cuda":
             stack.enter_context(interpreting())
+            patch.setattr(_internals, "has_triton", lambda: True)
 
         def counting(*arguments, run=queue.Queue.run):
             gpu.launches += 1

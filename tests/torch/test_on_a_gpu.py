@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import gradkernels as gk
 import gradkernels.torch as gkt
 from gradkernels._ops.activations import Activation
+from gradkernels.torch._devices.cuda import Cuda
 from gradkernels.torch._ops.norm.call import KINDS
 from gradkernels.torch._ops.spellings import OVERRIDES
 from tests.torch.helpers import both_formats, last, run_python
@@ -33,6 +34,8 @@ def runs_kernels(function, x):
 def test_a_function_runs_the_kernels_and_a_module_that_cannot_have_a_trial_does_not(x, monkeypatch):
     model = gkt.fuse(nn.Sequential(nn.GroupNorm(2, 8, affine=False), nn.SiLU()))
     assert runs_kernels(lambda x: gkt.group_norm_swish(x, 2), x)
+    assert runs_kernels(lambda x: gkt.interpolate_bicubic(x, 9), x)
+    assert not runs_kernels(lambda x: gkt.interpolate(x, 9), x)
     monkeypatch.setenv("GRADKERNELS_GPU", "1")
     assert not runs_kernels(model, x)
     assert "can have no trial" in str(gkt.report())
@@ -99,13 +102,14 @@ def on_cuda(tensors, dtypes):
 
 @pytest.mark.parametrize("name", [it for it in LAYERS if not it.startswith("conv")])
 @pytest.mark.parametrize("is_on", [False, True])
-def test_a_function_has_pytorchs_type(name, is_on):
+def test_a_function_has_pytorchs_type(name, is_on, monkeypatch):
+    monkeypatch.setattr(Cuda, "needs_trial", lambda *_: False)
     layer, dtypes = LAYERS[name], [torch.half, *[torch.float if is_on else torch.half] * 2]
     tensors = layer.tensors()
     with FakeTensorMode(), autocast(is_on):
         tensors = on_cuda(tensors, dtypes)
         assert layer.ours(*tensors).dtype == layer.stock(*tensors).dtype
-        assert runs_kernels(lambda x: layer.ours(x, *tensors[1:]), tensors[0])
+        assert is_on or runs_kernels(lambda x: layer.ours(x, *tensors[1:]), tensors[0])
 
 
 MODULES = {

@@ -14,12 +14,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import gradkernels.torch as gkt
 from gradkernels._core.recording import Recorder
 from gradkernels._gpu import queue
-from gradkernels.torch import _trials
+from gradkernels.torch import _report, _trials
 from gradkernels.torch._devices import cuda
-from gradkernels.torch._trials import verdicts
+from gradkernels.torch._trials import race, verdicts
 from tests.support.checks import assert_all_accurate, same_bits
 from tests.torch.card import KIND, deterministic, scripted
 from tests.torch.helpers import cotangent, in_float64, last, step
+from tests.torch.layers import STOCK
 
 
 @pytest.fixture
@@ -227,6 +228,41 @@ def test_a_fused_norm_that_loses_runs_layer_by_layer(gpu):
     assert reasons() == {"norm": "slower in its trial"}
 
 
+UNWISHED = "on a GPU, without GRADKERNELS_GPU=1"
+
+EARNING = {
+    "adaptive": lambda f, x: f.adaptive_avg_pool3d(x, 2),
+    "max": lambda f, x: f.max_pool3d(x, 2, return_indices=True)[0],
+    "resize": lambda f, x: f.interpolate(x, None, 1.5, "trilinear"),
+    "group": lambda f, x: f.group_norm(x, 2, activation="relu"),
+}
+
+
+@pytest.mark.parametrize("name", EARNING)
+def test_a_function_needs_the_users_wish_and_then_a_trial(gpu, name, monkeypatch):
+    x = last(randn(1, 2, 2, 3, 4)).detach()
+    expected = EARNING[name](STOCK, x)
+    for wish, gpu.seconds, reason in (
+        ("0", 0, UNWISHED),
+        ("1", 2, "slower in its trial"),
+        ("1", 0, ""),
+    ):
+        monkeypatch.setenv("GRADKERNELS_GPU", wish)
+        gpu.name = reason
+        _trials.forget(), _report.clear()
+        torch.testing.assert_close(EARNING[name](gkt, x), expected, check_stride=True)
+        assert (list(reasons().values()), gpu.launches > 0) == ([reason], wish == "1")
+
+
+def test_in_deterministic_mode_neither_clock_nor_memory_routes_a_function(gpu, monkeypatch):
+    x, gpu.seconds = randn(1, 2, 2, 3, 4), 9
+    with deterministic():
+        EARNING["max"](gkt, x).sum().backward()
+        monkeypatch.setattr(race, "difference", mock.Mock(side_effect=torch.OutOfMemoryError))
+        EARNING["adaptive"](gkt, x)
+    assert (gkt.report().count(), gkt.report().count(ran_on="PyTorch"), gpu.readings) == (3, 0, 0)
+
+
 def test_the_programs_values_have_no_say(gpu):
     x = torch.full((2, 4, 8, 8), torch.inf, device=KIND)
     with gkt.enable():
@@ -311,17 +347,13 @@ def test_the_back_end_fuses_what_clearly_beats_inductor(gpu, inductor, seconds, 
 
 
 @pytest.mark.parametrize(
-    ("shape", "dynamic", "wish", "reason"),
+    ("shape", "dynamic", "reason"),
     [
-        ((2, 4, 6), False, "0", "on a GPU, without GRADKERNELS_GPU=1"),
-        ((2, 4, 6), True, "1", "sizes that vary"),
-        ((2, 4, 3, 3), False, "1", "Inductor chooses the layout of images"),
+        ((2, 4, 6), True, "sizes that vary"),
+        ((2, 4, 3, 3), False, "Inductor chooses the layout of images"),
     ],
 )
-def test_the_back_end_leaves_inductor_the_whole_graph(
-    gpu, inductor, monkeypatch, shape, dynamic, wish, reason
-):
-    monkeypatch.setenv("GRADKERNELS_GPU", wish)
+def test_the_back_end_leaves_inductor_the_whole_graph(gpu, inductor, shape, dynamic, reason):
     function = torch.compile(
         lambda x: functional.group_norm(x, 2).relu(),
         backend="gradkernels",
@@ -332,6 +364,14 @@ def test_the_back_end_leaves_inductor_the_whole_graph(
     ((graph, settings),) = inductor
     assert ("group_norm" in graph, settings) == (True, {"max_autotune": False})
     assert (reasons(), gpu.launches) == ({"norm": reason}, 0)
+
+
+def test_the_back_end_needs_the_users_wish_even_for_inductor(gpu, inductor, monkeypatch):
+    monkeypatch.delenv("GRADKERNELS_GPU")
+    x = randn(2, 4, 6).detach()
+    y = torch.compile(lambda x: functional.group_norm(x, 2).relu(), backend="gradkernels")(x)
+    torch.testing.assert_close(y, functional.group_norm(x, 2).relu())
+    assert (reasons(), inductor, gpu.launches) == ({"norm": UNWISHED}, [], 0)
 
 
 @pytest.mark.stress

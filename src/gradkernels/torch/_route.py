@@ -2,9 +2,10 @@
 
 It is asked in two places. Above autograd, the library's functions and fused modules ask
 `left_to_pytorch`. Below it, ATen's overrides and compiled graphs go through `attempting`. On a GPU,
-a call that the program did not ask for must also pass its trial (`_trials`).
+most calls must also pass a trial (`_trials`).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from gradkernels._core import ledger, replay
 from gradkernels._core.errors import DeclinedError, InvalidArgumentError, UnavailableError, invalid
 from gradkernels._core.recording import Recorder
-from gradkernels.torch import _internals, _report
+from gradkernels.torch import _internals, _report, _trials
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._tensors import KERNEL_TYPES
 
@@ -75,6 +76,7 @@ def left_to_pytorch(
     if not isinstance(input, Tensor):
         raise invalid("input", type(input).__name__, "be a torch tensor")
     device, is_traced = device_of(input), _internals.is_tracing()
+    is_implicit = is_implicit or device.needs_trial(operator or name)
     has_card = device.is_gpu and not (is_traced or _internals.has_own_dispatch(input))
     if device.is_gpu and is_implicit and not has_card:  # A compiler's back end holds its own.
         return handed_over(name, "a tensor without values can have no trial")
@@ -86,6 +88,22 @@ def left_to_pytorch(
         or otherwise
     )
     return handed_over(name, reason)
+
+
+def by_winner(
+    operator: str, ours: Callable[..., Any], stock: Callable[..., Any], *arguments: Any
+) -> Any:
+    """A pooling's or resizing's result by `ours`, unless that is on a GPU and loses to `stock`.
+
+    In deterministic mode, where `stock` may have no gradient, `ours` only has to agree with it.
+    """
+    if not device_of(arguments[0]).needs_trial(operator):
+        return ours(*arguments)
+    is_needed = torch.are_deterministic_algorithms_enabled()
+    judge = functools.partial(_trials.by_host, stock) if is_needed else stock
+    contest = _trials.Contest(operator, ours, judge, arguments, torch.is_grad_enabled())
+    is_left = handed_over(operator, _trials.objection(contest, is_needed))
+    return (stock if is_left else ours)(*arguments)
 
 
 def decline_for(reason: str | None) -> None:

@@ -39,6 +39,10 @@ class Device:
         """The reason against all kernels on one card."""
         return None
 
+    def needs_trial(self, operator: str) -> bool:
+        """Whether even a call by one of the library's functions counts as implicit there."""
+        return False
+
     def refusal(self, operator: str, is_implicit: bool) -> str | None:
         """The reason against any call of one of the library's operators.
 

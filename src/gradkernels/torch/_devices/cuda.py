@@ -21,6 +21,15 @@ from gradkernels.torch._devices.base import Device
 FEWEST_ELEMENTS = 1 << 17
 """The smallest call that gets a trial. A card is through a smaller one before our Python is."""
 
+_WITHOUT_TRIAL = (
+    "_convolution_backprop_filter",
+    "avg_pool2d",
+    "avg_pool3d",
+    "group_norm_swish",
+    "resize_bicubic",
+)
+"""The operators whose functions promise to run the kernels. The others' must earn their calls."""
+
 
 @functools.cache
 def _obstacle(device: torch.device) -> str | None:
@@ -50,6 +59,9 @@ class Cuda(Device):
         is_built = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
         return "CUDA" if settings.uses_gpus() and is_built else None
 
+    def needs_trial(self, operator: str) -> bool:
+        return operator not in _WITHOUT_TRIAL
+
     def refusal(self, operator: str, is_implicit: bool) -> str | None:
         if operator not in self._planned:
             return "no GPU kernel"
@@ -63,7 +75,7 @@ class Cuda(Device):
         return "too small to gain" if input.numel() < FEWEST_ELEMENTS else None
 
     def has_inductor(self) -> bool:
-        return _internals.has_triton()
+        return settings.uses_gpus() and _internals.has_triton()
 
     def identity(self, device: torch.device) -> str:
         """The card, and the versions of all that sets a kernel's results or either side's speed."""

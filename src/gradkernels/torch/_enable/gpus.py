@@ -38,24 +38,13 @@ def unrecorded(function: Function) -> Function:
     return kernel
 
 
-def _by_host(on_cpu: Function, *arguments: Any) -> Any:
-    """A gradient by PyTorch's CPU kernel in float32, as a tensor like the first argument."""
-
-    def moved(given: Any) -> Any:
-        if not isinstance(given, Tensor):
-            return given
-        return given.cpu().float() if given.is_floating_point() else given.cpu()
-
-    return on_cpu(*map(moved, arguments)).to(arguments[0])
-
-
 def after_trial(name: str, stock: Function, on_cpu: Function) -> Function:
     """An override's kernel that declines a call unless that has passed its trial against `stock`.
 
     Where deterministic mode refuses `stock`, the results are compared with those of `on_cpu`.
     """
     override: Any = OVERRIDES[name]
-    ours, by_host = unrecorded(override.kernel), functools.partial(_by_host, on_cpu)
+    ours, by_host = unrecorded(override.kernel), functools.partial(_trials.by_host, on_cpu)
 
     def kernel(recorder: Recorder, *arguments: Any) -> Any:
         is_needed = override.adds_atomically and torch.are_deterministic_algorithms_enabled()

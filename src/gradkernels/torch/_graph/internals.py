@@ -13,6 +13,9 @@ from torch._subclasses import FakeTensor
 
 aten = torch.ops.aten
 
+asks_for_transforms = torch._C._are_functorch_transforms_active
+"""Whether `torch.func` is at work. Dynamo leaves a node for each time that our own code asks."""
+
 
 def by_inductor(
     module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import fx
 
+from gradkernels.torch._graph import internals
 from gradkernels.torch._graph.nodes import value
 from gradkernels.torch._graph.spelling import name_of
 
@@ -52,6 +53,7 @@ def can_be_read(graph: fx.Graph) -> bool:
 
     Not after a step such as `squeeze_`, in forward-mode differentiation, or under `torch.func`.
     """
-    names = (f"{getattr(it.target, '__module__', '')} {it.target}" for it in graph.nodes)
+    targets = (it.target for it in graph.nodes if it.target is not internals.asks_for_transforms)
+    names = (f"{getattr(it, '__module__', '')} {it}" for it in targets)
     has_transforms = any("functorch" in name or "dual_level" in name for name in names)
     return not has_transforms and not any(map(_reshapes_in_place, graph.nodes))

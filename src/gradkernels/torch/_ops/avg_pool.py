@@ -20,7 +20,7 @@ from gradkernels.torch import _internals, _tensors
 from gradkernels.torch._devices import device_of
 from gradkernels.torch._ops import spellings
 from gradkernels.torch._ops.spellings import NAMES, Sizes, Tensors, for_rank, ops, override_both
-from gradkernels.torch._route import REFUSED, decline_for, left_to_pytorch
+from gradkernels.torch._route import REFUSED, by_winner, decline_for, left_to_pytorch
 
 _FORMATS = {2: "NCHW", 3: "NCDHW"}
 
@@ -84,6 +84,14 @@ def is_size(size: list[Any], rank: int) -> bool:
     return len(size) == rank and are_integers and all(n > 0 for n in size)
 
 
+def _adaptively(x: Tensor, size: list[int]) -> Any:
+    """Adaptive pooling by the kernels. On a GPU a 3D result is contiguous, as PyTorch's is."""
+    rank = len(size)
+    keeps_layout = x.ndim == rank + 2 and not (rank == 3 and device_of(x).is_gpu)
+    x = _tensors.in_its_format(x) if keeps_layout else _tensors.contiguous(x)
+    return ops.adaptive_avg_pool(x, size, _FORMATS[rank])
+
+
 def _adaptive(rank: int) -> Callable[..., Tensor]:
     name = f"adaptive_avg_pool{rank}d"
 
@@ -111,8 +119,7 @@ def _adaptive(rank: int) -> Callable[..., Tensor]:
         if rank == 1:  # As in PyTorch, which gives the result a 2D one's memory format.
             return adaptive_avg_pool2d(input.unsqueeze(-2), [1, *size]).squeeze(-2)
         x = _tensors.autocast(name, input)
-        x = _tensors.in_its_format(x) if x.ndim == rank + 2 else _tensors.contiguous(x)
-        y: Tensor = ops.adaptive_avg_pool(x, size, _FORMATS[rank])
+        y: Tensor = by_winner("adaptive_avg_pool", _adaptively, getattr(functional, name), x, size)
         return y
 
     return pool

@@ -32,10 +32,22 @@ from gradkernels.torch._ops.spellings import (
     ops,
     override,
 )
-from gradkernels.torch._route import decline_for, left_to_pytorch
+from gradkernels.torch._route import by_winner, decline_for, left_to_pytorch
 
 _FORWARD: Callable[..., Call[Any]] = describer(max_pool)
 _GRADIENT: Callable[..., Call[Any]] = describer(max_pool_grad)
+
+
+def _stock(x: Tensor, rank: int, window: Any, return_indices: bool) -> Any:
+    return getattr(functional, f"max_pool{rank}d")(x, *window, return_indices=return_indices)
+
+
+def _pooled(x: Tensor, rank: int, window: Any, return_indices: bool) -> Any:
+    x = _tensors.in_its_format(x) if x.ndim == rank + 2 else x
+    needs_indices = return_indices or _tensors.records(x)
+    with renaming(NAMES):
+        y, indices = ops.max_pool(x, *window, CHANNELS_FIRST[rank], return_indices=needs_indices)
+    return (y, indices) if return_indices else y
 
 
 def _function(rank: int) -> Callable[..., Any]:
@@ -65,15 +77,9 @@ def _function(rank: int) -> Callable[..., Any]:
         window = window_of(rank, kernel_size, stride, padding, dilation, ceil_mode)
         return_indices = flag("return_indices", return_indices)
         if left_to_pytorch("max_pool", input):
-            return getattr(functional, name)(input, *window, return_indices=return_indices)
+            return _stock(input, rank, window, return_indices)
         x = input if return_indices else _tensors.autocast(name, input)
-        x = _tensors.in_its_format(x) if x.ndim == rank + 2 else x
-        needs_indices = return_indices or _tensors.records(x)
-        with renaming(NAMES):
-            y, indices = ops.max_pool(
-                x, *window, CHANNELS_FIRST[rank], return_indices=needs_indices
-            )
-        return (y, indices) if return_indices else y
+        return by_winner("max_pool", _pooled, _stock, x, rank, window, return_indices)
 
     return pool
 
@@ -146,5 +152,5 @@ for _rank in 2, 3:
     )
     spellings.WITHOUT_SECOND_RESULT[_name] = f"max_pool{_rank}d"
 spellings.DECOMPOSITIONS["max_pool3d_with_indices"] = spellings.Decomposed(
-    "max_pool", lambda x, *window: max_pool3d(x.contiguous(), *window, return_indices=True)
+    "max_pool", lambda x, *window: _pooled(x.contiguous(), 3, window_of(3, *window), True)
 )

@@ -20,7 +20,7 @@ from gradkernels.torch._ops import avg_pool, spellings
 from gradkernels.torch._ops import sampling as cells
 from gradkernels.torch._ops.avg_pool import decline_if_faster, for_each_axis, is_size
 from gradkernels.torch._ops.spellings import NAMES, LackingError, Sizes, Tensors, ops, override_both
-from gradkernels.torch._route import REFUSED, decline_for, left_to_pytorch
+from gradkernels.torch._route import REFUSED, by_winner, decline_for, left_to_pytorch
 from gradkernels.torch._tensors import in_its_format
 
 _MODES = {
@@ -53,6 +53,22 @@ def _scaled_size(input: Tensor, factors: list[Any]) -> list[Any]:
     return [torch.sym_int(input.shape[2 + i] * f) for i, f in enumerate(factors)]  # type: ignore[no-untyped-call]
 
 
+def _stock(x: Tensor, size: Any, scales: Any, mode: str, aligned: Any, antialias: bool) -> Any:
+    sizes = (size, None) if scales[0] is None else (None, scales)
+    return functional.interpolate(x, *sizes, mode, aligned, None, antialias)
+
+
+def _resized(x: Tensor, size: Any, scales: Any, mode: str, aligned: Any, antialias: bool) -> Any:
+    """`interpolate` by the kernels. `scales` are those that set the coordinates, or all None."""
+    ours, geometry = _MODES[x.ndim - 2, mode], (x.shape[2:], size, scales)
+    if "nearest" in ours:
+        ours, scales = cells.nearest(ours, x, *geometry)
+    elif ours == "linear" or antialias:
+        _, scales = cells.interpolation(ours, *geometry)
+    sampling = ours, bool(aligned), [float(scale or 0) for scale in scales]
+    return _in_format_of(x, ops.resize(in_its_format(x), size, *sampling, antialias=antialias))
+
+
 def interpolate(
     input: Tensor,
     size: Sizes | None = None,
@@ -64,8 +80,8 @@ def interpolate(
 ) -> Tensor:
     """As `torch.nn.functional.interpolate`. It saves no tensor.
 
-    Its gradient is deterministic, and always the transpose of the forward. Mode "lanczos" runs in
-    PyTorch.
+    The kernels' gradient is deterministic, and always the transpose of the forward. Mode "lanczos"
+    runs in PyTorch.
 
     Raises:
         InvalidArgumentError: `input` is not a tensor. Other mistakes raise PyTorch's own errors.
@@ -101,16 +117,9 @@ def interpolate(
         y: Tensor = getattr(avg_pool, f"adaptive_avg_pool{rank}d")(input, after)
         return y
     input = _tensors.autocast("interpolate", input) if is_on_gpu else input
-    geometry = input.shape[2:], after, given
-    if not interpolates:
-        ours, scales = cells.nearest(ours, input, *geometry)
-    else:
-        scales = geometry[2]
-        if ours == "linear" or antialias:
-            _, scales = cells.interpolation(ours, *geometry)
-    sampling = ours, bool(align_corners), [float(scale or 0) for scale in scales]
-    y = ops.resize(in_its_format(input), after, *sampling, antialias=bool(antialias))
-    return _in_format_of(input, y)
+    arguments = input, after, given, mode, align_corners, bool(antialias)
+    resized: Tensor = by_winner("resize", _resized, _stock, *arguments)
+    return resized
 
 
 def interpolate_bicubic(

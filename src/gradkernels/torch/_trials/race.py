@@ -42,6 +42,19 @@ class Contest(NamedTuple):
     """The share of the rival's time that ours may take."""
 
 
+def by_host(on_cpu: Callable[..., Any], first: Tensor, *others: Any) -> Any:
+    """A function's results from the CPU in float32, then on `first`'s device and in its type."""
+
+    def moved(given: Any, device: Any, dtype: torch.dtype) -> Any:
+        if isinstance(given, tuple):
+            return tuple(moved(it, device, dtype) for it in given)
+        if not isinstance(given, Tensor):
+            return given
+        return given.to(device, dtype if given.is_floating_point() else None)
+
+    return moved(on_cpu(*moved((first, *others), "cpu", torch.float32)), first.device, first.dtype)
+
+
 def _tensors_in(given: Any) -> Iterator[Tensor]:
     if isinstance(given, Tensor):
         yield given

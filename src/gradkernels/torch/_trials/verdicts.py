@@ -54,25 +54,28 @@ def forget() -> None:
     _kinds.clear()
 
 
-def _failure(error: Exception) -> str:
-    """The reason for `report`. The whole error goes to the log."""
+def _failure(error: Exception, is_needed: bool) -> str:
+    """The verdict after an error, which goes to the log whole.
+
+    The memory that happens to be free must not choose a needed call's bits, so that one runs.
+    """
     if isinstance(error, DeclinedError):
         return str(error.args[0])
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
-        return "too little memory for its trial"
+        return _WON if is_needed else "too little memory for its trial"
     LOG.info("A kernel failed in its trial", exc_info=error)
     return textwrap.shorten(f"its trial failed: {type(error).__name__}: {error}", 160)
 
 
 def _tried(gpu: Any, contest: Contest, autocast: Any, kind: _Kind | None) -> str:
-    """The verdict on one call. Its `kind` gets one too, if that has none and the trial ends."""
+    """The verdict on one call. Its `kind`, which a needed call lacks, gets the first one."""
     try:
         verdict = race.difference(contest, autocast) or _WON
         if kind and kind.verdict is None:
             is_slower = verdict == _WON and not race.is_faster(contest, autocast, gpu.now)
             kind.settle(verdict := "slower in its trial" if is_slower else verdict)
     except Exception as error:
-        verdict = _failure(error)
+        verdict = _failure(error, is_needed=kind is None)
         try:
             gpu.wait()
         except RuntimeError:  # After a bad access, all of a process's work on the card fails.

@@ -66,7 +66,7 @@ class Norm:
     residual: Any = None
     """A tensor like the norm's result, which is added to that before the activation."""
     is_asked_for = False
-    """Whether the program has called the library's own function."""
+    """Whether the program has called the library's own function, and that needs no trial."""
 
     @classmethod
     def spell(
@@ -172,7 +172,7 @@ class Norm:
     def applied(self, activation: Activation, name: str = "", is_implicit: bool = False) -> Tensor:
         """The result for one of the library's functions, which runs the kernels at any size."""
         input, operator = self.input, self.operator(activation)
-        if _route.left_to_pytorch(
+        is_left = _route.left_to_pytorch(
             name or self.name,
             input,
             *self.vectors,
@@ -181,7 +181,9 @@ class Norm:
             is_implicit=is_implicit,
             names_faults=operator != "norm",
             otherwise=self._odd_eps(),
-        ) or (is_implicit and self.loses(activation)):
+        )
+        is_asked_for = not (is_implicit or device_of(input).needs_trial(operator))
+        if is_left or (not is_asked_for and self.loses(activation)):
             self.input = input.dequantize() if input.is_quantized else input
             y: Tensor = activations.stock(activation, self.stock())
             if input.is_quantized:  # By its own range, in the 7 bits that x86 needs.
@@ -193,7 +195,7 @@ class Norm:
             _tensors.check_parameter(key, vector)
         if (error := self.fault()) is not None:
             raise error
-        self.is_asked_for = not is_implicit
+        self.is_asked_for = is_asked_for
         return self.run(activation)
 
     def overriding(self) -> Tensor:
@@ -222,7 +224,7 @@ class Norm:
         )
 
     def loses(self, activation: Activation, terms: Terms | None = None) -> bool:
-        """Whether an implicit call is on a GPU, and has not won its trial. `report` says why."""
+        """Whether the call is on a GPU, and has not won its trial. `report` says why."""
         reason = self._objection(activation, terms)
         return bool(reason) and _route.handed_over(self.operator(activation), reason)
 
