@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import gradkernels.torch as gkt
+from gradkernels.torch._graph import motion
 from tests.support.checks import assert_all_accurate
 from tests.torch.helpers import assert_matches_float64, both_formats, step
 from tests.torch.layers import Layer, every_layer
@@ -69,6 +70,12 @@ def test_a_compiled_model_calls_the_convolution_overrides(no_rules, channels_las
         results = step(lambda x, *_: compiled(x), tensors)
     assert gkt.report().count("convolution") == gkt.report().count("convolution_backward") == 2
     assert_all_accurate(results, expected)
+
+
+def test_the_graph_of_a_fused_model_is_open_to_the_back_ends_passes():
+    model, graphs = gkt.fuse(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU())), []
+    torch.compile(model, backend=lambda it, _: graphs.append(it.graph) or it)(torch.randn(2, 4, 5))
+    assert list(map(motion.can_be_read, graphs)) == [True]
 
 
 def test_dynamo_does_not_trace_into_a_kernel(no_rules):

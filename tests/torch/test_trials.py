@@ -234,7 +234,7 @@ EARNING = {
     "adaptive": lambda f, x: f.adaptive_avg_pool3d(x, 2),
     "max": lambda f, x: f.max_pool3d(x, 2, return_indices=True)[0],
     "resize": lambda f, x: f.interpolate(x, None, 1.5, "trilinear"),
-    "group": lambda f, x: f.group_norm(x, 2, activation="relu"),
+    "group": lambda f, x: f.group_norm(x.contiguous(), 2, activation="relu"),
 }
 
 

@@ -74,7 +74,7 @@ def default_caution() -> Caution:
 
 
 def uses_gpus() -> bool:
-    """Whether `enable`, modules and compiled graphs may give the kernels a GPU's tensors."""
+    """Whether the kernels may earn calls on a GPU that would otherwise go to PyTorch."""
     return is_on("GRADKERNELS_GPU", False)
 
 
