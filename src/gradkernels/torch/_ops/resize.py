@@ -54,8 +54,8 @@ def _scaled_size(input: Tensor, factors: list[Any]) -> list[Any]:
 
 
 def _stock(x: Tensor, size: Any, scales: Any, mode: str, aligned: Any, antialias: bool) -> Any:
-    sizes = (size, None) if scales[0] is None else (None, scales)
-    return functional.interpolate(x, *sizes, mode, aligned, None, antialias)
+    size, scales = (size, None) if scales[0] is None else (None, scales)
+    return functional.interpolate(x, size, scales, mode, aligned, None, antialias)
 
 
 def _resized(x: Tensor, size: Any, scales: Any, mode: str, aligned: Any, antialias: bool) -> Any:
