@@ -65,16 +65,18 @@ def _is_eager(input: Any) -> bool:
 
 def _before(name: str, stock: Function) -> Function:
     """The function that runs the kernels in the place of the decomposition `stock`."""
-    operator, ours = DECOMPOSITIONS[name]
+    operator, arranged, ours, on_cpu = DECOMPOSITIONS[name]
+    by_host = functools.partial(_trials.by_host, on_cpu)
 
     @functools.wraps(stock)
     def function(*arguments: Any, **options: Any) -> Any:
         is_open = not options and _is_eager(arguments[0])
         if not is_open or _route.left_to_pytorch(operator, arguments[0]):
             return stock(*arguments, **options)
-        contest = _trials.Contest(name, ours, stock, arguments, torch.is_grad_enabled())
+        given = arranged(arguments[0]), *arguments[1:]
+        contest = _trials.Contest(name, ours, by_host, given, torch.is_grad_enabled())
         is_left = _route.handed_over(operator, _trials.objection(contest, is_needed=True))
-        return (stock if is_left else ours)(*arguments)
+        return stock(*arguments) if is_left else ours(*given)
 
     return function
 

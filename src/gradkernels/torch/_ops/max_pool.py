@@ -152,5 +152,8 @@ for _rank in 2, 3:
     )
     spellings.WITHOUT_SECOND_RESULT[_name] = f"max_pool{_rank}d"
 spellings.DECOMPOSITIONS["max_pool3d_with_indices"] = spellings.Decomposed(
-    "max_pool", lambda x, *window: _pooled(x.contiguous(), 3, window_of(3, *window), True)
+    "max_pool",
+    _tensors.contiguous,
+    lambda x, *window: _pooled(x, 3, window_of(3, *window), True),
+    functional.max_pool3d_with_indices,
 )

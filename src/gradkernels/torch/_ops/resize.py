@@ -246,13 +246,21 @@ _RESIZINGS = {
 }
 
 
-def _linear(input: Tensor, size: Any, align_corners: bool, factors: Any) -> Tensor:
-    """Linear resizing as PyTorch's decomposition has it: with no autocast, and in its layout."""
+def _as_decomposed(input: Tensor) -> Tensor:
+    """The input in the layout that PyTorch's decomposition gives its result on a GPU."""
     is_last = input.shape[1] >= _FEWEST_LAST and _internals.suggests_channels_last(input)
-    size, scales = size or _scaled_size(input, factors), factors or [0] * len(size)
-    sampling = "linear", align_corners, [float(it) for it in scales]
-    y: Tensor = ops.resize(_tensors.in_layout(input, is_last), size, *sampling)
-    return y
+    return _tensors.in_layout(input, is_last)
+
+
+def _linear(x: Tensor, size: Any, align_corners: bool, factors: Any) -> Any:
+    """Linear resizing with the decomposition's arguments, and like that with no autocast."""
+    size, scales = size or _scaled_size(x, factors), factors or [0] * len(size)
+    return ops.resize(x, size, "linear", align_corners, [float(it) for it in scales])
+
+
+def _linear_on_cpu(x: Tensor, size: Any, align_corners: bool, factors: Any) -> Any:
+    mode = "bilinear" if x.ndim == 4 else "trilinear"
+    return functional.interpolate(x, size, factors, mode, align_corners)
 
 
 def _equivalent(problem: Resampling) -> Callable[[Tensors], Any]:
@@ -277,7 +285,9 @@ def _equivalent(problem: Resampling) -> Callable[[Tensors], Any]:
 
 spellings.EQUIVALENTS[Resampling] = _equivalent
 spellings.IN_GRAPHS[functional.interpolate] = interpolate
-spellings.DECOMPOSITIONS["_upsample_linear_vec"] = spellings.Decomposed("resize", _linear)
+spellings.DECOMPOSITIONS["_upsample_linear_vec"] = spellings.Decomposed(
+    "resize", _as_decomposed, _linear, _linear_on_cpu
+)
 spellings.KEEPING_LAYOUT.update([ops.resize, ops.resize_grad])
 for _name, _it in _RESIZINGS.items():
     _history = _it.recorded if _it.rank > 1 and "nearest" in _it.mode else None

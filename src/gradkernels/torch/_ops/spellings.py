@@ -65,9 +65,14 @@ class Decomposed(NamedTuple):
     """How the kernels stand in for the slow steps that deterministic mode takes on a GPU."""
 
     operator: str
-    """The declared operator that `run` calls."""
-    run: Callable[..., Any]
-    """The differentiable function, with the decomposition's arguments and its results' strides."""
+    """The declared operator that `ours` calls."""
+    arranged: Callable[[Tensor], Tensor]
+    """Gives the input the layout of the decomposition's result."""
+    ours: Callable[..., Any]
+    """The differentiable function of the decomposition's arguments."""
+    on_cpu: Callable[..., Any]
+    """The same by PyTorch's CPU kernel, for the trial. The decomposition would hold a float32
+    tensor of the result's size for each tap."""
 
 
 DECOMPOSITIONS: dict[str, Decomposed] = {}
