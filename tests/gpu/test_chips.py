@@ -58,7 +58,7 @@ def test_a_norm_keeps_its_accuracy_in_ascends_tiles(is_split, layout, as_ascend,
 
 def test_a_grid_for_hip_has_fewer_than_2_to_the_32_threads(monkeypatch):
     """Together, the programs here have more."""
-    x = torch.empty(2**22, 64, 2048, dtype=torch.bfloat16, device="meta")
+    x = torch.empty(2**23, 64, 2048, dtype=torch.bfloat16, device="meta")
     call = describer(gk.group_norm_swish)(x, None, None, 32)
     (launch,), grids = catalogue.launches(call, "gfx942"), []
     monkeypatch.setattr(chips, "of", lambda _: chips.MI300)

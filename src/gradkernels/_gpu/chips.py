@@ -18,10 +18,15 @@ class Chip(NamedTuple):
     """Triton's name for its back end: "cuda", "hip" or "npu"."""
     is_hopper: bool = False
     """Hopper's matrix units read shared memory themselves. Other chips' operands take registers."""
+    warp_threads: int = 32
     most_programs: int = 2**31 - 1
     """The most programs in one launch."""
     buffer_bytes: int | None = None
     """The size of an NPU's buffer, which holds a program's tiles. A GPU has them in registers."""
+
+    def warps(self, of_32_threads: int) -> int:
+        """The warps that have as many threads as so many of NVIDIA's."""
+        return of_32_threads * 32 // self.warp_threads
 
     def tile(self, elements: int, is_strided: bool = False) -> int:
         """A tile's size: `elements` on a GPU, and on an NPU at most what its buffer holds.
@@ -35,7 +40,7 @@ class Chip(NamedTuple):
 
 AMPERE = Chip("cuda")
 H100 = Chip("cuda", is_hopper=True)
-MI300 = Chip("hip", most_programs=2**22 - 1)
+MI300 = Chip("hip", warp_threads=64, most_programs=2**22 - 1)
 """HIP counts a launch's threads in 32 bits, and a program has up to 2¹⁰."""
 ASCEND_910B = Chip("npu", most_programs=65_535, buffer_bytes=192 << 10)
 

@@ -21,7 +21,7 @@ from gradkernels._ops.normalisation.gpu.elements import SUMMANDS
 from gradkernels._ops.normalisation.problem import Blending, NormForward, NormGradient
 
 _WARPS = 8
-"""The warps of a program, unless it holds too little for so many."""
+"""A program's warps of 32 threads, unless it holds too little for so many."""
 
 _REGISTERS = 128
 """The most registers of a thread, so that two programs share a multiprocessor."""
@@ -106,6 +106,7 @@ class _Norm:
         pointers = [name for name in kernel.arg_names if name.endswith("_ptr")]
         known = {name: memory.optional_array(name[:-4]) for name in pointers} | shared | own
         arguments = {name: known[name] for name in kernel.arg_names if name != "first_program"}
+        warps = memory.chip.warps(warps)
         return TritonLaunch(kernel, programs, arguments, warps, registers=_REGISTERS)
 
     def parameter_gradients(self, partials: Extent, rows: int) -> list[TritonLaunch]:
@@ -140,7 +141,8 @@ def _fused_schedules(norm: _Norm) -> Iterator[_Schedule]:
     if norm.is_last:
         whole_vectors = math.lcm(bundle, norm.vector)
         bundle = whole_vectors * ceiling(sector, whole_vectors)
-    for warps, shift in itertools.product((_WARPS, _WARPS // 2, 1), range(8)):
+    fewest = norm.memory.chip.warp_threads // 32
+    for warps, shift in itertools.product((_WARPS, _WARPS // 2, fewest), range(8)):
         rows, elements = 1 << shift, norm.tile_elements(norm.is_last, warps)
         channels, columns = min(bundle * max(rows // bundle, 1), norm.channels), elements // rows
         has_runs = rows >= covering(channels, sector) if norm.is_last else columns >= 2 * sector

@@ -111,7 +111,7 @@ def _plan(problem: Maxima | Gradient, setting: Setting) -> Plan:
         "UNROLL": ceiling(taps[2], width_loops),
         "LONG": not is_forward and math.prod(taps) > SHORT_SUM,
     }
-    launches = [TritonLaunch(kernels.visit_windows, programs, arguments, _WARPS)]
+    launches = [TritonLaunch(kernels.visit_windows, programs, arguments, memory.chip.warps(_WARPS))]
     if not is_forward:
         searchers = min(_SEARCHERS, programs)
         arguments = shared | {"tiles": programs, "maps": maps, "inner": inner}
