@@ -35,6 +35,8 @@ def device_function(function: Callable[..., Any]) -> Any:
     jitted = triton.jit(types.FunctionType(function.__code__, function.__globals__ | {"tl": tl}))
     if triton.__version__.startswith("3.2."):  # Ascend's. It leaves `m` wrapped in a `constexpr`.
         jitted.src = re.sub(r"\bm\.", "m.value.", jitted.src)
+        # It also tells functions among a kernel's constants apart by their bare names.
+        jitted.fn.__name__ = function.__qualname__.replace(".", "_")
     return jitted
 
 
