@@ -307,3 +307,17 @@ def test_the_gradients_of_slices_between_convolutions(graphs, axis, layout):
     x = last(x.detach()).requires_grad_() if layout == "last" else x
     check(slices, x, (w / 8).detach().requires_grad_(), trains=True)
     assert graphs[1].count("slice_backward") == (5 if layout == "last" else 1)
+
+
+def test_the_gradient_of_a_slice_of_everything_is_contiguous(graphs):
+    def latest(x, w):
+        return (x @ w)[:, -128:].transpose(1, 2).cumsum(2)
+
+    check(latest, *leaves((2, 10, 16), (16, 16)), trains=True)
+
+
+def test_an_infinity_passes_a_norm_and_its_swish(graphs):
+    def layer(x):
+        return F.silu(F.batch_norm(x, torch.zeros(4), torch.ones(4)))
+
+    assert compiled(layer)(torch.full((1, 4, 2, 2), torch.inf)).isposinf().all()

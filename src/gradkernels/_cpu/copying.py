@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradkernels._core.arrays import CACHE_LINE, Form
 from gradkernels._cpu.indexing import ceil_div
@@ -26,6 +26,14 @@ def _store(memory: Pointer, offset: int, value: Value) -> None:
     module.current().write(f"store {value}, {(memory + offset).address}, align 1")
 
 
+class CopiedAxis(NamedTuple):
+    """An axis of a copy: its length, and its strides in bytes in the source and the result."""
+
+    length: int
+    source: int
+    result: int
+
+
 @dataclass(frozen=True)
 class CopyStrided(Kernel):
     """Copies elements of `size` bytes. A task is a range of them, in the order of `axes`.
@@ -38,8 +46,8 @@ class CopyStrided(Kernel):
     size: Const[int]
     swaps_bytes: bool
     elements: int
-    axes: tuple[tuple[int, int, int], ...]
-    """Each axis's length, and its strides in the source and the result. The innermost is first."""
+    axes: tuple[CopiedAxis, ...]
+    """The innermost is first."""
 
     @staticmethod
     def between(
@@ -56,9 +64,8 @@ class CopyStrided(Kernel):
                 axes.append((length, strides[0], strides[1]))
         axes += [(1, 0, 0)] * (_MOST_AXES - len(axes))
         swaps = forms[0].swapped != forms[1].swapped
-        return CopyStrided(
-            source[0], result[0], dense.dtype.size, swaps, math.prod(dense.shape), tuple(axes)
-        )
+        sizes = math.prod(dense.shape), tuple(map(CopiedAxis._make, axes))
+        return CopyStrided(source[0], result[0], dense.dtype.size, swaps, *sizes)
 
     @property
     def tasks(self) -> int:

@@ -20,8 +20,7 @@ def sigmoid_of_power(
 ) -> Vector:
     """1 / (1 + 2^(value · factor / unit)), where `unit` is a power of two.
 
-    value · factor must not overflow, but the whole exponent may, unless it `is_moderate`: within
-    ±120, or NaN.
+    The exponent may have any value. One that `is_moderate`, within ±120 or NaN, needs no clamping.
 
     The exponential is 2^n · 2^f for an integer n. The sigmoid divides anyway, so a quotient for 2^f
     comes free, and its chain of dependent instructions is half as long as a polynomial's. Both
@@ -29,11 +28,11 @@ def sigmoid_of_power(
     on Zen 5 each takes a multiplier twice, and the multipliers are the limit.
     """
     power = value * factor
+    if not is_moderate:
+        # 2^128 comes out as infinity, and the floor keeps slow subnormals out of the arithmetic.
+        power = minimum(maximum(power, -100 * unit), 128 * unit)
     rounded = power + _ROUNDER * unit
     f = power - (rounded - _ROUNDER * unit)
     even = fma(f, f, _A * unit * unit)
     above, below = fma(f, _B * unit, even), fma(f, -_B * unit, even)
-    if not is_moderate:
-        # 2^128 comes out as infinity, and the floor keeps slow subnormals out of the arithmetic.
-        rounded = minimum(maximum(rounded, (_ROUNDER - 100) * unit), (_ROUNDER + 128) * unit)
     return below / fma((rounded.reinterpret("i32") << 23).reinterpret("float"), above, below)

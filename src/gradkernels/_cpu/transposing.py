@@ -32,25 +32,27 @@ class Transpose(Kernel):
 
     @staticmethod
     def instead_of(copy: CopyStrided, dtype: DType) -> "Transpose | None":
-        """A copy of aligned elements in whole vectors, if it transposes a batch of matrices.
+        """A copy of aligned floats in whole vectors; None unless it transposes matrices.
 
-        The matrices' shorter side counts as the channels.
+        Their shorter side counts as the channels. Values are kept exactly, but not a NaN's bits.
         """
-        first, second, outer, *rest = copy.axes
-        steps = {first[1], second[2]}, {first[2], second[1]}
-        if dtype not in KERNEL_TYPES or {dtype.size} not in steps or rest[0][0] > 1:
+        a, b, samples, further, *_ = copy.axes
+        crosses = a.source == b.result == dtype.size or a.result == b.source == dtype.size
+        if dtype not in KERNEL_TYPES or not crosses or further.length > 1:
             return None
-        channels, positions = sorted((first, second))
+        channels, positions = sorted((a, b))
 
-        def view(memory: Pointer, side: int) -> View:
-            sample, *inner = (axis[side] // dtype.size for axis in (outer, positions, channels))
-            return View(Pointer(dtype, memory.address), (sample, 0, 0, *inner))
+        def view(memory: Pointer, *strides: int) -> View:
+            sample, position, channel = (stride // dtype.size for stride in strides)
+            return View(Pointer(dtype, memory.address), (sample, 0, 0, position, channel))
 
-        x, y = view(copy.source, 1), view(copy.result, 2)
-        most = max(_TASK_ELEMENTS // positions[0], _MOST_CHANNELS)
-        channel_step = even_step(channels[0], most, 16)
-        position_step = even_step(positions[0], _TASK_ELEMENTS // channel_step, 16)
-        return Transpose(x, y, outer[0], positions[0], channels[0], position_step, channel_step)
+        x = view(copy.source, samples.source, positions.source, channels.source)
+        y = view(copy.result, samples.result, positions.result, channels.result)
+        most = max(_TASK_ELEMENTS // positions.length, _MOST_CHANNELS)
+        channel_step = even_step(channels.length, most, 16)
+        position_step = even_step(positions.length, _TASK_ELEMENTS // channel_step, 16)
+        sizes = samples.length, positions.length, channels.length
+        return Transpose(x, y, *sizes, position_step, channel_step)
 
     @property
     def _blocks(self) -> tuple[int, int]:

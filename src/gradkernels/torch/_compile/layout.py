@@ -59,10 +59,11 @@ def _chooses(node: fx.Node) -> bool:
 
 
 def _reads_any(node: fx.Node) -> bool:
-    if isinstance(node.target, Kernel) or node.target is aten.new_empty.default:
+    if isinstance(node.target, Kernel):
         return True
     is_reduction = getattr(node.target, "overloadpacket", None) in (aten.sum, aten.mean, aten.amax)
-    return internals.only_reads_shape(node) or (is_reduction and not _activations(node))
+    reads_no_value = internals.only_reads_shape(node) or node.target is aten.new_empty.default
+    return reads_no_value or (is_reduction and not _activations(node))
 
 
 def _neighbours(node: fx.Node) -> Iterator[fx.Node]:

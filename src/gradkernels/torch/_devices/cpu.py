@@ -25,9 +25,6 @@ FEWEST_FLOPS = 4_000_000
 SHORTEST_SIDE = 8
 """The least size of a matrix product. Packing a filter does not pay for fewer rows."""
 
-MOST_DOTTED = 4
-"""The most rows that meet a linear layer's weight as dot products, for which nothing is packed."""
-
 FEWEST_SPARED = 2_000_000
 """The intermediate elements that a chain must spare to repay planning it for each new shape."""
 
@@ -105,12 +102,17 @@ class Cpu(Device):
         from gradkernels._ops.convolution.cpu.choice import handicap
 
         if input.dtype == torch.bfloat16:
-            is_odd = problem.in_channels % 2 and problem.out_channels >= target.current().lanes
+            is_odd = problem.group_inputs % 2 and problem.group_outputs >= target.current().lanes
             return _SLOWER if is_odd and pairs.pays_for(DType.BFLOAT16) else None
         return _SLOWER if handicap(problem, default_caution()) > MOST_HANDICAP else None
 
     def slower_product(self, input: Tensor, sizes: Sequence[int], is_weight: bool) -> str | None:
-        """PyTorch's library is near the limit on Intel's and Apple's processors, not on AMD's."""
+        """PyTorch's library is near the limit on Intel's and Apple's processors, not on AMD's.
+
+        A few rows meet a weight as dot products, for which nothing is packed.
+        """
+        from gradkernels._ops.convolution.cpu.direct.dots import MOST_DOTTED
+
         is_taken = input.dtype == torch.float32 and "sse4a" in target.current().features
         is_large = min(sizes) >= SHORTEST_SIDE and 2 * math.prod(sizes) >= FEWEST_FLOPS
         is_dotted = is_weight and sizes[0] <= MOST_DOTTED and min(sizes[1:]) >= SHORTEST_SIDE

@@ -56,15 +56,20 @@ def _is_sorted(axes: Any) -> bool:
     return list(axes) == list(range(len(axes)))
 
 
-def _as_padding(node: Any) -> None:
-    """Write a slice's gradient as padding with zeros, which passes a layout on, and may be idle."""
+def _turn_into_padding(node: Any) -> None:
+    """Make a slice's gradient a padding with zeros, which passes a layout on, and may be idle.
+
+    The gradient is contiguous. A padding is too, unless it is of a channels-last tensor or by
+    nothing: then it keeps dy's strides.
+    """
     dy, sizes, axis, start, _, step = node.args
     numbers = sizes[axis], nodes.value(dy).shape[axis], start, step
     if not all(type(it) is int for it in numbers) or step != 1 or not nodes.is_for_kernels(dy):
         return
-    if nodes.is_seen_outside(node) or suggests_channels_last(nodes.value(dy)):
-        return
     size, length, *_ = numbers
+    is_strided = size == length and not nodes.laid_alike(node, dy)
+    if is_strided or suggests_channels_last(nodes.value(dy)) or nodes.is_seen_outside(node):
+        return
     before = slice(start, None).indices(size)[0]
     pads = [0, 0] * (len(sizes) - 1 - axis % len(sizes)) + [before, size - before - length]
     node.target, node.args = aten.constant_pad_nd.default, (dy, pads)
@@ -99,13 +104,13 @@ def _restores_layout(node: fx.Node, source: Any) -> bool:
 
 
 def drop_idle_steps(graph: fx.Graph, trains: bool) -> None:
-    """Remove copies, factors of one, and padding or permuting by nothing."""
+    """Remove copies, factors of one, and padding, slicing or permuting by nothing."""
     for node in list(graph.nodes):
         if node.op != "call_function" or not node.args or not nodes.is_for_kernels(node):
             continue
         source: Any = node.args[0]
         if node.target is aten.slice_backward.default:
-            _as_padding(node)
+            _turn_into_padding(node)
         if _restores_layout(node, source):
             source.meta["val"] = nodes.value(node)
         if _is_idle(node, source, trains):

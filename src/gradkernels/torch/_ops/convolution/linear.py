@@ -25,6 +25,11 @@ aten = torch.ops.aten
 _VIEWS = aten.view.default, aten._unsafe_view.default
 
 
+def _is_by_columns(matrix: Tensor) -> bool:
+    """Whether a matrix is stored transposed, as a linear layer's weight is on the right."""
+    return internals.hint(matrix.stride(0)) < internals.hint(matrix.stride(1))
+
+
 def _pointwise(filter_format: str) -> Attributes:
     return Attributes((1, 1, 1), (0, 0), (1, 1, 1), 1, "NWC", filter_format)
 
@@ -48,11 +53,11 @@ class Product(Kernel):
         left, right, bias, residual = arguments
         shape = left.shape[0], right.shape[1]
         is_bare = bias is None and residual is None and self.activation.is_identity
-        if is_bare and left.stride(0) < left.stride(1):  # It sums over rows, as for a weight.
+        if is_bare and _is_by_columns(left):  # It sums over rows, as for a weight.
             x, dy = right[None], left.t()[None]
             call = graphed.filter_gradient([x], 2, (shape[0], 1, shape[1]), dy, _pointwise("NWC"))
             return _internals.reshaped(recorder.run(call, False, left.dtype), shape)
-        is_weight = right.stride(0) < right.stride(1)
+        is_weight = _is_by_columns(right)
         filter, order = (right.t()[:, None], "NWC") if is_weight else (right[None], "WCN")
         terms = bias, residual if residual is None else residual.view(1, *shape)
         call = graphed.forward([left[None]], 2, filter, _pointwise(order), self.activation, *terms)
@@ -70,8 +75,7 @@ def _lowered(node: Any) -> fx.Node | None:
     if bias is not None and not nodes.equal(value(bias).shape, value(node).shape[1:]):
         return None
     sizes = [internals.hint(it) for it in (*value(left).shape, value(right).shape[1])]
-    is_weight = internals.hint(value(right).stride(0)) == 1
-    if device_of(value(left)).slower_product(value(left), sizes, is_weight):
+    if device_of(value(left)).slower_product(value(left), sizes, _is_by_columns(value(right))):
         return None
     return nodes.replace(node, Product(name="linear"), left, right, bias, None)
 

@@ -19,7 +19,7 @@ from gradkernels._ops.convolution.cpu.costs import (
 )
 from gradkernels._ops.convolution.cpu.designs import Design, FilterGradientDesign, ForwardDesign
 from gradkernels._ops.convolution.cpu.direct.costs import patch_costs
-from gradkernels._ops.convolution.cpu.direct.dots import dot_cycles
+from gradkernels._ops.convolution.cpu.direct.dots import MOST_DOTTED, dot_cycles
 from gradkernels._ops.convolution.cpu.direct.layout import Along, Layout
 from gradkernels._ops.convolution.cpu.direct.routes import Route, filter_gradient_route, routes
 from gradkernels._ops.convolution.cpu.direct.runs import terms
@@ -44,9 +44,6 @@ tensor's cache lines."""
 _FEW_POSITIONS = 1024
 """The most positions that are a few bricks, so that a task can pack the filter which it uses. A
 filter that fits the cache is cheap to share, and is packed by the tasks only up to half as many."""
-
-_MOST_DOTTED = 4
-"""The most positions for which reading the filter for each is faster than transposing it once."""
 
 _MOST_PANEL_BYTES = 8 << 20
 """The limit on the part of the filter that a task packs for itself at a time."""
@@ -192,7 +189,11 @@ class DirectForwardDesign(ForwardDesign):
 
 
 def _repays_packing_in_tasks(design: DirectForwardDesign) -> bool:
-    """Whether a filter that stays in cache is worth packing the source again for each panel."""
+    """Whether each task should pack its own panel of the filter, and so the source for each panel.
+
+    A filter beyond the cache then never goes to memory and back. That is worth packing four
+    elements of the source for each weight, as measured on ViT's patches and pointwise layers.
+    """
     geometry, reads_in_place = design.geometry, design.route.reads_in_place
     weights, source = geometry.taps * math.prod(geometry.channels), geometry.source
     if overflow(weights) > 0:
@@ -206,7 +207,7 @@ def direct_forward_designs(geometry: Geometry, along: Along) -> Iterator[Design]
     """The direct forwards. Where positions are few, the tasks pack the filter or need not."""
     positions, has_rows = math.prod(geometry.positions), geometry.filter.strides.inputs == 1
     is_pointwise = geometry.taps == 1 and geometry.filter.size == math.prod(geometry.channels)
-    if along is Along.OUTPUTS and has_rows and is_pointwise and positions <= _MOST_DOTTED:
+    if along is Along.OUTPUTS and has_rows and is_pointwise and positions <= MOST_DOTTED:
         design = DirectForwardDesign(geometry, Along.INPUTS)
         if not design.route.adds_up:
             yield design

@@ -24,6 +24,9 @@ from gradkernels._cpu.lanes import totals
 from gradkernels._cpu.product import SHORT_SUM, Product
 from gradkernels._ops.convolution.cpu.prices import prices
 
+MOST_DOTTED = 4
+"""The most positions for which reading the filter for each is faster than transposing it once."""
+
 
 def dot_cycles(rows: Any, columns: int, depth: float) -> Any:
     """What `dots` takes, for so many vectors of outputs."""

@@ -117,8 +117,8 @@ def _spread(problem: Gradient, setting: Setting) -> Program:
     cut = _cut(shape, cycles / boxes, multiple, steps)
     sources = memory.array("grad_output"), memory.array("indices")
     results = memory.written_once("dx", shape.elements, run), memory.objection(Caution.STRICT)
-    reach = shape.overlaps, tuple(map(spread.ends_within_box, shape.axes))
-    kernel = kind(*sources, *results, shape, cut, *reach, lanes, *own)
+    ends = tuple(map(spread.ends_within_box, shape.axes))
+    kernel = kind(*sources, *results, shape, cut, shape.overlaps, ends, lanes, *own)
     return Program(str(cut), memory, [Step(kernel, cut.tasks, cycles)])
 
 

@@ -100,11 +100,11 @@ class _Tally:
         first, second = (half.reinterpret("i32", self._lanes) for half in (low, high))
         return shuffle(first, second, range(0, 2 * self._lanes, 2))
 
-    def total(self, windows: Sequence[_Held], reach: Shape, cell: int) -> Vector:
-        """The sum of dy over the windows whose index is `cell`, of those less than `reach` back."""
+    def total(self, windows: Sequence[_Held], counts: Shape, cell: int) -> Vector:
+        """The sum of dy over the windows whose index is `cell`, of the nearest `counts`."""
         sums = splat(0.0, self._lanes)
         for back, indices, dy in windows:
-            if all(map(operator.lt, back, reach)):
+            if all(map(operator.lt, back, counts)):
                 wins = indices == convert(cell, "i32")
                 self._winners.value += count_true(wins)
                 sums = select(wins, sums + dy, sums)
@@ -129,8 +129,8 @@ class Spread(Kernel):
     cut: RowTasks
     overlaps: Const[tuple[int, ...]]
     """How many windows reach a box, along each axis."""
-    end_within: Const[tuple[bool, ...]]
-    """`ends_within_box` for each axis."""
+    ends_within_box: Const[tuple[bool, ...]]
+    """What the function of this name gives for each axis."""
     lanes: Const[int]
 
     def _rows_of_windows(self, row: Row) -> dict[Shape, tuple[int, Any]]:
@@ -150,7 +150,7 @@ class Spread(Kernel):
         """A box's cells along the axis of that `number`, each with how many windows reach it."""
         axis, overlap = self.geometry.axes[number], self.overlaps[number]
         start, end = _box(axis, window)
-        if self.end_within[number]:
+        if self.ends_within_box[number]:
             last = (window + 1 - overlap) * axis.stride - axis.padding + axis.reach
             middle = minimum(maximum(last + 1, start), end)
             yield from ((cell, overlap) for cell in loop(start, middle))
@@ -192,11 +192,11 @@ class SpreadAlongChannels(Spread):
                 }
                 for channel in loop(0, channels, block):
                     held = {i: self._load(near, channel + i, tally) for i in range(0, block, lanes)}
-                    for first, reach in self._rows_of_cells(row):
+                    for first, counts in self._rows_of_cells(row):
                         for column, columns in self._cells(2, window):
                             dx = plane + ((cell := first + column) * channels + channel)
                             for i, windows in held.items():
-                                dx.store(i, tally.total(windows, (*reach, columns), cell))
+                                dx.store(i, tally.total(windows, (*counts, columns), cell))
         self._report(task, tally)
 
     def _load(self, near: dict[Any, tuple[int, Any]], channel: int, tally: _Tally) -> list[_Held]:
@@ -229,8 +229,8 @@ class SpreadAlongRows(Spread):
             plane, rows = self.dx + row.plane * shape.cells, self._rows_of_windows(row)
             for step in loop(row.start, row.stop, lanes):
                 phases, column = self._load(rows, step, tally), step * stride
-                for first, reach in self._rows_of_cells(row):
-                    sums = _interleaved([tally.total(it, reach, first) for it in phases])
+                for first, counts in self._rows_of_cells(row):
+                    sums = _interleaved([tally.total(it, counts, first) for it in phases])
                     self._store(plane + (first + column), sums, shape.width.input - column)
         self._report(task, tally)
 
