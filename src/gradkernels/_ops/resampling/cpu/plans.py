@@ -11,7 +11,7 @@ from gradkernels._ops.resampling.cpu import direct, gather, spread, whole
 from gradkernels._ops.resampling.problem import Resampling
 from gradkernels._ops.resampling.weights import separable
 
-_CACHED_BYTES = 16 << 20
+_CACHED_BYTES = 24 << 20
 """Source and result stay in a last-level cache of 32 MiB if together they are smaller than this.
 
 Storing the result past that cache would then take over twice as long."""
