@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkernels._conformance import generating, judging, verdict
+from gradkernels._conformance import generating, huge, judging, verdict
 from gradkernels._conformance.case import Case
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.errors import invalid
@@ -42,7 +42,8 @@ def cases(
         seed: Any integer from 0 to 2**31 - 1.
         dtypes: Some of "float32", "float16", "bfloat16", and for a filter gradient "hifloat8".
         layouts: One or both of channels "first" and "last".
-        kinds: Some of "random", "edges", "tiles", "hard" and "integer".
+        kinds: Some of "random", "edges", "tiles", "hard", "integer", "large" and "huge". By
+            default, all but "huge".
         shape: One shape for the forward's input, channels first in either layout.
         attributes: Only cases that have these, such as `{"antialias": False}`.
 
@@ -56,17 +57,21 @@ def cases(
     return generating.generate(operator, count, seed, dtypes, layouts, kinds, shape, attributes)
 
 
-def _in_float64(name: str, result: Any, shape: Sequence[int]) -> NumpyArray:
+def _in_float64(case: Case, name: str, result: Any) -> NumpyArray:
+    shape = huge.shape_of(case, name)
+    if case._huge and name in huge.batched(case) and getattr(result, "shape", None) == shape:
+        result, shape = result[np.array(case._huge.stored)], case._outputs[name].shape
     try:
         array = np.asarray(result.detach().cpu().double() if is_tensor(result) else result)
         if array.dtype.kind in "cOSU":  # Complex numbers, objects and strings.
             raise TypeError
-        array = array.astype(np.float64)
+        with np.errstate(invalid="ignore"):  # Widening a signalling NaN warns.
+            array = array.astype(np.float64)
     except (TypeError, ValueError):
         message = f"{name} must be an array of real numbers, got {result!r:.80}"
         raise AssertionError(message) from None
-    if array.shape != tuple(shape):
-        raise AssertionError(f"{name} must have the shape {tuple(shape)}, got {array.shape}")
+    if array.shape != shape:
+        raise AssertionError(f"{name} must have the shape {shape}, got {array.shape}")
     return array
 
 
@@ -94,15 +99,14 @@ def check(function: Callable[..., Any], case: Case) -> None:
     if not isinstance(case, Case):
         raise invalid("case", type(case).__name__, "come from gradkernels.testing.cases")
     standards = judging.standards(case)
-    returned = function(**case.inputs, **case.attributes)
+    returned = function(**huge.arguments(case))
     listed = returned if isinstance(returned, (tuple, list)) else [returned]
     results = [it for it in listed if it is not None]
     if len(results) != len(standards):
         names = ", ".join(standards)
         raise AssertionError(f"{case.name} has the outputs {names}, but got {len(results)}")
     answer = {
-        name: _in_float64(name, result, standard.expected.shape)
-        for (name, standard), result in zip(standards.items(), results, strict=True)
+        name: _in_float64(case, name, it) for name, it in zip(standards, results, strict=True)
     }
     found = verdict.judge(case, standards, answer)
     if found.faults:

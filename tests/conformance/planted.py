@@ -85,8 +85,8 @@ def report_on(bug, folder):
 def outcome(bug, report):
     if set(report["counts"]) == {"right"}:
         return MISSED
-    summary = report["summaries"].get("wrong", {"causes": {}, "shared": []})
-    causes, shared = summary["causes"], summary["shared"]
+    summary = next((it for it in report["summaries"] if it["verdict"] == "wrong"), {})
+    causes, shared = summary.get("causes", {}), summary.get("shared", [])
     said = [it for case in report["cases"] for fault in case["faults"] for it in fault["likely"]]
     blamed = [it for it in said if re.search("precision|TF32", it)]
     if not all(re.search(bug.cause, it) for it in (*causes, *blamed)):
@@ -105,8 +105,8 @@ def main(text=""):
             report = report_on(bug, Path(folder))
             counts[bug.set][found := outcome(bug, report)] += 1
             print(f"{found:17}{bug.set}, {bug.operator}: {bug.name}", flush=True)
-            for word, it in report["summaries"].items():
-                print(f"{'':21}{it['count']} {word}: {it['shared']} {it['causes']}")
+            for it in report["summaries"]:
+                print(f"{'':21}{it['count']} {it['verdict']}: {it['shared']} {it['causes']}")
     for title, it in counts.items():
         print(
             f"{title}: {it.total()} planted, {it.total() - it[MISSED]} caught, "

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from gradkernels._cli.selection import DEVICES
 from gradkernels._conformance import checking, files, generating, locations, reports
 from gradkernels._conformance.case import GRADIENTS
 from gradkernels._conformance.checking import Answer
+from gradkernels._conformance.summary import Summary, Tally
 from gradkernels._conformance.verdict import RIGHT, SKIPPED, UNREADABLE, WRONG, Verdict, printable
 
 SUMMARY = "judge an implementation's results for the cases in a folder, or PyTorch's on a device"
@@ -81,22 +83,43 @@ def _check_usage(given: argparse.Namespace) -> None:
         torch_device(given.device, "torch")
 
 
+def _print_summary(summary: Summary, folder: Path | None) -> None:
+    lines = summary.lines()
+    if folder and summary.verdict == WRONG:
+        case = folder if (folder / "case.json").exists() else folder / summary.smallest
+        words = [
+            "gradkernels",
+            "cases",
+            "--shrink",
+            str(case),
+            "--output",
+            f"{folder.resolve().name}-smaller",
+        ]
+        lines.append(f"  for smaller ones: {shlex.join(words)}")
+    print("", *map(printable, lines), sep="\n")
+
+
 def run(given: argparse.Namespace) -> int:
     _check_usage(given)
-    verdicts = []
+    verdicts, tally = [], Tally()
     for name, obtain in _tasks(given.folder, given.device):
-        verdict, answer = checking.checked(name, obtain)
+        verdict, answer = checking.checked(name, obtain, tally.suspects)
         word = verdict.verdict if verdict.verdict in (RIGHT, SKIPPED) else verdict.verdict.upper()
         print(f"{word:11}{printable(name)}", *verdict.details(), sep="\n    ", flush=True)
         verdicts.append(verdict)
+        if answer:
+            tally.add(answer.case, verdict)
         if given.pictures and answer:
             _draw(verdict, answer, given.pictures)
+    for summary in (summaries := tally.summaries()):
+        _print_summary(summary, given.folder)
     counts = Counter(it.verdict for it in verdicts)
     print(f"\n{', '.join(f'{count} {word}' for word, count in counts.most_common())}")
     if given.device and WRONG in counts:
         print("A sound PyTorch gets some alarms too: docs/conformance.md lists them.")
-    for path, write in (given.json, reports.as_json), (given.junit, reports.as_junit):
-        if path:
-            path.write_bytes(write(verdicts))
+    if given.json:
+        given.json.write_bytes(reports.as_json(verdicts, summaries))
+    if given.junit:
+        given.junit.write_bytes(reports.as_junit(verdicts))
     is_right = counts.keys() <= {RIGHT, SKIPPED} and RIGHT in counts
     return 2 if UNREADABLE in counts else int(not is_right)

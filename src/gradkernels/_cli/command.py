@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from gradkernels import InvalidArgumentError, __version__
 from gradkernels._bench.usage import UsageError
 from gradkernels._cli import bench, cases, check, info, run, warmup
+from gradkernels._cli.selection import with_whole_lists
 from gradkernels._core.errors import UnavailableError
 
 _COMMANDS = {it.__name__.rpartition(".")[2]: it for it in (run, bench, cases, check, info, warmup)}
@@ -32,7 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # On Windows a pipe would get a code page.
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
-    given = _parser().parse_args(arguments)
+    words = sys.argv[1:] if arguments is None else list(arguments)
+    given = _parser().parse_args(words if words[:1] == ["run"] else with_whole_lists(words))
     try:
         status: int = _COMMANDS[given.command].run(given)
         sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,12 +12,27 @@ from gradkernels._bench.layers import DIRECTIONS, KINDS, Layer, text
 from gradkernels._bench.networks import NETWORK_SUITES
 from gradkernels._bench.suites import SUITES
 from gradkernels._bench.usage import UsageError
+from gradkernels._conformance.case import type_label
 from gradkernels._core.dtypes import DType
 
 DEVICES = "cpu", "cuda", "npu"
 ALL_SUITES = SUITES | NETWORK_SUITES | JAX_SUITES
 
+_LISTS = "--dtypes", "--layouts", "--kinds", "--directions", "--shape", "--only"
+
 _OWN_LAYER = "Your own layer takes the place of the suites. x is its input, channels first:"
+
+
+def with_whole_lists(arguments: Sequence[str]) -> list[str]:
+    """A command line in which a list that the shell has split, as `a, b`, is one word again."""
+    words: list[str] = []
+    for word in arguments:
+        is_open = words and words[-1].endswith(",") and not re.match(r"-\D", word)
+        if is_open and any(it.partition("=")[0] in _LISTS for it in words[-2:]):
+            words[-1] += word
+        else:
+            words.append(word)
+    return words
 
 
 def add_list(
@@ -28,7 +44,8 @@ def add_list(
     """
 
     def read(words: str) -> list[str]:
-        for word in (chosen := list(dict.fromkeys(words.split(",")))):
+        listed = words.replace(",", " ").split() or [words]
+        for word in (chosen := list(dict.fromkeys(map(type_label, listed)))):
             if word not in choices:
                 raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(choices)}")
         return [] if chosen == ["none"] else chosen

@@ -35,6 +35,13 @@ _CANN_NAMES = {
 GRADIENTS = tuple(_CANN_NAMES.values())
 """The four operators that have CANN's interfaces. A device is checked on them by default."""
 
+_SHORT_TYPES = {
+    **dict.fromkeys(["fp32", "f32"], "float32"),
+    **dict.fromkeys(["fp16", "f16", "half"], "float16"),
+    "bf16": "bfloat16",
+    "hif8": "hifloat8",
+}
+
 _OUTPUTS = {"the resized image": "y", "the gradient": "dx"}
 """File names for the results that the library's messages call by a phrase."""
 
@@ -52,6 +59,12 @@ def operator_named(name: object) -> str:
         if spelling.lower().replace("_", "") == wanted:
             return ours
     raise invalid("operator", name, f"be one of {', '.join(sorted(known))}")
+
+
+def type_label(word: str) -> str:
+    """Our name for a type that is spelled as in `fp32`, `BF16` or `torch.float16`."""
+    plain = word.strip().lower().rpartition(".")[2]
+    return _SHORT_TYPES.get(plain, plain if plain in TYPES else word)
 
 
 class ArraySpec(NamedTuple):
@@ -127,9 +140,19 @@ def computed(operator: str, arguments: Mapping[str, Any]) -> list[NumpyArray]:
     return [it for it in (results if isinstance(results, tuple) else [results]) if it is not None]
 
 
+class HugeBatch(NamedTuple):
+    """A batch of `size` samples, of which a case holds only the `stored`. The others are zeros."""
+
+    size: int
+    stored: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Case:
-    """One call of an operator: `function(**case.inputs, **case.attributes)`."""
+    """One call of an operator: `function(**case.inputs, **case.attributes)`.
+
+    A case of the kind "huge" holds only the samples that are not zero. `check` adds the others.
+    """
 
     __module__ = "gradkernels.testing"
 
@@ -141,6 +164,7 @@ class Case:
     inputs: dict[str, Any]
     """The array arguments: read-only NumPy arrays in C order, or `hifloat8.Array`s."""
     _outputs: Specs
+    _huge: HugeBatch | None = None
 
     @functools.cached_property
     def expected(self) -> dict[str, NumpyArray]:
@@ -160,6 +184,11 @@ class Case:
     def _ports(self) -> dict[str, Port]:
         """The problem's description of each output, by the output's name."""
         return dict(zip(self._outputs, filter(None, self._problem.results), strict=True))
+
+    @property
+    def _specs(self) -> Specs:
+        """The shape and type of each input and output."""
+        return {name: spec_of(it) for name, it in self.inputs.items()} | self._outputs
 
     def __repr__(self) -> str:
         return self.name

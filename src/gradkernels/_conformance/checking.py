@@ -1,6 +1,6 @@
 """Getting a case's answer from its folder or from PyTorch, and the verdict on that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,14 +22,14 @@ class Answer(NamedTuple):
 
 
 class _UnansweredError(Exception):
-    """A case has no answer to judge. The arguments are its verdict, and the reason."""
+    """A case has no answer to judge. The arguments are the case, its verdict and the reason."""
 
 
 def folders_in(folder: Path) -> list[Path]:
     """`folder` if it is a case; else the folders in it that hold any part of one."""
     if (folder / "case.json").exists():
         return [folder.resolve()]
-    parts = "case.json", "input", "expected", "actual"
+    parts = "case.json", *files.PARTS
     inner = sorted(it for it in folder.iterdir() if it.is_dir() and it.name != "__MACOSX")
     return [it for it in inner if any((it / part).exists() for part in parts)]
 
@@ -46,7 +46,9 @@ def from_files(folder: Path) -> Answer:
             raise UnreadableError(f"expected/{name} is not what case.json and the inputs give")
     outputs = files.arrays(folder, "actual", case)
     if missing := [name for name in standards if name not in outputs]:
-        raise _UnansweredError(UNANSWERED, f"there is no actual/{missing[0]}.bin or .npy")
+        raise _UnansweredError(
+            case, UNANSWERED, files.absence(folder, "actual", missing[0], case._specs)
+        )
     return Answer(case, standards, outputs)
 
 
@@ -55,13 +57,15 @@ def from_pytorch(case: Case, device: str) -> Answer:
     from gradkernels._conformance import in_pytorch
     from gradkernels.torch._ops.spellings import LackingError
 
+    if case._huge:
+        raise _UnansweredError(case, SKIPPED, "PyTorch is not given huge cases")
     try:
         tensors = in_pytorch.answer(case, device)
     except LackingError as error:
-        raise _UnansweredError(SKIPPED, str(error)) from None
+        raise _UnansweredError(case, SKIPPED, str(error)) from None
     except (RuntimeError, ValueError) as error:
         reason = f"PyTorch failed on {device}: {in_pytorch.first_line(error)}"
-        raise _UnansweredError(UNANSWERED, reason) from None
+        raise _UnansweredError(case, UNANSWERED, reason) from None
     standards = {
         name: replace(it, dtype=TYPES[str(tensors[name].dtype).removeprefix("torch.")])
         for name, it in judging.standards(case, has_own_statistics=True).items()
@@ -69,12 +73,18 @@ def from_pytorch(case: Case, device: str) -> Answer:
     return Answer(case, standards, {name: it.double().numpy() for name, it in tensors.items()})
 
 
-def checked(name: str, obtain: Callable[[], Answer]) -> tuple[Verdict, Answer | None]:
-    """The verdict on the case `name`, and the answer that `obtain` gives for it, if any."""
+def checked(
+    name: str, obtain: Callable[[], Answer], suspects: Collection[str] = ()
+) -> tuple[Verdict, Answer | None]:
+    """The verdict on the case `name`, and what `obtain` gives for it if it is readable.
+
+    `suspects` are the likely causes in other cases, which are tried first.
+    """
     try:
         answer = obtain()
     except UnreadableError as error:
         return Verdict(name, UNREADABLE, str(error)), None
     except _UnansweredError as error:
-        return Verdict(name, *error.args), None
-    return verdict.judge(*answer), answer
+        case, *said = error.args
+        return Verdict(name, *said), Answer(case, {}, {})
+    return verdict.judge(*answer, suspects), answer

@@ -1,159 +1,79 @@
-"""Finding the likely cause of a wrong answer, by making each known mistake with the formula."""
+"""Finding the likely cause of a wrong answer: a known mistake that fits it, or its look."""
 
-import contextlib
-import functools
-import inspect
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradkernels._conformance.case import Case, computed, operators, widened
+from gradkernels._conformance import locations, mistakes
+from gradkernels._conformance.case import Case
 from gradkernels._conformance.judging import Standard
-from gradkernels._conformance.rounding import half_step, rounded
+from gradkernels._conformance.mistakes import Mistake
+from gradkernels._conformance.rounding import half_step, typical
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
-from gradkernels._core.errors import InvalidArgumentError
-from gradkernels._core.problem import Port
-from gradkernels._core.reference import by_formula
-from gradkernels._ops.resampling.problem import Mode
-from gradkernels._ops.resampling.reference import resample, terms_of
-
-_SWITCHES = "align_corners", "count_include_pad", "antialias", "activate"
-_IGNORED = {"scales": None, "divisor_override": None, "swish_scale": 1.0, "slope": None}
-"""The value with which each of these attributes has no effect."""
-_NEUTRAL = {"bias": 0.0, "gamma": 1.0, "beta": 0.0}
-"""The value that each of these arrays would have to hold to have no effect."""
-_NEAREST = {"nearest": "nearest-exact", "nearest-exact": "nearest"}
 
 _LOOSER = 8
 """The factor on the bounds for matching a mistake, whose sums and rounding differ from ours."""
 
-_HALF_PRECISION = 0.05
-"""The largest relative error that is put down to half precision without further evidence."""
+_SEARCH_SECONDS, _FEWEST_TRIED = 2.0, 12
+"""Mistakes are tried on a case for about this long by `_seconds`, but at least so many."""
 
+_HALF_PRECISION, _HALF_PRECISION_WORST = 0.05, 0.25
+"""The largest relative errors that are put down to half precision: overall, and of one element."""
 
-class Mistake(NamedTuple):
-    """A known mistake: the reference with some `arguments` changed, and its output rearranged."""
-
-    description: str
-    arguments: dict[str, Any]
-    afterwards: Callable[[NumpyArray], NumpyArray] = np.asarray
-
-
-def _orders(problem: Any, port: Port) -> list[tuple[int, ...]]:
-    """The other orders in which an array's axes are commonly stored."""
-    usual, orders = tuple(range(len(port.shape))), []
-    if port.channel_axis is not None:
-        orders = [port.order(False), port.order(True)]
-    elif len(own := getattr(problem, "filter_format", "")) == len(usual):
-        taps = own.replace("N", "").replace("C", "")
-        formats = f"NC{taps}", f"N{taps}C", f"{taps}CN", f"CN{taps}"
-        orders = [tuple(map(own.index, letters)) for letters in formats]
-    return [it for it in dict.fromkeys([*orders, usual[::-1]]) if it != usual]
-
-
-def _written_as(order: tuple[int, ...], array: NumpyArray) -> NumpyArray:
-    return array.transpose(order).reshape(array.shape)
-
-
-def _read_as(order: tuple[int, ...], array: NumpyArray) -> NumpyArray:
-    return array.reshape([array.shape[axis] for axis in order]).transpose(np.argsort(order))
-
-
-def _wrong_attributes(case: Case) -> Iterator[Mistake]:
-    """A switch that is taken the other way, an argument that is ignored, and swapped pads."""
-    given = case.attributes
-    parameters = inspect.signature(operators()[case.operator].check).parameters
-    for key in filter(parameters.__contains__, _SWITCHES):
-        other = not given.get(key, parameters[key].default)
-        yield Mistake(f"the other {key}: it fits {key}={other}", {key: other})
-    for key, neutral in _IGNORED.items():
-        if given.get(key) is not None:
-            yield Mistake(f"{key} is ignored", {key: neutral})
-    for key in filter(case.inputs.__contains__, _NEUTRAL):
-        yield Mistake(f"{key} is ignored", {key: np.full(case.inputs[key].shape, _NEUTRAL[key])})
-    if mode := _NEAREST.get(str(given.get("mode"))):
-        yield Mistake(f"the other nearest mode: it fits {mode}", {"mode": mode})
-    if pads := given.get("pads"):
-        ends = [pads[index ^ 1] for index in range(len(pads))]
-        yield Mistake("swapped pads: before and after", {"pads": ends})
-        yield Mistake("swapped pads: the last axis first", {"pads": ends[::-1]})
-
-
-def _flipped_filter(problem: Any, inputs: dict[str, NumpyArray]) -> Iterator[Mistake]:
-    letters = getattr(problem, "filter_format", "")
-    flip = functools.partial(np.flip, axis=[n for n, it in enumerate(letters) if it in "DHW"])
-    description = "a flipped filter: a convolution, where the operator is a correlation"
-    if "filter" in inputs:
-        yield Mistake(description, {"filter": flip(inputs["filter"])})
-    elif letters:  # The output is the filter's gradient.
-        yield Mistake(description, {}, flip)
-
-
-def _wrong_layouts(problem: Any, inputs: dict[str, NumpyArray], output: Port) -> Iterator[Mistake]:
-    """One array whose axes are taken in another order, and all in the other `data_format`."""
-    for order in _orders(problem, output):
-        description = f"a wrong layout: the output has its axes in the order {order}"
-        yield Mistake(description, {}, functools.partial(_written_as, order))
-    ports = [it for it in problem.inputs if it.name in inputs and it.read]
-    for port in ports:
-        for order in _orders(problem, port):
-            misread = {port.name: _read_as(order, inputs[port.name])}
-            yield Mistake(f"a wrong layout: {port.name} is read in the order {order}", misread)
-
-    def other(port: Port) -> tuple[int, ...]:
-        return port.order(channels_last=port.channel_axis == port.batch_axes)
-
-    activations = [it for it in ports if it.channel_axis is not None]
-    misread = {it.name: _read_as(other(it), inputs[it.name]) for it in activations}
-    description = "a wrong layout: data_format is taken for the other one"
-    yield Mistake(description, misread, functools.partial(_written_as, other(output)))
-
-
-def _mistaken_outputs(case: Case, name: str) -> Iterator[tuple[str, NumpyArray]]:
-    """Each known mistake's description, with what it would make of the output `name`."""
-    problem, inputs = case._problem, {key: widened(it) for key, it in case.inputs.items()}
-    for other in case.expected.keys() - {name}:
-        yield f"swapped outputs: this is {other}", case.expected[other]
-    layouts = _wrong_layouts(problem, inputs, case._ports[name])
-    for it in itertools.chain(_wrong_attributes(case), _flipped_filter(problem, inputs), layouts):
-        with contextlib.suppress(InvalidArgumentError):
-            outputs = list(case.expected.values())
-            if it.arguments:
-                outputs = computed(case.operator, inputs | case.attributes | it.arguments)
-            yield it.description, it.afterwards(outputs[list(case.expected).index(name)])
-    axis: Any = next(iter(getattr(problem, "axes", ())), None)
-    if getattr(axis, "mode", None) is Mode.CUBIC:
-        terms = functools.partial(terms_of, cubics=(-0.5, -0.75))
-        cause = f"the other cubic coefficient: it fits a = {-0.75 if axis.antialias else -0.5}"
-        yield cause, by_formula(case._call(), functools.partial(resample, terms=terms))
+_LAST_COUNTED = 256, 2048
+"""The sums of ones to which bfloat16 and float16 can add no further one."""
 
 
 def _fits(standard: Standard, mistaken: NumpyArray, actual: NumpyArray) -> bool:
     """Whether `actual` matches a `mistaken` output, and far better than it does the right one."""
     if mistaken.shape != actual.shape:
         return False
+    theirs = replace(standard, expected=mistaken)
+    if not 4 * theirs.relative_error(actual) < standard.relative_error(actual):
+        return False
     finite = standard.bound[np.isfinite(standard.bound)]
-    bound = np.full(actual.shape, _LOOSER * finite.max(initial=0)) + 1e-6 * np.abs(mistaken)
-    theirs = replace(standard, expected=mistaken, bound=bound)
-    is_nearer = 4 * theirs.relative_error(actual) < standard.relative_error(actual)
-    return is_nearer and not theirs.wrong(actual).any()
+    bound = _LOOSER * finite.max(initial=0) + 1e-6 * np.abs(mistaken)
+    return not replace(theirs, bound=bound).wrong(actual).any()
 
 
-def _never_written(standard: Standard, actual: NumpyArray) -> str | None:
-    """The cause, if the wrong elements all hold one value, as fresh memory would."""
+def _holds_one_value(values: NumpyArray) -> bool:
+    return bool(np.isnan(values).all() or (values == values.flat[0]).all())
+
+
+def _stalls(standard: Standard, actual: NumpyArray) -> bool:
+    """Whether each wrong element is a sum that a half type has stopped counting."""
+    wrong = standard.wrong(actual)
+    is_stuck = np.isin(np.abs(actual), _LAST_COUNTED) & (actual / standard.expected < 1)
+    return bool(wrong.any() and is_stuck[wrong].all())
+
+
+def _blank(standard: Standard, actual: NumpyArray) -> str | None:
+    """The cause, if the whole output holds one value, as fresh memory would."""
+    value, is_varied = actual.flat[0], actual.size > 2 and np.ptp(standard.expected) > 0
+    if not (_holds_one_value(actual) and (is_varied or np.isnan(value) or not value)):
+        return None
+    other = ". Or it was added to, and not cleared first" * bool(np.isnan(value))
+    return f"the output was never written: it is all {value:g}{other}"
+
+
+def _partly_blank(standard: Standard, actual: NumpyArray, names: list[str]) -> str | None:
+    """The cause, if the wrong elements all hold one value. It names an axis whose end they fill."""
     held = actual[wrong := standard.wrong(actual)]
-    is_one_value = held.size and (np.isnan(held).all() or (held == held[0]).all())
-    is_blank = is_one_value and (np.isnan(held[0]) or not held[0])
-    is_varied = actual.size > 2 and np.ptp(standard.expected) > 0
-    if (is_blank or is_varied) and (np.isnan(actual).all() or (actual == actual.flat[0]).all()):
-        return f"the output was never written: it is all {actual.flat[0]:g}"
-    if held.size > 1 and (is_blank or (is_one_value and np.ptp(standard.expected[wrong]) > 0)):
-        return f"the output was never written there: those elements are all {held[0]:g}"
-    return None
+    if held.size < 2 or not _holds_one_value(held):
+        return None
+    if held[0] and not np.isnan(held[0]) and not np.ptp(standard.expected[wrong]) > 0:
+        return None
+    place = ""
+    for name, indices, axis in zip(names, np.nonzero(wrong), itertools.count(), strict=False):
+        slabs = np.moveaxis(actual, axis, 0)
+        for end, part in ("start", slabs[: indices.max() + 1]), ("end", slabs[indices.min() :]):
+            if _holds_one_value(part):
+                place = f", at the {end} of the {name} axis"
+    return f"the output was never written there{place}: those elements are all {held[0]:g}"
 
 
 def _misstored(standard: Standard, actual: NumpyArray) -> Iterator[str]:
@@ -189,27 +109,78 @@ def _constant_factor(standard: Standard, actual: NumpyArray) -> str | None:
     return None
 
 
-def _half_precision(standard: Standard, actual: NumpyArray) -> str | None:
-    """The cause, if errors are small and everywhere, or a half type could hold float32 results."""
+def _is_rounding_noise(standard: Standard, actual: NumpyArray) -> bool:
+    """Whether the errors are as small and as widely spread as those of sums in a half type."""
+    expected = standard.expected
     is_spread = (standard.excess(actual) > standard.bound / 4).mean() > 0.05 and actual.size > 1
-    is_small = standard.relative_error(actual) < _HALF_PRECISION and np.isfinite(actual).all()
-    is_narrow = standard.dtype is DType.FLOAT32 and any(
-        (rounded(actual, half) == actual).all() for half in (DType.FLOAT16, DType.BFLOAT16)
+    is_gross = standard.excess(actual) > _HALF_PRECISION_WORST * (
+        np.abs(expected) + typical(expected)
     )
-    falls_short = is_narrow and (np.abs(actual) <= np.abs(standard.expected)).all()
-    if is_spread and (is_small or falls_short) and standard.dtype is not DType.INT64:
-        return "half-precision accumulation, or operands cut to fewer bits, as in TF32"
-    return None
+    is_small = standard.relative_error(actual) < _HALF_PRECISION and not is_gross.any()
+    return bool(is_spread and is_small and standard.dtype is not DType.INT64)
 
 
-def likely_causes(case: Case, name: str, standard: Standard, actual: NumpyArray) -> list[str]:
-    """The known mistakes that would give `actual` for the output `name`, the likeliest first."""
+def _by_its_look(standard: Standard, actual: NumpyArray, names: list[str]) -> Iterator[str | None]:
+    """The causes that show without the formula."""
+    yield from _misstored(standard, actual)
+    yield _constant_factor(standard, actual)
+    yield _constant_offset(standard, actual)
+    yield _partly_blank(standard, actual, names)
+
+
+def _seconds(case: Case) -> float:
+    """An estimate of the formula's time. It is no measurement, so that verdicts can be repeated."""
+    problem, elements = case._problem, sum(math.prod(it.shape) for it in case._specs.values())
+    loops = getattr(problem, "taps", 0) * getattr(problem, "batch", 1)
+    return 5e-4 + 2e-8 * elements + 2e-10 * problem.flops + 2e-5 * loops
+
+
+def _fitting(
+    case: Case,
+    tried: Iterable[Mistake],
+    failed: Mapping[str, Standard],
+    answer: Mapping[str, NumpyArray],
+) -> dict[str, list[str]]:
+    """For each `failed` output, the descriptions of the `tried` mistakes that would give it."""
+    found: dict[str, list[str]] = {name: [] for name in failed}
+    for mistake in tried if failed else ():
+        for name, mistaken in mistakes.outputs(case, mistake).items():
+            if name in failed and _fits(failed[name], mistaken, answer[name]):
+                found[name].append(mistake.description)
+    return found
+
+
+def likely_causes(
+    case: Case,
+    failed: Mapping[str, Standard],
+    answer: Mapping[str, NumpyArray],
+    suspects: Collection[str] = (),
+) -> dict[str, list[str]]:
+    """For each `failed` output, the causes that would give its `answer`, the likeliest first.
+
+    If one of the `suspects` does, no other mistake is tried.
+    """
     with np.errstate(all="ignore"):
-        unwritten = _never_written(standard, actual)
-        if unwritten and " there" not in unwritten:  # That leaves nothing to explain.
-            return [unwritten]
-        found = [why for why, it in _mistaken_outputs(case, name) if _fits(standard, it, actual)]
-        found += _misstored(standard, actual)
-        others = _constant_factor(standard, actual), _constant_offset(standard, actual), unwritten
-        found += filter(None, others)
-        return found or list(filter(None, [_half_precision(standard, actual)]))
+        known = mistakes.known(case)
+        found = _fitting(case, [it for it in known if it.description in suspects], failed, answer)
+        for name, standard in failed.items():
+            if _stalls(standard, answer[name]):
+                found[name] = ["half-precision accumulation: the sums stop at 256 or 2048"]
+            elif blank := _blank(standard, answer[name]):  # Then many mistakes would fit.
+                found[name].append(blank)
+        unexplained = {name: it for name, it in failed.items() if not found[name]}
+        tried = known[: max(int(_SEARCH_SECONDS / _seconds(case)), _FEWEST_TRIED)]
+        found |= _fitting(case, tried, unexplained, answer)
+        for name, standard in failed.items():
+            actual, others = answer[name], [it for it in case.expected.items() if it[0] != name]
+            found[name] += [
+                f"swapped outputs: this is {other}"
+                for other, values in others
+                if _fits(standard, values, actual)
+            ]
+            if not _holds_one_value(actual) or not found[name]:
+                names = locations.axis_names(case._problem, case._ports[name])
+                found[name] += filter(None, _by_its_look(standard, actual, names))
+            if not found[name] and _is_rounding_noise(standard, actual):
+                found[name] = ["half-precision accumulation: a guess from the size of the errors"]
+        return {name: list(dict.fromkeys(it)) for name, it in found.items()}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gradkernels._conformance.case import ArraySpec, computed, described, operators, results_of
-from gradkernels._conformance.sampler import Sampler
+from gradkernels._conformance.sampler import LARGE, Sampler
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import Array
 from gradkernels._core.dtypes import DType
@@ -25,8 +25,10 @@ def _result_shape(forward: str, attributes: Arguments, **shapes: Any) -> Shape:
     return next(iter(results_of(described(forward, attributes, specs)).values())).shape
 
 
-def _window(sampler: Sampler, size: int) -> tuple[int, int, int, int, int]:
+def _window(sampler: Sampler, size: int, keeps_size: bool) -> tuple[int, int, int, int, int]:
     """A convolution's taps, stride, dilation and pads along one axis."""
+    if keeps_size:
+        return (taps := sampler.pick(1, 3)), 1, 1, taps // 2, taps // 2
     taps = sampler.pick(1, 2, 3, 3, 3, 5)
     stride, dilation = sampler.pick(1, 1, 1, 2), sampler.pick(1, 1, 1, 2)
     before, after = (sampler.between(0, taps - 1) for _ in range(2))
@@ -48,12 +50,20 @@ def _convolution(name: str, sampler: Sampler) -> Arguments:
     divisors = [n for n in (2, 3, channels) if channels % n == 0]
     is_encoded = sampler.dtype is DType.HIFLOAT8
     groups = 1 if is_encoded else sampler.pick(1, 1, 1, sampler.pick(*divisors))
+    groups, keeps_size = sampler.setting("groups", groups), sampler.keeps_size()
     per_group = [15, 16, 17, 33] if sampler.kind == "tiles" and groups < 4 else range(1, 7)
-    outputs = groups * sampler.pick(*per_group)
-    taps, strides, dilations, *pads = zip(*(_window(sampler, size) for size in sizes), strict=True)
+    outputs = groups * sampler.setting("group outputs", sampler.pick(*per_group))
+    drawn = zip(*(_window(sampler, size, keeps_size) for size in sizes), strict=True)
+    names = "kernel_size", "stride", "dilation", "pad before", "pad after"
+    taps, strides, dilations, *pads = map(sampler.setting, names, drawn)
+    if keeps_size:
+        outputs = channels
+    elif sampler.kind == "large" and sampler.turn % 3 == 1:  # Then the filter is large too.
+        outputs = groups * (LARGE // (channels * math.prod(taps)) + 1)
     first = f"NC{'DHW'[-rank:]}"
     data_format = "".join(sampler.arranged(first))
     order = sampler.pick(data_format, data_format, first, f"{first[2:]}CN")
+    order = sampler.setting("filter_format", order)
     filter = [(outputs, channels // groups, *taps)[first.index(axis)] for axis in order]
     attributes = {
         "strides": sampler.arranged([1, 1, *strides]),
@@ -66,13 +76,14 @@ def _convolution(name: str, sampler: Sampler) -> Arguments:
     x = sampler.arranged([batch, channels, *sizes])
     y = _result_shape(f"conv{rank}d", attributes, x=x, filter=filter)
     if name.endswith("_filter"):
-        factors = {"x": sampler.array(x, hazard), "out_backprop": sampler.array(y, hazard)}
+        factors = sampler.arrays({"x": x, "out_backprop": y}, hazard)
         return factors | {"filter_size": filter} | attributes
-    weights = {"filter": sampler.array(filter, "" if hazard == "blank background" else hazard)}
+    weights = sampler.arrays({"filter": filter}, "" if hazard == "blank background" else hazard)
     if name.endswith("_input"):
-        return weights | {"out_backprop": sampler.array(y, hazard), "input_size": x} | attributes
-    bias = {"bias": sampler.array([outputs])} if sampler.flag() else {}
-    return {"x": sampler.array(x, hazard)} | weights | bias | attributes
+        factors = weights | sampler.arrays({"out_backprop": y}, hazard)
+        return factors | {"input_size": x} | attributes
+    bias = sampler.arrays({"bias": [outputs]} if sampler.setting("bias", sampler.flag()) else {})
+    return sampler.arrays({"x": x}, hazard) | weights | bias | attributes
 
 
 def _rank(name: str, sampler: Sampler) -> int:
@@ -84,12 +95,17 @@ def _rank(name: str, sampler: Sampler) -> int:
 
 def _pooling_window(sampler: Sampler, sizes: list[int]) -> Arguments:
     kernel = [sampler.edge(sampler.between(2, 4), 1, size, size + 1) for size in sizes]
-    return {
+    window = {
         "kernel_size": kernel,
         "stride": [sampler.edge(sampler.between(1, taps), taps + 1, 255) for taps in kernel],
         "padding": [sampler.edge(sampler.between(0, taps // 2), 0, taps // 2) for taps in kernel],
         "ceil_mode": sampler.flag(),
     }
+    if sampler.keeps_size():
+        kernel = [sampler.pick(1, 2, 3) for _ in sizes]
+        window |= {"kernel_size": kernel, "stride": [1] * len(sizes)}
+        window |= {"padding": [taps // 2 for taps in kernel]}
+    return window
 
 
 def _resampled(
@@ -97,13 +113,14 @@ def _resampled(
 ) -> Arguments:
     """The arguments of a forward or its gradient, from the forward's sizes `x` and attributes."""
     forward, x = name.removesuffix("_grad"), sampler.arranged(x)
+    attributes = sampler.settled(attributes)
     first, second, *_ = inspect.signature(operators()[name].check).parameters
     source = next(iter(inspect.signature(operators()[forward].check).parameters))
     y = _result_shape(forward, attributes, **{source: x})
     if name == forward:
-        return {first: sampler.array(x, hazard)} | attributes
+        return sampler.arrays({first: x}, hazard) | attributes
     attributes.pop("size", None)
-    return {first: sampler.array(y, hazard), second: x} | attributes
+    return sampler.arrays({first: y}, hazard) | {second: x} | attributes
 
 
 def _average_pooling(name: str, sampler: Sampler) -> Arguments:
@@ -124,6 +141,7 @@ def _average_pooling(name: str, sampler: Sampler) -> Arguments:
 def _adaptive_pooling(name: str, sampler: Sampler) -> Arguments:
     x = sampler.sizes(rank := _rank(name, sampler))
     size = [sampler.edge(sampler.between(1, n), 1, n, n + 3) for n in x[2:]]
+    size = [max(n - 1, 1) for n in x[2:]] if sampler.keeps_size() else size
     attributes = {"size": size, "data_format": sampler.data_format(rank)}
     return _resampled(name, sampler, x, attributes, sampler.hazard(*_SUMS, "large"))
 
@@ -133,9 +151,14 @@ def _resizing(name: str, sampler: Sampler) -> Arguments:
     modes = "nearest", "nearest-exact", "linear", "linear", "cubic"
     mode = "cubic" if is_bicubic else sampler.pick(*modes)
     hazard = sampler.hazard("constant", "blank background", "scale of 1.1", "strong reduction")
-    size = [sampler.edge(sampler.between(max(n // 2, 2), 2 * n + 2), 1, n, 4 * n) for n in x[2:]]
+    usual = [
+        sampler.pick(sampler.between(n // 3 + 1, n), sampler.between(n, 2 * n + 2)) for n in x[2:]
+    ]
+    size = [sampler.edge(it, 1, n, 4 * n) for it, n in zip(usual, x[2:], strict=True)]
     scales = None
-    if hazard == "strong reduction":
+    if sampler.keeps_size():
+        size = [n + sampler.between(1, 3) for n in x[2:]]
+    elif hazard == "strong reduction":
         size = [max(n // 5, 1) for n in x[2:]]
     elif hazard == "scale of 1.1" or sampler.pick(True, False, False, False):
         scales = [1.1 if hazard else sampler.pick(0.6, 1.5, 1.7, 2.0, 2.3) for _ in size]
@@ -156,12 +179,13 @@ def _max_pooling(name: str, sampler: Sampler) -> Arguments:
     dilation = [sampler.pick(1, 1, 2) for _ in range(rank)]
     attributes = _pooling_window(sampler, x[2:])
     attributes |= {"dilation": dilation, "data_format": sampler.data_format(rank)}
+    attributes = sampler.settled(attributes)
     y = _result_shape("max_pool", attributes, x=(x := sampler.arranged(x)))
-    pooled = {"x": sampler.array(x, sampler.hazard("ones", "blank background", "infinity"))}
+    pooled = sampler.arrays({"x": x}, sampler.hazard("ones", "blank background", "infinity"))
     if name == "max_pool":
-        return pooled | attributes | {"return_indices": sampler.flag()}
+        return pooled | attributes | sampler.settled({"return_indices": sampler.flag()})
     _, indices = computed("max_pool", pooled | attributes | {"return_indices": True})
-    arrays = {"grad_output": sampler.array(y), "indices": sampler.stored(indices, DType.INT64)}
+    arrays = sampler.arrays({"grad_output": y}) | {"indices": sampler.stored(indices, DType.INT64)}
     return arrays | {"x": x} | attributes
 
 
@@ -169,40 +193,47 @@ def _normalisation(name: str, sampler: Sampler) -> Arguments:
     rank = len(sampler.shape) - 2 if sampler.shape else sampler.edge(sampler.between(1, 3), 0, 4)
     x, forward = sampler.sizes(rank), name.removesuffix("_grad")
     groups = sampler.edge(sampler.pick(*(n for n in range(1, 9) if x[1] % n == 0)), 1, x[1])
-    parameter_type = sampler.pick(sampler.dtype, DType.FLOAT32)
+    groups = sampler.setting("groups", groups)
+    is_wide = sampler.setting("float32 parameters", sampler.flag())
+    parameter_type = DType.FLOAT32 if is_wide else sampler.dtype
 
     def parameter(mean: float = 0) -> Any:
         return sampler.stored(sampler.values([x[1]], mean=mean), parameter_type)
 
-    given: Arguments = {"gamma": sampler.edge(parameter(1), None)}
-    given |= {"beta": sampler.edge(parameter(), None)}
-    given |= {"data_format": sampler.data_format(rank), "eps": sampler.edge(1e-5, 0.0, 0.1)}
+    given: Arguments = {
+        key: parameter(mean) if sampler.setting(key, sampler.edge(True, False)) else None
+        for key, mean in (("gamma", 1), ("beta", 0))
+    }
+    given["data_format"] = sampler.data_format(rank)
+    given["eps"] = sampler.setting("eps", sampler.edge(1e-5, 0.0, 0.1))
     if forward == "group_norm_swish":
         swish = {"swish_scale": sampler.edge(sampler.pick(1.0, 1.0, 1.702), 0.0, -1.0, 30.0)}
-        given |= {"num_groups": groups} | swish | {"activate": sampler.edge(True, False)}
+        given["num_groups"] = groups
+        given |= sampler.settled(swish | {"activate": sampler.edge(True, False)})
     else:
         given |= _norm_attributes(sampler, groups, parameter)
     hazard = sampler.hazard("large mean", "blank background", "large", "one sign")
     mean = (hazard == "large mean") * (300 if sampler.dtype is DType.FLOAT32 else 20)
-    attributes = {key: it for key, it in given.items() if not hasattr(it, "shape")}
     arrays = {key: it.shape for key, it in given.items() if hasattr(it, "shape")}
+    attributes = {key: it for key, it in given.items() if key not in arrays}
     _result_shape(forward, attributes, x=sampler.arranged(x), **arrays)
-    given = {"x": sampler.array(sampler.arranged(x), hazard, mean)} | given
+    given = sampler.arrays({"x": sampler.arranged(x)}, hazard, mean) | given
     return given if name == forward else _for_its_gradient(forward, sampler, given)
 
 
 def _norm_attributes(sampler: Sampler, groups: int, parameter: Callable[..., Any]) -> Arguments:
     """The arguments that only `norm` has. A wanted kind or activation is too rare to wait for."""
-    kind = sampler.attributes.get("kind", sampler.pick(*KINDS, "batch"))
-    activation = sampler.attributes.get("activation", sampler.pick(None, *FUNCTIONS))
+    chosen = {**sampler.attributes, **sampler.settings}
+    kind = chosen.get("kind", sampler.pick(*KINDS, "batch"))
+    activation = chosen.get("activation", sampler.pick(None, *FUNCTIONS))
     given: Arguments = {"kind": kind, "activation": activation}
     if kind == "group":
         given["num_groups"] = groups
-    if kind == "batch" and sampler.flag():
+    if kind == "batch" and sampler.setting("running_mean", sampler.flag()):
         variance = sampler.stored(abs(parameter()).astype(float) + 0.5, DType.FLOAT32)
         given |= {"running_mean": parameter(), "running_variance": variance}
     if activation in ("leaky_relu", "swish"):
-        given["slope"] = sampler.edge(sampler.pick(None, 0.2), 0.0, -0.5, 3.0)
+        given["slope"] = chosen.get("slope", sampler.edge(sampler.pick(None, 0.2), 0.0, -0.5, 3.0))
     return given | ({"slopes": parameter()} if activation == "prelu" else {})
 
 
@@ -216,18 +247,18 @@ def _for_its_gradient(forward: str, sampler: Sampler, given: Arguments) -> Argum
     }
     if forward == "group_norm_swish":
         del given["eps"]
-        given |= {f"{key}_is_require": sampler.edge(True, False) for key in ("dgamma", "dbeta")}
-    return {"dy": sampler.array(given["x"].shape)} | statistics | given
+        wanted = {f"{key}_is_require": sampler.edge(True, False) for key in ("dgamma", "dbeta")}
+        given |= sampler.settled(wanted)
+    return sampler.arrays({"dy": given["x"].shape}) | statistics | given
 
 
 def _from_its_example(name: str, sampler: Sampler) -> Arguments:
     """Arguments from the declaration's example, for an operator that `_FAMILIES` lacks."""
     operator = operators()[name]
     parameters = inspect.signature(operator.check).parameters
-    return {
-        key: sampler.array(it) if parameters[key].annotation in (Array, Array | None) else it
-        for key, it in operator.example(sampler.between(1, 3)).items()
-    }
+    example = operator.example(sampler.between(1, 3))
+    arrays = [key for key in example if parameters[key].annotation in (Array, Array | None)]
+    return {**example, **sampler.arrays({key: example[key] for key in arrays})}
 
 
 class Family(NamedTuple):

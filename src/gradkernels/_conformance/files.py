@@ -1,32 +1,41 @@
 """A case as a folder. docs/conformance.md defines the format, which every release has to read."""
 
+import itertools
 import json
 import math
 import re
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gradkernels import hifloat8
+from gradkernels._conformance import huge
 from gradkernels._conformance.case import (
     TYPES,
     ArraySpec,
     Case,
+    HugeBatch,
     Specs,
     described,
     operator_named,
     results_of,
-    spec_of,
+    type_label,
     widened,
 )
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import KERNEL_TYPES, DType
 from gradkernels._core.errors import InvalidArgumentError, invalid
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = 1, 2
+"""Only a huge case has version 2, which adds "stored_samples"."""
 
-_MOST_JSON_BYTES = 1 << 20
+PARTS = "input", "expected", "actual"
+"""The folders in a case's folder."""
+
+_MOST_JSON_BYTES, _MOST_STRAYS = 1 << 20, 4
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 """A valid name for an array. It becomes a file's name, so it must not lead out of the folder."""
 
@@ -43,8 +52,13 @@ def _write_raw(path: Path, array: Any) -> None:
     path.write_bytes(values.view(f"u{values.itemsize}").astype(f"<u{values.itemsize}").tobytes())
 
 
-def _as_json(specs: Specs) -> dict[str, Any]:
-    return {name: {"shape": list(it.shape), "dtype": it.dtype.label} for name, it in specs.items()}
+def _as_json(case: Case, names: Collection[str]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for name in names:
+        entries[name] = {"shape": huge.shape_of(case, name), "dtype": case._specs[name].dtype.label}
+        if case._huge and name in huge.batched(case):
+            entries[name]["stored_samples"] = case._huge.stored
+    return entries
 
 
 def write(case: Case, folder: Path) -> None:
@@ -56,11 +70,11 @@ def write(case: Case, folder: Path) -> None:
         _write_raw(folder / "expected" / f"{name}.bin", array.astype(np.float64))
     (folder / "actual").mkdir()
     description = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 2 if case._huge else 1,
         "operator": case.operator,
-        "attributes": case.attributes,
-        "inputs": _as_json({name: spec_of(it) for name, it in case.inputs.items()}),
-        "outputs": _as_json(case._outputs),
+        "attributes": huge.with_batch(case.attributes, case._huge and case._huge.size),
+        "inputs": _as_json(case, case.inputs),
+        "outputs": _as_json(case, case._outputs),
     }
     text = json.dumps(description, indent=2)
     text = re.sub(r"\[[^]]*\]", lambda it: json.dumps(json.loads(it[0])), text)  # A line per list.
@@ -71,6 +85,8 @@ def _wrong_length(size: int, spec: ArraySpec) -> str:
     """What is wrong with a file's length, with the type and the shapes that would fit it."""
     count, each = math.prod(spec.shape), spec.dtype.size
     said = f"has {size} bytes, but {spec.dtype} of shape {list(spec.shape)} takes {count * each}"
+    if spec.dtype is DType.INT64 and size == 4 * count:
+        return f"{said}. It would fit int32: write indices as int64"
     types = [name for bytes_, name in _TYPES_OF_SIZE.items() if count and bytes_ * count == size]
     shapes = [
         [*spec.shape[:axis], size // line, *spec.shape[axis + 1 :]]
@@ -85,6 +101,9 @@ def _wrong_length(size: int, spec: ArraySpec) -> str:
 
 
 def _from_raw(path: Path, spec: ArraySpec) -> NumpyArray:
+    with path.open("rb") as file:
+        if file.read(len(magic := np.lib.format.MAGIC_PREFIX)) == magic:
+            raise ValueError(f"is a .npy file: name it {path.stem}.npy, or write it with tofile")
     if (size := path.stat().st_size) != math.prod(spec.shape) * spec.dtype.size:
         raise ValueError(_wrong_length(size, spec))
     bits = np.fromfile(path, f"<u{spec.dtype.size}").astype(f"u{spec.dtype.size}", copy=False)
@@ -97,8 +116,9 @@ def _from_npy(path: Path, spec: ArraySpec) -> NumpyArray:
         stored = np.lib.format.open_memmap(path, "r")
     except Exception as error:  # A damaged header raises whatever Python's parser does.
         raise ValueError(f"is not a whole .npy file of plain numbers: {error}") from None
-    if stored.shape not in (spec.shape, (math.prod(spec.shape),)):
-        is_permuted = sorted(stored.shape) == sorted(spec.shape)
+    sizes, wanted = ([n for n in it.shape if n != 1] for it in (stored, spec))
+    if sizes not in (wanted, [math.prod(wanted)]):
+        is_permuted = sorted(sizes) == sorted(wanted)
         advice = ": its axes seem to be in another layout" if is_permuted else ""
         raise ValueError(f"has the shape {list(stored.shape)}, not {list(spec.shape)}{advice}")
     array = np.array(stored, order="C").reshape(spec.shape)
@@ -129,6 +149,36 @@ def _read(folder: Path, part: str, name: str, spec: ArraySpec) -> NumpyArray | N
     return None
 
 
+def absence(folder: Path, part: str, name: str, names: Collection[str]) -> str:
+    """Says that an array has no file, and names the files that belong to none of the `names`."""
+    known = {f"{it}.{end}" for it in names for end in ("bin", "npy")}
+    strays = sorted(
+        it.relative_to(folder).as_posix()
+        for it in itertools.chain(folder.glob("*"), folder.glob("*/*"))
+        if it.is_file() and it.name != "case.json" and not it.name.startswith(".")
+        if not (it.parent in (folder / own for own in PARTS) and it.name in known)
+    )
+    strays.sort(key=lambda it: name.lower() not in it.lower())
+    named = ", ".join(strays[:_MOST_STRAYS]) + ", ..." * (len(strays) > _MOST_STRAYS)
+    return f"there is no {part}/{name}.bin or .npy" + f", but there is {named}" * bool(strays)
+
+
+def parsed(text: str | bytes) -> Any:
+    """The value of a text in JSON. A whole number is an `int`, even if it is spelled `3.0`."""
+
+    def number(word: str) -> float:
+        value = float(word)
+        return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).most_common(1):
+            if count > 1:
+                raise ValueError(f'the key "{key}" is given twice')
+        return dict(pairs)
+
+    return json.loads(text, parse_float=number, object_pairs_hook=mapping)
+
+
 def _specs(description: dict[str, Any], key: str) -> Specs:
     """The checked shapes and types that `case.json` lists under "inputs" or "outputs"."""
     listed, specs = description.get(key), {}
@@ -142,17 +192,47 @@ def _specs(description: dict[str, Any], key: str) -> Specs:
         is_short = isinstance(shape, list) and len(shape) <= 8
         if not (is_short and all(type(n) is int and n >= 0 for n in shape)):
             raise invalid(f'the "shape" of {name}', shape, "be a list of up to 8 sizes")
-        if not (isinstance(dtype, str) and dtype in TYPES):
+        if not (isinstance(dtype, str) and (dtype := type_label(dtype)) in TYPES):
             raise invalid(f'the "dtype" of {name}', dtype, f"be one of {', '.join(TYPES)}")
         specs[name] = ArraySpec(tuple(shape), TYPES[dtype])
     return specs
 
 
-def _check_outputs(listed: Specs, own: Specs) -> None:
-    """Refuse outputs that are not the call's. Names and float types are the writer's choice."""
+def _take_huge_batch(description: Any, inputs: Specs, outputs: Specs) -> HugeBatch | None:
+    """The huge batch in a `case.json`, if any. The specs are cut down to its stored samples."""
+    batches = set()
+    for specs, entries in (inputs, description["inputs"]), (outputs, description["outputs"]):
+        for name, spec in specs.items():
+            if (stored := entries[name].get("stored_samples")) is None:
+                continue
+            size, *rest = spec.shape or (0,)
+            is_list = isinstance(stored, list) and all(type(it) is int for it in stored)
+            if not (is_list and stored and all(map(int.__lt__, [-1, *stored], [*stored, size]))):
+                raise invalid(f'"stored_samples" of {name}', stored, f"rise, and be below {size}")
+            specs[name] = spec._replace(shape=(len(stored), *rest))
+            batches.add(HugeBatch(size, tuple(stored)))
+    if len(batches) > 1:
+        raise ValueError('all arrays must have the same batch and "stored_samples"')
+    return next(iter(batches), None)
+
+
+def _in_order(listed: Specs, own: Specs) -> Specs:
+    """The `listed` outputs, checked against the call's `own` and put in their order.
+
+    Names and float types are the writer's choice. So an output is known by our name for it, else
+    by its shape and whether it holds indices, and only then by its place in the list.
+    """
     if len(listed) != len(own):
-        raise ValueError(f'"outputs" must have {len(own)}, in the order {", ".join(own)}')
-    for (name, spec), wanted in zip(listed.items(), own.values(), strict=True):
+        raise ValueError(f'"outputs" must have {len(own)}: {", ".join(own)}')
+    others, ordered = [name for name in listed if name not in own], {}
+    for name, wanted in own.items():
+        if name not in listed:
+            traits = wanted.shape, wanted.dtype is DType.INT64
+            alike = (
+                n for n in others if (listed[n].shape, listed[n].dtype is DType.INT64) == traits
+            )
+            others.remove(name := next(alike, others[0]))
+        spec = ordered[name] = listed[name]
         if spec.shape != wanted.shape:
             raise invalid(f"the shape of {name}", list(spec.shape), f"be {list(wanted.shape)}")
         allowed = [DType.INT64] if wanted.dtype is DType.INT64 else KERNEL_TYPES
@@ -160,19 +240,20 @@ def _check_outputs(listed: Specs, own: Specs) -> None:
             raise invalid(
                 f"the dtype of {name}", spec.dtype, f"be {' or '.join(map(str, allowed))}"
             )
+    return ordered
 
 
-def _description(path: Path) -> tuple[str, dict[str, Any], Specs, Specs]:
-    """The operator, attributes, inputs and outputs in a `case.json`, all checked."""
+def _description(path: Path) -> tuple[str, dict[str, Any], Specs, Specs, HugeBatch | None]:
+    """The operator, attributes, inputs, outputs and huge batch in a `case.json`, all checked."""
     if not path.is_file():
         raise ValueError("is missing")
     if path.stat().st_size > _MOST_JSON_BYTES:
         raise ValueError(f"may have at most {_MOST_JSON_BYTES:,} bytes")
-    description = json.loads(path.read_bytes())
+    description = parsed(path.read_bytes())
     if not isinstance(description, dict):
         raise ValueError("must hold an object")
-    if (version := description.get("format_version")) != FORMAT_VERSION or version is True:
-        raise invalid('"format_version"', version, f"be {FORMAT_VERSION} for this release")
+    if (version := description.get("format_version")) not in FORMAT_VERSIONS or version is True:
+        raise invalid('"format_version"', version, "be 1 or 2 for this release")
     operator = operator_named(description.get("operator"))
     inputs, outputs = _specs(description, "inputs"), _specs(description, "outputs")
     attributes = description.get("attributes", {})
@@ -181,14 +262,18 @@ def _description(path: Path) -> tuple[str, dict[str, Any], Specs, Specs]:
         raise ValueError(f'"attributes" must {allowed}')
     for name in inputs.keys() & {"filter_size", "input_size"}:
         raise ValueError(f'{name} belongs in "attributes", as a list of sizes')
-    _check_outputs(outputs, results_of(described(operator, attributes, inputs)))
-    return operator, attributes, inputs, outputs
+    batch = _take_huge_batch(description, inputs, outputs)
+    attributes = huge.with_batch(attributes, batch and len(batch.stored))
+    call = described(operator, attributes, inputs)
+    if batch:
+        huge.check_independent(call.problem)
+    return operator, attributes, inputs, _in_order(outputs, results_of(call)), batch
 
 
-def _input(folder: Path, name: str, spec: ArraySpec) -> Any:
+def _input(folder: Path, name: str, spec: ArraySpec, names: Collection[str]) -> Any:
     array = _read(folder, "input", name, spec)
     if array is None:
-        raise UnreadableError(f"input/{name}.bin is missing")
+        raise UnreadableError(absence(folder, "input", name, names))
     with np.errstate(all="ignore"):
         typed = array.astype(spec.dtype.numpy)
         if not np.array_equal(typed.astype(np.float64), array.astype(np.float64), equal_nan=True):
@@ -199,13 +284,13 @@ def _input(folder: Path, name: str, spec: ArraySpec) -> Any:
 def read(folder: Path) -> Case:
     """The case in a folder. Its size is checked before any array is read."""
     try:
-        operator, attributes, specs, outputs = _description(folder / "case.json")
+        operator, attributes, specs, outputs, batch = _description(folder / "case.json")
     except (ValueError, RecursionError, OverflowError) as error:
         raise UnreadableError(f"case.json: {error}") from None
     except OSError as error:
         raise UnreadableError(f"case.json: {error.strerror}") from None
-    inputs = {name: _input(folder, name, spec) for name, spec in specs.items()}
-    case = Case(folder.name, operator, attributes, inputs, outputs)
+    inputs = {name: _input(folder, name, it, specs | outputs) for name, it in specs.items()}
+    case = Case(folder.name, operator, attributes, inputs, outputs, batch)
     try:
         case.expected  # noqa: B018
     except InvalidArgumentError as error:

@@ -17,17 +17,23 @@ _CHANCE = 0.2
 """A range of indices is not named if scattered errors would keep to one with this probability."""
 
 
+def spatial_names(count: int) -> list[str]:
+    """A word for each of so many spatial axes."""
+    numbered = [f"spatial axis {n}" for n in range(count)]
+    return list(_WORDS.values())[3 - count :] if count <= 3 else numbered
+
+
 def axis_names(problem: Any, port: Port) -> list[str]:
-    """A word for each axis of an output."""
+    """A word for each axis of an input or output."""
     rank = len(port.shape)
     if port.channel_axis is not None:
-        count = len(port.spatial)
-        numbered = [f"axis {n}" for n in range(count)]
-        spatial = list(_WORDS.values())[3 - count :] if count <= 3 else numbered
-        words = [*["sample"] * port.batch_axes, "channel", *spatial]
+        words = [*["sample"] * port.batch_axes, "channel", *spatial_names(len(port.spatial))]
         return [words[port.order(channels_last=False).index(axis)] for axis in range(rank)]
     if len(letters := getattr(problem, "filter_format", "")) == rank:
         return [(_WORDS | {"N": "output channel", "C": "input channel"})[it] for it in letters]
+    over = problem.statistics.over if port.name in ("mean", "rstd") else "batch"
+    if over != "batch" and rank > 1:
+        return ["sample", *(["group"] if over == "group" else spatial_names(rank - 1))]
     return ["channel"] if rank == 1 else [f"axis {axis}" for axis in range(rank)]
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from gradkernels._conformance.summary import Summary
 from gradkernels._conformance.verdict import (
     SKIPPED,
     UNANSWERED,
@@ -19,10 +20,11 @@ _ELEMENTS = {WRONG: "failure", UNANSWERED: "failure", UNREADABLE: "error", SKIPP
 """JUnit's element for each verdict but "right"."""
 
 
-def as_json(verdicts: Sequence[Verdict]) -> bytes:
+def as_json(verdicts: Sequence[Verdict], summaries: Sequence[Summary]) -> bytes:
     cases = json.dumps(list(map(dataclasses.asdict, verdicts)))
     cases = json.loads(cases, parse_constant=lambda _: None)  # JSON has no infinity and no NaN.
     document = {"counts": Counter(it.verdict for it in verdicts), "cases": cases}
+    document["summaries"] = list(map(dataclasses.asdict, summaries))
     return f"{json.dumps(document, indent=2)}\n".encode()
 
 

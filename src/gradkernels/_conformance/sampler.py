@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,8 +15,14 @@ from gradkernels._core.dtypes import DType
 
 T = TypeVar("T")
 
-KINDS = "random", "edges", "tiles", "hard", "integer"
+KINDS = "random", "edges", "tiles", "hard", "integer", "large", "huge"
 LAYOUTS = "first", "last"
+
+LARGE = 1 << 16
+"""A "large" case's input has more elements than this, which is as far as 16-bit offsets reach."""
+
+HUGE_SAMPLES = 3
+"""The samples that a "huge" case stores."""
 
 _AROUND_TILES = [size + step for size in (8, 16, 32, 64, 128) for step in (-1, 0, 1)]
 
@@ -33,6 +39,12 @@ class Sampler:
     """The shape of the forward's input, channels first; None to draw one."""
     attributes: Mapping[str, Any]
     """The attributes that the case must have, with their values."""
+    turn: int = 0
+    """How many cases of this kind come before this one in its series."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Choices that are made already, named as in `settings.py`."""
+    sources: Mapping[str, NumpyArray] = field(default_factory=dict)
+    """For some inputs' names, the values to draw theirs from."""
 
     def __post_init__(self) -> None:
         self._random = random.Random(self.seed).random
@@ -56,17 +68,47 @@ class Sampler:
         """In a case of the kind "hard", one of these names for what makes it so; else ""."""
         return self.pick(*names) if self.kind == "hard" else ""
 
+    def setting(self, name: str, drawn: T) -> T:
+        """`drawn`, unless the choice with this name is made already."""
+        chosen: T = self.settings.get(name, drawn)
+        return chosen
+
+    def settled(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
+        """`setting` for each of several choices."""
+        return {name: self.setting(name, it) for name, it in drawn.items()}
+
+    def keeps_size(self) -> bool:
+        """Whether to draw a result about as large as the input, so that both need wide offsets.
+
+        Wanted attributes may rule that out, so with those only some draws try.
+        """
+        is_meant = self.kind == "huge" or (self.kind == "large" and self.turn % 3 == 0)
+        return is_meant and (not self.attributes or self.flag())
+
+    def _enlarged(self, sizes: list[int]) -> list[int]:
+        """Sizes past `LARGE` elements: in turn by their positions, channels and samples."""
+        rank, way = len(sizes) - 2, self.turn % 3 if self.kind == "large" else 0
+        if way == 0 and rank > 1:
+            side = math.ceil(LARGE ** (1 / rank)) + 1
+            return [1, 2, *(self.between(side, side + side // 8) for _ in range(rank))]
+        axis = 0 if way == 2 else 1
+        sizes[1 - axis] = self.between(16, 40) if axis == 0 else sizes[0]
+        sizes[axis] = self.between(LARGE, 2 * LARGE) // (math.prod(sizes) // sizes[axis]) + 1
+        return sizes
+
     def sizes(self, rank: int) -> list[int]:
         """The sizes of a forward's input, channels first."""
-        if self.shape:
-            return list(self.shape)
+        sizes = list(self.shape or self._drawn_sizes(rank))
+        return [HUGE_SAMPLES, *sizes[1:]] if self.kind == "huge" else sizes
+
+    def _drawn_sizes(self, rank: int) -> list[int]:
         longest = {0: 0, 1: 40, 2: 14}.get(rank, 8 if rank == 3 else 3)
         sizes = [self.between(1, 3), self.between(2, 12)]
         for _ in range(rank):
             sizes.append(self.edge(self.between(min(3, longest - 1), longest), 1, 2, longest))
         if self.kind == "tiles":
             sizes[self.pick(1, -1)] = self.pick(*_AROUND_TILES)
-        return sizes
+        return self._enlarged(sizes) if self.kind in ("large", "huge") else sizes
 
     def arranged(self, sizes: Sequence[T]) -> list[T]:
         """Channels-first sizes, or letters, in the case's layout."""
@@ -105,5 +147,21 @@ class Sampler:
         array.flags.writeable = False
         return hifloat8.from_bits(array) if is_encoded else array
 
-    def array(self, shape: Sequence[int], hazard: str = "", mean: float = 0) -> Any:
-        return self.stored(self.values(shape, hazard, mean))
+    def _drawn_from(self, source: NumpyArray, shape: Sequence[int]) -> NumpyArray:
+        """Values picked among those of `source`. Its largest, say an infinity, is among them."""
+        values = self._values.choice(source.ravel(), shape)
+        values.flat[self.between(0, values.size - 1)] = source.flat[np.argmax(np.abs(source))]
+        return values
+
+    def arrays(
+        self, shapes: Mapping[str, Sequence[int]], hazard: str = "", mean: float = 0
+    ) -> dict[str, Any]:
+        """Inputs in the case's type, with these names and shapes."""
+        return {
+            name: self.stored(
+                self._drawn_from(self.sources[name], shape)
+                if name in self.sources
+                else self.values(shape, hazard, mean)
+            )
+            for name, shape in shapes.items()
+        }

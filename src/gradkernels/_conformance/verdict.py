@@ -1,11 +1,11 @@
 """The verdict on one case, in words."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradkernels._conformance import locations
+from gradkernels._conformance import huge, locations
 from gradkernels._conformance.case import Case
 from gradkernels._conformance.diagnosis import likely_causes
 from gradkernels._conformance.judging import Standard
@@ -59,27 +59,33 @@ def printable(text: str) -> str:
     return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
 
-def _fault(case: Case, name: str, standard: Standard, actual: NumpyArray) -> Fault:
+def _fault(
+    case: Case, name: str, standard: Standard, actual: NumpyArray, likely: list[str]
+) -> Fault:
     wrong, excess = standard.wrong(actual), standard.excess(actual)
     index = np.unravel_index(np.argmax(np.where(wrong | ~wrong.any(), excess, 0)), actual.shape)
     right = standard.expected[index]
-    worst = f"{actual[index]:.8g} at {list(map(int, index))}, where {right:.8g} is right"
+    place = list(map(int, index))
+    if case._huge and name in huge.batched(case):
+        place[0] = case._huge.stored[place[0]]
+    worst = f"{actual[index]:.8g} at {place}, where {right:.8g} is right"
     names = locations.axis_names(case._problem, case._ports[name])
+    names = ["stored sample" if case._huge and it == "sample" else it for it in names]
     where = locations.where(wrong, names) if wrong.any() else "throughout"
     sizes = int(wrong.sum()), actual.size, standard.relative_error(actual)
-    return Fault(name, *sizes, worst, where, likely_causes(case, name, standard, actual))
+    return Fault(name, *sizes, worst, where, likely)
 
 
 def judge(
-    case: Case, standards: Mapping[str, Standard], answer: Mapping[str, NumpyArray]
+    case: Case,
+    standards: Mapping[str, Standard],
+    answer: Mapping[str, NumpyArray],
+    suspects: Collection[str] = (),
 ) -> Verdict:
     """The verdict on an `answer`, which has each output in float64 and with the right shape."""
-    faults = [
-        _fault(case, name, standard, answer[name])
-        for name, standard in standards.items()
-        if not standard.admits(answer[name])
-    ]
-    if faults:
+    if failed := {name: it for name, it in standards.items() if not it.admits(answer[name])}:
+        causes = likely_causes(case, failed, answer, suspects)
+        faults = [_fault(case, name, it, answer[name], causes[name]) for name, it in failed.items()]
         return Verdict(case.name, WRONG, faults=faults)
     blind = [name for name, it in standards.items() if it.admits(1.03 * it.expected)]
     doubt = f"but these inputs would not show an error of 3% in {', '.join(blind)}"
