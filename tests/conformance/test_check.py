@@ -118,7 +118,7 @@ DAMAGE = {
     "line 1": replaced("case.json", b"{'format_version': 1}"),
     "input/grad_output.bin has 0 bytes": replaced("input/grad_output.bin", b""),
     "expected/dx is not": replaced("expected/dx.bin", bytes(8 * 720)),
-    '"format_version" must be 1': described(lambda it: it.update(format_version=2)),
+    '"format_version" must be 1': described(lambda it: it.update(format_version=3)),
     "kernel": described(lambda it: it["attributes"].update(kernel=2)),
     "letters, digits": described(lambda it: it.update(outputs={"../x": it["outputs"]["dx"]})),
     '"dtype" of dx': described(lambda it: it["outputs"]["dx"].update(dtype="float")),

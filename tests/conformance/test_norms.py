@@ -4,11 +4,13 @@ import pytest
 
 import gradkernels as gk
 from gradkernels import reference, testing
-from gradkernels._conformance import checking
+from gradkernels._conformance import checking, judging
 from gradkernels._ops.activations import FUNCTIONS
 from gradkernels._ops.normalisation.operators import KINDS
 
 pytestmark = pytest.mark.parametrize("operator", ["norm", "norm_grad"])
+
+SMALL = ["random", "edges", "tiles", "hard", "integer"]
 
 WANTED = {kind: {"kind": kind} for kind in KINDS} | {it: {"activation": it} for it in FUNCTIONS}
 
@@ -17,7 +19,7 @@ NEAREST = {"relu6": "relu", "hardswish": "swish", "sigmoid": None, "gelu_tanh": 
 
 
 def test_every_kind_and_activation_is_drawn(operator):
-    drawn = [case.attributes for case in testing.cases(operator, 80)]
+    drawn = [case.attributes for case in testing.cases(operator, 80, kinds=SMALL)]
     assert {it["kind"] for it in drawn} == set(KINDS)
     assert {it["activation"] for it in drawn} == {None, *FUNCTIONS}
 
@@ -47,11 +49,9 @@ def test_pytorch_passes(operator, wanted):
 def failures(function, operator, wanted):
     """In how many of ten float32 cases the function is found wrong."""
     count = 0
-    for case in testing.cases(operator, 10, dtypes=["float32"], attributes=wanted):
-        try:
-            testing.check(function, case)
-        except AssertionError as error:
-            count += " is wrong" in str(error)
+    for case in testing.cases(operator, 10, dtypes=["float32"], kinds=SMALL, attributes=wanted):
+        first, *_ = function(**case.inputs, **case.attributes)
+        count += not next(iter(judging.standards(case).values())).admits(first)
     return count
 
 

@@ -11,18 +11,20 @@ from gradkernels._conformance import locations, mistakes
 from gradkernels._conformance.case import Case
 from gradkernels._conformance.judging import Standard
 from gradkernels._conformance.mistakes import Mistake
-from gradkernels._conformance.rounding import half_step, typical
+from gradkernels._conformance.rounding import half_step, rounded, typical
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
 
 _LOOSER = 8
 """The factor on the bounds for matching a mistake, whose sums and rounding differ from ours."""
 
-_SEARCH_SECONDS, _FEWEST_TRIED = 2.0, 12
+_SEARCH_SECONDS, _FEWEST_TRIED = 1.0, 12
 """Mistakes are tried on a case for about this long by `_seconds`, but at least so many."""
 
 _HALF_PRECISION, _HALF_PRECISION_WORST = 0.05, 0.25
 """The largest relative errors that are put down to half precision: overall, and of one element."""
+
+_MANY = 16
 
 _LAST_COUNTED = 256, 2048
 """The sums of ones to which bfloat16 and float16 can add no further one."""
@@ -33,7 +35,9 @@ def _fits(standard: Standard, mistaken: NumpyArray, actual: NumpyArray) -> bool:
     if mistaken.shape != actual.shape:
         return False
     theirs = replace(standard, expected=mistaken)
-    if not 4 * theirs.relative_error(actual) < standard.relative_error(actual):
+    if not theirs.distance(actual) < standard.distance(actual):  # This rules most out cheaply.
+        return False
+    if not 4 * theirs.distance(actual, True) < standard.distance(actual, True):
         return False
     finite = standard.bound[np.isfinite(standard.bound)]
     bound = _LOOSER * finite.max(initial=0) + 1e-6 * np.abs(mistaken)
@@ -84,7 +88,10 @@ def _misstored(standard: Standard, actual: NumpyArray) -> Iterator[str]:
     for half in (DType.FLOAT16, DType.BFLOAT16) if stored.itemsize == 2 else ():
         readings[f"the bytes are those of {half}"] = bits.view(half.numpy), half
     for description, (values, dtype) in readings.items():
-        if replace(standard, dtype=dtype).admits(values.astype(np.float64)):
+        # A NaN's own bytes are lost when it is widened, so a few are taken on trust.
+        is_lost = np.isnan(actual) & (np.isnan(actual).mean() < 0.1)
+        read = np.where(is_lost, standard.expected, values.astype(np.float64))
+        if replace(standard, dtype=dtype).admits(read) and (read != actual)[~is_lost].any():
             yield description
     outwards = actual + np.sign(standard.expected) * half_step(standard.expected, standard.dtype)
     if stored.itemsize == 2 and standard.admits(outwards):
@@ -110,9 +117,14 @@ def _constant_factor(standard: Standard, actual: NumpyArray) -> str | None:
 
 
 def _is_rounding_noise(standard: Standard, actual: NumpyArray) -> bool:
-    """Whether the errors are as small and as widely spread as those of sums in a half type."""
+    """Whether the errors are as small and as widely spread as those of sums in a half type.
+
+    If no half type could hold the result, its last step was in float32, and most must be wrong.
+    """
     expected = standard.expected
-    is_spread = (standard.excess(actual) > standard.bound / 4).mean() > 0.05 and actual.size > 1
+    is_narrow = any((rounded(actual, it) == actual).all() for it in (DType.FLOAT16, DType.BFLOAT16))
+    share = (standard.excess(actual) > standard.bound / 4).mean()
+    is_spread = share > (0.05 if is_narrow else 0.5) and actual.size > 1
     is_gross = standard.excess(actual) > _HALF_PRECISION_WORST * (
         np.abs(expected) + typical(expected)
     )
@@ -132,7 +144,12 @@ def _seconds(case: Case) -> float:
     """An estimate of the formula's time. It is no measurement, so that verdicts can be repeated."""
     problem, elements = case._problem, sum(math.prod(it.shape) for it in case._specs.values())
     loops = getattr(problem, "taps", 0) * getattr(problem, "batch", 1)
-    return 5e-4 + 2e-8 * elements + 2e-10 * problem.flops + 2e-5 * loops
+    return float(5e-4 + 4e-8 * elements + 2e-10 * problem.flops + 2e-5 * loops)
+
+
+def _is_one_of_many(wrong: NumpyArray) -> bool:
+    """Whether a single element of many is wrong. The known mistakes spoil more."""
+    return bool(wrong.sum() == 1 and wrong.size > _MANY)
 
 
 def _fitting(
@@ -168,7 +185,11 @@ def likely_causes(
                 found[name] = ["half-precision accumulation: the sums stop at 256 or 2048"]
             elif blank := _blank(standard, answer[name]):  # Then many mistakes would fit.
                 found[name].append(blank)
-        unexplained = {name: it for name, it in failed.items() if not found[name]}
+        unexplained = {
+            name: it
+            for name, it in failed.items()
+            if not found[name] and not _is_one_of_many(it.wrong(answer[name]))
+        }
         tried = known[: max(int(_SEARCH_SECONDS / _seconds(case)), _FEWEST_TRIED)]
         found |= _fitting(case, tried, unexplained, answer)
         for name, standard in failed.items():
@@ -181,6 +202,11 @@ def likely_causes(
             if not _holds_one_value(actual) or not found[name]:
                 names = locations.axis_names(case._problem, case._ports[name])
                 found[name] += filter(None, _by_its_look(standard, actual, names))
-            if not found[name] and _is_rounding_noise(standard, actual):
-                found[name] = ["half-precision accumulation: a guess from the size of the errors"]
+        if not any(found.values()) and all(
+            _is_rounding_noise(failed[n], answer[n]) for n in failed
+        ):
+            found = {
+                n: ["half-precision accumulation: a guess from the size of the errors"]
+                for n in failed
+            }
         return {name: list(dict.fromkeys(it)) for name, it in found.items()}

@@ -164,12 +164,13 @@ def _resizing(name: str, sampler: Sampler) -> Arguments:
         scales = [1.1 if hazard else sampler.pick(0.6, 1.5, 1.7, 2.0, 2.3) for _ in size]
         size = [max(math.floor(n * scale), 1) for n, scale in zip(x[2:], scales, strict=True)]
     interpolates = "nearest" not in mode
+    switches = sampler.in_turn("", "align_corners", "antialias", "", "align_corners antialias")
     attributes: Arguments = {"size": size} if is_bicubic else {"size": size, "mode": mode}
     attributes |= {
-        "align_corners": interpolates and sampler.flag(),
+        "align_corners": interpolates and "align_corners" in switches,
         "scales": scales,
         "data_format": sampler.data_format(rank),
-        "antialias": interpolates and sampler.pick(False, False, True),
+        "antialias": interpolates and "antialias" in switches,
     }
     return _resampled(name, sampler, x, attributes, hazard)
 

@@ -60,10 +60,14 @@ class Standard:
         allowed = _norm(self.bound) * (_OVERALL + (1 - _OVERALL) / math.sqrt(counting))
         return not self.wrong(actual).any() and _norm(self.excess(actual)) <= allowed
 
+    def distance(self, actual: NumpyArray, beyond_rounding: bool = False) -> float:
+        """‖actual − expected‖, or the norm of the `excess`, over its finite elements."""
+        with np.errstate(all="ignore"):
+            return _norm(self.excess(actual) if beyond_rounding else actual - self.expected)
+
     def relative_error(self, actual: NumpyArray) -> float:
         """‖actual − expected‖ / ‖expected‖, over the elements where both are finite."""
-        with np.errstate(all="ignore"):
-            return _norm(actual - self.expected) / (_norm(self.expected) or 1)
+        return self.distance(actual) / (_norm(self.expected) or 1)
 
 
 def standards(case: Case, has_own_statistics: bool = False) -> dict[str, Standard]:

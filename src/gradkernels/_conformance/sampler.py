@@ -68,6 +68,14 @@ class Sampler:
         """In a case of the kind "hard", one of these names for what makes it so; else ""."""
         return self.pick(*names) if self.kind == "hard" else ""
 
+    def in_turn(self, *choices: T) -> T:
+        """`pick`, but evenly over a series, so that even a short one has each choice.
+
+        With wanted attributes it is left to chance, which will meet them in some draw.
+        """
+        place = self.turn + 2 * KINDS.index(self.kind)
+        return self.pick(*choices) if self.attributes else choices[place % len(choices)]
+
     def setting(self, name: str, drawn: T) -> T:
         """`drawn`, unless the choice with this name is made already."""
         chosen: T = self.settings.get(name, drawn)

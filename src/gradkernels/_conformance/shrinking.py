@@ -72,7 +72,7 @@ def _changed(settings: Settings, changes: Changes) -> Settings:
     for axis, taps in enumerate(new.get("kernel_size", [])):
         if "padding" in new:
             new["padding"][axis] = min(new["padding"][axis], taps // 2)
-        pads = [new.get(it, new.get("padding"))[axis] for it in ("pad before", "pad after")]
+        pads = [(new.get(it) or new["padding"])[axis] for it in ("pad before", "pad after")]
         reach = (taps - 1) * (new["dilation"][axis] if "dilation" in new else 1) + 1
         new["input"][axis] = max(new["input"][axis], reach - sum(pads))
     if isinstance(new.get("scales"), tuple) and all(new["scales"]):
@@ -100,8 +100,8 @@ def neighbours(case: Case, count: int, seed: int) -> list[Case]:
         if repr(new) in seen or 4 * math.prod(shape) > room:
             continue
         seen.add(repr(new))
-        choices = TYPES[new["dtype"]], new["layout"], shape, {}
-        sampler = Sampler(f"{seed} {new}", "random", *choices, settings=new, sources=sources)
+        choices = TYPES[new["dtype"]], new["layout"], shape
+        sampler = Sampler(f"{seed} {new}", "random", *choices, {}, settings=new, sources=sources)
         with contextlib.suppress(InvalidArgumentError), np.errstate(all="ignore"):
             neighbour = drawn(case.operator, "", sampler)
             if (size := size_of(neighbour)) < size_of(case):

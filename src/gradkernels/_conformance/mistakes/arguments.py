@@ -61,9 +61,9 @@ def _settings_by_axis(axes: Sequence[Any]) -> Iterator[tuple[str, str, Mapping[i
     names, every = spatial_names(len(axes)), range(len(axes))
     places = [("", every)] * (len(axes) > 1) + [(f" along the {names[n]}", [n]) for n in every]
     for field, (word, neutral) in _FIELDS.items():
-        values = [getattr(axis, field, ...) for axis in axes]
-        if isinstance(values[0], (Padding, type(...))):
+        if not hasattr(axes[0], field) or isinstance(getattr(axes[0], field), Padding):
             continue
+        values = [getattr(axis, field) for axis in axes]
         if field == "before":
             for place, which in places:
                 ends = {n: axes[n].after for n in which}

@@ -92,7 +92,7 @@ def _weighted_terms(
 ) -> Sequence[Array]:
     """A norm's gradients, with factors on dx's terms avg(gamma·g) and x̂·avg(gamma·g·x̂)."""
 
-    def dx_with(**changes: bool) -> Array:
+    def dx_with(**changes: Any) -> Array:
         other = replace(problem, statistics=problem.statistics._replace(**changes))
         return normalisation.gradient(other, *arrays)[0]
 
