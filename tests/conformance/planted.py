@@ -98,21 +98,22 @@ def outcome(bug, report):
     return BY_CONDITION if is_exact else CAUGHT
 
 
-def main(text=""):
-    counts = {title: Counter() for title in _LISTED}
+def counted(text=""):
+    """For each set: its bugs, and how many are caught, explained, and explained by their cause."""
+    found = {title: Counter() for title in _LISTED}
     with tempfile.TemporaryDirectory() as folder:
         for bug in (it for it in BUGS if text in f"{it.set} {it.operator} {it.name}"):
             report = report_on(bug, Path(folder))
-            counts[bug.set][found := outcome(bug, report)] += 1
-            print(f"{found:17}{bug.set}, {bug.operator}: {bug.name}", flush=True)
+            found[bug.set][word := outcome(bug, report)] += 1
+            print(f"{word:17}{bug.set}, {bug.operator}: {bug.name}", flush=True)
             for it in report["summaries"]:
                 print(f"{'':21}{it['count']} {it['verdict']}: {it['shared']} {it['causes']}")
-    for title, it in counts.items():
-        print(
-            f"{title}: {it.total()} planted, {it.total() - it[MISSED]} caught, "
-            f"{it[BY_CAUSE] + it[BY_CONDITION]} explained, {it[BY_CAUSE]} of those by their cause"
-        )
+    return {
+        title: (it.total(), it.total() - it[MISSED], it[BY_CAUSE] + it[BY_CONDITION], it[BY_CAUSE])
+        for title, it in found.items()
+    }
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for title, counts in counted(*sys.argv[1:]).items():
+        print("{}: {} planted, {} caught, {} explained, {} by their cause".format(title, *counts))

@@ -1,13 +1,15 @@
 """The cases that are drawn, and `gradkernels cases`."""
 
 import json
+import math
+import shlex
 
 import numpy as np
 import pytest
 
 from gradkernels import reference, testing
 from gradkernels._conformance import files
-from gradkernels._conformance.case import operators, widened
+from gradkernels._conformance.case import GRADIENTS, operators, widened
 
 
 def contents(folder):
@@ -50,9 +52,47 @@ def test_the_files_are_what_the_manual_says(command, tmp_path):
         np.testing.assert_array_equal(stored, result.ravel())
 
 
-def test_forty_cases_have_every_kind_in_every_type_and_layout():
-    names = {case.name.split("-", 2)[2] for case in testing.cases("Conv3DBackpropFilterV2", 40)}
-    assert len(names) == 5 * 4 * 2
+def test_48_cases_have_every_kind_in_every_type_and_layout():
+    names = {case.name.split("-", 2)[2] for case in testing.cases("Conv3DBackpropFilterV2", 48)}
+    assert len(names) == 6 * 4 * 2
+
+
+@pytest.mark.parametrize("operator", GRADIENTS)
+def test_each_large_array_passes_16_bit_offsets_in_a_default_case(operator):
+    sizes = [
+        {n: math.prod(it.shape) for n, it in case._specs.items()}
+        for case in testing.cases(operator)
+    ]
+    for name in sizes[0].keys() - {"mean", "rstd", "gamma", "beta", "dgamma", "dbeta"}:
+        assert sum(it[name] > 65536 for it in sizes) >= 2, name
+
+
+def test_a_large_case_can_have_any_wanted_stride():
+    case = next(testing.cases("avg_pool2d_grad", kinds=["large"], attributes={"stride": [2, 2]}))
+    assert case.expected["dx"].size > 65536
+
+
+TYPED = [
+    "--dtypes fp32,bf16 --shape 2x3x4x5x6 --only ceil_mode=False --only stride=1,1,1",
+    "--dtypes fp32, bf16 --shape 2, 3, 4, 5, 6 --only ceil_mode=FALSE --only stride=[1, 1, 1]",
+    "--dtypes='f32, bf16' --shape '(2, 3.0, 4, 5, 6)' --only 'ceil_mode = false' "
+    "--only='stride=(1.0, 1, 1)'",
+]
+
+
+@pytest.mark.parametrize("typed", TYPED)
+def test_options_as_people_type_them(command, tmp_path, typed):
+    clean = (
+        "--dtypes float32,bfloat16 --shape 2,3,4,5,6 --only ceil_mode=false --only stride=[1,1,1]"
+    )
+    assert command(f"cases AvgPool3dGrad --count 2 {clean} --output", tmp_path / "a").status == 0
+    assert (
+        command(
+            "cases --count 2", *shlex.split(typed), "--output", tmp_path / "b", "AvgPool3dGrad"
+        ).status
+        == 0
+    )
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
 def test_integer_cases_have_whole_answers():
@@ -81,6 +121,11 @@ def test_a_folder_with_files_is_left_alone(command, tmp_path):
     ("line", "words"),
     [
         ("Softmax", "avg_pool3d_grad"),
+        ("", "OPERATOR --shrink is required"),
+        ("--shrink missing", "one case's folder"),
+        ("--shrink missing --dtypes float32", "takes only"),
+        ("norm --kinds huge --only kind=batch", "batch norm has no huge cases"),
+        ("AvgPool3dGrad --shape 2,3.5,4,5,6", "must be sizes"),
         ("AvgPool3dGrad --count 0", "count"),
         ("AvgPool3dGrad --only colour=red", "colour was no attribute"),
         ("AvgPool3dGrad --seed -1", "seed"),

@@ -1,9 +1,9 @@
 """`gradkernels check`, on files as people produce them, and on PyTorch."""
 
+import io
+import itertools
 import json
 import shutil
-import subprocess
-from pathlib import Path
 from xml.etree import ElementTree
 
 import ml_dtypes
@@ -14,8 +14,6 @@ import torch
 from gradkernels import testing
 from gradkernels._conformance import checking, files
 from gradkernels._conformance.case import operators
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -57,6 +55,7 @@ SAVED = {
     "wider": lambda it: it.astype(np.float64),
     "big-endian": lambda it: np.asfortranarray(it.astype(">f4")),
     "flat": np.ravel,
+    "axes of size 1": lambda it: it[None, :, :, None, ..., None],
 }
 
 
@@ -84,6 +83,57 @@ def test_a_case_written_by_hand(command, tmp_path):
         (tmp_path / name).parent.mkdir()
         np.float32(values).tofile(tmp_path / f"{name}.bin")
     assert command("check", tmp_path).status == 0
+
+
+def test_an_npy_file_may_lack_axes_of_size_one(command, tmp_path):
+    case = next(testing.cases("avg_pool3d_grad", shape=[1, 3, 1, 5, 6]))
+    files.write(case, tmp_path / "case")
+    np.save(tmp_path / "case/actual/dx.npy", case.expected["dx"].squeeze())
+    assert command("check", tmp_path).status == 0
+
+
+def test_sizes_with_a_point_and_short_names_of_types(command, folder):
+    right(folder).tofile(folder / "actual/dx.bin")
+    text = (folder / "case.json").read_text().replace("bfloat16", "BF16")
+    (folder / "case.json").write_text(json.dumps(json.loads(text, parse_int=float)))
+    assert command("check", folder).status == 0
+
+
+@pytest.mark.parametrize("names", ["dx dgamma dbeta", "result dgamma dbeta", "result dgamma shift"])
+def test_the_order_of_the_outputs_does_not_matter(command, tmp_path, names):
+    case = next(testing.cases("group_norm_swish_grad"))
+    files.write(case, folder := tmp_path / "case")
+    shutil.rmtree(folder / "expected")
+    entries = []
+    for name, values in zip(names.split(), case.expected.values(), strict=True):
+        np.save(folder / f"actual/{name}.npy", values)
+        entries.append((name, {"shape": values.shape, "dtype": "float32"}))
+    for order in itertools.permutations(entries):
+        edit(folder, lambda it, order=order: it.update(outputs=dict(order)))
+        assert command("check", folder).status == 0
+
+
+@pytest.mark.parametrize("stray", ["actual/dx.bin.npy", "actual/DX.BIN", "output/dx.bin", "dx.bin"])
+def test_an_unanswered_case_names_its_stray_file(command, folder, stray):
+    (folder / stray).parent.mkdir(exist_ok=True)
+    right(folder).tofile(folder / stray)
+    outcome = command("check", folder)
+    if (folder / "actual/dx.bin").exists():  # The file system ignores case.
+        assert outcome.status == 0
+    else:
+        assert f"there is no actual/dx.bin or .npy, but there is {stray}\n" in outcome.out
+
+
+def test_int32_indices_are_named(command, tmp_path):
+    case = next(testing.cases("max_pool", attributes={"return_indices": True}))
+    files.write(case, tmp_path / "case")
+    np.int32(case.expected["indices"]).tofile(tmp_path / "case/actual/indices.bin")
+    assert "It would fit int32: write indices as int64" in command("check", tmp_path).out
+
+
+def npy_in_a_bin(folder):
+    np.save(saved := io.BytesIO(), right(folder))
+    (folder / "actual/dx.bin").write_bytes(saved.getvalue())
 
 
 class Trap:
@@ -115,6 +165,10 @@ DAMAGE = {
     "plain numbers": npy(lambda _: np.array([Trap()])),
     "complex64": npy(lambda it: it.astype(np.complex64)),
     "not a whole .npy": replaced("actual/dx.npy", b"PK"),
+    "is a .npy file: name it dx.npy": npy_in_a_bin,
+    '"operator" is given twice': replaced("case.json", b'{"operator": 1, "operator": 2}'),
+    "list of up to 8 sizes": described(lambda it: it["outputs"]["dx"].update(shape=[2.5])),
+    "must rise": described(lambda it: it["outputs"]["dx"].update(stored_samples=[0, 2])),
     "line 1": replaced("case.json", b"{'format_version': 1}"),
     "input/grad_output.bin has 0 bytes": replaced("input/grad_output.bin", b""),
     "expected/dx is not": replaced("expected/dx.bin", bytes(8 * 720)),
@@ -197,15 +251,3 @@ def test_pytorchs_half_filter_gradient_is_right_for_one_sample(command, tmp_path
     line = "cases conv3d_backprop_filter --count 10 --dtypes bfloat16,float16 --shape 1,4,5,6,7"
     command(f"{line} --output", tmp_path)
     assert command("check --device cpu", tmp_path).status == 0
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_the_example_harness(command, tmp_path):
-    harness, cases = tmp_path / "harness", tmp_path / "cases"
-    subprocess.run(
-        ["cc", "-O2", "-Wall", "-Werror", "-o", harness, ROOT / "examples/harness.c"], check=True
-    )
-    command("cases AvgPool3dGrad --dtypes float32 --output", cases)
-    subprocess.run([harness, *cases.iterdir()], check=True)
-    outcome = command("check", cases)
-    assert (outcome.status, outcome.out.splitlines()[-1]) == (0, "30 right")

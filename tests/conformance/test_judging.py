@@ -38,15 +38,18 @@ def test_our_kernels_raise_no_alarm(operator, count):
 def test_one_wrong_element_one_nan_and_three_percent_fail(operator):
     random = np.random.default_rng(0)
     for case in testing.cases(operator, 30):
+        standards = judging.standards(case)
         for name, right in case.expected.items():
             finite = np.flatnonzero(np.isfinite(right))
             at, typical = random.choice(finite), np.sqrt(np.mean(right.flat[finite] ** 2))
             one, nan = right.copy(), right.copy()
             one.flat[at] += 0.1 * max(typical, abs(right.flat[at]))
             nan.flat[at] = np.nan
-            for wrong, words in (one, "one element"), (nan, "one element"), (right * 1.03, name):
-                answer = tuple((case.expected | {name: wrong}).values())
-                assert words in complaint(mock.Mock(return_value=answer), case), case
+            assert not standards[name].admits(right * 1.03), case
+            for wrong in one, nan:
+                assert np.flatnonzero(standards[name].wrong(wrong)).tolist() == [at], case
+        answer = tuple((case.expected | {name: one}).values())
+        assert "one element" in complaint(mock.Mock(return_value=answer), case), case
 
 
 def filter_gradient(add, x, out_backprop, filter_size, strides, pads, dilations, **formats):
@@ -183,9 +186,22 @@ BROKEN = {
 def test_a_broken_implementation_is_caught_and_named(operator, broken, words):
     """A mistake need not show in every case, as swapped pads do not where they are equal."""
     function = functools.partial(broken, getattr(reference, operator))
-    cases = testing.cases(operator, 10, dtypes=["float32"], layouts=["first"])
+    kinds = ["random", "edges", "tiles", "hard", "integer"]
+    cases = testing.cases(operator, 10, dtypes=["float32"], layouts=["first"], kinds=kinds)
     complaints = list(filter(None, (complaint(function, case) for case in cases)))
     assert 2 * sum(words in it for it in complaints) > len(complaints), complaints
+
+
+def test_precision_is_blamed_only_for_errors_of_its_size():
+    attributes = {"pads": [0] * 6, "groups": 1}
+    case = next(
+        testing.cases(FILTER, dtypes=["float32"], shape=[600, 2, 2, 2, 2], attributes=attributes)
+    )
+    case = replace(case, inputs={name: np.ones_like(it) for name, it in case.inputs.items()})
+    right = case.expected["dw"]
+    gapped = np.where(np.arange(right.size).reshape(right.shape) % 3, right, 0)
+    assert "precision" not in complaint(lambda **_: gapped, case)
+    assert "sums stop at 256" in complaint(lambda **_: np.minimum(right, 256), case)
 
 
 def test_a_truncated_result_is_named():

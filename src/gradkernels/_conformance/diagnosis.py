@@ -24,7 +24,11 @@ _SEARCH_SECONDS, _FEWEST_TRIED = 1.0, 12
 _HALF_PRECISION, _HALF_PRECISION_WORST = 0.05, 0.25
 """The largest relative errors that are put down to half precision: overall, and of one element."""
 
+_RELATED = 0.4
+"""Errors that correlate so much with their neighbours' or with the result are no rounding noise."""
+
 _MANY = 16
+"""Elements that are enough to show a pattern."""
 
 _LAST_COUNTED = 256, 2048
 """The sums of ones to which bfloat16 and float16 can add no further one."""
@@ -55,13 +59,17 @@ def _stalls(standard: Standard, actual: NumpyArray) -> bool:
     return bool(wrong.any() and is_stuck[wrong].all())
 
 
+def _shown(value: float) -> str:
+    """The value that unwritten elements hold. Adding to a NaN leaves it too."""
+    return "nan. Or it was added to, and not cleared first" if np.isnan(value) else f"{value:g}"
+
+
 def _blank(standard: Standard, actual: NumpyArray) -> str | None:
     """The cause, if the whole output holds one value, as fresh memory would."""
     value, is_varied = actual.flat[0], actual.size > 2 and np.ptp(standard.expected) > 0
     if not (_holds_one_value(actual) and (is_varied or np.isnan(value) or not value)):
         return None
-    other = ". Or it was added to, and not cleared first" * bool(np.isnan(value))
-    return f"the output was never written: it is all {value:g}{other}"
+    return f"the output was never written: it is all {_shown(value)}"
 
 
 def _partly_blank(standard: Standard, actual: NumpyArray, names: list[str]) -> str | None:
@@ -77,7 +85,7 @@ def _partly_blank(standard: Standard, actual: NumpyArray, names: list[str]) -> s
         for end, part in ("start", slabs[: indices.max() + 1]), ("end", slabs[indices.min() :]):
             if _holds_one_value(part):
                 place = f", at the {end} of the {name} axis"
-    return f"the output was never written there{place}: those elements are all {held[0]:g}"
+    return f"the output was never written there{place}: those elements are all {_shown(held[0])}"
 
 
 def _misstored(standard: Standard, actual: NumpyArray) -> Iterator[str]:
@@ -116,20 +124,27 @@ def _constant_factor(standard: Standard, actual: NumpyArray) -> str | None:
     return None
 
 
+def _correlation(one: NumpyArray, other: NumpyArray) -> float:
+    return abs(float(np.sum(one * other) / (np.linalg.norm(one) * np.linalg.norm(other) or 1)))
+
+
 def _is_rounding_noise(standard: Standard, actual: NumpyArray) -> bool:
-    """Whether the errors are as small and as widely spread as those of sums in a half type.
+    """Whether the errors are as small, widespread and unrelated as those of sums in a half type.
 
     If no half type could hold the result, its last step was in float32, and most must be wrong.
     """
-    expected = standard.expected
+    expected, excess = np.nan_to_num(standard.expected, posinf=0, neginf=0), standard.excess(actual)
+    is_gross = excess > _HALF_PRECISION_WORST * (np.abs(expected) + typical(expected))
+    if is_gross.any() or standard.relative_error(actual) > _HALF_PRECISION:
+        return False
     is_narrow = any((rounded(actual, it) == actual).all() for it in (DType.FLOAT16, DType.BFLOAT16))
-    share = (standard.excess(actual) > standard.bound / 4).mean()
-    is_spread = share > (0.05 if is_narrow else 0.5) and actual.size > 1
-    is_gross = standard.excess(actual) > _HALF_PRECISION_WORST * (
-        np.abs(expected) + typical(expected)
-    )
-    is_small = standard.relative_error(actual) < _HALF_PRECISION and not is_gross.any()
-    return bool(is_spread and is_small and standard.dtype is not DType.INT64)
+    count = int((excess > standard.bound / 4).sum())
+    if count <= max((0.05 if is_narrow else 0.5) * actual.size, _MANY):
+        return False
+    errors = np.copysign(excess, actual - expected)
+    lines = [np.moveaxis(errors, axis, 0) for axis, size in enumerate(errors.shape) if size > 1]
+    pairs = [(errors, expected), *((it[1:], it[:-1]) for it in lines)]
+    return standard.dtype is not DType.INT64 and all(_correlation(*it) < _RELATED for it in pairs)
 
 
 def _by_its_look(standard: Standard, actual: NumpyArray, names: list[str]) -> Iterator[str | None]:

@@ -25,21 +25,23 @@ def _result_shape(forward: str, attributes: Arguments, **shapes: Any) -> Shape:
     return next(iter(results_of(described(forward, attributes, specs)).values())).shape
 
 
-def _window(sampler: Sampler, size: int, keeps_size: bool) -> tuple[int, int, int, int, int]:
+def _window(sampler: Sampler, axis: int, size: int) -> tuple[int, int, int, int, int]:
     """A convolution's taps, stride, dilation and pads along one axis."""
-    if keeps_size:
+    if sampler.keeps_size():
         return (taps := sampler.pick(1, 3)), 1, 1, taps // 2, taps // 2
     taps = sampler.pick(1, 2, 3, 3, 3, 5)
     stride, dilation = sampler.pick(1, 1, 1, 2), sampler.pick(1, 1, 1, 2)
     before, after = (sampler.between(0, taps - 1) for _ in range(2))
-    return sampler.edge(
-        (taps, stride, dilation, before, after),
+    edges = [
         (size, 1, 1, 0, 0),
         (taps, taps + 1, 1, before, after),
         (taps, stride, dilation, taps + 2, after),
         (taps, 63, 1, 0, 255),
         (2, 1, 255, 255, 0),
-    )
+    ]
+    if sampler.kind == "edges" and sampler.turn < len(edges):  # Each axis meets each edge.
+        return sampler.in_turn(*edges, offset=2 * axis)
+    return sampler.edge((taps, stride, dilation, before, after), *edges)
 
 
 def _convolution(name: str, sampler: Sampler) -> Arguments:
@@ -50,13 +52,13 @@ def _convolution(name: str, sampler: Sampler) -> Arguments:
     divisors = [n for n in (2, 3, channels) if channels % n == 0]
     is_encoded = sampler.dtype is DType.HIFLOAT8
     groups = 1 if is_encoded else sampler.pick(1, 1, 1, sampler.pick(*divisors))
-    groups, keeps_size = sampler.setting("groups", groups), sampler.keeps_size()
+    groups = sampler.setting("groups", groups)
     per_group = [15, 16, 17, 33] if sampler.kind == "tiles" and groups < 4 else range(1, 7)
     outputs = groups * sampler.setting("group outputs", sampler.pick(*per_group))
-    drawn = zip(*(_window(sampler, size, keeps_size) for size in sizes), strict=True)
+    drawn = zip(*(_window(sampler, *it) for it in enumerate(sizes)), strict=True)
     names = "kernel_size", "stride", "dilation", "pad before", "pad after"
     taps, strides, dilations, *pads = map(sampler.setting, names, drawn)
-    if keeps_size:
+    if sampler.keeps_size():
         outputs = channels
     elif sampler.kind == "large" and sampler.turn % 3 == 1:  # Then the filter is large too.
         outputs = groups * (LARGE // (channels * math.prod(taps)) + 1)

@@ -77,7 +77,7 @@ def _case(operator: str, number: int, sampler: Sampler) -> Case:
             with np.errstate(all="ignore"):
                 return drawn(operator, name, sampler)
         except InvalidArgumentError as error:
-            last = str(error)
+            last, sampler.refusals = str(error), sampler.refusals + 1
     what, given = ("attributes", attributes) if attributes else ("shape", shape)
     raise invalid(what, given, f"allow a {kind} case of {operator}", f"In the last try, {last}")
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradkernels import hifloat8
+from gradkernels._conformance.case import widened
 from gradkernels._core.arguments import Shape
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
@@ -23,6 +24,8 @@ LARGE = 1 << 16
 
 HUGE_SAMPLES = 3
 """The samples that a "huge" case stores."""
+
+_PLANNED_DRAWS = 20
 
 _AROUND_TILES = [size + step for size in (8, 16, 32, 64, 128) for step in (-1, 0, 1)]
 
@@ -43,8 +46,10 @@ class Sampler:
     """How many cases of this kind come before this one in its series."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Choices that are made already, named as in `settings.py`."""
-    sources: Mapping[str, NumpyArray] = field(default_factory=dict)
-    """For some inputs' names, the values to draw theirs from."""
+    sources: Mapping[str, Any] = field(default_factory=dict)
+    """For some inputs' names, an array to draw their values from."""
+    refusals: int = 0
+    """How many draws for this case would not do."""
 
     def __post_init__(self) -> None:
         self._random = random.Random(self.seed).random
@@ -68,13 +73,15 @@ class Sampler:
         """In a case of the kind "hard", one of these names for what makes it so; else ""."""
         return self.pick(*names) if self.kind == "hard" else ""
 
-    def in_turn(self, *choices: T) -> T:
-        """`pick`, but evenly over a series, so that even a short one has each choice.
+    @property
+    def _is_planned(self) -> bool:
+        """Whether the series still makes choices. A wanted shape or attribute may forbid them."""
+        return self.refusals < _PLANNED_DRAWS
 
-        With wanted attributes it is left to chance, which will meet them in some draw.
-        """
-        place = self.turn + 2 * KINDS.index(self.kind)
-        return self.pick(*choices) if self.attributes else choices[place % len(choices)]
+    def in_turn(self, *choices: T, offset: int = 0) -> T:
+        """`pick`, but evenly over a series, so that even a short one has each choice."""
+        place = self.turn + 2 * KINDS.index(self.kind) + offset
+        return choices[place % len(choices)] if self._is_planned else self.pick(*choices)
 
     def setting(self, name: str, drawn: T) -> T:
         """`drawn`, unless the choice with this name is made already."""
@@ -86,12 +93,9 @@ class Sampler:
         return {name: self.setting(name, it) for name, it in drawn.items()}
 
     def keeps_size(self) -> bool:
-        """Whether to draw a result about as large as the input, so that both need wide offsets.
-
-        Wanted attributes may rule that out, so with those only some draws try.
-        """
+        """Whether to draw a result about as large as the input, so that both need wide offsets."""
         is_meant = self.kind == "huge" or (self.kind == "large" and self.turn % 3 == 0)
-        return is_meant and (not self.attributes or self.flag())
+        return is_meant and self._is_planned
 
     def _enlarged(self, sizes: list[int]) -> list[int]:
         """Sizes past `LARGE` elements: in turn by their positions, channels and samples."""
@@ -167,7 +171,7 @@ class Sampler:
         """Inputs in the case's type, with these names and shapes."""
         return {
             name: self.stored(
-                self._drawn_from(self.sources[name], shape)
+                self._drawn_from(widened(self.sources[name]), shape)
                 if name in self.sources
                 else self.values(shape, hazard, mean)
             )

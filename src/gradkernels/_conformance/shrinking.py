@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from gradkernels._conformance.case import MOST_ELEMENTS, TYPES, Case, widened
+from gradkernels._conformance.case import MOST_ELEMENTS, TYPES, Case
 from gradkernels._conformance.generating import MOST_CASES, drawn
 from gradkernels._conformance.sampler import Sampler
 from gradkernels._conformance.settings import LEAST, Settings, plainest, settings_of, size_of
-from gradkernels._core.arguments import integer
+from gradkernels._core.arguments import Shape, integer
 from gradkernels._core.errors import InvalidArgumentError
 
 Key = tuple[str, int | None]
@@ -79,32 +79,48 @@ def _changed(settings: Settings, changes: Changes) -> Settings:
         new["size"] = [
             max(math.floor(n * it), 1) for n, it in zip(new["input"], new["scales"], strict=False)
         ]
-    return new | ({"scales": list(new["scales"])} if isinstance(new.get("scales"), tuple) else {})
+    return new
+
+
+def _shape(settings: Settings) -> Shape:
+    channels = settings.get("groups", 1) * settings["group channels"]
+    return settings["batch"], channels, *settings["input"]
+
+
+def with_settings(case: Case, settings: Settings, seed: int) -> Case:
+    """A case with other settings, whose values are drawn from those of `case`.
+
+    So a large mean or an infinity stays. Raises `InvalidArgumentError` if it will not do.
+    """
+    sources = {name: it for name, it in case.inputs.items() if math.prod(it.shape)}
+    chosen = settings | (
+        {"scales": list(settings["scales"])} if isinstance(settings.get("scales"), tuple) else {}
+    )
+    choices = TYPES[settings["dtype"]], settings["layout"], _shape(settings)
+    sampler = Sampler(
+        f"{seed} {settings}", "random", *choices, {}, settings=chosen, sources=sources
+    )
+    with np.errstate(all="ignore"):
+        return drawn(case.operator, case.name, sampler)
 
 
 def neighbours(case: Case, count: int, seed: int) -> list[Case]:
     """Up to `count` cases, from small to large: `case` itself, and smaller or plainer ones.
 
-    Their values are drawn from those of `case`, so a large mean or an infinity stays. Together the
-    neighbours have no more elements than one case may have.
+    Together the neighbours have about as many elements at most as one case may have.
     """
     count, seed = integer("count", count, 1, MOST_CASES), integer("seed", seed, 0)
-    own, room = settings_of(case), MOST_ELEMENTS
-    sources = {name: widened(it) for name, it in case.inputs.items() if math.prod(it.shape)}
-    found, seen = [case], {repr(_changed(own, {}))}
+    own, own_size, room = settings_of(case), size_of(case), MOST_ELEMENTS
+    found, seen = [case], set()
     for changes in itertools.islice(_changes(_smaller_values(case), seed), _TRIES * count):
         if len(found) == count:
             break
         new = _changed(own, changes)
-        shape = new["batch"], new.get("groups", 1) * new["group channels"], *new["input"]
-        if repr(new) in seen or 4 * math.prod(shape) > room:
+        if repr(new) in seen or 4 * math.prod(_shape(new)) > room:
             continue
         seen.add(repr(new))
-        choices = TYPES[new["dtype"]], new["layout"], shape
-        sampler = Sampler(f"{seed} {new}", "random", *choices, {}, settings=new, sources=sources)
-        with contextlib.suppress(InvalidArgumentError), np.errstate(all="ignore"):
-            neighbour = drawn(case.operator, "", sampler)
-            if (size := size_of(neighbour)) < size_of(case):
+        with contextlib.suppress(InvalidArgumentError):
+            if (size := size_of(neighbour := with_settings(case, new, seed))) < own_size:
                 found.append(neighbour)
                 room -= size[0]
     return [

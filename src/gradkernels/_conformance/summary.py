@@ -7,7 +7,7 @@ import math
 import operator
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,8 +20,11 @@ from gradkernels._conformance.verdict import RIGHT, UNANSWERED, WRONG, Verdict
 _MOST_TRAITS, _MOST_CANDIDATES = 3, 40
 """The most traits in a condition, and the most that are combined in search of one."""
 
+_DETAILS = re.compile(r": (?:it|those|this|a guess|the sums)\b| of -?\d| in the order")
+"""Where a cause's description goes on to what may differ from case to case."""
+
 _LEAST_SHARE = 1 / 3
-"""A cause is named if it fits this share of the wrong cases. It may fit fewer by chance."""
+"""The least share of the wrong cases that a cause must fit. It may fit fewer by chance."""
 
 
 @dataclass(frozen=True)
@@ -73,24 +76,24 @@ def _call(case: Case) -> str:
     return ", ".join([*arrays, *(f"{key}={json.dumps(it)}" for key, it in attributes.items())])
 
 
-def _with_heads(causes: Iterable[str]) -> list[str]:
-    """The causes, and then each without the details that may differ from case to case."""
-    heads = (
-        re.split(r"(?<!^)(?:: (?:it|those|this|a guess|the sums)\b| of -?\d| in the order)", it)[0]
-        for it in causes
-    )
+def _with_heads(causes: Sequence[str]) -> list[str]:
+    """The causes, and then each without its details."""
+    heads = (_DETAILS.split(it)[0] for it in causes)
     return list(dict.fromkeys([*causes, *heads]))
 
 
 def _main_causes(records: Sequence[_Record]) -> dict[str, int]:
-    """The cause that fits most cases; then the one that fits most of the rest, and so on."""
+    """The cause that fits most cases; then the one that fits most of the rest, and so on.
+
+    Unless together they fit two thirds, the true one is probably not among them, and none is named.
+    """
     left, found = [_with_heads(it.causes) for it in records], {}
     while counts := Counter(cause for causes in left for cause in causes):
         ((cause, count),) = counts.most_common(1)
         if count < _LEAST_SHARE * len(records):
             break
         found[cause], left = count, [it for it in left if cause not in it]
-    return found
+    return found if len(left) <= _LEAST_SHARE * len(records) else {}
 
 
 def _log_ways(total: int, chosen: int) -> float:

@@ -47,7 +47,8 @@ def _differing(name: str, values: Sequence[Any], odds: int = USUAL) -> Iterator[
 
 def _of_a_count(name: str, count: int) -> Iterator[Trait]:
     yield (f"{name} > 1", USUAL) if count > 1 else (f"{name} = 1", UNUSUAL)
-    yield from ((f"{name} > {it}", UNUSUAL) for it in reversed(_TILES) if count > it)
+    limits = *_TILES, 512, 1024, 2048, 4096
+    yield from ((f"{name} > {it}", UNUSUAL) for it in reversed(limits) if count > it)
     yield from ((f"{name} <= {it}", UNUSUAL) for it in _TILES if count <= it)
     for tile in _TILES:
         yield f"{name} {'not ' * bool(count % tile)}a multiple of {tile}", UNUSUAL
@@ -100,8 +101,11 @@ def _of_windows(settings: Settings, axes: Sequence[Any]) -> Iterator[Trait]:
         ("a window past the input's end", "no window past the input's end"): past > 0,
         ("cells after the last window", "no cells after the last window"): past < 0,
         ("a kernel larger than the input", "a kernel within the input"): reach > inputs,
+        ("a stride other than the dilation", "a stride equal to the dilation"): stride != dilation,
         ("an even kernel", "an odd kernel"): kernel % 2 == 0,
     }
+    if "dilation" not in settings:
+        del statements["a stride other than the dilation", "a stride equal to the dilation"]
     for words, found in statements.items():
         yield from _along(*words, found.tolist())
 
@@ -115,7 +119,9 @@ def _of_axes(settings: Settings, axes: Sequence[Any]) -> Iterator[Trait]:
         yield from _along("an unchanged size", "a new size", [it.output == it.input for it in axes])
         yield from _differing("scale", [getattr(it, "scale", None) for it in axes])
     yield from _along("one output cell", "several output cells", [it.output == 1 for it in axes])
-    yield from _along("one input cell", "several input cells", [n == 1 for n in settings["input"]])
+    yield from _along(
+        "one input cell", "several input cells", [n == 1 for n in settings["input"]] * bool(axes)
+    )
     yield from _differing("an input size", settings["input"], UNUSUAL)
     yield from _differing("an output size", [it.output for it in axes], UNUSUAL)
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from gradkernels._conformance.mistakes.making import Mistake, input_ports
 from gradkernels._conformance.settings import axes_of, settings_of
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
-from gradkernels._ops.convolution.problem import Convolution, Padding
+from gradkernels._ops.convolution.problem import Axis, Convolution, Padding
+from gradkernels._ops.resampling.problem import Resampling
 
 _SWITCHES = "align_corners", "count_include_pad", "antialias", "activate"
 _IGNORED = {"scales": None, "divisor_override": None, "swish_scale": 1.0, "slope": None}
@@ -47,6 +48,9 @@ def misunderstood(case: Case) -> Iterator[Mistake]:
     for key in filter(case.inputs.__contains__, _NEUTRAL):
         neutral_array = functools.partial(np.full_like, fill_value=_NEUTRAL[key])
         yield Mistake(f"{key} is ignored", {key: neutral_array})
+    if given.get("scales") and all(np.ravel(given["scales"])):
+        inverted = [1 / it for it in np.ravel(given["scales"]).tolist()]
+        yield Mistake("each scale is taken for its reciprocal", attributes={"scales": inverted})
     if mode := _NEAREST.get(str(given.get("mode"))):
         yield Mistake(f"the other nearest mode: it fits {mode}", attributes={"mode": mode})
     if letters := given.get("filter_format"):
@@ -56,49 +60,58 @@ def misunderstood(case: Case) -> Iterator[Mistake]:
         yield Mistake(description, {name: flip})
 
 
-def _settings_by_axis(axes: Sequence[Any]) -> Iterator[tuple[str, str, Mapping[int, Any]]]:
-    """Each mistake with the axes' fields: its description, the field, and its values by axis."""
-    names, every = spatial_names(len(axes)), range(len(axes))
-    places = [("", every)] * (len(axes) > 1) + [(f" along the {names[n]}", [n]) for n in every]
-    for field, (word, neutral) in _FIELDS.items():
-        if not hasattr(axes[0], field) or isinstance(getattr(axes[0], field), Padding):
-            continue
-        values = [getattr(axis, field) for axis in axes]
-        if field == "before":
-            for place, which in places:
-                ends = {n: axes[n].after for n in which}
-                yield f"swapped pads: before and after{place}", field, ends
-            for mode, (place, which) in itertools.product(_OTHER_PADDING, places):
-                modes = {n: mode for n in which if axes[n].before or axes[n].after}
-                yield f"the padding{place} {_OTHER_PADDING[mode]}", "padding", modes
-        for place, which in places:
-            yield f"the {word}{place} is ignored", field, dict.fromkeys(which, neutral)
-        for n, m in itertools.permutations(every, 2):
-            if n < m:
-                swapped = {n: values[m], m: values[n]}
-                yield f"the {names[n]} and the {names[m]} swap their {word}s", field, swapped
-            yield f"the {names[n]} takes the {names[m]}'s {word}", field, {n: values[m]}
-        for n in every if len(axes) > 2 else ():
-            yield (
-                f"every axis takes the {names[n]}'s {word}",
-                field,
-                dict.fromkeys(every, values[n]),
-            )
-        for (place, which), step in itertools.product(places if field == "before" else (), (1, -1)):
-            shifted = {n: values[n] + step for n in which}
-            yield f"windows start one cell {'early' if step > 0 else 'late'}{place}", field, shifted
+Changes = dict[int, dict[str, Any]]
+"""For some of a problem's axes, other values of their fields."""
+
+
+def _places(count: int) -> list[tuple[str, Sequence[int]]]:
+    """Words for all axes together and for each alone, with those axes."""
+    each = [(f" along the {name}", [n]) for n, name in enumerate(spatial_names(count))]
+    return [("", range(count)), *each] if count > 1 else [("", [0])]
+
+
+def _of_a_convolution(axes: Sequence[Axis]) -> Iterator[tuple[str, Changes]]:
+    for place, which in _places(len(axes)):
+        chosen = [(n, axes[n]) for n in which]
+        yield (
+            f"swapped pads: before and after{place}",
+            {n: {"before": it.after} for n, it in chosen},
+        )
+        swapped = {n: {"stride": it.dilation, "dilation": it.stride} for n, it in chosen}
+        yield f"stride and dilation change places{place}", swapped
+        for mode, words in _OTHER_PADDING.items():
+            modes = {n: {"padding": mode} for n, it in chosen if it.before or it.after}
+            yield f"the padding{place} {words}", modes
+        for step, word in (1, "early"), (-1, "late"):
+            shifted = {n: {"before": it.before + step} for n, it in chosen}
+            yield f"windows start one cell {word}{place}", shifted
+
+
+def _of_a_field(axes: Sequence[Any], field: str) -> Iterator[tuple[str, Changes]]:
+    names, every, (word, neutral) = spatial_names(len(axes)), range(len(axes)), _FIELDS[field]
+    own = [{field: getattr(axis, field)} for axis in axes]
+    for place, which in _places(len(axes)):
+        yield f"the {word}{place} is ignored", {n: {field: neutral} for n in which}
+    for n, m in itertools.permutations(every, 2):
+        if n < m:
+            yield f"the {names[n]} and the {names[m]} swap their {word}s", {n: own[m], m: own[n]}
+        yield f"the {names[n]} takes the {names[m]}'s {word}", {n: own[m]}
+    for n in every if len(axes) > 2 else ():
+        yield f"every axis takes the {names[n]}'s {word}", dict.fromkeys(every, own[n])
 
 
 def mixed_up_axes(case: Case) -> Iterator[Mistake]:
     """A stride, dilation, pad, kernel or scale that is ignored, or taken from another axis."""
     problem = case._problem
-    if not (axes := axes_of(problem)) or hasattr(problem, "cells"):  # Indices tie a maximum's axes.
+    if not isinstance(problem, (Convolution, Resampling)):
         return
-    absent = problem.axes[: -len(axes)] if isinstance(problem, Convolution) else ()
-    for description, field, values in _settings_by_axis(axes):
-        changed = [
-            it._replace(**{field: values[n]}) if n in values else it for n, it in enumerate(axes)
-        ]
+    axes = axes_of(problem)
+    fields = [it for it in _FIELDS if not isinstance(getattr(axes[0], it, Padding.ZEROS), Padding)]
+    found = [it for field in fields for it in _of_a_field(axes, field)]
+    found += _of_a_convolution(axes) if isinstance(problem, Convolution) else []
+    absent = problem.axes[: -len(axes)]
+    for description, changes in found:
+        changed = [axis._replace(**changes.get(n, {})) for n, axis in enumerate(axes)]
         if tuple(changed) != axes:
             yield Mistake(description, problem={"axes": (*absent, *changed)})
 

@@ -31,43 +31,64 @@ def _last_terms(axis: Axis) -> Iterable[Term]:
     return [term._replace(inputs=slice(i, i + 1)) for i, term in dict(cells).items()]
 
 
+def _whole_windows(axis: PoolingAxis) -> Iterable[Term]:
+    count = (axis.input + 2 * axis.padding - axis.kernel) // axis.stride + 1
+    return [term for term in terms_of(axis) if term.output < count]
+
+
+def _uncounted_end(axis: PoolingAxis) -> Iterator[Term]:
+    """Terms whose weights make up for a divisor that ends with the input."""
+    for term in terms_of(axis):
+        start = term.output * axis.stride - axis.padding
+        count = term.inputs.stop - (start if axis.count_include_pad else term.inputs.start)
+        yield term._replace(weight=term.divisor / max(count, 1))
+
+
 def _cubic_terms(
     axis: SamplingAxis,
     half: float = 0.5,
     divide: Callable[[int, int], float] = operator.truediv,
     floor: Callable[[float], int] = math.floor,
-    clamps: bool = True,
+    corners: int = 1,
+    offsets: Sequence[int] = (-1, 0, 1, 2),
+    border: Any = "edge",
     widens: bool = True,
     normalises: bool = True,
 ) -> Iterator[Term]:
     """A cubic axis's terms. The defaults give the right ones, and any other value a mistake."""
     size, count, _, align_corners, scale, antialias = axis
     ratio = 1 / scale if scale else divide(size, count)
-    ratio = (divide(size - 1, count - 1) if count > 1 else 0) if align_corners else ratio
+    ratio = (
+        (divide(size - corners, count - corners) if count > 1 else 0) if align_corners else ratio
+    )
     a, width = (-0.5, max(ratio * widens, 1)) if antialias else (-0.75, 1)
+    margin = math.ceil(ratio * count) + 2
+    cells = np.pad(np.arange(1, size + 1), margin, border) - 1  # What each tap reads; -1 is none.
     for j in range(count):
         u = ratio * j if align_corners and not antialias else ratio * (j + half) - half
-        taps = np.arange(size) if antialias else np.arange(-1, 3) + floor(u)
+        taps = np.arange(size) if antialias else np.array(offsets) + floor(u)
         t = np.abs(taps - u) / width
         near, far = np.polyval([a + 2, -a - 3, 0, 1], t), a * np.polyval([1, -5, 8, -4], t)
-        weights = np.where(t <= 1, near, far * (t < 2)) * (clamps | (taps >= 0) & (taps < size))
+        weights = np.where(t <= 1, near, far * (t < 2))
         if antialias:
             weights /= (weights.sum() or 1) if normalises else 1
-        for i, weight in zip(
-            taps.clip(0, size - 1)[weights != 0], weights[weights != 0], strict=True
-        ):
-            yield Term(j, slice(i, i + 1), weight)
+        for i, weight in zip(cells[taps + margin], weights, strict=True):
+            if weight and i >= 0:
+                yield Term(j, slice(i, i + 1), weight)
 
 
 def _of_resampling(problem: Resampling) -> Iterator[Mistake]:
     axis = problem.axes[0]
     if problem.backward:
         yield _with_terms("each window overwrites the cells that it should add to", _last_terms)
+    if isinstance(axis, PoolingAxis):
+        yield _with_terms("ceil_mode's further windows are left out", _whole_windows)
     if isinstance(axis, PoolingAxis) and not axis.divisor:
         axes = tuple(
             it._replace(divisor=it.kernel) for it in problem.axes if isinstance(it, PoolingAxis)
         )
         yield Mistake("the divisor is always the kernel's size", problem={"axes": axes})
+        yield _with_terms("the padding after the input is not counted", _uncounted_end)
         yield Mistake("the division is left out", attributes={"divisor_override": 1})
     if not (isinstance(axis, SamplingAxis) and axis.mode is Mode.CUBIC):
         return
@@ -77,13 +98,19 @@ def _of_resampling(problem: Resampling) -> Iterator[Mistake]:
         "the half-pixel offset is missing": {"half": 0},
         "the ratio of the sizes is an integer division": {"divide": operator.floordiv},
     }
+    if axis.align_corners:
+        wrong["the ratio is in / out, although align_corners is set"] = {"corners": 0}
     if axis.antialias:
         wrong["the filter is not widened for downsampling"] = {"widens": False}
         wrong["the weights are not divided by their sum"] = {"normalises": False}
     else:
         wrong["a coordinate is rounded towards zero, not down"] = {"floor": math.trunc}
         wrong["a coordinate is rounded to the nearest, not down"] = {"floor": round}
-        wrong["taps past the border are dropped, not clamped"] = {"clamps": False}
+        wrong["taps past the border are dropped, not clamped"] = {"border": "constant"}
+        wrong["taps past the border are reflected, not clamped"] = {"border": "reflect"}
+        wrong["taps past the border wrap round, and are not clamped"] = {"border": "wrap"}
+        wrong["the first tap is left out"] = {"offsets": (0, 1, 2)}
+        wrong["the last tap is left out"] = {"offsets": (-1, 0, 1)}
     yield from (_with_terms(words, _cubic_terms, **options) for words, options in wrong.items())
 
 
@@ -106,12 +133,13 @@ def _weighted_terms(
 _SWISH_DERIVATIVES: dict[str, Callable[..., Any]] = {
     "is taken for the sigmoid alone": lambda z, sigmoid, scale: sigmoid,
     "is taken for Swish itself": lambda z, sigmoid, scale: z * sigmoid,
+    "has the sigmoid of the other sign": lambda z, s, scale: (1 - s) * (1 + scale * z * s),
     "lacks the factor swish_scale": lambda z, sigmoid, scale: sigmoid * (1 + z * (1 - sigmoid)),
 }
 
 
 def _swish_with(derivative: Callable[..., Any], scale: float) -> Any:
-    """Swish with another derivative: a stand-in for an `Activation`, as far as gradients use one."""
+    """A stand-in for the `Activation` Swish, with another derivative."""
 
     def gradient(_: Any, dy: Array, z: Array, scale: float) -> Array:
         return dy * derivative(z, 1 / (1 + np.exp(-scale * z)), scale)

@@ -49,6 +49,11 @@ def wrong_layouts(case: Case) -> Iterator[Mistake]:
             yield Mistake(description, {name: functools.partial(change, order)})
         other = port.order(channels_last=port.channel_axis == port.batch_axes)
         in_the_other[name] = functools.partial(change, other)
+    if {"mean", "rstd"} <= case.inputs.keys() and case.inputs["mean"].ndim == case.inputs[
+        "rstd"
+    ].ndim == 2:
+        both = dict.fromkeys(["mean", "rstd"], functools.partial(_read_as, (1, 0)))
+        yield Mistake("a wrong layout: mean and rstd are read in the order (1, 0)", both)
     yield Mistake("a wrong layout: data_format is taken for the other one", in_the_other)
 
 
