@@ -37,11 +37,11 @@ def is_dilated_in_groups(case):
 
 def test_failures_are_traced_to_two_traits_and_shrunk_to_those(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    command(f"cases conv2d_backprop_filter --count 90 {SMALL} --output", "my $cases")
+    command(f"cases conv2d_backprop_filter --count 120 {SMALL} --output", "my $cases")
     count = len(answer(tmp_path / "my $cases", is_dilated_in_groups))
     out = command("check", "my $cases").out
-    traits = "groups > 1 and dilation > 1 along the height"
-    assert f"all {count} have {traits}; none of the {90 - count} right ones has" in out
+    traits = "dilation > 1 along the height and groups > 1"
+    assert f"all {count} have {traits}; none of the {120 - count} right ones has" in out
 
     _, *words = shlex.split(out.partition("for smaller ones: ")[2].splitlines()[0])
     assert command("", *words).status == 0
@@ -65,7 +65,7 @@ def test_failures_at_random_seldom_get_a_condition():
         for case, place in zip(cases, random.permutation(24), strict=True):
             tally.add(case, Verdict(case.name, WRONG if place < 6 else RIGHT))
         named += bool(tally.summaries()[0].shared)
-    assert named <= 4
+    assert named <= 2
 
 
 def test_what_unanswered_cases_share_is_said_too(command, tmp_path):
@@ -81,7 +81,8 @@ def test_what_unanswered_cases_share_is_said_too(command, tmp_path):
 def test_a_case_is_drawn_again_from_its_settings(operator, count):
     for case in testing.cases(operator, count, kinds=["random", "edges"]):
         again = shrinking.with_settings(case, settings.settings_of(case), seed=0)
-        assert again.attributes == case.attributes
+        ignored = {"data_format": ""}  # With two axes, either format means the same.
+        assert again.attributes | ignored == case.attributes | ignored
         assert again._specs == case._specs
 
 

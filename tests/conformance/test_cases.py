@@ -124,7 +124,7 @@ def test_a_folder_with_files_is_left_alone(command, tmp_path):
         ("", "OPERATOR --shrink is required"),
         ("--shrink missing", "one case's folder"),
         ("--shrink missing --dtypes float32", "takes only"),
-        ("norm --kinds huge --only kind=batch", "batch norm has no huge cases"),
+        ("norm --kinds huge --shape 2,3,4 --only kind=batch", "batch norm has no huge cases"),
         ("AvgPool3dGrad --shape 2,3.5,4,5,6", "must be sizes"),
         ("AvgPool3dGrad --count 0", "count"),
         ("AvgPool3dGrad --only colour=red", "colour was no attribute"),

@@ -67,14 +67,13 @@ def _convolution(name: str, sampler: Sampler) -> Arguments:
     order = sampler.pick(data_format, data_format, first, f"{first[2:]}CN")
     order = sampler.setting("filter_format", order)
     filter = [(outputs, channels // groups, *taps)[first.index(axis)] for axis in order]
-    attributes = {
+    steps = {
         "strides": sampler.arranged([1, 1, *strides]),
         "pads": [pad for pair in zip(*pads, strict=True) for pad in pair],
         "dilations": sampler.arranged([1, 1, *dilations]),
-        "groups": groups,
-        "data_format": data_format,
-        "filter_format": order,
     }
+    attributes = sampler.as_wanted(steps)
+    attributes |= {"groups": groups, "data_format": data_format, "filter_format": order}
     x = sampler.arranged([batch, channels, *sizes])
     y = _result_shape(f"conv{rank}d", attributes, x=x, filter=filter)
     if name.endswith("_filter"):
@@ -107,7 +106,7 @@ def _pooling_window(sampler: Sampler, sizes: list[int]) -> Arguments:
         kernel = [sampler.pick(1, 2, 3) for _ in sizes]
         window |= {"kernel_size": kernel, "stride": [1] * len(sizes)}
         window |= {"padding": [taps // 2 for taps in kernel]}
-    return window
+    return sampler.as_wanted(window)
 
 
 def _resampled(

@@ -92,6 +92,10 @@ class Sampler:
         """`setting` for each of several choices."""
         return {name: self.setting(name, it) for name, it in drawn.items()}
 
+    def as_wanted(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
+        """`drawn` attributes, with the wanted ones in their place. Chance seldom meets a list."""
+        return {name: self.attributes.get(name, it) for name, it in drawn.items()}
+
     def keeps_size(self) -> bool:
         """Whether to draw a result about as large as the input, so that both need wide offsets."""
         is_meant = self.kind == "huge" or (self.kind == "large" and self.turn % 3 == 0)

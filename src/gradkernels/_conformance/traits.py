@@ -14,7 +14,7 @@ from gradkernels._conformance.locations import spatial_names
 from gradkernels._conformance.sampler import LARGE
 from gradkernels._conformance.settings import LEAST, OPTIONAL_INPUTS, Settings, axes_of, settings_of
 
-USUAL, UNUSUAL = 20, 100
+USUAL, UNUSUAL = 60, 600
 """The odds against a trait being the one that a given bug needs. Most need a feature to be in use;
 few need its absence, or a size past some limit."""
 
