@@ -169,6 +169,7 @@ DAMAGE = {
     '"operator" is given twice': replaced("case.json", b'{"operator": 1, "operator": 2}'),
     "list of up to 8 sizes": described(lambda it: it["outputs"]["dx"].update(shape=[2.5])),
     "must rise": described(lambda it: it["outputs"]["dx"].update(stored_samples=[0, 2])),
+    "at '// mine'": replaced("case.json", b"// mine"),
     "line 1": replaced("case.json", b"{'format_version': 1}"),
     "input/grad_output.bin has 0 bytes": replaced("input/grad_output.bin", b""),
     "expected/dx is not": replaced("expected/dx.bin", bytes(8 * 720)),

@@ -285,6 +285,10 @@ def read(folder: Path) -> Case:
     """The case in a folder. Its size is checked before any array is read."""
     try:
         operator, attributes, specs, outputs, batch = _description(folder / "case.json")
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, at {error.doc[error.pos :][:20]!r}"
+        rules = "JSON has no comments, single quotes or trailing commas"
+        raise UnreadableError(f"case.json: {error.msg} in {place}. {rules}") from None
     except (ValueError, RecursionError, OverflowError) as error:
         raise UnreadableError(f"case.json: {error}") from None
     except OSError as error:
