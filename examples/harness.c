@@ -1,6 +1,6 @@
 /* A harness for the conformance kit: the four gradients in every type, layout and kind of case.
  *
- *   cc -O2 -o harness examples/harness.c -lm
+ *   cc -O2 -o harness examples/harness.c
  *   gradkernels cases Conv3DBackpropFilterV2 --output cases
  *   ./harness cases/conv3d*
  *   gradkernels check cases
@@ -125,9 +125,11 @@ static uint32_t encoded(float value, int type) {
     if (isnan(value)) return 0x7FFF;
     if (type == BFLOAT16) return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
     uint32_t sign = bits >> 31 << 15;
-    if (fabsf(value) >= 65520) return sign | 0x7C00;
+    if (value >= 65520 || value <= -65520) return sign | 0x7C00;
     int exponent = (int)larger((int)(bits >> 23 & 255) - 127, -14);
-    return sign | (((exponent + 14) << 10) + (int)rintf(ldexpf(fabsf(value), 10 - exponent)));
+    float steps = ldexpf(sign ? -value : value, 10 - exponent), rest = steps - (int)steps;
+    int rounded = (int)steps + (rest > 0.5f || (rest == 0.5f && (int)steps & 1));
+    return sign | (((exponent + 14) << 10) + rounded);
 }
 
 /* ---- Arrays ---- */
@@ -147,6 +149,7 @@ static Tensor allocated(const char *entry, const char *letters) {
     if (!shape || *shape != '[') return t;
     int rank = 0, joins = letters[1] == '*' || letters[2] == '*';
     while (element(shape, rank)) rank++;
+    letters += !joins && letters[0] == 'N' && letters[rank + 1] == '"'; /* No batch axis. */
     for (int i = rank - 1; i >= 0; i--) {
         int is_channel = i == (letters[1] == '*' ? rank - 1 : 1);
         int axis = !joins ? axis_of(letters[i]) : is_channel ? C : i ? W : N;
@@ -165,8 +168,9 @@ static Tensor allocated(const char *entry, const char *letters) {
 static void transfer(const Tensor *t, const char *name, int writes) {
     const char *entry = member(writes ? outputs : inputs, name);
     const char *samples = member(entry, "stored_samples");
-    FILE *file = fopen(path(writes ? "actual/" : "input/", name, ".bin"), writes ? "wb" : "rb");
-    require(file != NULL, writes ? "cannot create the file of" : "cannot open the file of", name);
+    const char *place = path(writes ? "actual/" : "input/", name, ".bin");
+    FILE *file = fopen(place, writes ? "wb" : "rb");
+    if (!file) perror(place), exit(1);
     int type = type_of(entry), bytes = type_bytes[type];
     int64_t run = samples ? t->elements / t->size[N] : t->elements;
     for (int s = 0; samples ? element(samples, s) != NULL : !s; s++) {
@@ -262,8 +266,12 @@ static void answer_normalisation(const char *format) {
     free(dy.data), free(x.data), free(mean.data), free(rstd.data), free(gamma.data), free(beta.data);
 }
 
-static void answer(void) {
+typedef void Answer(const char *format);
+
+/* Reads the case.json in a folder, and returns the function that answers it. */
+static Answer *opened(const char *case_folder) {
     static char text[1 << 16];
+    folder = case_folder;
     FILE *file = fopen(path("", "case", ".json"), "rb");
     require(file != NULL, "is no case's folder: it has no", "case.json");
     text[fread(text, 1, sizeof text - 1, file)] = 0;
@@ -272,24 +280,27 @@ static void answer(void) {
     require(name != NULL, "case.json is not JSON in UTF-8 with", "an operator");
     inputs = member(json, "inputs"), outputs = member(json, "outputs");
     attributes = member(json, "attributes");
-    const char *format = needed("data_format") + 1;
-    if (is(name, "conv3d_backprop_filter")) answer_convolution(format);
-    else if (is(name, "avg_pool3d_grad")) answer_pooling(format);
-    else if (is(name, "resize_bicubic_grad")) answer_resizing(format);
-    else if (is(name, "group_norm_swish_grad")) answer_normalisation(format);
-    else require(0, "is a case of none of", "the four operators in kernels.c");
+    if (is(name, "conv3d_backprop_filter")) return answer_convolution;
+    if (is(name, "avg_pool3d_grad")) return answer_pooling;
+    if (is(name, "resize_bicubic_grad")) return answer_resizing;
+    require(is(name, "group_norm_swish_grad"), "is a case of none of", "the operators in kernels.c");
+    return answer_normalisation;
 }
 
 int main(int count, char **folders) {
     const char *const names[] = {"dw", "dx", "dgamma", "dbeta"};
     if (count < 2) return fprintf(stderr, "usage: %s CASE_FOLDER...\n", folders[0]), 2;
+    for (int i = 1; i < count; i++) opened(folders[i]); /* A refusal leaves all answers alone. */
     /* If a kernel crashes, an earlier run's answers must not stand for this one's. */
     for (int i = 1; i < count; i++)
         for (int j = 0; j < 4; j++) folder = folders[i], remove(path("actual/", names[j], ".bin"));
     for (int i = 1; i < count; i++) {
-        puts(folder = folders[i]);
+        Answer *answer = opened(folders[i]);
+        puts(folder);
         fflush(stdout);
-        answer();
+        const char *format = needed("data_format") + 1;
+        require(format[0] == 'N', "data_format must be", "in upper case");
+        answer(format);
     }
     return 0;
 }

@@ -2,6 +2,7 @@
  *
  * Replace the body of one by yours. Inputs of every type arrive as floats with the same values,
  * and the harness rounds each output once. Outputs start as NaN, so a kernel must write them whole.
+ * These kernels need no library. If yours calls the likes of expf, link with -lm.
  */
 #include <math.h>
 #include <stdint.h>
@@ -122,7 +123,7 @@ typedef struct {
 } Tap;
 
 static double cubic(double t, double a) {
-    t = fabs(t);
+    t = t < 0 ? -t : t;
     if (t <= 1) return ((a + 2) * t - (a + 3)) * t * t + 1;
     return t < 2 ? a * (((t - 5) * t + 8) * t - 4) : 0;
 }
@@ -131,7 +132,7 @@ static double cubic(double t, double a) {
 static int64_t list_taps(const Resizing *p, double scale, int64_t in, int64_t out, Tap **list) {
     double ratio = scale > 0 ? 1 / scale : (double)in / out;
     if (p->align_corners) ratio = out > 1 ? (double)(in - 1) / (out - 1) : 0;
-    double width = fmax(ratio, 1);
+    double width = ratio > 1 ? ratio : 1;
     Tap *tap = *list = (Tap *)malloc(out * (size_t)(4 * width + 4) * sizeof *tap);
     if (!tap) abort();
     for (int64_t j = 0; j < out; j++) {
@@ -144,7 +145,7 @@ static int64_t list_taps(const Resizing *p, double scale, int64_t in, int64_t ou
                 *tap++ = (Tap){j, i, (float)(cubic((i + 0.5 - centre) / width, -0.5) / total)};
         } else {
             double u = p->align_corners ? ratio * j : ratio * (j + 0.5) - 0.5;
-            int64_t left = (int64_t)floor(u);
+            int64_t left = (int64_t)u - (u < 0); /* The floor, since u > -1. */
             for (int64_t i = left - 1; i <= left + 2; i++)
                 *tap++ = (Tap){j, smaller(larger(i, 0), in - 1), (float)cubic(u - i, -0.75)};
         }
@@ -179,11 +180,19 @@ typedef struct {
     int activate;
 } Normalisation;
 
+/* e to the power of x, as the 1,024th power of a short series. */
+static float exponential(double x) {
+    double t = (x < -200 ? -200 : x) / 1024, power = 1;
+    for (int n = 12; n; n--) power = 1 + power * t / n;
+    for (int n = 10; n; n--) power *= power;
+    return x > 88 ? INFINITY : (float)power;
+}
+
 /* The gradient of z = gamma * normalised + beta in channel c, from that of Swish's result. */
 static float before_swish(const Normalisation *p, int64_t c, float normalised, float dy) {
     if (!p->activate) return dy;
     float z = (p->gamma ? p->gamma[c] : 1) * normalised + (p->beta ? p->beta[c] : 0);
-    float sigmoid = 1 / (1 + expf(-p->swish_scale * z));
+    float sigmoid = 1 / (1 + exponential(-p->swish_scale * z));
     return dy * sigmoid * (1 + p->swish_scale * z * (1 - sigmoid));
 }
 

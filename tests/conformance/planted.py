@@ -58,11 +58,11 @@ def kernels_with(edits):
     return source
 
 
-def compiled(folder, edits=(), flags=()):
+def compiled(folder, edits=(), flags=("-lm",)):
     """The example harness, built in `folder` with these edits to its kernels."""
     (folder / "kernels.c").write_text(kernels_with(edits))
     source = shutil.copy(EXAMPLES / "harness.c", folder)
-    subprocess.run(["cc", "-O1", *flags, "-o", folder / "harness", source, "-lm"], check=True)
+    subprocess.run(["cc", "-O1", "-o", folder / "harness", source, *flags], check=True)
     return folder / "harness"
 
 

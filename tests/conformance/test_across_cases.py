@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from gradkernels._conformance.mistakes import formulas
 from gradkernels._conformance.summary import Tally
 from gradkernels._conformance.verdict import RIGHT, WRONG, Verdict
 from gradkernels._core.reference import by_formula
+from tests.support.checks import refuses
 
 SMALL = "--kinds random,edges,tiles"
 
@@ -102,6 +104,12 @@ def test_the_cubic_of_the_mistakes_is_right_without_any():
         np.testing.assert_allclose(
             by_formula(case._call(), formula), case.expected["dx"], atol=1e-9
         )
+
+
+def test_an_empty_case_cannot_be_shrunk():
+    case = next(testing.cases("avg_pool2d"))
+    with refuses("empty array"):
+        shrinking.neighbours(replace(case, inputs={"x": case.inputs["x"][:0]}), 5, seed=0)
 
 
 def test_neighbours_are_smaller_and_keep_an_infinity():

@@ -67,6 +67,14 @@ def test_each_large_array_passes_16_bit_offsets_in_a_default_case(operator):
         assert sum(it[name] > 65536 for it in sizes) >= 2, name
 
 
+@pytest.mark.parametrize(("operator", "most"), [(GRADIENTS[0], 63), (GRADIENTS[1], 255)])
+def test_the_longest_stride_leads_to_the_input_along_each_axis(operator, most):
+    cases = testing.cases(operator, 5, kinds=["edges"])
+    found = [(n, it) for case in cases for n, it in enumerate(case._problem.axes)]
+    assert {n for n, it in found if it.stride == most} == {0, 1, 2}
+    assert all(it.output > 1 and it.input > most for _, it in found if it.stride == most)
+
+
 def test_a_large_case_can_have_any_wanted_stride():
     case = next(testing.cases("avg_pool2d_grad", kinds=["large"], attributes={"stride": [2, 2]}))
     assert case.expected["dx"].size > 65536

@@ -22,7 +22,7 @@ needs_c = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler"
 
 @pytest.fixture(scope="module")
 def harness(tmp_path_factory):
-    flags = "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"
+    flags = "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"  # And no -lm, as in the manual.
     return planted.compiled(tmp_path_factory.mktemp("harness"), flags=flags)
 
 
@@ -60,6 +60,8 @@ def test_a_harness_that_stops_says_why_and_leaves_no_old_answer(command, harness
     command(f"cases {POOL} --count 2 --output", tmp_path)
     first, second = sorted(tmp_path.iterdir())
     subprocess.run([harness, first, second], check=True)
+    assert subprocess.run([harness, first, second, tmp_path], check=False).returncode == 1
+    assert command("check", tmp_path).status == 0  # A folder that it refuses costs no answers.
     (first / "input/grad_output.bin").write_bytes(b"short")
     done = subprocess.run([harness, first, second], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (1, f"{first}: cannot read all of grad_output\n")
@@ -71,17 +73,17 @@ def test_every_bug_can_still_be_planted():
 
 
 @needs_c
-@pytest.mark.parametrize("name", ["the sum is reset for each sample", "dx has 16-bit offsets"])
-def test_a_planted_bug_is_explained(tmp_path, name):
-    bug = next(it for it in planted.BUGS if it.name == name)
+def test_a_planted_bug_is_explained(tmp_path):
+    bug = next(it for it in planted.BUGS if it.name == "the sum is reset for each sample")
     assert planted.outcome(bug, planted.report_on(bug, tmp_path)).endswith("named")
 
 
 @needs_c
 @pytest.mark.stress
 def test_the_manual_has_the_counts_of_planted_bugs():
+    counted = planted.counted()
     manual = (planted.EXAMPLES.parent / "docs/conformance.md").read_text(encoding="utf-8")
-    for counts in planted.counted().values():
+    for counts in counted.values():
         assert f"| {' | '.join(map(str, counts))} |" in manual
 
 

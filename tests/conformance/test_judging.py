@@ -156,14 +156,14 @@ BROKEN = {
     "short operands": (FILTER, with_short_operands, "as in TF32"),
     "x read channels last": (FILTER, altered(x=taken_for_last), "x is read in the order"),
     "a mean for a sum": (FILTER, afterwards(lambda dw: dw / 2), "a constant factor of 0.5"),
-    "zeros": (FILTER, afterwards(np.zeros_like), "never written: it is all 0"),
+    "zeros": (FILTER, afterwards(np.zeros_like), "perhaps never written: its elements are all 0"),
     "no bias": ("conv3d", altered(bias=lambda _: None), "bias is ignored"),
     "count_include_pad": (POOL, altered(count_include_pad=lambda it: not it), "count_include_pad"),
     "no divisor": (POOL, altered(divisor_override=lambda _: None), "divisor_override is ignored"),
     "written channels last": (POOL, afterwards(as_last), "a wrong layout"),
     "a channel tail": (POOL, at(np.s_[:, -1], lambda it: it + 1), "the channel tail"),
     "a border": (POOL, at(np.s_[..., 0], lambda it: it + 1), "width 0 of"),
-    "poison": (POOL, afterwards(lambda dx: dx + np.nan), "never written: it is all nan"),
+    "poison": (POOL, afterwards(lambda dx: dx + np.nan), "or the arithmetic gives NaN"),
     "align_corners": (BICUBIC, altered(align_corners=lambda it: not it), "other align_corners"),
     "the other cubic": (BICUBIC, other_cubic, "the other cubic coefficient"),
     "antialias": (BICUBIC, altered(antialias=lambda it: not it), "the other antialias"),
@@ -202,6 +202,15 @@ def test_precision_is_blamed_only_for_errors_of_its_size():
     gapped = np.where(np.arange(right.size).reshape(right.shape) % 3, right, 0)
     assert "precision" not in complaint(lambda **_: gapped, case)
     assert "sums stop at 256" in complaint(lambda **_: np.minimum(right, 256), case)
+
+
+def test_precision_is_not_blamed_for_noise_that_spares_a_row():
+    case = next(testing.cases(BICUBIC, dtypes=["float32"], layouts=["first"], shape=[2, 8, 9, 9]))
+    right = case.expected["dx"]
+    noisy = right + 0.003 * np.random.default_rng(0).standard_normal(right.shape)
+    assert "precision" in complaint(lambda **_: noisy, case)
+    noisy[:, :, 4] = right[:, :, 4]
+    assert "precision" not in complaint(lambda **_: noisy, case)
 
 
 def test_a_truncated_result_is_named():

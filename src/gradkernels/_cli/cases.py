@@ -71,7 +71,7 @@ def _cases(given: argparse.Namespace) -> tuple[int, Iterator[Case]]:
     try:
         found = shrinking.neighbours(files.read(given.shrink), count, given.seed)
     except files.UnreadableError as error:
-        raise UsageError(f"--shrink must name one case's folder, but {error}") from None
+        raise UsageError(f"--shrink must name one case's folder. {given.shrink}: {error}") from None
     return len(found), iter(found)
 
 

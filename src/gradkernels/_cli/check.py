@@ -87,15 +87,8 @@ def _print_summary(summary: Summary, folder: Path | None) -> None:
     lines = summary.lines()
     if folder and summary.verdict == WRONG:
         case = folder if (folder / "case.json").exists() else folder / summary.smallest
-        words = [
-            "gradkernels",
-            "cases",
-            "--shrink",
-            str(case),
-            "--output",
-            f"{folder.resolve().name}-smaller",
-        ]
-        lines.append(f"  for smaller ones: {shlex.join(words)}")
+        words = shlex.join(["--shrink", str(case), "--output", f"{folder.resolve().name}-smaller"])
+        lines.append(f"  for smaller ones: gradkernels cases {words}")
     print("", *map(printable, lines), sep="\n")
 
 

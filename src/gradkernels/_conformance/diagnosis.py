@@ -1,4 +1,4 @@
-"""Finding the likely cause of a wrong answer: a known mistake that fits it, or its look."""
+"""Finding the likely cause of a wrong answer: a known mistake, or a pattern in its errors."""
 
 import itertools
 import math
@@ -60,8 +60,10 @@ def _stalls(standard: Standard, actual: NumpyArray) -> bool:
 
 
 def _shown(value: float) -> str:
-    """The value that unwritten elements hold. Adding to a NaN leaves it too."""
-    return "nan. Or it was added to, and not cleared first" if np.isnan(value) else f"{value:g}"
+    """The one value that blank elements hold, with the other ways in which it could get there."""
+    if np.isnan(value):
+        return "nan. Or they were not cleared before adding, or the arithmetic gives NaN"
+    return f"{value:g}" if value else "0. Or a factor is zero, or a loop skips them"
 
 
 def _blank(standard: Standard, actual: NumpyArray) -> str | None:
@@ -69,7 +71,7 @@ def _blank(standard: Standard, actual: NumpyArray) -> str | None:
     value, is_varied = actual.flat[0], actual.size > 2 and np.ptp(standard.expected) > 0
     if not (_holds_one_value(actual) and (is_varied or np.isnan(value) or not value)):
         return None
-    return f"the output was never written: it is all {_shown(value)}"
+    return f"a blank output, perhaps never written: its elements are all {_shown(value)}"
 
 
 def _partly_blank(standard: Standard, actual: NumpyArray, names: list[str]) -> str | None:
@@ -85,7 +87,9 @@ def _partly_blank(standard: Standard, actual: NumpyArray, names: list[str]) -> s
         for end, part in ("start", slabs[: indices.max() + 1]), ("end", slabs[indices.min() :]):
             if _holds_one_value(part):
                 place = f", at the {end} of the {name} axis"
-    return f"the output was never written there{place}: those elements are all {_shown(held[0])}"
+    return (
+        f"a blank part, perhaps never written there{place}: its elements are all {_shown(held[0])}"
+    )
 
 
 def _misstored(standard: Standard, actual: NumpyArray) -> Iterator[str]:
@@ -128,6 +132,17 @@ def _correlation(one: NumpyArray, other: NumpyArray) -> float:
     return abs(float(np.sum(one * other) / (np.linalg.norm(one) * np.linalg.norm(other) or 1)))
 
 
+def _spares_a_slice(standard: Standard, is_off: NumpyArray) -> bool:
+    """Whether one index of some axis has no errors, although its sums are as large as others'."""
+    is_exposed = standard.bound > np.median(standard.bound) / 2
+    for axis in range(is_off.ndim):
+        others = tuple(it for it in range(is_off.ndim) if it != axis)
+        due = is_exposed.sum(others) * is_off.mean()
+        if (~is_off.any(others) & (due > 4 * _MANY)).any():
+            return True
+    return False
+
+
 def _is_rounding_noise(standard: Standard, actual: NumpyArray) -> bool:
     """Whether the errors are as small, widespread and unrelated as those of sums in a half type.
 
@@ -138,8 +153,9 @@ def _is_rounding_noise(standard: Standard, actual: NumpyArray) -> bool:
     if is_gross.any() or standard.relative_error(actual) > _HALF_PRECISION:
         return False
     is_narrow = any((rounded(actual, it) == actual).all() for it in (DType.FLOAT16, DType.BFLOAT16))
-    count = int((excess > standard.bound / 4).sum())
-    if count <= max((0.05 if is_narrow else 0.5) * actual.size, _MANY):
+    is_off = excess > standard.bound / 4
+    is_widespread = is_off.sum() > max((0.05 if is_narrow else 0.5) * actual.size, _MANY)
+    if not is_widespread or _spares_a_slice(standard, is_off):
         return False
     errors = np.copysign(excess, actual - expected)
     lines = [np.moveaxis(errors, axis, 0) for axis, size in enumerate(errors.shape) if size > 1]
@@ -148,7 +164,7 @@ def _is_rounding_noise(standard: Standard, actual: NumpyArray) -> bool:
 
 
 def _by_its_look(standard: Standard, actual: NumpyArray, names: list[str]) -> Iterator[str | None]:
-    """The causes that show without the formula."""
+    """The causes that show in the values alone, without making a mistake in the formula."""
     yield from _misstored(standard, actual)
     yield _constant_factor(standard, actual)
     yield _constant_offset(standard, actual)
@@ -190,7 +206,7 @@ def likely_causes(
 ) -> dict[str, list[str]]:
     """For each `failed` output, the causes that would give its `answer`, the likeliest first.
 
-    If one of the `suspects` does, no other mistake is tried.
+    `suspects` are the causes found in earlier cases. If one fits, no other mistake is tried.
     """
     with np.errstate(all="ignore"):
         known = mistakes.known(case)
@@ -217,11 +233,8 @@ def likely_causes(
             if not _holds_one_value(actual) or not found[name]:
                 names = locations.axis_names(case._problem, case._ports[name])
                 found[name] += filter(None, _by_its_look(standard, actual, names))
-        if not any(found.values()) and all(
-            _is_rounding_noise(failed[n], answer[n]) for n in failed
-        ):
-            found = {
-                n: ["half-precision accumulation: a guess from the size of the errors"]
-                for n in failed
-            }
+        is_noise = (_is_rounding_noise(it, answer[name]) for name, it in failed.items())
+        if not any(found.values()) and all(is_noise):
+            guess = "half-precision accumulation: a guess from the size of the errors"
+            return {name: [guess] for name in failed}
         return {name: list(dict.fromkeys(it)) for name, it in found.items()}

@@ -37,11 +37,22 @@ def _window(sampler: Sampler, axis: int, size: int) -> tuple[int, int, int, int,
         (taps, taps + 1, 1, before, after),
         (taps, stride, dilation, taps + 2, after),
         (taps, 63, 1, 0, 255),
-        (2, 1, 255, 255, 0),
+        (2, 1, 255, 255, 255),  # With both pads, each tap meets the input.
     ]
-    if sampler.kind == "edges" and sampler.turn < len(edges):  # Each axis meets each edge.
-        return sampler.in_turn(*edges, offset=2 * axis)
-    return sampler.edge((taps, stride, dilation, before, after), *edges)
+    return sampler.edge_in_turn((taps, stride, dilation, before, after), *edges, offset=2 * axis)
+
+
+def _with_two_windows(sampler: Sampler, sizes: list[int], *window: Sequence[int]) -> list[int]:
+    """Spatial sizes, lengthened so that a stride past the kernel leads to a second window.
+
+    Otherwise it would have no effect. `window` has the kernel's sizes, strides and dilations.
+    """
+    return [
+        max(size, stride + (taps - 1) * dilation + 1)
+        if stride > taps and not sampler.shape
+        else size
+        for size, taps, stride, dilation in zip(sizes, *window, strict=True)
+    ]
 
 
 def _convolution(name: str, sampler: Sampler) -> Arguments:
@@ -58,6 +69,7 @@ def _convolution(name: str, sampler: Sampler) -> Arguments:
     drawn = zip(*(_window(sampler, *it) for it in enumerate(sizes)), strict=True)
     names = "kernel_size", "stride", "dilation", "pad before", "pad after"
     taps, strides, dilations, *pads = map(sampler.setting, names, drawn)
+    sizes = _with_two_windows(sampler, sizes, taps, strides, dilations)
     if sampler.keeps_size():
         outputs = channels
     elif sampler.kind == "large" and sampler.turn % 3 == 1:  # Then the filter is large too.
@@ -94,19 +106,25 @@ def _rank(name: str, sampler: Sampler) -> int:
     return len(sampler.shape) - 2 if sampler.shape else sampler.between(1, 3)
 
 
-def _pooling_window(sampler: Sampler, sizes: list[int]) -> Arguments:
-    kernel = [sampler.edge(sampler.between(2, 4), 1, size, size + 1) for size in sizes]
-    window = {
-        "kernel_size": kernel,
-        "stride": [sampler.edge(sampler.between(1, taps), taps + 1, 255) for taps in kernel],
-        "padding": [sampler.edge(sampler.between(0, taps // 2), 0, taps // 2) for taps in kernel],
-        "ceil_mode": sampler.flag(),
-    }
+def _pooling_axis(sampler: Sampler, axis: int, size: int) -> tuple[int, int, int]:
+    """A pooling's kernel size, stride and padding along one axis."""
     if sampler.keeps_size():
-        kernel = [sampler.pick(1, 2, 3) for _ in sizes]
-        window |= {"kernel_size": kernel, "stride": [1] * len(sizes)}
-        window |= {"padding": [taps // 2 for taps in kernel]}
-    return sampler.as_wanted(window)
+        return (taps := sampler.pick(1, 2, 3)), 1, taps // 2
+    taps = sampler.edge(sampler.between(2, 4), 1, size, size + 1)
+    usual = sampler.between(1, taps)
+    stride = sampler.edge_in_turn(usual, 255, usual, usual, taps + 1, usual, offset=2 * axis)
+    return taps, stride, sampler.edge(sampler.between(0, taps // 2), 0, taps // 2)
+
+
+def _pooling_window(
+    sampler: Sampler, x: list[int], dilation: list[int]
+) -> tuple[list[int], Arguments]:
+    """The input's sizes `x`, lengthened to suit a pooling's window, and its attributes."""
+    drawn = zip(*(_pooling_axis(sampler, *it) for it in enumerate(x[2:])), strict=True)
+    kernel, stride, padding = map(list, drawn)
+    window = {"kernel_size": kernel, "stride": stride, "padding": padding}
+    sizes = _with_two_windows(sampler, x[2:], kernel, stride, dilation)
+    return x[:2] + sizes, sampler.as_wanted(window | {"ceil_mode": sampler.flag()})
 
 
 def _resampled(
@@ -127,13 +145,14 @@ def _resampled(
 def _average_pooling(name: str, sampler: Sampler) -> Arguments:
     hazard = sampler.hazard(*_SUMS, "large", "infinity", "long sum")
     x = sampler.sizes(rank := _rank(name, sampler))
-    window = _pooling_window(sampler, x[2:])
+    x, window = _pooling_window(sampler, x, [1] * rank)
     if hazard == "long sum" and not sampler.shape:
         side, hazard = {2: 31, 3: 9}[rank], "ones"
         x = [1, 2, *[2 * side - 1] * rank]
         window |= {"kernel_size": [side] * rank, "stride": [1] * rank}
         window |= {"padding": [0] * rank, "ceil_mode": False}
-    divisor = sampler.pick(1, 4) if sampler.kind == "integer" else sampler.edge(None, 1, 7, -3, 0)
+    divisor = sampler.edge_in_turn(None, None, 1, 7, -3, 0)
+    divisor = sampler.pick(1, 4) if sampler.kind == "integer" else divisor
     counting = {"count_include_pad": sampler.flag(), "divisor_override": divisor}
     attributes = window | counting | {"data_format": sampler.data_format(rank)}
     return _resampled(name, sampler, x, attributes, hazard)
@@ -179,7 +198,7 @@ def _resizing(name: str, sampler: Sampler) -> Arguments:
 def _max_pooling(name: str, sampler: Sampler) -> Arguments:
     x = sampler.sizes(rank := _rank(name, sampler))
     dilation = [sampler.pick(1, 1, 2) for _ in range(rank)]
-    attributes = _pooling_window(sampler, x[2:])
+    x, attributes = _pooling_window(sampler, x, dilation)
     attributes |= {"dilation": dilation, "data_format": sampler.data_format(rank)}
     attributes = sampler.settled(attributes)
     y = _result_shape("max_pool", attributes, x=(x := sampler.arranged(x)))
@@ -209,9 +228,11 @@ def _normalisation(name: str, sampler: Sampler) -> Arguments:
     given["data_format"] = sampler.data_format(rank)
     given["eps"] = sampler.setting("eps", sampler.edge(1e-5, 0.0, 0.1))
     if forward == "group_norm_swish":
-        swish = {"swish_scale": sampler.edge(sampler.pick(1.0, 1.0, 1.702), 0.0, -1.0, 30.0)}
+        usual = sampler.pick(1.0, 1.0, 1.702)
+        edges = (0.0, True), (-1.0, True), (30.0, True), (usual, False), (1.702, False)
+        scale, activate = sampler.edge_in_turn((usual, True), *edges)
         given["num_groups"] = groups
-        given |= sampler.settled(swish | {"activate": sampler.edge(True, False)})
+        given |= sampler.settled({"swish_scale": scale, "activate": activate})
     else:
         given |= _norm_attributes(sampler, groups, parameter)
     hazard = sampler.hazard("large mean", "blank background", "large", "one sign")

@@ -53,6 +53,7 @@ def _write_raw(path: Path, array: Any) -> None:
 
 
 def _as_json(case: Case, names: Collection[str]) -> dict[str, Any]:
+    """The entries of some inputs or outputs in `case.json`."""
     entries: dict[str, Any] = {}
     for name in names:
         entries[name] = {"shape": huge.shape_of(case, name), "dtype": case._specs[name].dtype.label}
@@ -72,7 +73,7 @@ def write(case: Case, folder: Path) -> None:
     description = {
         "format_version": 2 if case._huge else 1,
         "operator": case.operator,
-        "attributes": huge.with_batch(case.attributes, case._huge and case._huge.size),
+        "attributes": huge.attributes_of(case),
         "inputs": _as_json(case, case.inputs),
         "outputs": _as_json(case, case._outputs),
     }
@@ -150,7 +151,7 @@ def _read(folder: Path, part: str, name: str, spec: ArraySpec) -> NumpyArray | N
 
 
 def absence(folder: Path, part: str, name: str, names: Collection[str]) -> str:
-    """Says that an array has no file, and names the files that belong to none of the `names`."""
+    """The message for an array without a file. It lists stray files: those of none of `names`."""
     known = {f"{it}.{end}" for it in names for end in ("bin", "npy")}
     strays = sorted(
         it.relative_to(folder).as_posix()
@@ -207,7 +208,7 @@ def _take_huge_batch(description: Any, inputs: Specs, outputs: Specs) -> HugeBat
                 continue
             size, *rest = spec.shape or (0,)
             is_list = isinstance(stored, list) and all(type(it) is int for it in stored)
-            if not (is_list and stored and all(map(int.__lt__, [-1, *stored], [*stored, size]))):
+            if not (is_list and stored and stored == sorted({n for n in stored if 0 <= n < size})):
                 raise invalid(f'"stored_samples" of {name}', stored, f"rise, and be below {size}")
             specs[name] = spec._replace(shape=(len(stored), *rest))
             batches.add(HugeBatch(size, tuple(stored)))
@@ -262,8 +263,8 @@ def _description(path: Path) -> tuple[str, dict[str, Any], Specs, Specs, HugeBat
         raise ValueError(f'"attributes" must {allowed}')
     for name in inputs.keys() & {"filter_size", "input_size"}:
         raise ValueError(f'{name} belongs in "attributes", as a list of sizes')
-    batch = _take_huge_batch(description, inputs, outputs)
-    attributes = huge.with_batch(attributes, batch and len(batch.stored))
+    if batch := _take_huge_batch(description, inputs, outputs):
+        attributes = huge.with_batch(attributes, len(batch.stored))
     call = described(operator, attributes, inputs)
     if batch:
         huge.check_independent(call.problem)
@@ -287,7 +288,7 @@ def read(folder: Path) -> Case:
         operator, attributes, specs, outputs, batch = _description(folder / "case.json")
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, at {error.doc[error.pos :][:20]!r}"
-        rules = "JSON has no comments, single quotes or trailing commas"
+        rules = "JSON has no comments, single quotes, trailing commas, True or None"
         raise UnreadableError(f"case.json: {error.msg} in {place}. {rules}") from None
     except (ValueError, RecursionError, OverflowError) as error:
         raise UnreadableError(f"case.json: {error}") from None

@@ -48,7 +48,7 @@ def _among(name: str, chosen: Sequence[str] | None, known: Sequence[str]) -> lis
 
 
 def drawn(operator: str, name: str, sampler: Sampler) -> Case:
-    """Draw once. Raises `InvalidArgumentError` if that case will not do."""
+    """One draw. Raises `InvalidArgumentError` if it is invalid, unwanted, or would hide faults."""
     arguments = drawing.family_of(operator).draw(operator, sampler)
     inputs = {key: it for key, it in arguments.items() if hasattr(it, "shape")}
     attributes = {key: it for key, it in arguments.items() if key not in inputs}

@@ -40,7 +40,10 @@ def batched(case: Case) -> list[str]:
 
 
 def enlarged(case: Case) -> Case:
-    """The case with its three samples first, where offsets reach `HUGE`, and last in a batch."""
+    """A huge case from one of three samples.
+
+    They become the batch's first, the one in which offsets reach `HUGE`, and the last.
+    """
     check_independent(case._problem)
     shapes = [case._specs[name].shape for name in batched(case)]
     if {shape[0] for shape in shapes} != {HUGE_SAMPLES}:
@@ -57,14 +60,19 @@ def shape_of(case: Case, name: str) -> Shape:
     return (case._huge.size, *shape[1:]) if case._huge and name in batched(case) else shape
 
 
-def with_batch(attributes: dict[str, Any], size: int | None) -> dict[str, Any]:
-    """`attributes` for a batch of this size; with None, as they are."""
-    shapes = [key for key in _SHAPES if size and isinstance(attributes.get(key), list)]
+def with_batch(attributes: dict[str, Any], size: int) -> dict[str, Any]:
+    """`attributes`, with this many samples in the shape of the forward's input."""
+    shapes = [key for key in _SHAPES if isinstance(attributes.get(key), list)]
     return attributes | {key: [size, *attributes[key][1:]] for key in shapes}
 
 
+def attributes_of(case: Case) -> dict[str, Any]:
+    """A case's attributes as the kernel under test sees them."""
+    return with_batch(case.attributes, case._huge.size) if case._huge else case.attributes
+
+
 def arguments(case: Case) -> dict[str, Any]:
-    """The keywords to call a function with. Most systems lend zeros no memory until written."""
+    """The keywords to call a function with. On most systems a huge batch's zeros take no memory."""
     if not case._huge:
         return case.inputs | case.attributes
     inputs = dict(case.inputs)
@@ -75,4 +83,4 @@ def arguments(case: Case) -> dict[str, Any]:
             hifloat8.to_bits(inputs[name]) if is_encoded else inputs[name]
         )
         inputs[name] = hifloat8.from_bits(whole) if is_encoded else whole
-    return inputs | with_batch(case.attributes, case._huge.size)
+    return inputs | attributes_of(case)

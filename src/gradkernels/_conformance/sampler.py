@@ -26,6 +26,7 @@ HUGE_SAMPLES = 3
 """The samples that a "huge" case stores."""
 
 _PLANNED_DRAWS = 20
+"""Draws before a case gives up its turn's choices, which a wanted shape or attribute may forbid."""
 
 _AROUND_TILES = [size + step for size in (8, 16, 32, 64, 128) for step in (-1, 0, 1)]
 
@@ -45,11 +46,11 @@ class Sampler:
     turn: int = 0
     """How many cases of this kind come before this one in its series."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Choices that are made already, named as in `settings.py`."""
+    """Choices that shrinking fixes, named as in `settings.py`."""
     sources: Mapping[str, Any] = field(default_factory=dict)
     """For some inputs' names, an array to draw their values from."""
     refusals: int = 0
-    """How many draws for this case would not do."""
+    """How many earlier draws for this case were invalid."""
 
     def __post_init__(self) -> None:
         self._random = random.Random(self.seed).random
@@ -75,7 +76,7 @@ class Sampler:
 
     @property
     def _is_planned(self) -> bool:
-        """Whether the series still makes choices. A wanted shape or attribute may forbid them."""
+        """Whether choices still follow `turn`. After many refusals they are left to chance."""
         return self.refusals < _PLANNED_DRAWS
 
     def in_turn(self, *choices: T, offset: int = 0) -> T:
@@ -83,8 +84,14 @@ class Sampler:
         place = self.turn + 2 * KINDS.index(self.kind) + offset
         return choices[place % len(choices)] if self._is_planned else self.pick(*choices)
 
+    def edge_in_turn(self, usual: T, *edges: T, offset: int = 0) -> T:
+        """`edge`, but a series begins with each of the `edges` once."""
+        if self.kind == "edges" and self.turn < len(edges):
+            return self.in_turn(*edges, offset=offset)
+        return self.edge(usual, *edges)
+
     def setting(self, name: str, drawn: T) -> T:
-        """`drawn`, unless the choice with this name is made already."""
+        """The value that `settings` fixes for the choice with this name, or else `drawn`."""
         chosen: T = self.settings.get(name, drawn)
         return chosen
 
@@ -93,7 +100,7 @@ class Sampler:
         return {name: self.setting(name, it) for name, it in drawn.items()}
 
     def as_wanted(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
-        """`drawn` attributes, with the wanted ones in their place. Chance seldom meets a list."""
+        """`drawn`, with the user's `attributes` put in. A wanted list is too rare to wait for."""
         return {name: self.attributes.get(name, it) for name, it in drawn.items()}
 
     def keeps_size(self) -> bool:

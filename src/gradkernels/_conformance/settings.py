@@ -18,7 +18,7 @@ from gradkernels._ops.resampling.problem import AdaptiveAxis, SamplingAxis
 
 Settings = dict[str, Any]
 
-OF_AN_AXIS = {
+_OF_AN_AXIS = {
     "taps": "kernel_size",
     "kernel": "kernel_size",
     "stride": "stride",
@@ -38,8 +38,8 @@ LEAST = {
 
 OPTIONAL_INPUTS = "bias", "gamma", "beta", "running_mean"
 
-_SPELT_OTHERWISE = {"data_format", "num_groups", "slopes", "running_variance"}
-_OF_THE_CALL = {"out", "implementation"}
+_NO_SETTINGS = "data_format", "num_groups", "slopes", "running_variance", "out", "implementation"
+"""Arguments that follow from other settings, or are no part of a case."""
 
 
 def _parameters(case: Case) -> dict[str, inspect.Parameter]:
@@ -60,6 +60,7 @@ def _forward_input(problem: Any) -> Port:
 
 
 def _geometry(problem: Any) -> Settings:
+    """The settings that are read from the checked problem, which spells them in one way only."""
     x, axes = _forward_input(problem), axes_of(problem)
     is_group_norm = isinstance(problem, Normalisation) and problem.statistics.over == "group"
     found: Settings = {"groups": problem.groups} if is_group_norm else {}
@@ -70,7 +71,7 @@ def _geometry(problem: Any) -> Settings:
     found["group channels"] = x.shape[x.channel_axis or 0] // found.get("groups", 1)
     found["input"] = list(x.spatial)
     found["layout"] = "first" if x.channel_axis == x.batch_axes else "last"
-    for field, name in OF_AN_AXIS.items():
+    for field, name in _OF_AN_AXIS.items():
         if axes and type(getattr(axes[0], field, None)) is int:
             found[name] = [getattr(axis, field) for axis in axes]
     if axes and isinstance(axes[0], (SamplingAxis, AdaptiveAxis)):
@@ -79,6 +80,7 @@ def _geometry(problem: Any) -> Settings:
 
 
 def settings_of(case: Case) -> Settings:
+    """A case's settings. `scales` is a tuple, since it shrinks as a whole and not axis by axis."""
     parameters, found = _parameters(case), _geometry(case._problem)
     for name, parameter in parameters.items():
         value = case.attributes.get(name, parameter.default)
@@ -86,7 +88,7 @@ def settings_of(case: Case) -> Settings:
             found[name] = name in case.inputs
         elif name == "scales":
             found[name] = tuple(value) if isinstance(value, list) else value
-        elif name not in {*found, *case.inputs, *_SPELT_OTHERWISE, *_OF_THE_CALL}:
+        elif name not in {*found, *case.inputs, *_NO_SETTINGS}:
             found |= {} if isinstance(value, (list, tuple)) else {name: value}
     first = next(it.name for it in case._problem.inputs if it.name in case.inputs)
     found["dtype"] = case._specs[first].dtype.label

@@ -27,7 +27,7 @@ _TRIES = 10
 
 
 def _smaller_values(case: Case) -> dict[Key, list[Any]]:
-    """For each setting that is not at its plainest: that value, and some on the way there."""
+    """For each setting that can shrink, its `plainest` value, and then some in between."""
     plain, found = plainest(case), {}
     for name, setting in settings_of(case).items():
         values = enumerate(setting) if isinstance(setting, list) else [(None, setting)]
@@ -41,8 +41,8 @@ def _smaller_values(case: Case) -> dict[Key, list[Any]]:
 def _changes(smaller: dict[Key, list[Any]], seed: int) -> Iterator[Changes]:
     """Ways to shrink a case: first by rule, and then without end at random.
 
-    By rule, all settings fall to their plainest but one, or but those of one axis; or one alone
-    falls. At random, any share of them falls, most often all the way.
+    The rules make plain all settings, all but one, one alone, and all but one axis's. A random way
+    shrinks some share of the settings, most often to their plainest value.
     """
     least = {key: values[0] for key, values in smaller.items()}
     yield least
@@ -90,15 +90,12 @@ def _shape(settings: Settings) -> Shape:
 def with_settings(case: Case, settings: Settings, seed: int) -> Case:
     """A case with other settings, whose values are drawn from those of `case`.
 
-    So a large mean or an infinity stays. Raises `InvalidArgumentError` if it will not do.
+    So a large mean or an infinity stays. Raises `InvalidArgumentError` if no valid case has them.
     """
-    sources = {name: it for name, it in case.inputs.items() if math.prod(it.shape)}
-    chosen = settings | (
-        {"scales": list(settings["scales"])} if isinstance(settings.get("scales"), tuple) else {}
-    )
+    chosen = {name: list(it) if isinstance(it, tuple) else it for name, it in settings.items()}
     choices = TYPES[settings["dtype"]], settings["layout"], _shape(settings)
     sampler = Sampler(
-        f"{seed} {settings}", "random", *choices, {}, settings=chosen, sources=sources
+        f"{seed} {settings}", "random", *choices, {}, settings=chosen, sources=case.inputs
     )
     with np.errstate(all="ignore"):
         return drawn(case.operator, case.name, sampler)
@@ -107,9 +104,11 @@ def with_settings(case: Case, settings: Settings, seed: int) -> Case:
 def neighbours(case: Case, count: int, seed: int) -> list[Case]:
     """Up to `count` cases, from small to large: `case` itself, and smaller or plainer ones.
 
-    Together the neighbours have about as many elements at most as one case may have.
+    To bound the memory, together they have at most about `MOST_ELEMENTS` elements.
     """
     count, seed = integer("count", count, 1, MOST_CASES), integer("seed", seed, 0)
+    if not all(math.prod(it.shape) for it in case._specs.values()):
+        raise InvalidArgumentError(f"{case.name} has an empty array, so it cannot be smaller")
     own, own_size, room = settings_of(case), size_of(case), MOST_ELEMENTS
     found, seen = [case], set()
     for changes in itertools.islice(_changes(_smaller_values(case), seed), _TRIES * count):

@@ -20,7 +20,7 @@ from gradkernels._conformance.verdict import RIGHT, UNANSWERED, WRONG, Verdict
 _MOST_TRAITS, _MOST_CANDIDATES = 3, 40
 """The most traits in a condition, and the most that are combined in search of one."""
 
-_DETAILS = re.compile(r": (?:it|those|this|a guess|the sums)\b| of -?\d| in the order")
+_DETAILS = re.compile(r": (?:its?|this|a guess|the sums)\b| of -?\d| in the order")
 """Where a cause's description goes on to what may differ from case to case."""
 
 _LEAST_SHARE = 1 / 3
@@ -44,7 +44,9 @@ class Summary:
     causes: dict[str, int]
     """The likely causes, and how many of the cases each fits."""
     smallest: str
+    """The name of the smallest case."""
     smallest_call: str
+    """Its arguments."""
 
     def lines(self) -> list[str]:
         outputs = f", in {' and '.join(self.outputs)}" if self.outputs else ""
@@ -72,12 +74,12 @@ class _Record(NamedTuple):
 def _call(case: Case) -> str:
     """A case's arguments on one line."""
     arrays = [f"{n}={case._specs[n].dtype}{list(huge.shape_of(case, n))}" for n in case.inputs]
-    attributes = huge.with_batch(case.attributes, case._huge and case._huge.size)
+    attributes = huge.attributes_of(case)
     return ", ".join([*arrays, *(f"{key}={json.dumps(it)}" for key, it in attributes.items())])
 
 
 def _with_heads(causes: Sequence[str]) -> list[str]:
-    """The causes, and then each without its details."""
+    """The causes, and then each without its `_DETAILS`, so that cases can agree on that."""
     heads = (_DETAILS.split(it)[0] for it in causes)
     return list(dict.fromkeys([*causes, *heads]))
 
@@ -105,9 +107,10 @@ def _condition(
 ) -> tuple[list[str], int]:
     """The traits that best tell `failing` cases from `others`, and how many of those have them all.
 
-    Sets of cases are bit masks. `odds` has the traits of all the failing ones. A condition is the
-    better the less likely it is that chance would keep all failures to the cases that meet it, and
-    each trait in it has to pay for its odds. If none does, there is no condition.
+    Sets of cases are bit masks, and `holders` has the set of each trait. `odds` has the traits
+    common to the failing cases, with the odds against each. The traits chosen are those that
+    describe the failures in the fewest bits: the logarithms of their odds, plus that of the ways
+    to pick the failing cases among all that have them. That may be no trait at all.
     """
     count = failing.bit_count()
 
@@ -128,7 +131,7 @@ def _condition(
 
 @dataclass
 class _Series:
-    """One operator's cases. Each is a bit in the masks."""
+    """The traits and verdicts of one operator's cases. Case number n is bit n of a mask."""
 
     count: int = 0
     holders: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
@@ -156,9 +159,10 @@ class _Series:
         others = self.holders[RIGHT] | (self.holders[WRONG] if word == UNANSWERED else 0)
         shared, sharing = _condition(self.holders[word], others, self.common[word], self.holders)
         outputs = list(dict.fromkeys(it for record in records for it in record.outputs))
-        compared = shared, others.bit_count(), sharing
-        causes = _main_causes(records)
-        return Summary(name, word, len(records), outputs, *compared, causes, *smallest[1:3])
+        compared, causes = (shared, others.bit_count(), sharing), _main_causes(records)
+        return Summary(
+            name, word, len(records), outputs, *compared, causes, smallest.name, smallest.call
+        )
 
 
 class Tally:

@@ -27,7 +27,7 @@ _OFFSETS = LARGE, LARGE // 2, huge.HUGE, 256
 
 
 def _along(yes: str, no: str, holds: Sequence[bool], odds: int = USUAL) -> Iterator[Trait]:
-    """The traits that say along which spatial axes something `holds`."""
+    """The traits that say along which spatial axes something `holds`: `yes` if so, else `no`."""
     if any(holds):
         yield f"{yes} along some axis", odds
     if holds and len(set(holds)) == 1:
@@ -37,6 +37,7 @@ def _along(yes: str, no: str, holds: Sequence[bool], odds: int = USUAL) -> Itera
 
 
 def _differing(name: str, values: Sequence[Any], odds: int = USUAL) -> Iterator[Trait]:
+    """The traits that say between which spatial axes a setting's `values` differ."""
     if len(set(values)) > 1 and len(values) > 2:
         yield f"{name} that differs between axes", odds
     named = zip(spatial_names(len(values)), values, strict=True)
@@ -46,6 +47,7 @@ def _differing(name: str, values: Sequence[Any], odds: int = USUAL) -> Iterator[
 
 
 def _of_a_count(name: str, count: int) -> Iterator[Trait]:
+    """The traits that compare a count with the usual sizes of vectors, tiles and buffers."""
     yield (f"{name} > 1", USUAL) if count > 1 else (f"{name} = 1", UNUSUAL)
     limits = *_TILES, 512, 1024, 2048, 4096
     yield from ((f"{name} > {it}", UNUSUAL) for it in reversed(limits) if count > it)
@@ -101,11 +103,8 @@ def _of_windows(settings: Settings, axes: Sequence[Any]) -> Iterator[Trait]:
         ("a window past the input's end", "no window past the input's end"): past > 0,
         ("cells after the last window", "no cells after the last window"): past < 0,
         ("a kernel larger than the input", "a kernel within the input"): reach > inputs,
-        ("a stride other than the dilation", "a stride equal to the dilation"): stride != dilation,
         ("an even kernel", "an odd kernel"): kernel % 2 == 0,
     }
-    if "dilation" not in settings:
-        del statements["a stride other than the dilation", "a stride equal to the dilation"]
     for words, found in statements.items():
         yield from _along(*words, found.tolist())
 
@@ -127,11 +126,9 @@ def _of_axes(settings: Settings, axes: Sequence[Any]) -> Iterator[Trait]:
 
 
 def _of_sizes(case: Case, settings: Settings) -> Iterator[Trait]:
-    counts = {"batch": settings["batch"]}
     groups, channels = settings.get("groups", 1), settings["group channels"]
-    counts |= {"groups": groups} if "groups" in settings else {}
-    counts |= {"channels": groups * channels}
-    counts |= {"channels in a group": channels} if "groups" in settings else {}
+    counts = {"batch": settings["batch"], "groups": groups, "channels": groups * channels}
+    counts["channels in a group"] = channels  # Without groups, "channels" comes first and wins.
     if outputs := settings.get("group outputs"):
         counts |= {"output channels": groups * outputs, "output channels in a group": outputs}
         if outputs != channels:
@@ -142,9 +139,8 @@ def _of_sizes(case: Case, settings: Settings) -> Iterator[Trait]:
             if size > limit:
                 odds = USUAL if limit in (LARGE, huge.HUGE) else UNUSUAL
                 yield f"more than {limit:,} elements in {name}", odds
-    counts |= {"positions": math.prod(settings["input"])}
-    for name, size in zip(spatial_names(len(settings["input"])), settings["input"], strict=True):
-        counts[name] = size
+    counts["positions"] = math.prod(settings["input"])
+    counts |= zip(spatial_names(len(settings["input"])), settings["input"], strict=True)
     for axis in axes_of(case._problem)[-1:]:
         counts["output width"] = axis.output
     for name, count in counts.items():

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradkernels._conformance.case import Case
 from gradkernels._conformance.locations import spatial_names
-from gradkernels._conformance.mistakes.making import Mistake, input_ports
+from gradkernels._conformance.mistakes.making import Mistake, operands
 from gradkernels._conformance.settings import axes_of, settings_of
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.dtypes import DType
@@ -71,6 +71,7 @@ def _places(count: int) -> list[tuple[str, Sequence[int]]]:
 
 
 def _of_a_convolution(axes: Sequence[Axis]) -> Iterator[tuple[str, Changes]]:
+    """The mistakes with a convolution's pads and dilations."""
     for place, which in _places(len(axes)):
         chosen = [(n, axes[n]) for n in which]
         yield (
@@ -88,6 +89,7 @@ def _of_a_convolution(axes: Sequence[Axis]) -> Iterator[tuple[str, Changes]]:
 
 
 def _of_a_field(axes: Sequence[Any], field: str) -> Iterator[tuple[str, Changes]]:
+    """The mistakes in which one of `_FIELDS` is ignored, or taken from another axis."""
     names, every, (word, neutral) = spatial_names(len(axes)), range(len(axes)), _FIELDS[field]
     own = [{field: getattr(axis, field)} for axis in axes]
     for place, which in _places(len(axes)):
@@ -106,10 +108,11 @@ def mixed_up_axes(case: Case) -> Iterator[Mistake]:
     if not isinstance(problem, (Convolution, Resampling)):
         return
     axes = axes_of(problem)
-    fields = [it for it in _FIELDS if not isinstance(getattr(axes[0], it, Padding.ZEROS), Padding)]
+    fields = [it for it in _FIELDS if hasattr(axes[0], it)]
+    fields = [it for it in fields if not isinstance(getattr(axes[0], it), Padding)]  # No number.
     found = [it for field in fields for it in _of_a_field(axes, field)]
     found += _of_a_convolution(axes) if isinstance(problem, Convolution) else []
-    absent = problem.axes[: -len(axes)]
+    absent = problem.axes[: -len(axes)]  # A 2D convolution has a depth of one cell.
     for description, changes in found:
         changed = [axis._replace(**changes.get(n, {})) for n, axis in enumerate(axes)]
         if tuple(changed) != axes:
@@ -117,6 +120,7 @@ def mixed_up_axes(case: Case) -> Iterator[Mistake]:
 
 
 def _shortened(bits: int, rounding: Any, array: NumpyArray) -> NumpyArray:
+    """The values with only so many significant `bits`."""
     fraction, exponent = np.frexp(array)
     short: NumpyArray = np.ldexp(rounding(np.ldexp(fraction, bits)), exponent - bits)
     return short
@@ -124,8 +128,7 @@ def _shortened(bits: int, rounding: Any, array: NumpyArray) -> NumpyArray:
 
 def short_operands(case: Case) -> Iterator[Mistake]:
     """float32 inputs that lose bits before they are used."""
-    ports = [it for it in input_ports(case) if it.channel_axis is not None or it.name == "filter"]
-    if names := [it.name for it in ports if case._specs[it.name].dtype is DType.FLOAT32]:
+    if names := [it.name for it in operands(case) if case._specs[it.name].dtype is DType.FLOAT32]:
         for bits, kind in (11, "TF32 or float16"), (8, "bfloat16"):
             for rounding, verb in (np.rint, "rounded"), (np.trunc, "cut"):
                 changes = dict.fromkeys(names, functools.partial(_shortened, bits, rounding))

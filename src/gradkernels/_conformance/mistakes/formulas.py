@@ -1,4 +1,8 @@
-"""Mistakes in the formulas of pooling, of resizing and of a normalisation's gradient."""
+"""Mistakes in the formulas of pooling, of resizing and of a normalisation's gradient.
+
+Pooling and resizing work axis by axis from a list of `Term`s, each of which adds some input cells
+with a weight to one output cell. A mistake in them is another list.
+"""
 
 import functools
 import math
@@ -26,18 +30,19 @@ def _with_terms(description: str, terms: Callable[..., Iterable[Term]], **option
 
 
 def _last_terms(axis: Axis) -> Iterable[Term]:
-    """For each input, only the last term that has it."""
+    """For each input cell only its last term, as if each window overwrote the earlier ones."""
     cells = ((i, term) for term in terms_of(axis) for i in range(axis.input)[term.inputs])
     return [term._replace(inputs=slice(i, i + 1)) for i, term in dict(cells).items()]
 
 
 def _whole_windows(axis: PoolingAxis) -> Iterable[Term]:
+    """The terms that there would be without `ceil_mode`."""
     count = (axis.input + 2 * axis.padding - axis.kernel) // axis.stride + 1
     return [term for term in terms_of(axis) if term.output < count]
 
 
 def _uncounted_end(axis: PoolingAxis) -> Iterator[Term]:
-    """Terms whose weights make up for a divisor that ends with the input."""
+    """The terms as if the divisor did not count the padding after the input."""
     for term in terms_of(axis):
         start = term.output * axis.stride - axis.padding
         count = term.inputs.stop - (start if axis.count_include_pad else term.inputs.start)
@@ -125,9 +130,8 @@ def _weighted_terms(
 
     dx, *sums = normalisation.gradient(problem, *arrays)
     without_plain, without_both = dx_with(is_centred=False), dx_with(is_given=True)
-    return without_both + plain * (dx - without_plain) + along * (
-        without_plain - without_both
-    ), *sums
+    terms = plain * (dx - without_plain) + along * (without_plain - without_both)
+    return without_both + terms, *sums
 
 
 _SWISH_DERIVATIVES: dict[str, Callable[..., Any]] = {
@@ -163,14 +167,15 @@ def _of_norm_gradient(problem: NormGradient) -> Iterator[Mistake]:
     for description, pair in factors.items() if not problem.statistics.is_given else ():
         yield Mistake(description, formula=functools.partial(_weighted_terms, *pair))
     yield Mistake("rstd is taken for its reciprocal", {"rstd": np.reciprocal})
-    for words, derivative in (
-        _SWISH_DERIVATIVES.items() if problem.activation.function is Swish else ()
-    ):
+    if problem.activation.function is not Swish:
+        return
+    for words, derivative in _SWISH_DERIVATIVES.items():
         activation = _swish_with(derivative, problem.activation.slope)
         yield Mistake(f"Swish's derivative {words}", problem={"activation": activation})
 
 
 def miswritten(case: Case) -> Iterator[Mistake]:
+    """A term, weight or divisor of the formula that is wrong or missing."""
     if isinstance(case._problem, Resampling):
         yield from _of_resampling(case._problem)
     if isinstance(case._problem, NormGradient):

@@ -9,13 +9,16 @@ import numpy as np
 
 from gradkernels._conformance.case import Case
 from gradkernels._conformance.locations import axis_names
-from gradkernels._conformance.mistakes.making import Mistake, input_ports
+from gradkernels._conformance.mistakes.making import Mistake, input_ports, operands
 from gradkernels._conformance.sampler import LARGE
 from gradkernels._conformance.settings import settings_of
 from gradkernels._core.arrays import NumpyArray
 from gradkernels._core.problem import Port
 
 _TILES = 2, 4, 8, 16, 32
+
+_PAIRS = {name: " and ".join(it) for it in [("mean", "rstd"), ("gamma", "beta")] for name in it}
+"""Words for the inputs that a kernel reads with one index, so that one mistake spoils both."""
 
 
 def _orders(problem: Any, port: Port) -> list[tuple[int, ...]]:
@@ -49,9 +52,7 @@ def wrong_layouts(case: Case) -> Iterator[Mistake]:
             yield Mistake(description, {name: functools.partial(change, order)})
         other = port.order(channels_last=port.channel_axis == port.batch_axes)
         in_the_other[name] = functools.partial(change, other)
-    if {"mean", "rstd"} <= case.inputs.keys() and case.inputs["mean"].ndim == case.inputs[
-        "rstd"
-    ].ndim == 2:
+    if all(np.ndim(case.inputs.get(name, 0)) == 2 for name in ("mean", "rstd")):
         both = dict.fromkeys(["mean", "rstd"], functools.partial(_read_as, (1, 0)))
         yield Mistake("a wrong layout: mean and rstd are read in the order (1, 0)", both)
     yield Mistake("a wrong layout: data_format is taken for the other one", in_the_other)
@@ -63,11 +64,11 @@ def _wrapped(period: int, array: NumpyArray) -> NumpyArray:
 
 def narrow_offsets(case: Case) -> Iterator[Mistake]:
     """Inputs that are read through 16-bit offsets."""
-    names = [it.name for it in input_ports(case) if math.prod(it.shape) > LARGE]
+    names = [it.name for it in input_ports(case) if math.prod(it.shape) > LARGE and not case._huge]
     wrap = functools.partial(_wrapped, LARGE)
-    for name in () if case._huge else names:
+    for name in names:
         yield Mistake(f"{name}: offsets wrap round at 16 bits", {name: wrap})
-    if len(names) > 1 and not case._huge:
+    if len(names) > 1:
         yield Mistake("the inputs' offsets wrap round at 16 bits", dict.fromkeys(names, wrap))
 
 
@@ -88,10 +89,7 @@ def forgotten_offsets(case: Case) -> Iterator[Mistake]:
                 if period < size:
                     change = {port.name: functools.partial(_repeating, axis, period)}
                     yield Mistake(f"{port.name}: the {what}'s offset is forgotten", change)
-                    if port.name in ("mean", "rstd", "gamma", "beta"):
-                        pair = (
-                            "mean and rstd" if port.name in ("mean", "rstd") else "gamma and beta"
-                        )
+                    if pair := _PAIRS.get(port.name):
                         together.setdefault(f"{pair}: the {what}'s offset", {}).update(change)
     for words_of_pair, changes in together.items():
         if len(changes) > 1:
@@ -106,8 +104,7 @@ def _keeping(axis: int, kept: slice, array: NumpyArray) -> NumpyArray:
 
 def short_loops(case: Case) -> Iterator[Mistake]:
     """A part of an input that is left out along one axis, as by a wrong bound or a reset sum."""
-    ports = [it for it in input_ports(case) if it.channel_axis is not None or it.name == "filter"]
-    ports.sort(key=lambda it: it.name == "x")  # The loops are over the other array.
+    ports = sorted(operands(case), key=lambda it: it.name == "x")  # Loops seldom run over x.
     for port in ports:
         words = axis_names(case._problem, port)
         for axis, (word, size) in enumerate(zip(words, port.shape, strict=True)):

@@ -28,9 +28,14 @@ class Mistake:
 
 
 def input_ports(case: Case) -> list[Port]:
-    """The inputs whose values are read, and are no indices."""
+    """The inputs whose values are read, other than indices."""
     ports = [it for it in case._problem.inputs if it.read and not it.holds_indices]
     return [it for it in ports if it.name in case.inputs]
+
+
+def operands(case: Case) -> list[Port]:
+    """The activations, gradients and filters among the inputs."""
+    return [it for it in input_ports(case) if it.channel_axis is not None or it.name == "filter"]
 
 
 def outputs(case: Case, mistake: Mistake) -> dict[str, NumpyArray]:
