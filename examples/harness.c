@@ -257,13 +257,15 @@ static void answer_normalisation(const char *format) {
     Tensor mean = input("mean", "NC*", 0), rstd = input("rstd", "NC*", 0);
     Tensor gamma = input("gamma", "NC*", 1), beta = input("beta", "NC*", 1);
     Tensor dgamma = output("dgamma", "NC*", 1), dbeta = output("dbeta", "NC*", 1);
-    Normalisation p = {.mean = mean.data, .rstd = rstd.data, .gamma = gamma.data, .beta = beta.data};
+    Normalisation p = {.mean = mean.data, .rstd = rstd.data};
+    p.gamma = gamma.data, p.beta = beta.data;
     p.groups = integer("num_groups", 0);
     p.swish_scale = (float)number(attribute("swish_scale"), 1);
     p.activate = (int)number(attribute("activate"), 1);
     group_norm_swish_grad(&p, &dy, &x, &dx, dgamma.data, dbeta.data);
     save(dx, "dx"), save(dgamma, "dgamma"), save(dbeta, "dbeta");
-    free(dy.data), free(x.data), free(mean.data), free(rstd.data), free(gamma.data), free(beta.data);
+    free(dy.data), free(x.data), free(mean.data), free(rstd.data);
+    free(gamma.data), free(beta.data);
 }
 
 typedef void Answer(const char *format);
@@ -283,7 +285,7 @@ static Answer *opened(const char *case_folder) {
     if (is(name, "conv3d_backprop_filter")) return answer_convolution;
     if (is(name, "avg_pool3d_grad")) return answer_pooling;
     if (is(name, "resize_bicubic_grad")) return answer_resizing;
-    require(is(name, "group_norm_swish_grad"), "is a case of none of", "the operators in kernels.c");
+    require(is(name, "group_norm_swish_grad"), "is a case of none of", "kernels.c's operators");
     return answer_normalisation;
 }
 

@@ -1,5 +1,6 @@
 """What `check` says of all cases together, and shrinking one of them."""
 
+import functools
 import json
 import shlex
 from dataclasses import replace
@@ -8,10 +9,9 @@ import numpy as np
 import pytest
 
 from gradkernels import testing
-from gradkernels._conformance import files, mistakes, settings, shrinking
+from gradkernels._conformance import files, mistakes, settings, shrinking, summary
 from gradkernels._conformance.case import operators, widened
 from gradkernels._conformance.mistakes import formulas
-from gradkernels._conformance.summary import Tally
 from gradkernels._conformance.verdict import RIGHT, WRONG, Verdict
 from gradkernels._core.reference import by_formula
 from tests.support.checks import refuses
@@ -49,25 +49,24 @@ def test_failures_are_traced_to_two_traits_and_shrunk_to_those(command, tmp_path
     assert command("", *words).status == 0
     answer(tmp_path / words[-1], is_dilated_in_groups)
     command("check --json report.json", words[-1])
-    (summary,) = json.loads((tmp_path / "report.json").read_text())["summaries"]
-    smallest = files.read(tmp_path / words[-1] / summary["smallest"])
+    (found,) = json.loads((tmp_path / "report.json").read_text())["summaries"]
+    smallest = files.read(tmp_path / words[-1] / found["smallest"])
     assert is_dilated_in_groups(smallest)
     assert smallest.attributes["groups"] == 2
     assert smallest.inputs["x"].size <= 8
 
 
-def test_failures_at_random_seldom_get_a_condition():
-    cases, random, named = (
-        list(testing.cases("avg_pool2d", 24, kinds=["random", "edges"])),
-        np.random.default_rng(0),
-        0,
-    )
-    for _ in range(20):
-        tally = Tally()
+def test_failures_at_random_seldom_get_a_condition(monkeypatch):
+    for name in "traits_of", "size_of", "_call":  # The same cases come again and again.
+        monkeypatch.setattr(summary, name, functools.cache(getattr(summary, name)))
+    cases = list(testing.cases("avg_pool2d", 24, kinds=["random", "edges"]))
+    random, named = np.random.default_rng(0), []
+    for _ in range(100):
+        tally = summary.Tally()
         for case, place in zip(cases, random.permutation(24), strict=True):
             tally.add(case, Verdict(case.name, WRONG if place < 6 else RIGHT))
-        named += bool(tally.summaries()[0].shared)
-    assert named <= 2
+        named.append(bool(tally.summaries()[0].shared))
+    assert np.mean(named) <= 0.1
 
 
 def test_what_unanswered_cases_share_is_said_too(command, tmp_path):
@@ -108,7 +107,7 @@ def test_the_cubic_of_the_mistakes_is_right_without_any():
 
 def test_an_empty_case_cannot_be_shrunk():
     case = next(testing.cases("avg_pool2d"))
-    with refuses("empty array"):
+    with refuses(case.name, "empty array"):
         shrinking.neighbours(replace(case, inputs={"x": case.inputs["x"][:0]}), 5, seed=0)
 
 

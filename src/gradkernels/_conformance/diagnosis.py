@@ -134,7 +134,7 @@ def _correlation(one: NumpyArray, other: NumpyArray) -> float:
 
 def _spares_a_slice(standard: Standard, is_off: NumpyArray) -> bool:
     """Whether one index of some axis has no errors, although its sums are as large as others'."""
-    is_exposed = standard.bound > np.median(standard.bound) / 2
+    is_exposed = (standard.bound > np.median(standard.bound) / 2) & (standard.expected != 0)
     for axis in range(is_off.ndim):
         others = tuple(it for it in range(is_off.ndim) if it != axis)
         due = is_exposed.sum(others) * is_off.mean()
