@@ -37,7 +37,9 @@ FUNCTIONS = {
 
 @functools.cache
 def opinfo(name):
-    from torch.testing._internal.common_methods_invocations import op_db
+    with pytest.MonkeyPatch.context() as patch:  # The import would freeze cuDNN's flags for good.
+        patch.setattr(torch.backends, "disable_global_flags", lambda: None)
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return next(info for info in op_db if info.full_name == f"nn.functional.{name}")
 

@@ -5,7 +5,6 @@ A program is Triton's word for a thread block. Most here compute a tile of the r
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,7 @@ import triton.language as tl
 
 from gradkernels._core.dtypes import DType
 from gradkernels._core.errors import DeclinedError
-from gradkernels._core.layouts import dense_form
-from gradkernels._core.plan import Plan, Setting, Stage
-from gradkernels._core.workspace import whole_lines
+from gradkernels._core.plan import Plan, Setting
 from gradkernels._gpu.launch import Extent, TritonLaunch
 from gradkernels._gpu.program import TritonMemory, TritonProgram, index_type
 from gradkernels._gpu.staging import Triton
@@ -304,23 +301,9 @@ _PLANNERS = {"spread": _spread, "whole": _whole, "matrix": _matrix, "direct": _d
 
 
 def _plan(name: str, problem: Resampling, setting: Setting) -> Plan:
-    """The plan of one implementation. Of arrays in two layouts, the smaller is copied."""
-    ports = problem.inputs[0], problem.results[0]
-    smaller, larger = sorted(ports, key=lambda port: math.prod(port.shape))
-    given, is_last = setting.buffers[smaller.name], setting.buffers[larger.name].channels_last
-    buffers = setting.buffers | {smaller.name: given._replace(channels_last=is_last)}
     # A gradient multiplies by reciprocals: to be exact it would have to divide each tap.
-    exact = not problem.backward
-    mapping = separable(problem, replace(setting, buffers=buffers), _TABLE_BYTES, exact)
-    plan = _PLANNERS[name](mapping, TritonMemory(problem, setting), setting.forced)
-    if given.channels_last == is_last:
-        return plan
-    form, dense = (
-        dense_form(smaller.shape, smaller.order(it), given.dtype, None)
-        for it in (not is_last, is_last)
-    )
-    stage = Stage(smaller.name, given.slot, form, dense, 0, smaller is ports[1])
-    return Triton({}).staged(plan, [stage], whole_lines(dense.nbytes))
+    mapping = separable(problem, setting, _TABLE_BYTES, exact=not problem.backward)
+    return _PLANNERS[name](mapping, TritonMemory(problem, setting), setting.forced)
 
 
 def back_end(names: Sequence[str]) -> Triton:
