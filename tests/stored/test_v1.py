@@ -168,7 +168,7 @@ def test_every_hifloat8_value_keeps_its_code():
 
 
 def test_no_file_holds_a_path_of_the_machine_that_wrote_it():
-    for path in FOLDER.parent.glob("v*/*"):
+    for path in filter(Path.is_file, FOLDER.parent.glob("v*/**/*")):
         contents = [path.read_bytes()]
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
