@@ -121,6 +121,7 @@ def deterministic_mode():
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    torch.manual_seed(0)
     _libraries = install()
     with scripted(sys.argv[1], "npu", Pretended()):
         overrides(), fused(), deterministic_mode()
